@@ -1,0 +1,1 @@
+"""What every loop needs: settings, the mesh, workdirs, checkpoints and metrics."""

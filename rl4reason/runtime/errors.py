@@ -1,0 +1,23 @@
+"""The error for mistakes that the user can mend."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+  """Bad input. The command line prints the message alone, so it names the cause and the mend."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+  """A sentence that offers the nearest of the `known` names, or else lists them."""
+  names = sorted(known)
+  if near := difflib.get_close_matches(name, names, n=1, cutoff=0.75):
+    return f"Did you mean '{near[0]}'?"
+  return f"Choose from: {', '.join(names)}."
+
+
+def abridge(names: Iterable[str], most: int = 5) -> str:
+  """The first few names, and how many more there are."""
+  listed = list(names)
+  more = f" and {len(listed) - most} more" if len(listed) > most else ""
+  return ", ".join(listed[:most]) + more

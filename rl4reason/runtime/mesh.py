@@ -1,0 +1,102 @@
+"""The device mesh, and the one table that says how arrays are split over it."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+
+from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.settings import Rule
+
+# Logical axis -> mesh axes. Models and batches name only the logical ones.
+RULES: dict[str, tuple[str, ...]] = {
+  "batch": ("data", "fsdp"),
+  "embed": ("fsdp",),
+  "heads": ("tensor",),
+  "mlp": ("tensor",),
+  "vocab": ("tensor",),
+}
+
+Tree = Any
+Axes = Sequence[str | None]
+AxisSize = Annotated[int, Rule("at least 1 (or -1 for the rest)", lambda n: n >= 1 or n == -1)]
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(slots=True)
+class MeshConfig:
+  """Devices along each axis. One axis may be -1: it takes the devices that the others leave."""
+
+  data: AxisSize = 1
+  fsdp: AxisSize = -1
+  tensor: AxisSize = 1
+
+
+def make_mesh(config: MeshConfig | None = None) -> Mesh:
+  """The (data, fsdp, tensor) mesh. One device is a 1x1x1 mesh."""
+  sizes = dataclasses.asdict(config or MeshConfig())
+  asked = ", ".join(f"mesh.{name}={size}" for name, size in sizes.items())
+  devices = jax.devices()
+  free = [name for name, size in sizes.items() if size == -1]
+  fixed = math.prod(size for size in sizes.values() if size != -1)
+  if len(free) > 1:
+    raise UserError(f"Only one mesh axis may be -1, but {asked}.")
+  if fixed > len(devices) or (free and len(devices) % fixed):
+    raise UserError(
+      f"{asked} does not fit the {len(devices)} device(s) here. "
+      "Choose sizes whose product is the number of devices."
+    )
+  shape = [len(devices) // fixed if size == -1 else size for size in sizes.values()]
+  if math.prod(shape) == len(devices):
+    grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+  else:
+    _log.warning("%s uses only %d of the %d devices.", asked, fixed, len(devices))
+    grid = np.array(devices[:fixed]).reshape(shape)
+  return Mesh(grid, tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
+
+
+def shard_count(mesh: Mesh | AbstractMesh, axis: str) -> int:
+  """Into how many parts the mesh cuts a logical axis."""
+  return math.prod(mesh.shape.get(name, 1) for name in RULES[axis])
+
+
+def sharding(mesh: Mesh, shape: Sequence[int], axes: Axes) -> NamedSharding:
+  """The sharding of an array whose leading dimensions are the logical `axes`."""
+  return NamedSharding(mesh, _spec(mesh, shape, axes))
+
+
+def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
+  """Pins the layout of an intermediate on the current mesh, if there is one."""
+  mesh = jax.sharding.get_abstract_mesh()
+  return x if mesh.empty else jax.lax.with_sharding_constraint(x, _spec(mesh, x.shape, axes))
+
+
+def put_batch(mesh: Mesh, batch: Tree) -> Tree:
+  """Host arrays on the devices, split along their first dimension."""
+  return jax.device_put(batch, jax.tree.map(lambda x: sharding(mesh, x.shape, ["batch"]), batch))
+
+
+def shardings_of(tree: Tree) -> Tree:
+  return jax.tree.map(lambda x: x.sharding, tree)
+
+
+def bytes_per_device(tree: Tree) -> int:
+  leaves = jax.tree.leaves(tree)
+  return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+
+
+def _spec(mesh: Mesh | AbstractMesh, shape: Sequence[int], axes: Axes) -> PartitionSpec:
+  """A dimension that its mesh axes do not divide (9 heads on 2 devices) stays whole."""
+  return PartitionSpec(
+    *(
+      RULES[axis] if axis and size % shard_count(mesh, axis) == 0 else None
+      for size, axis in zip(shape, axes, strict=False)
+    )
+  )

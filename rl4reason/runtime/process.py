@@ -1,0 +1,18 @@
+"""Process-wide settings for programs that are ours alone. Library calls leave these as they are."""
+
+import ctypes
+import os
+import platform
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
+
+
+def configure_process() -> None:
+  """Call before importing JAX. A setting that the user has made is kept."""
+  os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+  os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Such as that torch is absent.
+  if platform.libc_ver()[0] == "glibc" and "glibc.malloc" not in os.getenv("GLIBC_TUNABLES", ""):
+    # glibc hands every large array back to the kernel, and a CPU step then faults it in again.
+    libc = ctypes.CDLL(None)
+    for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
+      libc.mallopt(option, value)

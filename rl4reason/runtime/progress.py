@@ -1,0 +1,42 @@
+"""Progress on stderr: a bar in a terminal or notebook, and a line a step in a log file."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Callable, Iterator, Mapping
+
+from tqdm.auto import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+_FORMAT = "{desc}{n_fmt}/{total_fmt} |{bar:12}| {elapsed} spent, {remaining} left{postfix}"
+
+
+@contextlib.contextmanager
+def progress_bar(
+  done: int, total: int, label: str
+) -> Iterator[Callable[[Mapping[str, float]], None]]:
+  """Yields a function to call after each step, with the figures to show."""
+  live = sys.stderr.isatty() or "ipykernel" in sys.modules
+  file = sys.stderr if live else _Discard()
+  prefix = f"{label}: step " if label else "step "
+  with (
+    tqdm(initial=done, total=total, desc=prefix, bar_format=_FORMAT, file=file) as bar,
+    logging_redirect_tqdm([logging.getLogger("rl4reason")])
+    if sys.stderr.isatty()
+    else contextlib.nullcontext(),
+  ):
+
+    def advance(figures: Mapping[str, float]) -> None:
+      bar.set_postfix_str(
+        ", ".join(f"{name} {x:.3g}" for name, x in figures.items()), refresh=False
+      )
+      bar.update()
+      if not live:
+        print(bar, file=sys.stderr, flush=True)
+
+    yield advance
+
+
+class _Discard:
+  def write(self, text: str) -> None:
+    pass

@@ -1,0 +1,172 @@
+"""Checks, overrides and describes configs, which are trees of dataclasses.
+
+A field's annotation is its whole specification: the type, the choices (`Literal`) and the range
+(`Annotated` with a `Rule`). Slotted dataclasses make a mistyped key fail where it is assigned.
+"""
+
+import ast
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import json
+import math
+import numbers
+import os
+import types
+import typing
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal
+
+from rl4reason.runtime.errors import UserError, suggest
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+  wording: str
+  holds: Callable[[Any], bool]
+
+
+Count = Annotated[int, Rule("at least 1", lambda n: n >= 1)]
+Natural = Annotated[int, Rule("at least 0", lambda n: n >= 0)]
+Seed = Annotated[int, Rule("from 0 to 2**32 - 1", lambda n: 0 <= n < 2**32)]
+Positive = Annotated[float, Rule("above 0", lambda x: x > 0)]
+NonNegative = Annotated[float, Rule("at least 0", lambda x: x >= 0)]
+Share = Annotated[float, Rule("above 0 and at most 1", lambda x: 0 < x <= 1)]
+Decay = Annotated[float, Rule("at least 0 and below 1", lambda x: 0 <= x < 1)]
+
+_TYPE_WORDS = {
+  bool: "true or false",
+  int: "a whole number",
+  float: "a finite number",
+  str: "text",
+  types.NoneType: "None",
+  Callable: "a function",
+  os.PathLike: "a path",
+}
+_LONGEST_DESCRIBED_LIST = 32
+
+
+def check(config: Any, prefix: str = "") -> None:
+  """Raises a `UserError` that names the first field whose value its annotation forbids."""
+  for name, hint in _hints(config).items():
+    value = getattr(config, name)
+    if not _fits(value, hint):
+      raise UserError(f"{prefix}{name} must be {_wording(hint)}, not {value!r:.80}.")
+    if dataclasses.is_dataclass(hint):
+      check(value, f"{prefix}{name}.")
+
+
+def override(config: Any, changes: Mapping[str, Any]) -> None:
+  """Sets dotted keys in place. Text is read as the field's type, as a command line gives it."""
+  # Whole sections go first, so that a preset does not undo a change to one of its fields.
+  for key in sorted(changes, key=lambda key: key.count(".")):
+    *sections, name = key.split(".")
+    owner = config
+    for section in sections:
+      _hint(owner, section, key)
+      owner = getattr(owner, section)
+    value, hint = changes[key], _hint(owner, name, key)
+    setattr(owner, name, _parse(value, hint) if isinstance(value, str) else value)
+
+
+def describe(value: Any) -> Any:
+  """`value` as JSON that is the same in every process.
+
+  A function is known by its name, not its body, so that a run can resume once a bug is mended.
+  """
+  if value is None or isinstance(value, bool | str):
+    return value
+  if isinstance(value, numbers.Real):
+    return int(value) if isinstance(value, numbers.Integral) else float(value)
+  if isinstance(value, os.PathLike):
+    return os.fspath(value)
+  if isinstance(value, Mapping):
+    return {str(key): describe(item) for key, item in value.items()}
+  if isinstance(value, list | tuple):
+    items = [describe(item) for item in value]
+    if len(items) > _LONGEST_DESCRIBED_LIST:
+      return f"{len(items)} items, digest {digest(items)}"
+    return items
+  if isinstance(value, functools.partial):
+    return describe({"function": value.func, "args": value.args, **value.keywords})
+  if dataclasses.is_dataclass(value) and not isinstance(value, type):
+    names = [field.name for field in dataclasses.fields(value) if field.init]
+    fields = {name: describe(getattr(value, name)) for name in names}
+    return {"class": type(value).__name__, **fields}
+  return getattr(value, "__name__", type(value).__name__)
+
+
+def digest(value: Any) -> str:
+  """A short fingerprint of JSON data."""
+  return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def flatten(described: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+  """Nested dicts as one dict with dotted keys."""
+  flat = {}
+  for name, value in described.items():
+    if isinstance(value, Mapping):
+      flat.update(flatten(value, f"{prefix}{name}."))
+    else:
+      flat[prefix + name] = value
+  return flat
+
+
+def _hints(config: Any) -> dict[str, Any]:
+  if not dataclasses.is_dataclass(config):
+    return {}
+  hints = typing.get_type_hints(type(config), include_extras=True)
+  return {field.name: hints[field.name] for field in dataclasses.fields(config)}
+
+
+def _hint(owner: Any, name: str, key: str) -> Any:
+  hints = _hints(owner)
+  if name not in hints:
+    raise UserError(f"The config has no key '{key}'. {suggest(name, hints) if hints else ''}")
+  return hints[name]
+
+
+def _parse(text: str, hint: Any) -> Any:
+  """The first reading of `text` that fits `hint`; else the text, for `check` to refuse."""
+  if dataclasses.is_dataclass(hint) and hasattr(hint, "named"):
+    return hint.named(text)
+  readings: list[Any] = [None] if text.lower() in ("none", "null") else []
+  readings.append(text)
+  if (truth := {"true": True, "1": True, "false": False, "0": False}.get(text.lower())) is not None:
+    readings.append(truth)
+  with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+    readings.append(ast.literal_eval(text))
+  readings.append((text,) if text else ())
+  return next((reading for reading in readings if _fits(reading, hint)), text)
+
+
+def _fits(value: Any, hint: Any) -> bool:
+  origin, args = typing.get_origin(hint), typing.get_args(hint)
+  if hint is Any:
+    return True
+  if origin is Annotated:
+    return _fits(value, args[0]) and args[1].holds(value)
+  if origin is Literal:
+    return value in args
+  if origin in (typing.Union, types.UnionType):
+    return any(_fits(value, option) for option in args)
+  if origin in (tuple, list, typing.get_origin(typing.Sequence)):
+    return isinstance(value, list | tuple) and all(_fits(item, args[0]) for item in value)
+  if hint in (int, float):
+    kind = numbers.Integral if hint is int else numbers.Real
+    return isinstance(value, kind) and not isinstance(value, bool) and abs(value) < math.inf
+  return isinstance(value, origin or hint)
+
+
+def _wording(hint: Any) -> str:
+  origin, args = typing.get_origin(hint), typing.get_args(hint)
+  if origin is Annotated:
+    return f"{_wording(args[0])}, {args[1].wording}"
+  if origin is Literal:
+    return f"one of {', '.join(args)}"
+  if origin in (typing.Union, types.UnionType):
+    return " or ".join(dict.fromkeys(map(_wording, args)))
+  if origin in (tuple, list, typing.get_origin(typing.Sequence)):
+    return f"a list, each item {_wording(args[0])}"
+  return _TYPE_WORDS.get(origin or hint) or f"of type {(origin or hint).__name__}"

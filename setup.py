@@ -1,0 +1,46 @@
+"""Installs rl4reason, with configs/ as `rl4reason.configs`."""
+
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+VERSION = re.findall(r'__version__ = "(.+)"', (HERE / "rl4reason/__init__.py").read_text())[0]
+
+setup(
+  name="rl4reason",
+  version=VERSION,
+  description="Teach language models to reason with reinforcement learning, in JAX.",
+  long_description=(HERE / "README.md").read_text(encoding="utf-8"),
+  long_description_content_type="text/markdown",
+  python_requires=">=3.11",
+  packages=[*find_packages(include=["rl4reason", "rl4reason.*"]), "rl4reason.configs"],
+  package_dir={"rl4reason": "rl4reason", "rl4reason.configs": "configs"},
+  package_data={"rl4reason": ["py.typed"]},
+  entry_points={"console_scripts": ["rl4reason = rl4reason.cli.main:main"]},
+  install_requires=[
+    "absl-py>=2.1",
+    "filelock>=3.13",
+    "flax>=0.12.8",
+    "huggingface-hub>=1.0",
+    "jax>=0.10.2",
+    "jinja2>=3.1",
+    "matplotlib>=3.8",
+    "numpy>=2.0",
+    "optax>=0.2.6",
+    "orbax-checkpoint>=0.12.13",
+    "safetensors>=0.8",
+    "tensorboardX>=2.6.4",
+    "tokenizers>=0.22",
+    "tqdm>=4.66",
+    "transformers>=5.27,<6",
+  ],
+  extras_require={
+    "cuda": ["jax[cuda13]"],
+    "tpu": ["jax[tpu]"],
+    # torch is the reference that logits are checked against; the library never imports it.
+    "test": ["pytest>=8", "pytest-xdist>=3.5", "torch==2.13.0"],
+    "lint": ["import-linter>=2.1", "mypy>=1.11", "ruff>=0.12"],
+  },
+)
