@@ -1,0 +1,1 @@
+"""The decoder, its weights, and Hugging Face import and export."""

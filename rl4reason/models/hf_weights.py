@@ -1,0 +1,147 @@
+"""Weights to and from safetensors files, through one strict two-way table of names."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors
+import safetensors.numpy
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.sharding import Mesh
+
+from rl4reason.models.architecture import Architecture
+from rl4reason.models.weights import abstract_params
+from rl4reason.runtime.errors import UserError, abridge
+from rl4reason.runtime.files import read_json, write_json
+from rl4reason.runtime.mesh import Tree
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+MAX_FILE_BYTES = 4 * 2**30
+
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_OUTSIDE_LAYERS = {"embedding": _EMBEDDING, "head": _HEAD, "final_norm": "model.norm.weight"}
+_INSIDE_LAYERS = {
+  "attention_norm": "input_layernorm",
+  "q": "self_attn.q_proj",
+  "k": "self_attn.k_proj",
+  "v": "self_attn.v_proj",
+  "q_norm": "self_attn.q_norm",
+  "k_norm": "self_attn.k_norm",
+  "out": "self_attn.o_proj",
+  "mlp_norm": "post_attention_layernorm",
+  "gate": "mlp.gate_proj",
+  "up": "mlp.up_proj",
+  "down": "mlp.down_proj",
+}
+_FLOATS = ("F64", "F32", "F16", "BF16")
+
+
+def read_params(folder: Path, arch: Architecture, mesh: Mesh) -> Tree:
+  """Float32 weights from a folder. Each device's shard is read from the files on its own."""
+  abstract = flatten_dict(abstract_params(arch, mesh))
+  with contextlib.ExitStack() as open_files:
+    tensors = _open_tensors(folder, open_files)
+    _check_tensors(folder, tensors, {name: shape for name, _, _, shape in _table(abstract)})
+
+    def shard(path: tuple[str, ...], index: tuple[slice, ...]) -> np.ndarray:
+      if path[0] != "layers":
+        return np.asarray(tensors[_their_name(path)][index], np.float32)
+      layers = [tensors[_their_name(path, i)][index[1:]] for i in range(arch.layers)]
+      return np.stack(layers, dtype=np.float32)
+
+    return unflatten_dict(
+      {
+        path: jax.make_array_from_callback(x.shape, x.sharding, functools.partial(shard, path))
+        for path, x in abstract.items()
+      }
+    )
+
+
+def write_params(
+  folder: Path, params: Tree, dtype: str, max_file_bytes: int = MAX_FILE_BYTES
+) -> None:
+  """Writes one safetensors file, or several with an index. The host holds one file at a time."""
+  flat = flatten_dict(params)
+  files: list[dict[str, tuple[tuple[str, ...], Any]]] = [{}]
+  used = total = 0
+  for name, path, index, shape in _table(flat):
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    if used and used + size > max_file_bytes:
+      files.append({})
+      used = 0
+    files[-1][name] = path, index
+    used, total = used + size, total + size
+
+  weight_map = {}
+  for number, entries in enumerate(files, 1):
+    file = SINGLE_FILE if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
+    # safetensors writes a view's memory as it lies, whatever its strides.
+    arrays = {name: np.ascontiguousarray(flat[p][i], dtype) for name, (p, i) in entries.items()}
+    safetensors.numpy.save_file(arrays, folder / file, metadata={"format": "pt"})
+    weight_map |= dict.fromkeys(entries, file)
+  if len(files) > 1:
+    write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
+
+
+def _their_name(path: tuple[str, ...], layer: int | None = None) -> str:
+  if layer is None:
+    return _OUTSIDE_LAYERS[path[0]]
+  return f"model.layers.{layer}.{_INSIDE_LAYERS[path[1]]}.{path[2]}"
+
+
+def _table(flat: Tree) -> Iterator[tuple[str, tuple[str, ...], Any, tuple[int, ...]]]:
+  """For each of their tensors: its name, our path, its index in our array, and its shape."""
+  for path, x in flat.items():
+    if path[0] == "layers":
+      yield from ((_their_name(path, i), path, i, x.shape[1:]) for i in range(x.shape[0]))
+    else:
+      yield _their_name(path), path, ..., x.shape
+
+
+def _open_tensors(folder: Path, open_files: contextlib.ExitStack) -> dict[str, Any]:
+  """Lazy views of every tensor in the folder, by name."""
+  if (folder / SINGLE_FILE).exists():
+    files = [SINGLE_FILE]
+  elif (folder / INDEX_FILE).exists():
+    files = sorted(set(read_json(folder / INDEX_FILE).get("weight_map", {}).values()))
+  else:
+    raise UserError(
+      f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}. Only safetensors weights are read."
+    )
+  tensors = {}
+  for file in files:
+    try:
+      handle = open_files.enter_context(safetensors.safe_open(folder / file, framework="numpy"))
+    except (OSError, safetensors.SafetensorError) as error:
+      raise UserError(f"Cannot read {folder / file} ({error}). Fetch it again.") from None
+    for name in handle.keys():  # noqa: SIM118 (the handle is no mapping)
+      if name in tensors:
+        raise UserError(f"{folder} holds the weight {name} in two files.")
+      tensors[name] = handle.get_slice(name)
+  return tensors
+
+
+def _check_tensors(
+  folder: Path, tensors: dict[str, Any], shapes: dict[str, tuple[int, ...]]
+) -> None:
+  # Old Llama files carry the rotary frequencies, which follow from the config.
+  unused = {name for name in tensors.keys() - shapes if not name.endswith("rotary_emb.inv_freq")}
+  if missing := shapes.keys() - tensors:
+    also = f" It has unused ones: {abridge(sorted(unused))}." if unused else ""
+    raise UserError(f"{folder} is missing weights: {abridge(sorted(missing))}.{also}")
+  # Some tied models store the head as well; only a true copy may be left out.
+  if _HEAD in unused and np.array_equal(tensors[_HEAD][:], tensors[_EMBEDDING][:]):
+    unused.remove(_HEAD)
+  if unused:
+    raise UserError(f"{folder} has weights unused by its config.json: {abridge(sorted(unused))}.")
+  for name, shape in shapes.items():
+    found, dtype = tuple(tensors[name].get_shape()), tensors[name].get_dtype()
+    if found != shape:
+      raise UserError(f"{folder}: {name} has shape {found}, but config.json implies {shape}.")
+    if dtype not in _FLOATS:
+      raise UserError(f"{folder}: {name} is {dtype}. Quantised weights are not supported.")

@@ -1,0 +1,112 @@
+"""Finds a model by hub name, folder or workdir, and exports it."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Literal
+
+import huggingface_hub
+import jax
+from jax.sharding import Mesh
+
+from rl4reason.models.hf_config import read_architecture
+from rl4reason.models.hf_weights import INDEX_FILE, SINGLE_FILE
+from rl4reason.models.model import Model, read_folder, write_folder
+from rl4reason.models.scratch import ScratchConfig
+from rl4reason.models.weights import abstract_lora, abstract_params
+from rl4reason.runtime.checkpoints import Checkpoints, Which
+from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.files import read_json, replacing
+from rl4reason.runtime.mesh import make_mesh
+from rl4reason.runtime.settings import Natural, Positive
+from rl4reason.runtime.workdir import Workdir
+
+Dtype = Literal["auto", "float32", "bfloat16"]
+PathLike = str | os.PathLike[str]
+
+_HUB_FILES = [
+  *("config.json", "generation_config.json", SINGLE_FILE, INDEX_FILE, "model-*.safetensors"),
+  *("tokenizer*", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
+  "chat_template.*",
+]
+
+
+@dataclasses.dataclass(slots=True)
+class ModelConfig:
+  path: PathLike | None = None  # A hub name, a folder or a workdir. None starts from `scratch`.
+  dtype: Dtype = "auto"  # Of computation. The trained weights are always float32.
+  remat: bool = False  # Recompute each layer in the backward pass, to save memory.
+  lora_rank: Natural = 0  # 0 trains all weights.
+  lora_alpha: Positive = 16.0
+  scratch: ScratchConfig = dataclasses.field(default_factory=ScratchConfig)
+
+
+def compute_dtype(dtype: Dtype) -> str:
+  """ "auto" is float32 on a CPU, where bfloat16 is slower, and bfloat16 on accelerators."""
+  if dtype == "auto":
+    return "float32" if jax.default_backend() == "cpu" else "bfloat16"
+  return dtype
+
+
+def load_model(
+  path: PathLike, mesh: Mesh | None = None, *, dtype: Dtype = "auto", checkpoint: Which = "latest"
+) -> Model:
+  """The model of a hub name, a Hugging Face folder, or a workdir's checkpoint (LoRA merged)."""
+  mesh = mesh or make_mesh()
+  folder = Path(path).expanduser()
+  if (workdir := Workdir(folder)).exists():
+    model = _from_workdir(workdir, mesh, checkpoint)
+  elif checkpoint != "latest":
+    raise UserError(f"{path} is not a workdir, so it has no {checkpoint} checkpoint.")
+  else:
+    model = read_folder(folder if folder.is_dir() else _download(os.fspath(path)), mesh)
+  return model.with_decoder(dtype=compute_dtype(dtype))
+
+
+def export(
+  workdir: PathLike, output: PathLike, *, dtype: str = "float32", checkpoint: Which = "latest"
+) -> None:
+  """Writes a run's model as a Hugging Face folder. bfloat16 would round small updates away."""
+  Workdir(workdir).read_config()
+  folder = Path(output).expanduser().resolve()
+  if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    raise UserError(f"{output} already exists and is not an empty folder. Choose another output.")
+  model = load_model(workdir, checkpoint=checkpoint)
+  folder.parent.mkdir(parents=True, exist_ok=True)
+  with replacing(folder) as scratch:
+    write_folder(model, scratch, dtype)
+
+
+def _from_workdir(workdir: Workdir, mesh: Mesh, which: Which) -> Model:
+  config = workdir.read_config()["model"]
+  checkpoints = Checkpoints(workdir.checkpoints)
+  step, rank = checkpoints.find(which), config["lora_rank"]
+  model = read_folder(workdir.base_model, mesh, weights=rank > 0)
+  arch = model.decoder.arch
+  abstract = abstract_lora(arch, mesh, rank) if rank else abstract_params(arch, mesh)
+  weights = checkpoints.load(step, {"weights": abstract})["weights"]
+  if not rank:
+    return model.with_variables(params=weights)
+  adapted = model.with_variables(lora=weights).with_decoder(lora_scale=config["lora_alpha"] / rank)
+  return adapted.merged()
+
+
+def _download(name: str) -> Path:
+  try:
+    huggingface_hub.utils.validate_repo_id(name)
+  except ValueError:
+    raise UserError(f"There is no model folder {name}, and that is no hub name either.") from None
+  try:
+    # The config comes first, so that an unsupported model is refused before gigabytes arrive.
+    config_file = Path(huggingface_hub.hf_hub_download(name, "config.json"))
+    read_architecture(read_json(config_file), name)
+    return Path(huggingface_hub.snapshot_download(name, allow_patterns=_HUB_FILES))
+  except UserError:
+    raise
+  except Exception as error:  # Which errors the hub raises depends on its HTTP library.
+    cause = str(error).strip().partition("\n")[0]
+    raise UserError(
+      f"There is no folder {name}, and it could not be fetched from the Hugging Face Hub "
+      f"({cause}). Check the name and the connection, log in with `hf auth login` if the model "
+      "is gated, or give the path of a local copy."
+    ) from error

@@ -1,0 +1,48 @@
+"""A small Llama with random weights and a character tokenizer."""
+
+import dataclasses
+
+import jax
+from jax.sharding import Mesh
+
+from rl4reason.models.decoder import Decoder
+from rl4reason.models.hf_config import read_architecture
+from rl4reason.models.model import Model
+from rl4reason.models.tokenizer import character_tokenizer
+from rl4reason.models.weights import init_params
+from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.settings import Count
+
+_PRINTABLE_ASCII = "\n" + "".join(map(chr, range(32, 127)))
+
+
+@dataclasses.dataclass(slots=True)
+class ScratchConfig:
+  layers: Count = 2
+  width: Count = 64
+  heads: Count = 8
+  context: Count = 2048
+  alphabet: str = _PRINTABLE_ASCII
+
+
+def scratch_model(config: ScratchConfig, mesh: Mesh, key: jax.Array) -> Model:
+  if config.width % (2 * config.heads):
+    raise UserError("model.scratch.width must be a multiple of twice model.scratch.heads.")
+  tokenizer = character_tokenizer(config.alphabet)
+  hf_config = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": -(-len(tokenizer.hf) // 8) * 8,  # Rounded up, so that a mesh can split it.
+    "hidden_size": config.width,
+    "intermediate_size": 4 * config.width,
+    "num_hidden_layers": config.layers,
+    "num_attention_heads": config.heads,
+    "max_position_embeddings": config.context,
+    "tie_word_embeddings": False,
+    "bos_token_id": tokenizer.hf.bos_token_id,
+    "eos_token_id": tokenizer.hf.eos_token_id,
+  }
+  arch = read_architecture(hf_config, "model.scratch")
+  return Model(
+    Decoder(arch), {"params": init_params(arch, mesh, key)}, tokenizer, mesh, hf_config, {}
+  )

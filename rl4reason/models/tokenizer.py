@@ -1,0 +1,73 @@
+"""A Hugging Face tokenizer together with the ids that end a response."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from rl4reason.runtime.errors import UserError
+
+_UNKNOWN, _START, _END, _USER, _ASSISTANT = _SPECIAL = ("<unk>", "<s>", "</s>", "<q>", "<a>")
+_CHARACTER_CHAT = (
+  "{{ bos_token }}{% for m in messages %}"
+  "{% if m.role == 'user' %}" + _USER + "{{ m.content }}"
+  "{% elif m.role == 'assistant' %}" + _ASSISTANT + "{{ m.content }}{{ eos_token }}"
+  "{% else %}{{ m.content }}{% endif %}{% endfor %}"
+  "{% if add_generation_prompt %}" + _ASSISTANT + "{% endif %}"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tokenizer:
+  hf: Any  # The transformers tokenizer.
+  stop_ids: tuple[int, ...]
+
+  def encode(self, text: str, *, add_special_tokens: bool = False) -> np.ndarray:
+    ids = self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+    return np.asarray(ids, np.int32)
+
+  def decode(self, tokens: Sequence[int] | np.ndarray) -> str:
+    """The text of `tokens`. Special ones stay, since a format reward may look for them."""
+    return self.hf.decode(np.asarray(tokens, int).tolist(), clean_up_tokenization_spaces=False)
+
+
+def read_tokenizer(folder: Path, *configs: Mapping[str, Any]) -> Tokenizer:
+  """The folder's tokenizer. It stops at its own end token and at those of all `configs`."""
+  import transformers  # Takes seconds, which a mistyped flag should not wait for.
+
+  # Without its files, transformers would make up an empty tokenizer.
+  if not any(
+    (folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
+  ):
+    raise UserError(f"{folder} has no tokenizer.json. Save the model's tokenizer beside it.")
+  try:
+    hf = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+  except Exception as error:  # The Rust parser raises plain Exceptions.
+    raise UserError(f"Cannot read the tokenizer in {folder}: {error}") from None
+  stops = set()
+  for ids in (hf.eos_token_id, *(config.get("eos_token_id") for config in configs)):
+    stops.update(ids if isinstance(ids, list) else [ids])
+  return Tokenizer(hf, tuple(sorted(stops - {None})))
+
+
+def character_tokenizer(alphabet: str) -> Tokenizer:
+  """One token a character, with a minimal chat template."""
+  import transformers
+
+  symbols = dict.fromkeys([*_SPECIAL, *alphabet])
+  vocab = {symbol: index for index, symbol in enumerate(symbols)}
+  core = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges=[], unk_token=_UNKNOWN))
+  core.decoder = tokenizers.decoders.Fuse()
+  core.add_special_tokens(list(_SPECIAL))
+  hf = transformers.PreTrainedTokenizerFast(
+    tokenizer_object=core,
+    unk_token=_UNKNOWN,
+    bos_token=_START,
+    eos_token=_END,
+    pad_token=_END,
+    chat_template=_CHARACTER_CHAT,
+  )
+  return Tokenizer(hf, (vocab[_END],))

@@ -1,0 +1,94 @@
+"""Shapes, shardings and initial values of a decoder's weights and of their LoRA adapters."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from rl4reason.models.architecture import Architecture
+from rl4reason.models.decoder import Decoder
+from rl4reason.runtime.mesh import Axes, Tree, sharding, shardings_of
+
+
+def abstract_params(arch: Architecture, mesh: Mesh) -> Tree:
+  """The float32 weights as shapes with shardings; nothing is allocated."""
+
+  def place(leaf: nn.Partitioned | jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    if isinstance(leaf, nn.Partitioned):
+      return _abstract(mesh, leaf.value.shape, leaf.names)
+    return _abstract(mesh, leaf.shape, ())
+
+  return jax.tree.map(place, _boxed_shapes(arch), is_leaf=lambda x: isinstance(x, nn.Partitioned))
+
+
+def init_params(arch: Architecture, mesh: Mesh, key: jax.Array) -> Tree:
+  """Random weights, drawn straight into their shards and the same on any mesh."""
+
+  def init(key: jax.Array) -> Tree:
+    boxed = _init(arch, key)
+    return jax.tree.map(_unbox, boxed, is_leaf=lambda x: isinstance(x, nn.Partitioned))
+
+  return jax.jit(init, out_shardings=shardings_of(abstract_params(arch, mesh)))(key)
+
+
+def abstract_lora(arch: Architecture, mesh: Mesh, rank: int) -> Tree:
+  """Adapters for every linear map of the layers, split as the weights that they adapt."""
+  adapters = {}
+  for name, module in _boxed_shapes(arch)["layers"].items():
+    if isinstance(weight := module["weight"], nn.Partitioned):
+      (layers, outputs, inputs), (_, out_axis, in_axis) = weight.value.shape, weight.names
+      adapters[name] = {
+        "a": _abstract(mesh, (layers, rank, inputs), (None, None, in_axis)),
+        "b": _abstract(mesh, (layers, outputs, rank), (None, out_axis)),
+      }
+  return {"layers": adapters}
+
+
+def init_lora(arch: Architecture, mesh: Mesh, rank: int, key: jax.Array) -> Tree:
+  """A is uniform and B is zero, so the model starts unchanged (LoRA, arXiv:2106.09685)."""
+  abstract = abstract_lora(arch, mesh, rank)
+
+  def init(key: jax.Array) -> Tree:
+    adapters = {}
+    for index, (name, pair) in enumerate(sorted(abstract["layers"].items())):
+      shape = pair["a"].shape
+      a = jax.random.uniform(jax.random.fold_in(key, index), shape, minval=-1) * shape[-1] ** -0.5
+      adapters[name] = {"a": a, "b": jnp.zeros(pair["b"].shape)}
+    return {"layers": adapters}
+
+  return jax.jit(init, out_shardings=shardings_of(abstract))(key)
+
+
+def merge_lora(params: Tree, lora: Tree, scale: float) -> Tree:
+  """Float32 weights that compute alone what `params` compute with the adapters."""
+  layers = dict(params["layers"])
+  for name, pair in lora["layers"].items():
+    weight = layers[name]["weight"]
+    merged = weight + scale * jnp.matmul(pair["b"], pair["a"], precision="highest")
+    layers[name] = {**layers[name], "weight": jax.device_put(merged, weight.sharding)}
+  return {**params, "layers": layers}
+
+
+def cast(weights: Tree, dtype: str) -> Tree:
+  """`weights` in `dtype`; those already in it are not copied."""
+  return jax.tree.map(lambda x: x if x.dtype == dtype else x.astype(dtype), weights)
+
+
+def _init(arch: Architecture, key: jax.Array) -> Tree:
+  tokens = jnp.zeros((1, 1, 1), jnp.int32)
+  return Decoder(arch).init(key, tokens, tokens == 0, method=Decoder.text)["params"]
+
+
+@functools.cache
+def _boxed_shapes(arch: Architecture) -> Tree:
+  return jax.eval_shape(lambda: _init(arch, jax.random.key(0)))
+
+
+def _unbox(leaf: nn.Partitioned | jax.Array) -> jax.Array:
+  return leaf.value if isinstance(leaf, nn.Partitioned) else leaf
+
+
+def _abstract(mesh: Mesh, shape: tuple[int, ...], axes: Axes) -> jax.ShapeDtypeStruct:
+  return jax.ShapeDtypeStruct(shape, jnp.float32, sharding=sharding(mesh, shape, axes))
