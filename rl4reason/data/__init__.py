@@ -1,0 +1,1 @@
+"""Examples, their files and their order."""

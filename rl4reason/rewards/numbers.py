@@ -1,0 +1,65 @@
+"""Finds numbers in text and compares them by value, so that 1,200 equals 1200.0."""
+
+import dataclasses
+import re
+from fractions import Fraction
+
+from rl4reason.data.example import Example
+from rl4reason.runtime.errors import UserError
+from rl4reason.sampling.prompts import Response
+
+# A minus sign counts only where it cannot be a subtraction or a hyphen.
+_NUMBER = re.compile(
+  r"(?P<minus>(?<![\w)%])[-\u2212]\$?)?"
+  r"(?P<digits>(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?|(?<![\w.])\.[0-9]+)"
+)
+_MOST_DIGITS = 1000
+
+
+def numbers_in(text: str) -> list[Fraction | None]:
+  """Every decimal number in `text`, in order; None for one of over 1,000 characters."""
+  return [_value(match) for match in _NUMBER.finditer(text)]
+
+
+def as_number(text: str) -> Fraction | None:
+  """The value of `text` if it is one number, with at most a $ before it or a % or . after it."""
+  match = _NUMBER.fullmatch(text.strip().removeprefix("$").rstrip("%."))
+  return _value(match) if match else None
+
+
+@dataclasses.dataclass(slots=True)
+class CorrectAnswer:
+  """Reward 1 if the response's final number equals the example's answer, else 0.
+
+  `answer_format` is "last-number", or a marker such as "####" whose last use the number follows.
+  """
+
+  answer_format: str = "last-number"
+
+  def __call__(self, example: Example, response: Response) -> float:
+    if self.answer_format == "last-number":
+      found = numbers_in(response.text)[-1:]
+    else:
+      _, marker, after = response.text.rpartition(self.answer_format)
+      found = numbers_in(after)[:1] if marker else []
+    gold = as_number(example.answer)
+    return float(gold is not None and found == [gold])
+
+  def can_grade(self, example: Example) -> bool:
+    if not isinstance(self.answer_format, str) or not self.answer_format:
+      raise UserError("reward.answer_format must be last-number or a marker such as ####.")
+    return as_number(example.answer) is not None
+
+
+def mentions_answer(example: Example, response: Response) -> float:
+  """The most lenient grade: 1 if the answer is any of the numbers in the response."""
+  gold = as_number(example.answer)
+  return float(
+    example.answer in response.text if gold is None else gold in numbers_in(response.text)
+  )
+
+
+def _value(match: re.Match[str]) -> Fraction | None:
+  if len(match["digits"]) > _MOST_DIGITS:
+    return None
+  return Fraction(match["digits"].replace(",", "")) * (-1 if match["minus"] else 1)

@@ -1,0 +1,87 @@
+"""Runs a reward over groups of responses.
+
+A reward returns a number, or a dict of named terms that are summed and logged one by one.
+A response is right when its `correct` term, or its whole reward if it has none, is at least 1.
+"""
+
+import dataclasses
+import math
+import numbers
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rl4reason.data.example import Example
+from rl4reason.runtime.errors import UserError
+from rl4reason.sampling.prompts import Response
+
+Value = float | Mapping[str, float]
+Reward = Callable[[Example, Any], Any]
+
+
+class RewardError(UserError):
+  """A reward raised, or returned something that is no reward."""
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupReward:
+  """Marks `function(example, responses) -> values` as scoring a whole group. Use as a decorator."""
+
+  function: Callable[[Example, Sequence[Response]], Sequence[Value]]
+
+  def __call__(self, example: Example, responses: Sequence[Response]) -> Sequence[Value]:
+    return self.function(example, responses)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Scores:
+  """A group's rewards. All arrays are [G]."""
+
+  total: np.ndarray
+  terms: dict[str, np.ndarray]
+
+  @property
+  def correctness(self) -> np.ndarray:
+    """The reward without its shaping terms."""
+    return self.terms.get("correct", self.total)
+
+  @property
+  def right(self) -> np.ndarray:
+    return self.correctness >= 1
+
+
+def score(reward: Reward, example: Example, responses: Sequence[Response]) -> Scores:
+  """Scores one group. A fault in the reward is never taken for a wrong answer."""
+  try:
+    if isinstance(reward, GroupReward):
+      values = list(reward(example, responses))
+    else:
+      values = [reward(example, response) for response in responses]
+  except Exception as error:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    raise RewardError(
+      f"The reward raised {type(error).__name__}: {error} ({Path(frame.filename).name}, line "
+      f"{frame.lineno}) on the example {example}. Mend it and run the same command again."
+    ) from error
+  if len(values) != len(responses):
+    raise RewardError(
+      f"The reward gave {len(values)} values for {len(responses)} responses to {example}."
+    )
+  rows = [value if isinstance(value, Mapping) else {"": value} for value in values]
+  for row, value in zip(rows, values, strict=True):
+    if not all(isinstance(name, str) and _is_finite_number(x) for name, x in row.items()):
+      raise RewardError(
+        f"The reward returned {value!r:.80} for the example {example}. "
+        "It must return a finite number, or a dict from names to finite numbers."
+      )
+  names = sorted({name for row in rows for name in row} - {""})
+  terms = {name: np.array([float(row.get(name, 0)) for row in rows]) for name in names}
+  return Scores(np.array([math.fsum(map(float, row.values())) for row in rows]), terms)
+
+
+def _is_finite_number(value: Any) -> bool:
+  is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
+  return is_number and np.asarray(value).dtype.kind not in "USc" and math.isfinite(value)

@@ -1,0 +1,1 @@
+"""Prompts, rollouts and the sampler."""

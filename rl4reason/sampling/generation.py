@@ -1,0 +1,35 @@
+"""Text in, text out."""
+
+from collections.abc import Sequence
+
+import jax
+
+from rl4reason.models.model import Model
+from rl4reason.runtime import settings
+from rl4reason.sampling.prompts import PromptConfig, Prompter
+from rl4reason.sampling.rollouts import Group
+from rl4reason.sampling.sampler import SamplingConfig, sample
+
+
+def generate(
+  model: Model,
+  prompts: Sequence[str],
+  *,
+  template: str = "chat",
+  system: str | None = None,
+  max_new_tokens: int = 256,
+  temperature: float = 0.0,
+  top_k: int = 0,
+  top_p: float = 1.0,
+  stop: Sequence[str] = (),
+  seed: int = 0,
+) -> list[str]:
+  """The continuation of each prompt. A stop string stays in the text that it ends."""
+  if isinstance(prompts, str):
+    raise TypeError("generate takes a list of prompts, not one string.")
+  config = SamplingConfig(max_new_tokens, temperature, top_k, top_p, stop)
+  settings.check(config)
+  prompter = Prompter(model.tokenizer, PromptConfig(template, system))
+  starts = [Group.start(prompter.encode(prompt), [()]) for prompt in prompts]
+  groups = sample(model, starts, config, jax.random.key(seed)).groups
+  return [prompter.continuation(group.rollouts[0]) for group in groups]

@@ -1,0 +1,97 @@
+"""Questions to token ids, and rollouts back to text. Nothing else tokenises a prompt."""
+
+import dataclasses
+import os
+
+import jinja2
+import numpy as np
+
+from rl4reason.models.tokenizer import Tokenizer
+from rl4reason.runtime.errors import UserError
+from rl4reason.sampling.rollouts import Finish, Rollout
+
+_SLOT = "{question}"
+
+
+@dataclasses.dataclass(slots=True)
+class PromptConfig:
+  template: str = "chat"  # "chat" (the model's own), "raw", or text that holds {question}.
+  system: str | None = None  # The system message of a chat; None leaves the template's own.
+  instruction: str = ""  # Follows every question.
+  prefill: str = ""  # Starts the model's turn.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Response:
+  """What a reward sees of a rollout."""
+
+  text: str  # The model's whole turn, with any prefill and forced prefix, without the stop token.
+  tokens: np.ndarray  # The ids after the prompt, with the stop token.
+  finish: Finish | None  # Why it ended: "stop_token", "stop_string" or "length".
+
+
+class Prompter:
+  """Applies one `PromptConfig` with one tokenizer."""
+
+  def __init__(self, tokenizer: Tokenizer, config: PromptConfig) -> None:
+    self._tokenizer, self._config = tokenizer, config
+    self._chat = config.template == "chat"
+    if self._chat and not tokenizer.hf.chat_template:
+      raise UserError(
+        "The model has no chat template. Use the raw one: --template=raw to generate, "
+        "--config.prompt.template=raw to train."
+      )
+    if config.template not in ("chat", "raw") and _SLOT not in config.template:
+      raise UserError(f"A template is chat, raw or text with {_SLOT}, not {config.template!r}.")
+    if config.system is not None and not self._chat:
+      raise UserError("prompt.system needs the chat template; put the text in your own template.")
+    self._opening = (self._template_prefill() if self._chat else "") + config.prefill
+
+  def render(self, question: str) -> str:
+    """The prompt as text."""
+    config = self._config
+    text = question + config.instruction
+    if self._chat:
+      text = self._apply_chat([text], add_generation_prompt=True)
+    elif config.template != "raw":
+      text = config.template.replace(_SLOT, text)  # Not str.format: LaTeX is full of braces.
+    return text + config.prefill
+
+  def encode(self, question: str) -> np.ndarray:
+    """The prompt as ids, with a start token exactly where the model expects one."""
+    text, start = self.render(question), self._tokenizer.hf.bos_token
+    written_out = self._chat or bool(start and text.startswith(start))
+    return self._tokenizer.encode(text, add_special_tokens=not written_out)
+
+  def continuation(self, rollout: Rollout) -> str:
+    """The text of a rollout, without its stop token."""
+    stopped = rollout.finish == "stop_token"
+    return self._tokenizer.decode(rollout.tokens[:-1] if stopped else rollout.tokens)
+
+  def response(self, rollout: Rollout) -> Response:
+    return Response(
+      self._opening + self.continuation(rollout), rollout.tokens.copy(), rollout.finish
+    )
+
+  def _template_prefill(self) -> str:
+    """What the chat template itself writes into the model's turn, such as "<think>"."""
+    opened = self._apply_chat(["?"], add_generation_prompt=True)
+    answered = self._apply_chat(["?", "!", "?"], add_generation_prompt=False)
+    header = os.path.commonprefix([opened, answered])  # noqa: RUF071 (text, not paths)
+    return opened[len(header) :] if answered[len(header) :].startswith("!") else ""
+
+  def _apply_chat(self, turns: list[str], *, add_generation_prompt: bool) -> str:
+    system = self._config.system
+    messages = [] if system is None else [{"role": "system", "content": system}]
+    for index, turn in enumerate(turns):
+      messages.append({"role": "assistant" if index % 2 else "user", "content": turn})
+    try:
+      return self._tokenizer.hf.apply_chat_template(
+        messages,
+        tokenize=False,
+        add_generation_prompt=add_generation_prompt,
+        # Llama 3.2's template would print today's date, and a resumed run would see new prompts.
+        date_string="26 Jul 2024",
+      )
+    except jinja2.TemplateError as error:
+      raise UserError(f"The model's chat template refused the prompt: {error}") from None
