@@ -1,0 +1,1 @@
+"""The shipped experiments, installed as `rl4reason.configs`."""

@@ -1,0 +1,54 @@
+"""Teach language models to reason with reinforcement learning, in JAX.
+
+The names below are the public API; every submodule is private. They are imported on first use,
+so that the command line can answer without loading JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+  from rl4reason.data.example import Example as Example
+  from rl4reason.models.loading import export as export
+  from rl4reason.models.loading import load_model as load_model
+  from rl4reason.rewards.numbers import CorrectAnswer as CorrectAnswer
+  from rl4reason.rewards.scoring import GroupReward as GroupReward
+  from rl4reason.runtime.errors import UserError as UserError
+  from rl4reason.sampling.generation import generate as generate
+  from rl4reason.sampling.prompts import Response as Response
+  from rl4reason.training.config import Config as Config
+  from rl4reason.training.config import Stage as Stage
+  from rl4reason.training.config_files import load_config as load_config
+  from rl4reason.training.guide import Guide as Guide
+  from rl4reason.training.objectives import Objective as Objective
+  from rl4reason.training.rl import train as train
+
+__version__ = "0.1.0"
+
+_HOMES = {
+  "Config": "training.config",
+  "CorrectAnswer": "rewards.numbers",
+  "Example": "data.example",
+  "GroupReward": "rewards.scoring",
+  "Guide": "training.guide",
+  "Objective": "training.objectives",
+  "Response": "sampling.prompts",
+  "Stage": "training.config",
+  "UserError": "runtime.errors",
+  "export": "models.loading",
+  "generate": "sampling.generation",
+  "load_config": "training.config_files",
+  "load_model": "models.loading",
+  "train": "training.rl",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+  if name not in _HOMES:
+    raise AttributeError(f"module 'rl4reason' has no attribute '{name}'")
+  return getattr(importlib.import_module(f"rl4reason.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+  return __all__

@@ -1,0 +1,1 @@
+"""Command-line flags to library calls, one file a command."""

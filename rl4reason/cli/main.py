@@ -1,0 +1,92 @@
+"""Picks the command, parses its flags, and turns a user's mistake into a short message."""
+
+import logging
+import sys
+from collections.abc import Sequence
+
+from absl import flags
+
+import rl4reason
+from rl4reason.cli import export, generate, train
+from rl4reason.runtime.errors import UserError, suggest
+from rl4reason.runtime.process import configure_process
+
+# Each has `define_flags` and `run`, and imports JAX only inside `run`.
+_COMMANDS = {"train": train, "generate": generate, "export": export}
+_HELP = {"-h", "--help", "help"}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+  """Runs a command line, and returns its exit status."""
+  try:
+    _dispatch(list(sys.argv[1:] if argv is None else argv))
+  except (UserError, OSError) as error:
+    print(f"error: {error}", file=sys.stderr)
+    return 1
+  except KeyboardInterrupt as stop:
+    print(str(stop) or "Interrupted.", file=sys.stderr)
+    return getattr(stop, "exit_status", 130)
+  return 0
+
+
+def _dispatch(args: list[str]) -> None:
+  if args == ["--version"]:
+    print(rl4reason.__version__)
+    return
+  if not args or args[0] in _HELP:
+    print("usage: rl4reason COMMAND [--flag=value ...]\n")
+    for name, module in _COMMANDS.items():
+      print(f"  {name:10}{str(module.__doc__).splitlines()[0]}")
+    print("\n`rl4reason COMMAND --help` shows a command's flags.")
+    return
+  if args[0] not in _COMMANDS:
+    raise UserError(f"There is no command '{args[0]}'. {suggest(args[0], _COMMANDS)}")
+  command, values = _COMMANDS[args[0]], flags.FlagValues()
+  command.define_flags(values)
+  if {"-h", "--help"} & set(args):
+    print(command.__doc__)
+    for name in values:
+      flag = values[name]
+      default = "" if flag.default in (None, []) else f" (default: {flag.default})"
+      print(f"  --{name:13}{flag.help}{default}")
+    return
+  overrides = _parse(args[1:], values)
+  configure_process()
+  _log_to_stderr()
+  command.run(values, **({"overrides": overrides} if "config" in values else {}))
+
+
+def _parse(args: list[str], values: flags.FlagValues) -> dict[str, str]:
+  """Fills `values` from `--flag=value` or `--flag value`, and returns the `--config.KEY` ones."""
+  overrides, plain = {}, []
+  while args:
+    arg = args.pop(0)
+    if not arg.startswith("--"):
+      raise UserError(f"Unexpected argument '{arg}'. Write flags as --name=value.")
+    name, equals, value = arg[2:].partition("=")
+    is_override = name.startswith("config.") and "config" in values
+    name = name.replace("-", "_") if is_override else name.replace("_", "-")
+    if not is_override and name not in values:
+      raise UserError(
+        f"There is no flag '--{name}'. {suggest(f'--{name}', (f'--{n}' for n in values))}"
+      )
+    if not equals:
+      if not args or args[0].startswith("--"):
+        raise UserError(f"--{name} needs a value.")
+      value = args.pop(0)
+    if is_override:
+      overrides[name.removeprefix("config.")] = value
+    else:
+      plain.append(f"--{name}={value}")
+  try:
+    values(["rl4reason", *plain])
+  except flags.Error as error:
+    raise UserError(str(error)) from None
+  return overrides
+
+
+def _log_to_stderr() -> None:
+  logger = logging.getLogger("rl4reason")
+  logger.handlers = [logging.StreamHandler(sys.stderr)]
+  logger.propagate = False
+  logger.setLevel(logging.INFO)

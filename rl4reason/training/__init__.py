@@ -1,0 +1,1 @@
+"""Objectives, the learner, and the loop that runs them."""

@@ -1,0 +1,142 @@
+"""The settings of a language-model RL experiment."""
+
+import copy
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import field
+from typing import Any
+
+from rl4reason.data.example import Example
+from rl4reason.models.loading import ModelConfig
+from rl4reason.rewards.numbers import CorrectAnswer
+from rl4reason.rewards.scoring import Reward
+from rl4reason.runtime import settings
+from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.mesh import MeshConfig
+from rl4reason.runtime.settings import Count, Natural, Seed
+from rl4reason.sampling.prompts import PromptConfig
+from rl4reason.sampling.sampler import SamplingConfig
+from rl4reason.training.guide import Guide
+from rl4reason.training.objectives import Objective
+from rl4reason.training.optimizer import OptimizerConfig
+
+# A JSON Lines file, a built-in set's name, examples, or a function that returns them.
+DataSource = str | os.PathLike[str] | Sequence[Example] | Callable[[], Sequence[Example]]
+
+# Keys that leave the trained weights as they are, and so may change when a run resumes.
+RESUMABLE_KEYS = (
+  *("steps", "checkpoint_every", "mesh.*", "micro_batch", "logging.*"),
+  *("model.remat", "sampling.max_rows", "evaluation.every"),
+)
+LENIENT_TOKENS = 4  # The lenient baseline gets this many times the tokens.
+_FIXED_ACROSS_STAGES = ("steps", "seed", "stages", "model", "mesh", "data.eval", "evaluation")
+
+
+@dataclasses.dataclass(slots=True)
+class DataConfig:
+  train: DataSource | None = None
+  eval: DataSource | None = None
+  max_prompt_tokens: Count = 1024  # Longer prompts are left out and counted, never cut.
+
+
+@dataclasses.dataclass(slots=True)
+class EvaluationConfig:
+  every: Natural = 100  # 0 evaluates only before and after training.
+  problems: Count | None = None  # The first so many of `data.eval`; None takes all.
+  lenient_baseline: bool = False  # Also grade the untrained model leniently, with 4x the tokens.
+
+
+@dataclasses.dataclass(slots=True)
+class LoggingConfig:
+  samples_every: Natural = 10  # Steps between sample completions; 0 shows none.
+  tensorboard: bool = True
+
+
+@dataclasses.dataclass(slots=True)
+class Stage:
+  """Part of a recipe: up to `steps` steps, with dotted config keys changed."""
+
+  name: str
+  changes: dict[str, Any] = field(default_factory=dict)
+  steps: Count | None = None  # The config's own `steps` caps this.
+
+
+@dataclasses.dataclass(slots=True)
+class Config:
+  steps: Natural = 100
+  seed: Seed = 0
+  checkpoint_every: Count = 50
+  prompts_per_step: Count = 8  # Over all devices.
+  samples_per_prompt: Count = 8
+  mini_batches: Count = 1  # Updates that a step's groups are split into.
+  epochs: Count = 1  # Passes over those updates.
+  micro_batch: Count = 8  # Rows in one pass on a data shard. Affects memory and speed only.
+  reward: Reward = field(default_factory=CorrectAnswer)
+  guide: Guide = field(default_factory=Guide)
+  stages: Sequence[Stage] = ()
+  model: ModelConfig = field(default_factory=ModelConfig)
+  data: DataConfig = field(default_factory=DataConfig)
+  prompt: PromptConfig = field(default_factory=PromptConfig)
+  sampling: SamplingConfig = field(default_factory=SamplingConfig)
+  objective: Objective = field(default_factory=Objective)
+  optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+  evaluation: EvaluationConfig = field(default_factory=EvaluationConfig)
+  logging: LoggingConfig = field(default_factory=LoggingConfig)
+  mesh: MeshConfig = field(default_factory=MeshConfig)
+
+
+def stage_configs(config: Config) -> dict[str, Config]:
+  """Each stage's whole, checked config, by name. A plain run is one stage with no name."""
+  settings.check(config)
+  stages = {}
+  for stage in config.stages or [Stage("")]:
+    settings.check(stage, f"stages.{stage.name}.")
+    if stage.name in stages or (config.stages and not stage.name):
+      raise UserError(f"Stages need distinct, non-empty names; '{stage.name}' is not one.")
+    for key in stage.changes:
+      if any(f"{key}.".startswith(f"{fixed}.") for fixed in _FIXED_ACROSS_STAGES) or key == "data":
+        raise UserError(f"Stage '{stage.name}' cannot change {key}: all stages share it.")
+    stages[stage.name] = changed = _copy_sections(config)
+    settings.override(changed, stage.changes)
+    changed.steps = min(config.steps, stage.steps or config.steps)
+    settings.check(changed)
+    _check_together(changed)
+  return stages
+
+
+def _copy_sections(config: Any) -> Any:
+  """Copies the tree of dataclasses, but not the user's examples, functions and other objects."""
+  twin = copy.copy(config)
+  for name in [entry.name for entry in dataclasses.fields(config)]:
+    value = getattr(config, name)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+      object.__setattr__(twin, name, _copy_sections(value))
+  return twin
+
+
+def _check_together(config: Config) -> None:
+  """Refuses values that are each valid but make no sense together."""
+  objective, optimizer = config.objective, config.optimizer
+  if config.data.train is None:
+    raise UserError("data.train is not set. Pass --config.data.train=FILE.jsonl.")
+  if config.sampling.temperature == 0:
+    raise UserError("sampling.temperature must be above 0: greedy samples would all be the same.")
+  if config.prompts_per_step % config.mini_batches:
+    raise UserError(
+      f"mini_batches={config.mini_batches} must divide prompts_per_step={config.prompts_per_step}."
+    )
+  if objective.loss == "reinforce" and config.mini_batches * config.epochs > 1:
+    raise UserError(
+      "objective.loss=reinforce has no importance ratio, so it allows one update per rollout. "
+      "Set mini_batches and epochs to 1, or objective.loss=clipped."
+    )
+  if objective.sampling_rounds > 1 and config.samples_per_prompt == 1:
+    raise UserError("objective.sampling_rounds above 1 would drop every group of one sample.")
+  if objective.overlong_buffer > config.sampling.max_new_tokens:
+    raise UserError("objective.overlong_buffer cannot exceed sampling.max_new_tokens.")
+  if optimizer.schedule != "constant" and (optimizer.decay_steps or 0) <= optimizer.warmup_steps:
+    raise UserError(
+      f"optimizer.schedule={optimizer.schedule} needs optimizer.decay_steps, the step at which "
+      "the rate reaches zero, to be above optimizer.warmup_steps."
+    )

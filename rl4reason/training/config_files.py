@@ -1,0 +1,50 @@
+"""Finds and runs config files: Python files that define `get_config()`."""
+
+import importlib.resources
+import importlib.util
+import os
+import sys
+import traceback
+from pathlib import Path
+
+from rl4reason.runtime.errors import UserError, suggest
+from rl4reason.runtime.settings import digest
+from rl4reason.training.config import Config
+
+
+def shipped_configs() -> dict[str, Path]:
+  folder = Path(str(importlib.resources.files("rl4reason.configs")))
+  return {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
+
+
+def load_config(name_or_file: str | os.PathLike[str]) -> Config:
+  """A new copy of a shipped config such as "grpo_tiny", or of the config in a file."""
+  name, shipped = os.fspath(name_or_file), shipped_configs()
+  path = shipped.get(name, Path(name).expanduser())
+  if path.suffix != ".py":
+    raise UserError(f"'{name}' is no shipped config and no .py file. {suggest(name, shipped)}")
+  if not path.is_file():
+    raise UserError(f"The config file {path} does not exist.")
+  try:
+    config = _run(path.resolve())
+  except UserError:
+    raise
+  except Exception as error:
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path.resolve())]
+    raise UserError(f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}") from error
+  if not isinstance(config, Config):
+    raise UserError(f"{path} must define get_config(), returning an rl4reason.Config.")
+  return config
+
+
+def _run(path: Path) -> object:
+  spec = importlib.util.spec_from_file_location(f"_rl4reason_config_{digest(str(path))}", path)
+  assert spec is not None
+  module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+  # The file may import its neighbours, as a script can.
+  if str(path.parent) not in sys.path and path not in shipped_configs().values():
+    sys.path.append(str(path.parent))
+  # Compiled afresh: cached bytecode can miss an edit made within the same second.
+  exec(compile(path.read_bytes(), path, "exec"), vars(module))
+  return module.get_config() if hasattr(module, "get_config") else None

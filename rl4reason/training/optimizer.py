@@ -1,0 +1,70 @@
+"""AdamW with clipping, a learning-rate schedule, and a guard against non-finite updates."""
+
+import dataclasses
+import math
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import Mesh
+
+from rl4reason.runtime.mesh import Tree, sharding, shardings_of
+from rl4reason.runtime.settings import Count, Decay, Natural, NonNegative, Positive
+
+
+@dataclasses.dataclass(slots=True)
+class OptimizerConfig:
+  learning_rate: NonNegative = 1e-6
+  schedule: Literal["constant", "linear", "cosine"] = "constant"
+  warmup_steps: Natural = 0
+  # The step at which a decay reaches zero. It is not `steps`, which may change on a resume.
+  decay_steps: Count | None = None
+  b1: Decay = 0.9
+  b2: Decay = 0.999
+  eps: Positive = 1e-8
+  weight_decay: NonNegative = 0.0  # On matrices only.
+  max_grad_norm: Positive | None = 1.0
+
+
+def learning_rate(config: OptimizerConfig, step: int) -> float:
+  """The rate for a step, counted from 0. All updates of a step share it."""
+  if step < config.warmup_steps:
+    return config.learning_rate * (step + 1) / config.warmup_steps
+  if config.schedule == "constant" or config.decay_steps is None:
+    return config.learning_rate
+  done = min(1, (step - config.warmup_steps) / (config.decay_steps - config.warmup_steps))
+  left = 1 - done if config.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+  return config.learning_rate * left
+
+
+class Optimizer:
+  """Updates one tree of float32 weights. Its state is split over the mesh as they are."""
+
+  def __init__(self, config: OptimizerConfig, weights: Tree, mesh: Mesh) -> None:
+    self._config = config
+    self._adam = optax.scale_by_adam(config.b1, config.b2, config.eps)
+    layout, whole = shardings_of(weights), sharding(mesh, (), ())
+    state_layout = optax.ScaleByAdamState(count=whole, mu=layout, nu=layout)  # type: ignore[arg-type]
+    self.init = jax.jit(self._adam.init, out_shardings=state_layout)
+    self.apply = jax.jit(
+      self._apply, donate_argnums=(0, 1), out_shardings=(layout, state_layout, whole)
+    )
+
+  def _apply(
+    self, weights: Tree, state: Tree, grads: Tree, rate: jax.Array
+  ) -> tuple[Tree, Tree, jax.Array]:
+    """New weights and state, and the gradient's norm. If that is not finite, nothing changes."""
+    config = self._config
+    norm = optax.tree.norm(grads)
+    if config.max_grad_norm is not None:
+      grads = optax.tree.scale(jnp.minimum(1, config.max_grad_norm / norm), grads)
+    directions, new_state = self._adam.update(grads, state)
+
+    def step(path: tuple[jax.tree_util.DictKey, ...], w: jax.Array, d: jax.Array) -> jax.Array:
+      is_matrix = w.ndim - (path[0].key == "layers") == 2
+      return w - rate * (d + config.weight_decay * w if is_matrix else d)
+
+    updated = jax.tree.map_with_path(step, weights, directions), new_state
+    weights, state = optax.tree.where(jnp.isfinite(norm), updated, (weights, state))
+    return weights, state, norm

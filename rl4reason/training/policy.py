@@ -1,0 +1,45 @@
+"""The model that a run starts from, and the part of it that the workdir keeps."""
+
+import shutil
+
+import jax
+from jax.sharding import Mesh
+
+from rl4reason.models.loading import ModelConfig, compute_dtype, load_model
+from rl4reason.models.model import Model, read_folder, write_folder
+from rl4reason.models.scratch import scratch_model
+from rl4reason.models.weights import abstract_params, cast, init_lora
+from rl4reason.runtime.files import replacing
+from rl4reason.runtime.workdir import Workdir
+
+
+def starting_model(config: ModelConfig, mesh: Mesh, key: jax.Array) -> Model:
+  if config.path is None:
+    return scratch_model(config.scratch, mesh, key)
+  return load_model(config.path, mesh)
+
+
+def store_base(model: Model, config: ModelConfig, workdir: Workdir) -> None:
+  """Saves what checkpoints leave out: configs, tokenizer and, under LoRA, the frozen weights."""
+  shutil.rmtree(workdir.base_model, ignore_errors=True)
+  with replacing(workdir.base_model) as scratch:
+    write_folder(model, scratch, weights=config.lora_rank > 0)
+
+
+def stored_base(config: ModelConfig, mesh: Mesh, workdir: Workdir) -> Model:
+  """The model for a checkpoint to fill in. It needs neither the network nor `config.path`."""
+  model = read_folder(workdir.base_model, mesh, weights=config.lora_rank > 0)
+  if config.lora_rank:
+    return model
+  return model.with_variables(params=abstract_params(model.decoder.arch, mesh))
+
+
+def trainable(model: Model, config: ModelConfig, key: jax.Array) -> Model:
+  """`model` set up as `config` asks. Weights that LoRA freezes need no float32 copy."""
+  dtype, rank = compute_dtype(config.dtype), config.lora_rank
+  model = model.with_decoder(dtype=dtype, remat=config.remat)
+  if not rank:
+    return model
+  lora = init_lora(model.decoder.arch, model.mesh, rank, key)
+  model = model.with_variables(params=cast(model.variables["params"], dtype), lora=lora)
+  return model.with_decoder(lora_scale=config.lora_alpha / rank)

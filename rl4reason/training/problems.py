@@ -1,0 +1,106 @@
+"""Loads a config's examples, and checks them against its reward and model before training."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from rl4reason.data.example import Example
+from rl4reason.data.jsonl import read_jsonl
+from rl4reason.models.model import Model
+from rl4reason.runtime.errors import UserError, abridge, suggest
+from rl4reason.runtime.settings import digest
+from rl4reason.sampling.prompts import Prompter
+from rl4reason.tasks import BUILT_IN
+from rl4reason.training.config import LENIENT_TOKENS, Config, DataSource
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Problems:
+  train: dict[str, list[Example]]  # By stage.
+  held_out: list[Example]
+
+  @classmethod
+  def read(cls, config: Config, stages: Mapping[str, Config]) -> "Problems":
+    train = {name: _read(stage.data.train, "data.train") for name, stage in stages.items()}
+    return cls(train, _read(config.data.eval, "data.eval")[: config.evaluation.problems])
+
+  def digest(self) -> str:
+    sets = [*self.train.values(), self.held_out]
+    return digest([[(e.question, e.answer, e.solution) for e in examples] for examples in sets])
+
+  def check_unchanged(self, earlier_digest: str) -> None:
+    if self.digest() != earlier_digest:
+      raise UserError(
+        "The examples in data.train or data.eval have changed since this run began. "
+        "Restore them, or choose another workdir."
+      )
+
+  def usable(self, config: Config, stages: Mapping[str, Config], model: Model) -> "Problems":
+    """Leaves out, and reports, examples that the reward cannot grade or that are too long."""
+    train = {
+      name: _usable(self.train[name], "data.train", stage, model, stage.sampling.max_new_tokens)
+      for name, stage in stages.items()
+    }
+    longer = LENIENT_TOKENS if config.evaluation.lenient_baseline and self.held_out else 1
+    tokens = longer * config.sampling.max_new_tokens
+    return Problems(train, _usable(self.held_out, "data.eval", config, model, tokens))
+
+
+def _read(source: DataSource | None, key: str) -> list[Example]:
+  """The examples of `source`; `key` names it in errors."""
+  if source is None:
+    return []
+  if isinstance(source, str) and source in BUILT_IN:
+    return BUILT_IN[source]()
+  if isinstance(source, str | os.PathLike):
+    path = Path(source).expanduser()
+    if not path.is_file():
+      raise UserError(
+        f"{key}: there is no file {source}. Pass --config.{key}=FILE.jsonl, or the name of a "
+        f"built-in set. {suggest(str(source), BUILT_IN)}"
+      )
+    return read_jsonl(path)
+  examples = list(source() if callable(source) else source)
+  if not examples:
+    raise UserError(f"{key} holds no examples.")
+  for example in examples:
+    if not (
+      isinstance(example, Example) and {type(example.question), type(example.answer)} == {str}
+    ):
+      raise UserError(
+        f"{key} must hold Examples of text questions and answers, not {example!r:.80}."
+      )
+  return examples
+
+
+def _usable(
+  examples: Sequence[Example], key: str, config: Config, model: Model, new_tokens: int
+) -> list[Example]:
+  prompter = Prompter(model.tokenizer, config.prompt)
+  context = model.decoder.arch.context
+  if new_tokens >= context:
+    raise UserError(
+      f"{new_tokens} new tokens leave no room in the model's context of {context}. "
+      "Lower sampling.max_new_tokens."
+    )
+  limit = min(config.data.max_prompt_tokens, context - new_tokens)
+  checks: dict[str, Callable[[Example], bool]] = {
+    "an answer that the reward cannot grade": getattr(config.reward, "can_grade", lambda _: True),
+    f"a prompt over {limit} tokens (data.max_prompt_tokens, or the model's context)": (
+      lambda example: len(prompter.encode(example.question)) <= limit
+    ),
+  }
+  kept = list(examples)
+  for fault, passes in checks.items():
+    verdicts = [passes(example) for example in kept]
+    if faulty := [str(e) for e, passed in zip(kept, verdicts, strict=True) if not passed]:
+      message = f"{key}: {len(faulty)} of {len(kept)} examples have {fault}: {abridge(faulty, 2)}."
+      if len(faulty) == len(kept):
+        raise UserError(message)
+      _log.warning("%s They are left out.", message)
+      kept = [example for example, passed in zip(kept, verdicts, strict=True) if passed]
+  return kept

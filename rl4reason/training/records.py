@@ -1,0 +1,90 @@
+"""What a run shows and writes down: metrics, samples, evaluations, warnings and its picture."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rl4reason.evaluation.curve import plot_curve
+from rl4reason.runtime.metrics import StepLog, TensorBoardLog, read_rows, write_rows
+from rl4reason.runtime.workdir import Workdir
+from rl4reason.training.config import LoggingConfig
+from rl4reason.training.guide import Outcome
+
+_log = logging.getLogger(__name__)
+
+
+class Records:
+  """Opens a workdir's logs at `step`, forgetting what a killed run wrote after it."""
+
+  def __init__(
+    self,
+    workdir: Workdir,
+    config: LoggingConfig,
+    step: int,
+    evaluations: Sequence[Mapping[str, Any]],
+  ) -> None:
+    self._workdir, self._config = workdir, config
+    self._metrics, self._samples = StepLog(workdir.metrics, step), StepLog(workdir.samples, step)
+    write_rows(workdir.evaluations, evaluations)
+    self._board = None
+    if config.tensorboard:
+      earlier = [*read_rows(workdir.metrics), *map(_board_row, evaluations)]
+      self._board = TensorBoardLog(workdir.tensorboard, earlier)
+    self._idle_steps = 0
+
+  def step(self, row: Mapping[str, Any], outcomes: Sequence[Outcome]) -> None:
+    self._metrics.write(row)
+    if self._board:
+      self._board.write(row)
+    every = self._config.samples_every
+    if every and (row["step"] == 1 or row["step"] % every == 0):
+      self._show_samples(row["step"], outcomes[0])
+    if row["skipped_updates"]:
+      _log.warning("Step %d: skipped an update whose gradient was not finite.", row["step"])
+    self._warn_if_idle(row, outcomes)
+
+  def evaluations(self, evaluations: Sequence[Mapping[str, Any]]) -> None:
+    """Records the list after one more was added."""
+    latest = evaluations[-1]
+    write_rows(self._workdir.evaluations, evaluations)
+    if self._board:
+      self._board.write(_board_row(latest))
+    _log.info("Step %d: held-out accuracy %.1f%%.", latest["step"], 100 * latest["accuracy"])
+
+  def plot(self, evaluations: Sequence[Mapping[str, Any]], lenient: float | None) -> None:
+    accuracies = {row["step"]: row["accuracy"] for row in evaluations}
+    plot_curve(self._workdir.plot, read_rows(self._workdir.metrics), accuracies, lenient)
+
+  def close(self) -> None:
+    if self._board:
+      self._board.close()
+
+  def _show_samples(self, step: int, outcome: Outcome) -> None:
+    """Writes a whole group, and shows its best response."""
+    question, answer = outcome.proposal.question, outcome.proposal.example.answer
+    rows: list[dict[str, Any]] = [
+      {"step": step, "question": question, "answer": answer}
+      | {"response": response.text, "finish": response.finish, "reward": float(reward)}
+      for response, reward in zip(outcome.responses, outcome.scores.total, strict=True)
+    ]
+    self._samples.write(*rows)
+    best = max(rows, key=lambda row: row["reward"])
+    _log.info("Sample: %.200r -> %.400r (reward %g)", question, best["response"], best["reward"])
+
+  def _warn_if_idle(self, row: Mapping[str, Any], outcomes: Sequence[Outcome]) -> None:
+    idle = all(np.ptp(outcome.scores.total) == 0 for outcome in outcomes)
+    self._idle_steps = self._idle_steps + 1 if idle and not row["trained_tokens"] else 0
+    if self._idle_steps % 50 == 3 or (self._idle_steps and row["step"] == 1):
+      _log.warning(
+        "Step %d: no group has a learning signal, since each one's rewards are all equal "
+        "(%.0f%% of responses right, %.0f%% cut off at sampling.max_new_tokens).",
+        *(row["step"], 100 * row["accuracy"], 100 * row["truncated"]),
+      )
+
+
+def _board_row(evaluation: Mapping[str, Any]) -> dict[str, Any]:
+  return {f"eval/{name}": x for name, x in evaluation.items() if name != "step"} | {
+    "step": evaluation["step"]
+  }

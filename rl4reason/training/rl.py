@@ -1,0 +1,179 @@
+"""The RL loop: collect, update, record, evaluate, save. It never asks which method it runs."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import os
+import time
+from typing import Any
+
+import jax
+
+from rl4reason.evaluation.held_out import evaluate
+from rl4reason.models.model import Model
+from rl4reason.rewards.numbers import mentions_answer
+from rl4reason.rewards.scoring import RewardError
+from rl4reason.runtime.checkpoints import Checkpoints
+from rl4reason.runtime.files import write_json
+from rl4reason.runtime.mesh import bytes_per_device, make_mesh
+from rl4reason.runtime.progress import progress_bar
+from rl4reason.runtime.settings import describe
+from rl4reason.runtime.stopping import Stopped, StopRequest
+from rl4reason.runtime.workdir import Workdir
+from rl4reason.sampling.prompts import Prompter
+from rl4reason.training import policy
+from rl4reason.training.collector import Collected, Collector
+from rl4reason.training.config import LENIENT_TOKENS, RESUMABLE_KEYS, Config, stage_configs
+from rl4reason.training.history import History
+from rl4reason.training.learner import Learner
+from rl4reason.training.optimizer import learning_rate
+from rl4reason.training.problems import Problems
+from rl4reason.training.records import Records
+
+_log = logging.getLogger(__name__)
+_SHOWN = ("reward", "entropy", "length", "grad_norm")
+
+
+def train(config: Config, workdir: str | os.PathLike[str]) -> dict[str, Any]:
+  """Runs an experiment, or resumes it, and returns what it writes to results.json."""
+  stages, folder = stage_configs(config), Workdir(workdir)
+  problems = Problems.read(config, stages)
+  with folder.claim(describe(config), RESUMABLE_KEYS):
+    return _Run(config, stages, problems, folder).finish()
+
+
+def learn(learner: Learner, collected: Collected, rate: float) -> dict[str, float]:
+  """The second half of a step. Returns the whole step's metrics."""
+  started = time.perf_counter()
+  groups, rewards = [o.group for o in collected.kept], [o.scores.total for o in collected.kept]
+  metrics = collected.metrics | learner.update(groups, rewards, rate)
+  return metrics | {"learning_rate": rate, "seconds_update": time.perf_counter() - started}
+
+
+class _Run:
+  """Between steps, `_history` and the learner's state describe the same step and can be saved."""
+
+  def __init__(
+    self, config: Config, stages: dict[str, Config], problems: Problems, workdir: Workdir
+  ) -> None:
+    self._config, self._stages, self._workdir = config, stages, workdir
+    self._checkpoints, self._stop = Checkpoints(workdir.checkpoints), StopRequest()
+    mesh, saved = make_mesh(config.mesh), self._checkpoints.latest()
+    init_key, lora_key, self._key = jax.random.split(jax.random.key(config.seed), 3)
+
+    if saved is None:
+      self._history = History(stage=next(iter(stages)), data_digest=problems.digest())
+      model = policy.starting_model(config.model, mesh, init_key)
+    else:
+      _log.info("Resuming from step %d.", saved)
+      self._history = History(**self._checkpoints.load_host(saved))
+      problems.check_unchanged(self._history.data_digest)
+      model = policy.stored_base(config.model, mesh, workdir)
+    self._problems = problems.usable(config, stages, model)
+
+    # Only input that has passed every check may bind the workdir to a config.
+    workdir.write_config(describe(config))
+    if saved is None:
+      policy.store_base(model, config.model, workdir)
+    restore = None if saved is None else functools.partial(self._checkpoints.load, saved)
+    model = policy.trainable(model, config.model, lora_key)
+    self._learner = Learner(model, stages[self._history.stage], restore)
+    self._records = Records(workdir, config.logging, self._history.step, self._history.evaluations)
+
+  def finish(self) -> dict[str, Any]:
+    names = list(self._stages)
+    with contextlib.closing(self._records), self._stop.listening():
+      try:
+        for name in names[names.index(self._history.stage) :]:
+          self._run_stage(name)
+        self._evaluate()
+      except (Stopped, RewardError):
+        self._save()
+        _log.info("Saved step %d. The same command resumes from it.", self._history.step)
+        raise
+      self._save()
+      results = self._history.results() | {
+        "eval_problems": len(self._problems.held_out),
+        "param_bytes_per_device": bytes_per_device(self._learner.model.variables),
+      }
+      write_json(self._workdir.results, results)
+    return results
+
+  def _run_stage(self, name: str) -> None:
+    config, history = self._stages[name], self._history
+    begun = name == history.stage
+    if not begun:
+      # A stage starts from the weights of the one before, with a new optimiser and reference.
+      self._save()
+      self._learner.state.pop("optimizer")
+      self._learner = Learner(self._learner.model, config)
+    prompter = Prompter(self._model.tokenizer, config.prompt)
+    examples = self._problems.train[name]
+    _log.info(
+      "%d training problems. A prompt: %r", len(examples), prompter.render(examples[0].question)
+    )
+    collector = Collector(config, examples, prompter)
+    if begun and history.collector is not None:
+      collector.state = history.collector
+
+    self._evaluate_if_due()
+    done = history.stage_step if begun else 0
+    with progress_bar(done, max(done, config.steps), name) as advance:
+      for stage_step in range(done, config.steps):
+        row = self._step(name, stage_step, collector)
+        advance({figure: row[figure] for figure in _SHOWN})
+        self._evaluate_if_due()
+        if history.step % config.checkpoint_every == 0 or history.best_step == history.step:
+          self._save()
+
+  def _step(self, stage: str, stage_step: int, collector: Collector) -> dict[str, Any]:
+    history, started = self._history, time.perf_counter()
+    with self._stop.interruptible():
+      key = jax.random.fold_in(self._key, history.step)
+      collected = collector.collect(self._model, stage_step, key)
+    rate = learning_rate(self._stages[stage].optimizer, stage_step)
+    metrics = learn(self._learner, collected, rate)
+
+    history.step += 1
+    history.stage, history.stage_step, history.collector = stage, stage_step + 1, collector.state
+    history.skipped_updates += int(metrics["skipped_updates"])
+    row = {"step": history.step, **({"stage": stage} if stage else {}), **metrics}
+    row["seconds"] = time.perf_counter() - started
+    self._records.step(row, collected.drawn)
+    return row
+
+  def _evaluate_if_due(self) -> None:
+    step, every = self._history.step, self._config.evaluation.every
+    if step == 0 or (every and step % every == 0):
+      self._evaluate()
+
+  def _evaluate(self) -> None:
+    """Every stage is evaluated under the base config's prompt, reward and length limit."""
+    config, history, examples = self._config, self._history, self._problems.held_out
+    if not examples or (history.evaluations and history.evaluations[-1]["step"] == history.step):
+      return
+    run = functools.partial(
+      evaluate, self._model, examples, Prompter(self._model.tokenizer, config.prompt)
+    )
+    _log.info("Evaluating on %d held-out problems.", len(examples))
+    lenient = history.lenient
+    with self._stop.interruptible():
+      figures = run(config.reward, config.sampling)
+      if history.step == 0 and config.evaluation.lenient_baseline:
+        tokens = LENIENT_TOKENS * config.sampling.max_new_tokens
+        _log.info("Evaluating again, with %d tokens and lenient grading.", tokens)
+        longer = dataclasses.replace(config.sampling, max_new_tokens=tokens)
+        lenient = run(mentions_answer, longer)["accuracy"]
+    history.lenient = lenient
+    history.add_evaluation(figures)
+    self._records.evaluations(history.evaluations)
+
+  def _save(self) -> None:
+    history = self._history
+    self._checkpoints.save(history.step, self._learner.state, dataclasses.asdict(history))
+    self._records.plot(history.evaluations, history.lenient)
+
+  @property
+  def _model(self) -> Model:
+    return self._learner.model
