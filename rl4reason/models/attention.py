@@ -6,10 +6,13 @@ R query heads to each of those, H head width.
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import flax.struct
 import jax
 import jax.numpy as jnp
+
+from rl4reason.runtime.mesh import constrain
 
 # Finite, so that a row of padding alone gives finite values and gradients.
 _MASKED = -1e30
@@ -19,18 +22,22 @@ _MASKED = -1e30
 class Cache:
   """Keys and values of a stretch of tokens. With G = 1 it serves every row of its group."""
 
-  keys: jax.Array  # [L, P, G, K, S, H]
-  values: jax.Array  # [L, P, G, K, S, H]
+  keys: Any  # [L, P, G, K, S, H], or a list over L for an unrolled decoder
+  values: Any
   mask: jax.Array  # [P, G, S], false at padding
 
   def write(self, new: "Cache", slot: jax.Array) -> "Cache":
     """This cache with `new` at `slot`. The caller keeps it in range, since XLA would clamp."""
-    put = jax.lax.dynamic_update_slice_in_dim
-    return Cache(
-      put(self.keys, new.keys, slot, axis=-2),
-      put(self.values, new.values, slot, axis=-2),
-      put(self.mask, new.mask, slot, axis=-1),
+    put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=slot, axis=-2)
+    keys, values = jax.tree.map(put, (self.keys, self.values), (new.keys, new.values))
+    return Cache(keys, values, put(self.mask, new.mask, axis=-1))
+
+  def unrolled(self) -> "Cache":
+    """An array for each layer, split over the mesh by group and by head."""
+    keys, values = (
+      [constrain(layer, "batch", None, "heads") for layer in x] for x in (self.keys, self.values)
     )
+    return Cache(keys, values, constrain(self.mask, "batch"))
 
 
 def attend(

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from rl4reason.models.architecture import Architecture
 from rl4reason.models.attention import Cache, attend
 from rl4reason.models.layers import Linear, RMSNorm, rotary_tables, rotate
-from rl4reason.runtime.mesh import constrain
+from rl4reason.runtime.mesh import Tree, constrain
 
 Variables = dict[str, Any]
 _Pair = tuple[jax.Array, jax.Array]
@@ -74,6 +74,7 @@ class Decoder(nn.Module):
   dtype: str = "float32"
   remat: bool = False
   lora_scale: float = 1.0
+  unrolled: bool = False  # See `unroll`.
 
   def setup(self) -> None:
     arch = self.arch
@@ -81,17 +82,21 @@ class Decoder(nn.Module):
     self.embedding = self.param("embedding", init, (arch.vocab_size, arch.width))
     if not arch.tied_head:
       self.untied_head = self.param("head", init, (arch.vocab_size, arch.width))
-    stack = nn.scan(
-      nn.remat(Block, prevent_cse=False) if self.remat else Block,
+    self.final_norm = RMSNorm(arch.norm_eps)
+    if self.unrolled:
+      self.layer = [Block(arch, self.lora_scale) for _ in range(arch.layers)]
+      return
+    # Even without `remat`, only products are kept: the rest is quicker to redo than to store.
+    keep = None if self.remat else jax.checkpoint_policies.dots_saveable
+    self.layers = nn.scan(
+      nn.remat(Block, prevent_cse=False, policy=keep),
       variable_axes={"params": 0, "lora": 0, "steering": 0, "intermediates": 0},
       split_rngs={"params": True},
       in_axes=(0, nn.broadcast, nn.broadcast),
       length=arch.layers,
       metadata_params={nn.PARTITION_NAME: None},
       check_constancy_invariants=False,  # The check would trace every block twice.
-    )
-    self.layers = stack(arch, self.lora_scale)
-    self.final_norm = RMSNorm(arch.norm_eps)
+    )(arch, self.lora_scale)
 
   def __call__(
     self, embeddings: jax.Array, positions: jax.Array, mask: jax.Array, past: Sequence[Cache] = ()
@@ -109,12 +114,20 @@ class Decoder(nn.Module):
     """
     causal = jnp.tri(mask.shape[-1], dtype=bool)
     masks = [cache.mask[:, :, None] for cache in past] + [mask[:, :, None] & causal]
-    x, (keys, values) = self.layers(
+    x, rotary = (
       constrain(embeddings.astype(self.dtype), "batch"),
-      [(cache.keys, cache.values) for cache in past],
-      masks,
       rotary_tables(positions, self.arch),
     )
+    if self.unrolled:
+      keys, values = [], []
+      for i, block in enumerate(self.layer):
+        x, (k, v) = block(x, [(cache.keys[i], cache.values[i]) for cache in past], masks, rotary)
+        keys.append(k)
+        values.append(v)
+    else:
+      x, (keys, values) = self.layers(
+        x, [(cache.keys, cache.values) for cache in past], masks, rotary
+      )
     return self.final_norm(x), Cache(keys, values, mask)
 
   def embed(self, tokens: jax.Array) -> jax.Array:
@@ -153,14 +166,26 @@ def head_of(decoder: Decoder, variables: Variables) -> jax.Array:
   return head
 
 
-def empty_cache(decoder: Decoder, groups: int, rows: int, slots: int) -> Cache:
-  arch = decoder.arch
-  shape = (arch.layers, groups, rows, arch.kv_heads, slots, arch.head_width)
-  zeros = jnp.zeros(shape, decoder.dtype)
-  return pin_cache(Cache(zeros, zeros, jnp.zeros((groups, rows, slots), bool)))
+def unroll(decoder: Decoder, variables: Variables) -> tuple[Decoder, Variables]:
+  """The same model with an array for each layer, in the dtype of computation.
+
+  A scan compiles quickly, but copies every layer's weights and cache out of their stacks. That is
+  nothing beside a long sequence, and most of the cost of a single token.
+  """
+  unrolled = {}
+  for name, collection in variables.items():
+    outside = {key: tree for key, tree in collection.items() if key != "layers"}
+    layers = _split_layers(collection["layers"], decoder.dtype)
+    unrolled[name] = cast(outside, decoder.dtype) | {f"layer_{i}": x for i, x in enumerate(layers)}
+  return decoder.clone(unrolled=True), unrolled
 
 
-def pin_cache(cache: Cache) -> Cache:
-  """Splits a cache by group and by head."""
-  keys, values = (constrain(x, None, "batch", None, "heads") for x in (cache.keys, cache.values))
-  return Cache(keys, values, constrain(cache.mask, "batch"))
+def cast(weights: Tree, dtype: str) -> Tree:
+  """`weights` in `dtype`; those already in it are not copied."""
+  return jax.tree.map(lambda x: x if x.dtype == dtype else x.astype(dtype), weights)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _split_layers(stacked: Tree, dtype: str) -> list[Tree]:
+  leaves, structure = jax.tree.flatten(cast(stacked, dtype))
+  return [structure.unflatten(layer) for layer in zip(*map(jnp.unstack, leaves), strict=True)]

@@ -4,8 +4,29 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from rl4reason.models.architecture import Architecture
+
+_FEW_ROWS = 64
+
+
+def project(x: jax.Array, weight: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
+  """x [..., in] times the transpose of `weight` [out, in], accumulated into `dtype`."""
+
+  def plain(x: jax.Array, weight: jax.Array) -> jax.Array:
+    return jnp.einsum("...i,oi->...o", x, weight, preferred_element_type=dtype)
+
+  def weight_first(x: jax.Array, weight: jax.Array) -> jax.Array:
+    # XLA's CPU kernels repack the right-hand operand on every call, which for a few rows costs
+    # as much as the product. The barriers keep XLA from swapping the operands back.
+    columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
+    product = jnp.matmul(weight, columns, preferred_element_type=dtype)
+    return jax.lax.optimization_barrier(product).T.reshape(*x.shape[:-1], -1)
+
+  if x.size > _FEW_ROWS * x.shape[-1]:
+    return plain(x, weight)
+  return jax.lax.platform_dependent(x, weight, cpu=weight_first, default=plain)
 
 
 class Linear(nn.Module):
@@ -24,7 +45,7 @@ class Linear(nn.Module):
   def __call__(self, x: jax.Array) -> jax.Array:
     init = nn.with_partitioning(nn.initializers.lecun_normal(in_axis=1, out_axis=0), self.axes)
     weight = self.param("weight", init, (self.features, x.shape[-1]))
-    y = jnp.einsum("...i,oi->...o", x, weight.astype(x.dtype))
+    y = project(x, weight.astype(x.dtype))
     if self.has_variable("lora", "a"):
       a, b = (self.get_variable("lora", name).astype(x.dtype) for name in "ab")
       low = jnp.einsum("...ti,...ri->...tr", x, a) * self.lora_scale

@@ -7,6 +7,7 @@ from typing import Literal
 
 import huggingface_hub
 import jax
+from huggingface_hub.utils import validate_repo_id
 from jax.sharding import Mesh
 
 from rl4reason.models.hf_config import read_architecture
@@ -93,7 +94,7 @@ def _from_workdir(workdir: Workdir, mesh: Mesh, which: Which) -> Model:
 
 def _download(name: str) -> Path:
   try:
-    huggingface_hub.utils.validate_repo_id(name)
+    validate_repo_id(name)
   except ValueError:
     raise UserError(f"There is no model folder {name}, and that is no hub name either.") from None
   try:

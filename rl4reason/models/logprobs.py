@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from rl4reason.models.layers import project
 from rl4reason.runtime.mesh import constrain, shard_count
 
 # Tokens per device whose logits exist at one time.
@@ -15,7 +16,7 @@ _Pair = tuple[jax.Array, jax.Array]
 
 def log_distribution(hidden: jax.Array, head: jax.Array, temperature: jax.Array) -> jax.Array:
   """Float32 log-probabilities [batch, n, V] of hidden states [batch, n, D] under head [V, D]."""
-  logits = jnp.einsum("bnd,vd->bnv", hidden, head, preferred_element_type=jnp.float32)
+  logits = project(hidden, head, jnp.float32)
   return jax.nn.log_softmax(constrain(logits, "batch", None, "vocab") / temperature)
 
 
@@ -62,7 +63,7 @@ def token_logprobs(
   return jnp.where(mask, logprobs, 0), jnp.where(mask, entropy, 0)
 
 
-def _project(
+def _score_chunk(
   with_entropy: bool, targets: jax.Array, temperature: jax.Array, hidden: jax.Array, head: jax.Array
 ) -> _Pair:
   log_probs = log_distribution(hidden, head, temperature)
@@ -90,7 +91,7 @@ def _chunked(
   count: jax.Array,
 ) -> _Pair:
   def step(i: jax.Array, outputs: _Pair) -> _Pair:
-    part = _project(
+    part = _score_chunk(
       with_entropy, _cut(targets, i, chunk), temperature, _cut(hidden, i, chunk), head
     )
     return _paste(outputs[0], part[0], i), _paste(outputs[1], part[1], i)
@@ -110,8 +111,8 @@ def _backward(
   hidden, head, targets, temperature, count = inputs
 
   def step(i: jax.Array, grads: _Pair) -> _Pair:
-    project = functools.partial(_project, with_entropy, _cut(targets, i, chunk), temperature)
-    _, pull = jax.vjp(project, _cut(hidden, i, chunk), head)
+    score = functools.partial(_score_chunk, with_entropy, _cut(targets, i, chunk), temperature)
+    _, pull = jax.vjp(score, _cut(hidden, i, chunk), head)
     d_hidden, d_head = pull(tuple(_cut(x, i, chunk) for x in cotangents))
     return _paste(grads[0], d_hidden, i), grads[1] + d_head
 

@@ -71,11 +71,6 @@ def merge_lora(params: Tree, lora: Tree, scale: float) -> Tree:
   return {**params, "layers": layers}
 
 
-def cast(weights: Tree, dtype: str) -> Tree:
-  """`weights` in `dtype`; those already in it are not copied."""
-  return jax.tree.map(lambda x: x if x.dtype == dtype else x.astype(dtype), weights)
-
-
 def _init(arch: Architecture, key: jax.Array) -> Tree:
   tokens = jnp.zeros((1, 1, 1), jnp.int32)
   return Decoder(arch).init(key, tokens, tokens == 0, method=Decoder.text)["params"]

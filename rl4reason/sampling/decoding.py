@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from rl4reason.models.attention import Cache
-from rl4reason.models.decoder import Decoder, Variables, empty_cache, head_of, pin_cache, read
+from rl4reason.models.decoder import Decoder, Variables, head_of, read
 from rl4reason.models.logprobs import entropy_of, log_distribution, pick
 from rl4reason.runtime.mesh import constrain
 from rl4reason.sampling.choice import Choice, choose
@@ -20,6 +20,7 @@ class Progress:
 
   step: jax.Array  # []
   cache: Cache  # N slots a row
+  newest: Cache  # 1 slot a row, not yet in `cache`
   last: jax.Array  # [P, G], the token to read next
   live: jax.Array  # [P, G]
   length: jax.Array  # [P, G]
@@ -34,15 +35,23 @@ def prefill(
 ) -> tuple[list[Cache], Progress]:
   """Reads what a group shares once, then each row's own given tokens but for its last."""
   _, shared = read(decoder, variables, batch.shared_tokens, batch.shared_source != Source.PAD)
-  past = [pin_cache(shared)]
+  past = [shared]
   followed = batch.source[..., 1:] != Source.PAD
   if followed.shape[-1]:
-    past.append(pin_cache(read(decoder, variables, batch.tokens[..., :-1], followed, past)[1]))
-  shape = (*live.shape, slots)
-  return past, _pin(
+    past.append(read(decoder, variables, batch.tokens[..., :-1], followed, past)[1])
+  arch, shape = decoder.arch, (*live.shape, slots)
+
+  def empty(slots: int) -> Cache:
+    zeros = jnp.zeros((*live.shape, arch.kv_heads, slots, arch.head_width), decoder.dtype)
+    return Cache(
+      [zeros] * arch.layers, [zeros] * arch.layers, jnp.zeros((*live.shape, slots), bool)
+    )
+
+  return [cache.unrolled() for cache in past], _pin(
     Progress(
       step=jnp.int32(0),
-      cache=empty_cache(decoder, *shape),
+      cache=empty(slots),
+      newest=empty(1),
       last=jnp.take_along_axis(batch.tokens, followed.sum(-1, keepdims=True), -1)[..., 0],
       live=live,
       length=jnp.zeros(live.shape, jnp.int32),
@@ -65,7 +74,7 @@ def decode(
   choice: Choice,
   stop_ids: jax.Array,
 ) -> Progress:
-  """Samples up to step `until`, or until every row has met a stop token.
+  """Samples with an unrolled decoder up to step `until`, or until every row has stopped.
 
   A token's key depends on its group's id, its row and its step alone, so neither the mesh nor
   the way that groups are batched changes what is drawn.
@@ -81,13 +90,16 @@ def decode(
     return jax.vmap(jax.vmap(one, (None, 0)), (0, None))(group_ids, rows)
 
   def advance(p: Progress) -> Progress:
-    hidden, new = read(decoder, variables, p.last[..., None], p.live[..., None], [*past, p.cache])
+    # Written a step late: XLA would copy a cache that one step first reads and then writes.
+    cache = p.cache.write(p.newest, jnp.maximum(p.step - 1, 0))
+    hidden, newest = read(decoder, variables, p.last[..., None], p.live[..., None], [*past, cache])
     log_probs = log_distribution(hidden[:, :, 0], head, temperature)
     token = choose(log_probs, keys_at(p.step), choice)
     return _pin(
       Progress(
         step=p.step + 1,
-        cache=p.cache.write(new, p.step),
+        cache=cache,
+        newest=newest,
         last=token,
         live=p.live & ~(token[..., None] == stop_ids).any(-1),
         length=p.length + p.live,
@@ -105,4 +117,5 @@ def _pin(progress: Progress) -> Progress:
   rows = (progress.last, progress.live, progress.length)
   columns = (progress.tokens, progress.logprobs, progress.entropy)
   by_group = (constrain(x, "batch") for x in rows + columns)
-  return Progress(constrain(progress.step), pin_cache(progress.cache), *by_group)
+  caches = progress.cache.unrolled(), progress.newest.unrolled()
+  return Progress(constrain(progress.step), *caches, *by_group)

@@ -3,15 +3,15 @@
 import bisect
 import dataclasses
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rl4reason.models.decoder import Decoder, Variables, unroll
 from rl4reason.models.model import Model
 from rl4reason.models.tokenizer import Tokenizer
-from rl4reason.models.weights import cast
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.mesh import put_batch, shard_count
 from rl4reason.runtime.settings import Count, Natural, NonNegative, Rule, Share
@@ -30,6 +30,7 @@ class SamplingConfig:
   top_k: Natural = 0
   top_p: Share = 1.0
   stop: Sequence[Annotated[str, Rule("not empty", bool)]] = ()
+  ignore_stop_tokens: bool = False  # For benchmarks that need rows of a fixed length.
   max_rows: Count = 128  # Rows decoded at once on a data shard. Affects memory and speed only.
 
 
@@ -55,13 +56,14 @@ def sample(
   shards = shard_count(model.mesh, "batch")
   count = min(bucket(len(waiting), shards), max(1, config.max_rows // rows) * shards)
 
-  # Cast once, or every step would read the float32 weights again.
-  model = model.with_variables(**cast(model.variables, model.decoder.dtype))
+  unrolled = unroll(model.decoder, model.variables)
   tokens = slots = 0
   for start in range(0, len(waiting), count):
     ids = waiting[start : start + count]
     with jax.set_mesh(model.mesh):
-      done = _sample_batch(model, [groups[i] for i in ids], ids, (count, rows), config, key)
+      done = _sample_batch(
+        model, unrolled, [groups[i] for i in ids], ids, (count, rows), config, key
+      )
     for index, group in zip(ids, done.groups, strict=True):
       groups[index] = group
     tokens, slots = tokens + done.tokens, slots + done.slots
@@ -96,6 +98,7 @@ def _check_fits(group: Group, model: Model, config: SamplingConfig) -> None:
 
 def _sample_batch(
   model: Model,
+  unrolled: tuple[Decoder, Variables],
   groups: Sequence[Group],
   ids: Sequence[int],
   shape: tuple[int, int],
@@ -113,7 +116,7 @@ def _sample_batch(
   group_ids = put_batch(mesh, np.pad(np.asarray(ids, np.int32), (0, shape[0] - len(ids))))
   top_k = min(config.top_k, decoder.arch.vocab_size)
   choice = Choice(jnp.float32(config.temperature), jnp.int32(top_k), jnp.float32(config.top_p))
-  stop_ids = np.asarray(model.tokenizer.stop_ids, np.int32)
+  stop_ids = np.asarray(() if config.ignore_stop_tokens else model.tokenizer.stop_ids, np.int32)
 
   limit = config.max_new_tokens
   past, progress = prefill(decoder, variables, *put_batch(mesh, (batch, wanted)), limit)
@@ -121,7 +124,7 @@ def _sample_batch(
   live = wanted
   for step in range(0, limit, _STEPS_PER_CALL):
     until = np.int32(min(step + _STEPS_PER_CALL, limit))
-    progress = decode(decoder, variables, past, progress, until, key, group_ids, choice, stop_ids)
+    progress = decode(*unrolled, past, progress, until, key, group_ids, choice, stop_ids)
     was_live, live = live, np.array(progress.live)
     if config.stop:
       tokens, length = np.array(progress.tokens), np.array(progress.length)
@@ -132,8 +135,9 @@ def _sample_batch(
     if not live.any():
       break
 
-  out: Any = jax.device_get(dataclasses.replace(progress, cache=None))  # type: ignore[arg-type]
-  length = np.array(out.length)
+  tokens, logprobs, entropy, length = map(
+    np.array, (progress.tokens, progress.logprobs, progress.entropy, progress.length)
+  )
   for place, end in string_ends.items():
     length[place] = end
 
@@ -144,15 +148,13 @@ def _sample_batch(
     kept = np.s_[p, g, : length[p, g]]
     source = np.full(length[p, g], Source.POLICY, np.int8)
     finish = "stop_string" if (p, g) in string_ends else finish
-    return row.then(
-      Rollout(out.tokens[kept], source, out.logprobs[kept], out.entropy[kept], finish)
-    )
+    return row.then(Rollout(tokens[kept], source, logprobs[kept], entropy[kept], finish))
 
   finished = [
     Group(group.prompt, tuple(continued(p, g, row) for g, row in enumerate(group.rollouts)))
     for p, group in enumerate(groups)
   ]
-  return Sampled(finished, int(length.sum()), wanted.size * int(out.step))
+  return Sampled(finished, int(length.sum()), wanted.size * int(progress.step))
 
 
 def _without_finished_rows(group: Group) -> Group:

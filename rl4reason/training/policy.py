@@ -5,10 +5,11 @@ import shutil
 import jax
 from jax.sharding import Mesh
 
+from rl4reason.models.decoder import cast
 from rl4reason.models.loading import ModelConfig, compute_dtype, load_model
 from rl4reason.models.model import Model, read_folder, write_folder
 from rl4reason.models.scratch import scratch_model
-from rl4reason.models.weights import abstract_params, cast, init_lora
+from rl4reason.models.weights import abstract_params, init_lora
 from rl4reason.runtime.files import replacing
 from rl4reason.runtime.workdir import Workdir
 

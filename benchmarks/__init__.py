@@ -1,0 +1,1 @@
+"""Scripts that measure the library and write their figures to results/."""

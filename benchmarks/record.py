@@ -1,0 +1,30 @@
+"""Writes a benchmark's figures together with what produced them."""
+
+import json
+import os
+import platform
+import re
+import subprocess
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parent.parent
+RESULTS = ROOT / "benchmarks" / "results"
+
+
+def record(name: str, command: str, figures: dict[str, Any]) -> None:
+  """Writes results/`name`.json, and prints it."""
+  git = ["git", "describe", "--always", "--dirty"]
+  commit = subprocess.run(git, cwd=ROOT, capture_output=True, text=True).stdout.strip()
+  text = json.dumps(
+    {"command": command, "commit": commit, "hardware": _hardware(), **figures}, indent=2
+  )
+  RESULTS.mkdir(exist_ok=True)
+  (RESULTS / f"{name}.json").write_text(text + "\n")
+  print(text)
+
+
+def _hardware() -> str:
+  info = Path("/proc/cpuinfo")
+  names = re.findall(r"model name\s*: (.+)", info.read_text()) if info.exists() else []
+  return f"{os.cpu_count()} cores of {names[0] if names else platform.machine()}"
