@@ -4,10 +4,14 @@ import rl4reason
 
 
 def get_config() -> rl4reason.Config:
-  config = rl4reason.Config(steps=40, checkpoint_every=10, prompts_per_step=16, micro_batch=64)
+  config = rl4reason.Config(steps=60, checkpoint_every=20, prompts_per_step=16)
+  config.samples_per_prompt = 16
+  config.micro_batch = 256
+  config.model.scratch.width = 32
+  config.model.scratch.alphabet = "0123456789"
   config.data.train = "echo:train"
   config.data.eval = "echo:test"
-  config.sampling.max_new_tokens = 4
-  config.optimizer.learning_rate = 3e-3
+  config.sampling.max_new_tokens = 2
+  config.optimizer.learning_rate = 7e-3
   config.evaluation.every = 20
   return config

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from rl4reason.data.example import Example
@@ -88,19 +88,30 @@ def _usable(
       "Lower sampling.max_new_tokens."
     )
   limit = min(config.data.max_prompt_tokens, context - new_tokens)
-  checks: dict[str, Callable[[Example], bool]] = {
-    "an answer that the reward cannot grade": getattr(config.reward, "can_grade", lambda _: True),
-    f"a prompt over {limit} tokens (data.max_prompt_tokens, or the model's context)": (
-      lambda example: len(prompter.encode(example.question)) <= limit
-    ),
-  }
-  kept = list(examples)
-  for fault, passes in checks.items():
-    verdicts = [passes(example) for example in kept]
-    if faulty := [str(e) for e, passed in zip(kept, verdicts, strict=True) if not passed]:
-      message = f"{key}: {len(faulty)} of {len(kept)} examples have {fault}: {abridge(faulty, 2)}."
-      if len(faulty) == len(kept):
-        raise UserError(message)
-      _log.warning("%s They are left out.", message)
-      kept = [example for example, passed in zip(kept, verdicts, strict=True) if passed]
-  return kept
+  if can_grade := getattr(config.reward, "can_grade", None):
+    examples = _keep(
+      examples, map(can_grade, examples), key, "an answer that the reward cannot grade"
+    )
+  prompts = [prompter.encode(example.question) for example in examples]
+  unknown = model.tokenizer.hf.unk_token_id
+  if garbled := [str(e) for e, ids in zip(examples, prompts, strict=True) if unknown in ids]:
+    _log.warning(
+      "%s: %d of %d prompts hold characters that the tokenizer lacks: %s.",
+      *(key, len(garbled), len(examples), abridge(garbled, 2)),
+    )
+  fault = f"a prompt over {limit} tokens (data.max_prompt_tokens, or the model's context)"
+  return _keep(examples, (len(ids) <= limit for ids in prompts), key, fault)
+
+
+def _keep(
+  examples: Sequence[Example], passed: Iterable[bool], key: str, fault: str
+) -> list[Example]:
+  verdicts = list(zip(examples, passed, strict=True))
+  if faulty := [str(example) for example, ok in verdicts if not ok]:
+    message = (
+      f"{key}: {len(faulty)} of {len(examples)} examples have {fault}: {abridge(faulty, 2)}."
+    )
+    if len(faulty) == len(examples):
+      raise UserError(message)
+    _log.warning("%s They are left out.", message)
+  return [example for example, ok in verdicts if ok]

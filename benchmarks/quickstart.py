@@ -1,0 +1,42 @@
+"""Times `make run`'s command from an empty model cache, and keeps its figures and its picture."""
+
+import json
+import os
+import resource
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from absl import app, flags
+
+from benchmarks.record import RESULTS, record
+from rl4reason.runtime.metrics import read_rows
+from rl4reason.runtime.workdir import Workdir
+
+_SEED = flags.DEFINE_integer("seed", 0, "The run's seed.")
+
+
+def main(_: list[str]) -> None:
+  with tempfile.TemporaryDirectory() as folder:
+    workdir, seed = Workdir(Path(folder) / "run"), _SEED.value
+    command = [sys.executable, "-m", "rl4reason", "train", "--config=grpo_quickstart"]
+    command += [f"--workdir={workdir.path}", f"--config.seed={seed}"]
+    started = time.perf_counter()
+    subprocess.run(command, check=True, env=os.environ | {"HF_HUB_CACHE": f"{folder}/hub"})
+    figures = {
+      "seed": seed,
+      "minutes": round((time.perf_counter() - started) / 60, 1),
+      "peak_gib": round(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20, 1),
+      "largest_logprob_gap": max(row["logprob_gap"] for row in read_rows(workdir.metrics)),
+      **json.loads(workdir.results.read_text()),
+    }
+    record(f"quickstart_seed{seed}", f"python -m benchmarks.quickstart --seed={seed}", figures)
+    if seed == 0:
+      shutil.copy(workdir.plot, RESULTS / "quickstart.png")
+
+
+if __name__ == "__main__":
+  app.run(main)

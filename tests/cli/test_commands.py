@@ -1,0 +1,84 @@
+import json
+import logging
+import subprocess
+import sys
+
+import pytest
+import transformers
+
+from rl4reason.cli import generate
+from rl4reason.cli import main as cli
+
+TINY = ["train", "--config=grpo_tiny", "--config.mesh.fsdp=1"]
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+  logger = logging.getLogger("rl4reason")
+  for name in ("handlers", "propagate", "level"):  # Put back afterwards.
+    monkeypatch.setattr(logger, name, getattr(logger, name))
+  monkeypatch.setattr(cli, "configure_process", lambda: None)
+
+  def run(*args):
+    return cli.main(list(map(str, args))), *capsys.readouterr()
+
+  return run
+
+
+def test_train_generate_and_export(run, tmp_path):
+  workdir, output = tmp_path / "my run", tmp_path / "hf"
+  status, out, err = run(*TINY, "--workdir", workdir)
+  results = json.loads((workdir / "results.json").read_text())
+  assert status == 0 and f"{results['accuracy_after']:.1%}  after" in out
+  assert "step 60/60" in err and "left, reward" in err and "Sample: " in err
+
+  sample = results["samples_after"][0]
+  ask = ["generate", f"--prompt={sample['question']}", "--max_tokens", 2]
+  assert run(*ask, f"--model-path={workdir}")[:2] == (0, sample["response"] + "\n")
+  assert run("export", f"--workdir={workdir}", f"--output={output}")[0] == 0
+  assert run(*ask, f"--model_path={output}")[:2] == (0, sample["response"] + "\n")
+  chat = transformers.pipeline("text-generation", output, device="cpu")
+  reply = chat([{"role": "user", "content": sample["question"]}], max_new_tokens=2, do_sample=False)
+  assert reply[0]["generated_text"][-1]["content"] == sample["response"]
+
+  status, _, err = run("export", f"--workdir={workdir}", f"--output={output}")
+  assert status == 1 and "not an empty folder" in err
+  status, _, err = run(*TINY, f"--workdir={output}")
+  assert status == 1 and "would overwrite its config.json" in err
+
+
+@pytest.mark.parametrize(
+  ("args", "message"),
+  [
+    (["trian"], "Did you mean 'train'"),
+    (["train"], "--config"),
+    (["train", "--config=grpo_tini"], "Did you mean 'grpo_tiny'"),
+    (["train", "--config=missing.py"], "missing.py does not exist"),
+    ([*TINY, "--wrokdir=x"], "Did you mean '--workdir'"),
+    ([*TINY, "--config.steps"], "needs a value"),
+    ([*TINY, "--config.steps=-1"], "steps must be"),
+    ([*TINY, "--workdir=gs://bucket/run"], "is a URL"),
+    (["train", "--config=grpo_gsm8k"], "--config.data.train="),
+    (["generate", "hello"], "Unexpected argument 'hello'"),
+    (["generate", "--model-path=./nowhere", "--prompt=x"], "no model folder ./nowhere"),
+    (["generate", "--model-path=x", "--prompt=x", "--max-tokens=0"], "max-tokens"),
+    (["export", "--workdir=nowhere", "--output=out"], "not a workdir"),
+  ],
+)
+def test_a_mistake_gets_a_short_message(run, tmp_path, monkeypatch, args, message):
+  monkeypatch.chdir(tmp_path)
+  status, out, err = run(*args)
+  assert (status, out) == (1, "") and message in err and err.count("\n") == 1
+  assert not list(tmp_path.iterdir())
+
+
+def test_help_shows_a_commands_own_flags_without_loading_jax():
+  code = "import sys, rl4reason.cli.main as m; m.main(['export', '--help']); print(*sys.modules)"
+  out = subprocess.run(
+    [sys.executable, "-c", code], capture_output=True, text=True, check=True
+  ).stdout
+  assert "--output" in out and "--prompt" not in out and "jax" not in out.split()
+
+
+def test_output_cannot_drive_a_terminal():
+  assert generate._printable("é\x1b[2J\n\t\x9b") == "é\\x1b[2J\n\t\\x9b"

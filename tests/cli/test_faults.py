@@ -1,0 +1,130 @@
+"""Real processes and real signals. They run with torch made unimportable."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from tests import tiny
+
+# With DIE_AT=N, the process kills itself just before its Nth rename or deletion in the workdir:
+# the moments at which a crash could leave files that disagree.
+LAUNCHER = """
+import os, sys
+sys.modules["torch"] = None
+left = int(os.environ.get("DIE_AT", 0))
+
+def count(event, args):
+  global left
+  if event in ("os.rename", "shutil.rmtree") and str(args[0]).startswith(os.environ["WORKDIR"]):
+    left -= 1
+    if left == 0:
+      os.kill(os.getpid(), 9)
+
+sys.addaudithook(count)
+from rl4reason.cli.main import main
+sys.exit(main())
+"""
+
+
+@pytest.fixture(scope="module")
+def start():
+  processes = []
+
+  def start(workdir, *flags, die_at=0):
+    command = [
+      sys.executable,
+      "-c",
+      LAUNCHER,
+      "train",
+      "--config=grpo_tiny",
+      f"--workdir={workdir}",
+    ]
+    command += ["--config.steps=12", "--config.checkpoint_every=2", "--config.evaluation.every=3"]
+    env = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "DIE_AT": str(die_at), "WORKDIR": str(workdir)}
+    processes.append(
+      subprocess.Popen([*command, *flags], env=env, stderr=subprocess.PIPE, text=True)
+    )
+    return processes[-1]
+
+  yield start
+  for process in processes:
+    process.kill()
+    process.communicate()
+
+
+def wait_for(process, text):
+  assert any(text in line for line in process.stderr)
+
+
+def finish(process):
+  err = process.communicate()[1]
+  assert process.returncode == 0, err
+
+
+def record(workdir):
+  files = [
+    (workdir / name).read_text() for name in ("results.json", "evaluations.jsonl", "samples.jsonl")
+  ]
+  return (
+    tiny.metrics(workdir),
+    files,
+    sorted(path.name for path in (workdir / "checkpoints").iterdir()),
+  )
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(start, tmp_path_factory):
+  workdir = tmp_path_factory.mktemp("uninterrupted")
+  finish(start(workdir))
+  return record(workdir)
+
+
+def test_kills_at_random_moments_change_nothing(start, uninterrupted, tmp_path):
+  rng = random.Random(0)
+  for _ in range(3):
+    process = start(tmp_path)
+    wait_for(process, "spent")
+    time.sleep(rng.uniform(0, 0.7))
+    process.kill()
+    process.wait()
+  with (tmp_path / "metrics.jsonl").open("a") as file:
+    file.write('{"step": 9, "rew')
+  finish(start(tmp_path))
+  assert record(tmp_path) == uninterrupted
+
+
+@pytest.mark.parametrize(
+  "die_at", [n if n in (4, 17) else pytest.param(n, marks=pytest.mark.slow) for n in range(1, 31)]
+)
+def test_a_kill_between_two_file_operations_changes_nothing(start, uninterrupted, tmp_path, die_at):
+  process = start(tmp_path, die_at=die_at)
+  process.communicate()
+  assert process.returncode == -signal.SIGKILL
+  finish(start(tmp_path))
+  assert record(tmp_path) == uninterrupted
+
+
+def test_a_second_run_is_refused_and_sigterm_saves_first(start, tmp_path):
+  flags = [
+    "--config.steps=100000",
+    "--config.checkpoint_every=100000",
+    "--config.evaluation.every=0",
+  ]
+  first = start(tmp_path, *flags)
+  wait_for(first, "step 3/")
+  first.send_signal(signal.SIGSTOP)
+  second = start(tmp_path, *flags)
+  assert "Another run is live" in second.communicate()[1] and second.returncode == 1
+
+  first.send_signal(signal.SIGTERM)
+  first.send_signal(signal.SIGCONT)
+  err = first.communicate()[1]
+  assert first.returncode == 128 + signal.SIGTERM and "Traceback" not in err
+  last = tiny.metrics(tmp_path)[-1]["step"]
+  assert json.loads((tmp_path / f"checkpoints/{last}/host.json").read_text())["step"] == last >= 3

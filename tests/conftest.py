@@ -1,0 +1,32 @@
+import os
+
+# Before JAX is imported. Tiny models spend their time compiling, so LLVM is told not to optimise.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+import jax
+import pytest
+
+from tests import tiny
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory):
+  """Shared by all workers and subprocesses of one test run."""
+  base = tmp_path_factory.getbasetemp()
+  folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled"
+  options = {
+    "jax_compilation_cache_dir": str(folder),
+    "jax_persistent_cache_min_compile_time_secs": 0,
+  }
+  for name, value in options.items():
+    jax.config.update(name, value)
+    os.environ[name.upper()] = str(value)
+
+
+@pytest.fixture(scope="session")
+def model():
+  """For tests that leave its weights alone; a learner's updates would spend them."""
+  return tiny.model()

@@ -1,0 +1,95 @@
+"""Small real models, configs and rollouts, and a plain reference that shares nothing."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import rl4reason
+from rl4reason.models.decoder import head_of, read
+from rl4reason.models.scratch import ScratchConfig, scratch_model
+from rl4reason.runtime import settings
+from rl4reason.runtime.mesh import MeshConfig, make_mesh
+from rl4reason.runtime.metrics import read_rows
+from rl4reason.sampling.rollouts import Group, Rollout, Source
+
+VOCAB = 16
+STOP = 2
+_LONGER_ROWS = {"samples_per_prompt": 8, "sampling__max_new_tokens": 4}
+
+
+def mesh(data=1, fsdp=1, tensor=1):
+  return make_mesh(MeshConfig(data, fsdp, tensor))
+
+
+def model(on=None, seed=0):
+  """16 tokens, with weights large enough that the output depends on the context."""
+  config = ScratchConfig(width=32, heads=4, alphabet="0123456789 ")
+  small = scratch_model(config, on or mesh(), jax.random.key(seed))
+  params = small.variables["params"]
+  return small.with_variables(params=params | {k: params[k] * 8 for k in ("head", "embedding")})
+
+
+def config(**changes):
+  """A few steps of grpo_tiny on one device. In keys, "__" stands for a dot."""
+  result = rl4reason.load_config("grpo_tiny")
+  changes = {"steps": 4, "mesh__fsdp": 1, "evaluation__problems": 16, **_LONGER_ROWS, **changes}
+  settings.override(result, {key.replace("__", "."): value for key, value in changes.items()})
+  return result
+
+
+def metrics(workdir):
+  """A run's metrics without the timings."""
+  rows = read_rows(workdir / "metrics.jsonl")
+  return [{k: v for k, v in row.items() if not k.startswith("seconds")} for row in rows]
+
+
+def ragged_groups(seed=0, count=3, rows=4):
+  """Groups with prompts and responses of unlike lengths, and with each kind of forced prefix."""
+  rng = np.random.default_rng(seed)
+
+  def given(low, high, source):
+    return Rollout.given(rng.integers(0, VOCAB, rng.integers(low, high + 1)), source)
+
+  groups = []
+  for index in range(count):
+    common = given(3, 3, Source.EXPERT) if index % 3 == 1 else Rollout.given()
+    rollouts = []
+    for _ in range(rows):
+      own = given(0, 2, Source.EXPERT) if index % 3 == 2 else Rollout.given()
+      rollouts.append(common.then(own).then(given(1, 6, Source.POLICY)))
+    groups.append(Group(rng.integers(0, VOCAB, 1 + 5 * (index % 3)), tuple(rollouts)))
+  return groups, [rng.normal(size=rows) for _ in groups]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def plain_logits(decoder, variables, tokens):
+  """Logits [B, T, V] of whole sequences: no cache, no sharing, no chunks, no masked tokens."""
+  hidden, _ = read(decoder, variables, tokens[:, None], jnp.ones_like(tokens[:, None], bool))
+  return hidden[:, 0].astype(jnp.float32) @ head_of(decoder, variables).T.astype(jnp.float32)
+
+
+def whole_sequences(groups, width=48):
+  """Tokens [B, width] with the prompt repeated in every row, and which of them were sampled."""
+  rows = [Rollout.given(g.prompt).then(row) for g in groups for row in g.rollouts]
+  tokens, sampled = np.zeros((len(rows), width), np.int32), np.zeros((len(rows), width), bool)
+  for i, row in enumerate(rows):
+    tokens[i, : len(row.tokens)], sampled[i, : len(row.tokens)] = row.tokens, row.sampled
+  return tokens, sampled
+
+
+def plain_logprobs(decoder, variables, tokens, temperature=1.0):
+  """The log-probability and entropy [B, T - 1] of each token after the first."""
+  log_probs = jax.nn.log_softmax(plain_logits(decoder, variables, tokens)[:, :-1] / temperature)
+  picked = jnp.take_along_axis(log_probs, tokens[:, 1:, None], -1)[..., 0]
+  return picked, -(jnp.exp(log_probs) * log_probs).sum(-1)
+
+
+def assert_trees_close(actual, expected, tolerance=1e-4):
+  """Within `tolerance` of each expected array's largest entry, which must not be zero."""
+  assert jax.tree.structure(actual) == jax.tree.structure(expected)
+  for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+    scale = np.abs(e).max()
+    assert scale > 0
+    np.testing.assert_allclose(a, e, rtol=0, atol=tolerance * scale)

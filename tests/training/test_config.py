@@ -1,0 +1,108 @@
+import functools
+import json
+
+import pytest
+
+import rl4reason
+from rl4reason import Objective, Stage, UserError
+from rl4reason.runtime import settings
+from rl4reason.training.config import stage_configs
+from rl4reason.training.config_files import shipped_configs
+from tests import tiny
+
+
+def test_flags_are_read_as_their_fields_types():
+  config = tiny.config(
+    steps="7",
+    objective__clip_high="0.5",
+    objective="dapo",
+    objective__dual_clip="none",
+    model__remat="true",
+    model__path="123",
+    optimizer__learning_rate="1e-4",
+    sampling__stop="</answer>",
+    reward__answer_format="####",
+  )
+  settings.check(config)
+  assert config.objective == Objective.named("dapo", clip_high=0.5, dual_clip=None)
+  assert (config.steps, config.model.remat, config.model.path) == (7, True, "123")
+  assert (config.optimizer.learning_rate, config.sampling.stop) == (1e-4, ("</answer>",))
+  assert config.reward.answer_format == "####"
+  assert tiny.config(sampling__stop='["a", "\\n"]').sampling.stop == ["a", "\n"]
+
+
+@pytest.mark.parametrize(
+  ("changes", "message"),
+  [
+    ({"stepz": 1}, "no key 'stepz'. Did you mean 'steps'"),
+    ({"optimiser__b1": 1}, "Did you mean 'optimizer'"),
+    ({"steps": "ten"}, "steps must be a whole number, at least 0, not 'ten'"),
+    ({"steps": 2.5}, "steps must be a whole number"),
+    ({"micro_batch": True}, "micro_batch must be a whole number"),
+    ({"optimizer__learning_rate": float("nan")}, "learning_rate must be a finite number"),
+    ({"sampling__top_p": "1.5"}, "sampling.top_p must be .* at most 1"),
+    ({"sampling__temperature": 0}, "greedy samples"),
+    ({"model__dtype": "float16"}, "one of auto, float32, bfloat16"),
+    ({"reward": "exact"}, "reward must be a function"),
+    ({"data__train": None}, "data.train is not set"),
+    ({"data__train": "missing.jsonl"}, "no file missing.jsonl"),
+    ({"data__train": lambda: ["text"]}, "must hold Examples"),
+    ({"mini_batches": 3}, "must divide"),
+    ({"objective": "rloo", "epochs": 2}, "one update per rollout"),
+    ({"optimizer__schedule": "cosine"}, "needs optimizer.decay_steps"),
+    ({"mesh__fsdp": 16}, "does not fit the 8 device"),
+    ({"mesh__fsdp": -1, "mesh__data": 3}, "does not fit the 8 device"),
+    ({"mesh__fsdp": -1, "mesh__data": -1}, "Only one"),
+    ({"sampling__max_new_tokens": 5000}, "context of 2048"),
+    ({"stages": [Stage("a"), Stage("a")]}, "distinct"),
+    ({"stages": [Stage("a", {"model.lora_rank": 2})]}, "cannot change model.lora_rank"),
+    ({"stages": [Stage("a"), Stage("b", {"epochs": 0})]}, "epochs must be"),
+  ],
+)
+def test_a_bad_config_is_refused_before_anything_is_written(tmp_path, changes, message):
+  with pytest.raises(UserError, match=message):
+    rl4reason.train(tiny.config(**changes), tmp_path)
+  assert [path.name for path in tmp_path.iterdir()] in ([], [".lock"])
+
+
+@pytest.mark.parametrize("name", shipped_configs())
+def test_a_shipped_config_is_valid_and_runs_in_a_shrunken_form(tmp_path, name):
+  config = rl4reason.load_config(name)
+  stage_configs(config)
+  config.model.path, config.steps, config.evaluation.problems = None, 1, 2
+  config.sampling.max_new_tokens, config.mesh.fsdp = 4, 1
+  if name == "grpo_gsm8k":
+    config.data.train = config.data.eval = tmp_path / "gsm8k.jsonl"
+    config.data.train.write_text(json.dumps({"question": "1 + 1?", "answer": "1 + 1 = 2\n#### 2"}))
+  assert rl4reason.train(config, tmp_path / "run")["steps"] == 1
+
+
+@pytest.mark.parametrize(
+  ("text", "message"),
+  [
+    ("def get_config(:", "SyntaxError"),
+    ("x = 1", "must define get_config"),
+    ("import rl4reason\ndef get_config():\n  rl4reason.Config().stepz = 3", "line 3: .*stepz"),
+  ],
+)
+def test_a_broken_config_file_is_explained(tmp_path, text, message):
+  (tmp_path / "mine.py").write_text(text)
+  with pytest.raises(UserError, match=message):
+    rl4reason.load_config(tmp_path / "mine.py")
+
+
+def test_a_config_file_may_come_from_windows_and_import_its_neighbours(tmp_path):
+  (tmp_path / "my_steps.py").write_text("STEPS = 3")
+  text = (
+    "import my_steps, rl4reason\r\ndef get_config():\r\n  return rl4reason.Config(my_steps.STEPS)"
+  )
+  (tmp_path / "mine.py").write_bytes(text.encode("utf-8-sig"))
+  assert rl4reason.load_config(tmp_path / "mine.py").steps == 3
+
+
+def test_a_rewards_arguments_are_part_of_the_config():
+  def reward(example, response, bonus):
+    return bonus
+
+  described = settings.describe(functools.partial(reward, bonus=2))
+  assert described == {"function": "reward", "args": [], "bonus": 2}

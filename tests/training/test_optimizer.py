@@ -1,0 +1,40 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from rl4reason.training.optimizer import Optimizer, OptimizerConfig, learning_rate
+from tests import tiny
+
+
+@pytest.mark.parametrize(
+  ("schedule", "expected"),
+  [
+    ("constant", [0.5, 1, 1, 1, 1, 1, 1, 1]),
+    ("linear", [0.5, 1, 1, 0.75, 0.5, 0.25, 0, 0]),
+    ("cosine", [0.5, 1, 1, 0.853553, 0.5, 0.146447, 0, 0]),
+  ],
+)
+def test_schedules(schedule, expected):
+  config = OptimizerConfig(1.0, schedule, warmup_steps=2, decay_steps=6)
+  assert [learning_rate(config, step) for step in range(8)] == pytest.approx(expected, abs=1e-6)
+
+
+def test_it_is_clipped_adamw_that_decays_matrices_only():
+  model = tiny.model()
+  weights = model.variables["params"]
+  expected = jax.tree.map(np.array, weights)
+  matrices = jax.tree.map_with_path(lambda path, _: "norm" not in str(path), expected)
+  theirs = optax.chain(
+    optax.clip_by_global_norm(1.0), optax.adamw(0.1, weight_decay=0.5, mask=matrices)
+  )
+  ours = Optimizer(OptimizerConfig(weight_decay=0.5), weights, model.mesh)
+  state, their_state = ours.init(weights), theirs.init(expected)
+  for scale in (10.0, 1e-4, 1.0):
+    grads = jax.tree.map(lambda x, scale=scale: scale * jnp.cos(100 * x), expected)
+    weights, state, norm = ours.apply(weights, state, grads, 0.1)
+    updates, their_state = jax.jit(theirs.update)(grads, their_state, expected)
+    expected = optax.apply_updates(expected, updates)
+    assert norm == pytest.approx(optax.tree.norm(grads), rel=1e-5)
+  tiny.assert_trees_close(weights, expected, 1e-5)
