@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import rl4reason
 from rl4reason.models.decoder import head_of, read
@@ -17,6 +18,11 @@ from rl4reason.sampling.rollouts import Group, Rollout, Source
 VOCAB = 16
 STOP = 2
 _LONGER_ROWS = {"samples_per_prompt": 8, "sampling__max_new_tokens": 4}
+
+
+def slow(*values):
+  """Parameters that are left to `make test-slow`."""
+  return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 def mesh(data=1, fsdp=1, tensor=1):

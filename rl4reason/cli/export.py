@@ -3,6 +3,8 @@
 rl4reason export --workdir=runs/tiny --output=runs/tiny-hf
 """
 
+from typing import Any
+
 from absl import flags
 
 import rl4reason
@@ -21,6 +23,6 @@ def define_flags(values: flags.FlagValues) -> None:
   )
 
 
-def run(values: flags.FlagValues) -> None:
-  rl4reason.export(values.workdir, values.output, dtype=values.dtype, checkpoint=values.checkpoint)
-  print(values.output)
+def run(args: Any) -> None:
+  rl4reason.export(args.workdir, args.output, dtype=args.dtype, checkpoint=args.checkpoint)
+  print(args.output)

@@ -5,6 +5,7 @@ rl4reason generate --model-path=HuggingFaceTB/SmolLM2-135M-Instruct --prompt="Wh
 
 import sys
 import unicodedata
+from typing import Any
 
 from absl import flags
 
@@ -34,21 +35,19 @@ def define_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_enum("checkpoint", "latest", ["latest", "best"], "Of a workdir.", values)
 
 
-def run(values: flags.FlagValues) -> None:
-  model = rl4reason.load_model(
-    values["model-path"].value, dtype=values.dtype, checkpoint=values.checkpoint
-  )
+def run(args: Any) -> None:
+  model = rl4reason.load_model(args.model_path, dtype=args.dtype, checkpoint=args.checkpoint)
   (text,) = rl4reason.generate(
     model,
-    [values.prompt],
-    template=values.template,
-    system=values.system,
-    max_new_tokens=values["max-tokens"].value,
-    temperature=values.temp,
-    top_k=values["top-k"].value,
-    top_p=values["top-p"].value,
-    stop=values.stop,
-    seed=values.seed,
+    [args.prompt],
+    template=args.template,
+    system=args.system,
+    max_new_tokens=args.max_tokens,
+    temperature=args.temp,
+    top_k=args.top_k,
+    top_p=args.top_p,
+    stop=args.stop,
+    seed=args.seed,
   )
   print(_printable(text) if sys.stdout.isatty() else text)
 

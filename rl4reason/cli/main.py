@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import types
 from collections.abc import Sequence
 
 from absl import flags
@@ -53,7 +54,8 @@ def _dispatch(args: list[str]) -> None:
   overrides = _parse(args[1:], values)
   configure_process()
   _log_to_stderr()
-  command.run(values, **({"overrides": overrides} if "config" in values else {}))
+  given = {name.replace("-", "_"): value for name, value in values.flag_values_dict().items()}
+  command.run(types.SimpleNamespace(**given, overrides=overrides))
 
 
 def _parse(args: list[str], values: flags.FlagValues) -> dict[str, str]:

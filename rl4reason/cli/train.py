@@ -22,10 +22,10 @@ def define_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_string("workdir", None, "The run's folder (default: runs/CONFIG).", values)
 
 
-def run(values: flags.FlagValues, overrides: Mapping[str, str]) -> None:
-  config = rl4reason.load_config(values.config)
-  settings.override(config, overrides)
-  workdir = values.workdir or f"runs/{Path(values.config).stem}"
+def run(args: Any) -> None:
+  config = rl4reason.load_config(args.config)
+  settings.override(config, args.overrides)
+  workdir = args.workdir or f"runs/{Path(args.config).stem}"
   results = rl4reason.train(config, workdir)
   if results["eval_problems"]:
     _print_comparison(results, config.sampling.max_new_tokens)

@@ -12,6 +12,7 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 
+from rl4reason.models.layers import in_float32
 from rl4reason.runtime.mesh import constrain
 
 # Finite, so that a row of padding alone gives finite values and gradients.
@@ -74,4 +75,4 @@ def _product(x: jax.Array, stretch: jax.Array, summed: str, kept: str) -> jax.Ar
   shared = stretch.shape[1] == 1
   equation = f"pgktr{summed},{'pksh' if shared else 'pgksh'}->pgktr{kept}"
   stretch = stretch[:, 0] if shared else stretch
-  return jnp.einsum(equation, x, stretch, preferred_element_type=jnp.float32)
+  return in_float32(functools.partial(jnp.einsum, equation), x, stretch)

@@ -79,9 +79,9 @@ class Decoder(nn.Module):
   def setup(self) -> None:
     arch = self.arch
     init = nn.with_partitioning(nn.initializers.normal(0.02), ("vocab", "embed"))
-    self.embedding = self.param("embedding", init, (arch.vocab_size, arch.width))
+    self.embedding: Any = self.param("embedding", init, (arch.vocab_size, arch.width))
     if not arch.tied_head:
-      self.untied_head = self.param("head", init, (arch.vocab_size, arch.width))
+      self.untied_head: Any = self.param("head", init, (arch.vocab_size, arch.width))
     self.final_norm = RMSNorm(arch.norm_eps)
     if self.unrolled:
       self.layer = [Block(arch, self.lora_scale) for _ in range(arch.layers)]
@@ -114,12 +114,11 @@ class Decoder(nn.Module):
     """
     causal = jnp.tri(mask.shape[-1], dtype=bool)
     masks = [cache.mask[:, :, None] for cache in past] + [mask[:, :, None] & causal]
-    x, rotary = (
-      constrain(embeddings.astype(self.dtype), "batch"),
-      rotary_tables(positions, self.arch),
-    )
+    x = constrain(embeddings.astype(self.dtype), "batch")
+    rotary = rotary_tables(positions, self.arch)
+    keys: Any = []
+    values: Any = []
     if self.unrolled:
-      keys, values = [], []
       for i, block in enumerate(self.layer):
         x, (k, v) = block(x, [(cache.keys[i], cache.values[i]) for cache in past], masks, rotary)
         keys.append(k)
@@ -188,4 +187,5 @@ def cast(weights: Tree, dtype: str) -> Tree:
 @functools.partial(jax.jit, static_argnums=1)
 def _split_layers(stacked: Tree, dtype: str) -> list[Tree]:
   leaves, structure = jax.tree.flatten(cast(stacked, dtype))
-  return [structure.unflatten(layer) for layer in zip(*map(jnp.unstack, leaves), strict=True)]
+  layers = zip(*map(jnp.unstack, leaves), strict=True)
+  return [jax.tree.unflatten(structure, layer) for layer in layers]

@@ -77,7 +77,7 @@ def write_params(
     files[-1][name] = path, index
     used, total = used + size, total + size
 
-  weight_map = {}
+  weight_map: dict[str, str] = {}
   for number, entries in enumerate(files, 1):
     file = SINGLE_FILE if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
     # safetensors writes a view's memory as it lies, whatever its strides.

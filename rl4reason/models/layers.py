@@ -1,5 +1,9 @@
 """Transformer building blocks. Each computes in the dtype of its input."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -9,19 +13,35 @@ from jax.typing import DTypeLike
 from rl4reason.models.architecture import Architecture
 
 _FEW_ROWS = 64
+_Product = Callable[..., jax.Array]
 
 
-def project(x: jax.Array, weight: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
-  """x [..., in] times the transpose of `weight` [out, in], accumulated into `dtype`."""
+def in_float32(product: _Product, a: jax.Array, b: jax.Array) -> jax.Array:
+  """`product(a, b)`, accumulated into float32 whatever the operands' dtype."""
+  wide = functools.partial(product, preferred_element_type=jnp.float32)
+  if a.dtype == b.dtype == jnp.float32:
+    return wide(a, b)
+
+  def widened(a: jax.Array, b: jax.Array) -> jax.Array:
+    # XLA's CPU kernels lack bfloat16 x bfloat16 = float32 for some shapes.
+    return wide(*jax.lax.optimization_barrier((a.astype(jnp.float32), b.astype(jnp.float32))))
+
+  return jax.lax.platform_dependent(a, b, cpu=widened, default=wide)
+
+
+def project(
+  x: jax.Array, weight: jax.Array, preferred_element_type: DTypeLike | None = None
+) -> jax.Array:
+  """x [..., in] times the transpose of `weight` [out, in]."""
 
   def plain(x: jax.Array, weight: jax.Array) -> jax.Array:
-    return jnp.einsum("...i,oi->...o", x, weight, preferred_element_type=dtype)
+    return jnp.einsum("...i,oi->...o", x, weight, preferred_element_type=preferred_element_type)
 
   def weight_first(x: jax.Array, weight: jax.Array) -> jax.Array:
     # XLA's CPU kernels repack the right-hand operand on every call, which for a few rows costs
     # as much as the product. The barriers keep XLA from swapping the operands back.
     columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
-    product = jnp.matmul(weight, columns, preferred_element_type=dtype)
+    product = jnp.matmul(weight, columns, preferred_element_type=preferred_element_type)
     return jax.lax.optimization_barrier(product).T.reshape(*x.shape[:-1], -1)
 
   if x.size > _FEW_ROWS * x.shape[-1]:
@@ -44,15 +64,16 @@ class Linear(nn.Module):
   @nn.compact
   def __call__(self, x: jax.Array) -> jax.Array:
     init = nn.with_partitioning(nn.initializers.lecun_normal(in_axis=1, out_axis=0), self.axes)
-    weight = self.param("weight", init, (self.features, x.shape[-1]))
+    weight: Any = self.param("weight", init, (self.features, x.shape[-1]))
     y = project(x, weight.astype(x.dtype))
     if self.has_variable("lora", "a"):
-      a, b = (self.get_variable("lora", name).astype(x.dtype) for name in "ab")
-      low = jnp.einsum("...ti,...ri->...tr", x, a) * self.lora_scale
-      y += jnp.einsum("...tr,...or->...to", low, b)
+      lora = self.variables["lora"]
+      low = jnp.einsum("...ti,...ri->...tr", x, lora["a"].astype(x.dtype)) * self.lora_scale
+      y += jnp.einsum("...tr,...or->...to", low, lora["b"].astype(x.dtype))
     if self.use_bias:
       zeros = nn.with_partitioning(nn.initializers.zeros, self.axes[:1])
-      y += self.param("bias", zeros, (self.features,)).astype(x.dtype)
+      bias: Any = self.param("bias", zeros, (self.features,))
+      y += bias.astype(x.dtype)
     return y
 
 

@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from rl4reason.models.layers import project
+from rl4reason.models.layers import in_float32, project
 from rl4reason.runtime.mesh import constrain, shard_count
 
 # Tokens per device whose logits exist at one time.
@@ -16,7 +16,7 @@ _Pair = tuple[jax.Array, jax.Array]
 
 def log_distribution(hidden: jax.Array, head: jax.Array, temperature: jax.Array) -> jax.Array:
   """Float32 log-probabilities [batch, n, V] of hidden states [batch, n, D] under head [V, D]."""
-  logits = project(hidden, head, jnp.float32)
+  logits = in_float32(project, hidden, head)
   return jax.nn.log_softmax(constrain(logits, "batch", None, "vocab") / temperature)
 
 

@@ -47,7 +47,7 @@ def read_tokenizer(folder: Path, *configs: Mapping[str, Any]) -> Tokenizer:
     hf = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
   except Exception as error:  # The Rust parser raises plain Exceptions.
     raise UserError(f"Cannot read the tokenizer in {folder}: {error}") from None
-  stops = set()
+  stops: set[Any] = set()
   for ids in (hf.eos_token_id, *(config.get("eos_token_id") for config in configs)):
     stops.update(ids if isinstance(ids, list) else [ids])
   return Tokenizer(hf, tuple(sorted(stops - {None})))

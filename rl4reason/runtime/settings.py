@@ -155,7 +155,8 @@ def _fits(value: Any, hint: Any) -> bool:
     return isinstance(value, list | tuple) and all(_fits(item, args[0]) for item in value)
   if hint in (int, float):
     kind = numbers.Integral if hint is int else numbers.Real
-    return isinstance(value, kind) and not isinstance(value, bool) and abs(value) < math.inf
+    is_number: bool = isinstance(value, kind) and not isinstance(value, bool)
+    return is_number and abs(value) < math.inf
   return isinstance(value, origin or hint)
 
 

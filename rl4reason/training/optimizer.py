@@ -45,7 +45,7 @@ class Optimizer:
     self._config = config
     self._adam = optax.scale_by_adam(config.b1, config.b2, config.eps)
     layout, whole = shardings_of(weights), sharding(mesh, (), ())
-    state_layout = optax.ScaleByAdamState(count=whole, mu=layout, nu=layout)  # type: ignore[arg-type]
+    state_layout = optax.ScaleByAdamState(count=whole, mu=layout, nu=layout)
     self.init = jax.jit(self._adam.init, out_shardings=state_layout)
     self.apply = jax.jit(
       self._apply, donate_argnums=(0, 1), out_shardings=(layout, state_layout, whole)

@@ -54,8 +54,8 @@ def start():
 
   yield start
   for process in processes:
-    process.kill()
-    process.communicate()
+    with process:
+      process.kill()
 
 
 def wait_for(process, text):
@@ -85,6 +85,7 @@ def uninterrupted(start, tmp_path_factory):
   return record(workdir)
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments_change_nothing(start, uninterrupted, tmp_path):
   rng = random.Random(0)
   for _ in range(3):
@@ -99,9 +100,7 @@ def test_kills_at_random_moments_change_nothing(start, uninterrupted, tmp_path):
   assert record(tmp_path) == uninterrupted
 
 
-@pytest.mark.parametrize(
-  "die_at", [n if n in (4, 17) else pytest.param(n, marks=pytest.mark.slow) for n in range(1, 31)]
-)
+@pytest.mark.parametrize("die_at", [*tiny.slow(*range(1, 17)), 17, *tiny.slow(*range(18, 31))])
 def test_a_kill_between_two_file_operations_changes_nothing(start, uninterrupted, tmp_path, die_at):
   process = start(tmp_path, die_at=die_at)
   process.communicate()

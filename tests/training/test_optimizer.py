@@ -36,5 +36,5 @@ def test_it_is_clipped_adamw_that_decays_matrices_only():
     weights, state, norm = ours.apply(weights, state, grads, 0.1)
     updates, their_state = jax.jit(theirs.update)(grads, their_state, expected)
     expected = optax.apply_updates(expected, updates)
-    assert norm == pytest.approx(optax.tree.norm(grads), rel=1e-5)
+    assert float(norm) == pytest.approx(float(optax.tree.norm(grads)), rel=1e-5)
   tiny.assert_trees_close(weights, expected, 1e-5)

@@ -17,6 +17,7 @@ from rl4reason import CorrectAnswer, Example, Stage, UserError
 from rl4reason.runtime.metrics import read_rows
 from rl4reason.runtime.stopping import Stopped
 from tests import tiny
+from tests.tiny import slow
 
 
 def weights(path, **options):
@@ -64,7 +65,7 @@ def finished(tmp_path_factory):
   return workdir
 
 
-@pytest.mark.parametrize("objective", ["grpo", "dr_grpo", "dapo", "gspo", "rloo"])
+@pytest.mark.parametrize("objective", ["grpo", *slow("dr_grpo", "dapo", "gspo", "rloo")])
 def test_each_objective_learns(tmp_path, objective):
   config = rl4reason.load_config("grpo_tiny")
   config.objective, config.mesh.fsdp = rl4reason.Objective.named(objective), 1
@@ -120,7 +121,9 @@ def test_a_resume_across_an_epoch_keeps_the_data_order_and_the_reference(finishe
   assert board_steps(tmp_path / "parts", "reward") == [1, 2, 3, 4, 5]
 
   rl4reason.export(tmp_path / "parts", tmp_path / "end")
-  assert_same_weights(weights(tmp_path / "end"), weights(tmp_path / "whole"))
+  # The export merges the adapters on 8 devices, which rounds differently from one.
+  tiny.assert_trees_close(weights(tmp_path / "end"), weights(tmp_path / "whole"), 1e-6)
+  assert_same_weights(weights(tmp_path / "parts"), weights(tmp_path / "whole"))
   start, end = (weights(path)["params"] for path in (finished, tmp_path / "end"))
   assert not np.allclose(start["layers"]["up"]["weight"], end["layers"]["up"]["weight"])
   assert np.array_equal(start["embedding"], end["embedding"]) == bool(rank)
