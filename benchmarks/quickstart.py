@@ -17,11 +17,14 @@ from rl4reason.runtime.metrics import read_rows
 from rl4reason.runtime.workdir import Workdir
 
 _SEED = flags.DEFINE_integer("seed", 0, "The run's seed.")
+_WORKDIR = flags.DEFINE_string("workdir", None, "A new folder in which to keep the run.")
 
 
 def main(_: list[str]) -> None:
   with tempfile.TemporaryDirectory() as folder:
-    workdir, seed = Workdir(Path(folder) / "run"), _SEED.value
+    workdir, seed = Workdir(_WORKDIR.value or Path(folder) / "run"), _SEED.value
+    if workdir.path.exists():
+      raise app.UsageError(f"{workdir.path} exists, and a resumed run would seem too quick.")
     command = [sys.executable, "-m", "rl4reason", "train", "--config=grpo_quickstart"]
     command += [f"--workdir={workdir.path}", f"--config.seed={seed}"]
     started = time.perf_counter()

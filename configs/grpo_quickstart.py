@@ -4,13 +4,16 @@ import rl4reason
 
 
 def get_config() -> rl4reason.Config:
-  config = rl4reason.Config(steps=40, checkpoint_every=10, prompts_per_step=4)
+  config = rl4reason.Config(steps=52, checkpoint_every=13, prompts_per_step=4)
   config.model.path = "HuggingFaceTB/SmolLM2-135M-Instruct"
   config.data.train = "word_problems:train"
-  config.data.eval = "word_problems:test"
-  config.sampling.max_new_tokens = 24
-  config.optimizer.learning_rate = 1e-5
-  config.evaluation.every = 20
+  config.data.eval = "word_problems:test"  # The settings were chosen on word_problems:dev.
+  config.sampling.max_new_tokens = 28
+  config.sampling.temperature = 0.7
+  config.optimizer.learning_rate = 1.5e-5
+  config.optimizer.schedule = "linear"
+  config.optimizer.decay_steps = 66
+  config.evaluation.every = 0
   config.evaluation.problems = 128
   config.evaluation.lenient_baseline = True
   return config

@@ -9,27 +9,27 @@ import jax
 from rl4reason.data.example import Example
 from rl4reason.models.model import Model
 from rl4reason.rewards.scoring import Reward, score
-from rl4reason.sampling.prompts import Prompter
-from rl4reason.sampling.rollouts import Group
+from rl4reason.sampling.prompts import Prompter, Response
+from rl4reason.sampling.rollouts import Group, Rollout
 from rl4reason.sampling.sampler import SamplingConfig, sample
 
 _SAMPLES_KEPT = 3
 
 
-def evaluate(
-  model: Model,
-  examples: Sequence[Example],
-  prompter: Prompter,
-  reward: Reward,
-  sampling: SamplingConfig,
-) -> dict[str, Any]:
-  """The `accuracy`, mean `reward` and `truncated` share, and the first few `samples`, as JSON."""
+def decode_greedily(
+  model: Model, examples: Sequence[Example], prompter: Prompter, sampling: SamplingConfig
+) -> list[Rollout]:
   starts = [Group.start(prompter.encode(example.question), [()]) for example in examples]
   greedy = dataclasses.replace(sampling, temperature=0.0)
-  groups = sample(model, starts, greedy, jax.random.key(0)).groups
+  return [group.rollouts[0] for group in sample(model, starts, greedy, jax.random.key(0)).groups]
+
+
+def held_out_figures(
+  examples: Sequence[Example], responses: Sequence[Response], reward: Reward
+) -> dict[str, Any]:
+  """The `accuracy`, mean `reward` and `truncated` share, and the first few `samples`, as JSON."""
   rows: list[dict[str, Any]] = []
-  for example, group in zip(examples, groups, strict=True):
-    response = prompter.response(group.rollouts[0])
+  for example, response in zip(examples, responses, strict=True):
     scores = score(reward, example, [response])
     rows.append(
       {

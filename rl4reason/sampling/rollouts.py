@@ -55,6 +55,15 @@ class Rollout:
       more.finish,
     )
 
+  def cut(self, length: int) -> "Rollout":
+    """This rollout as a limit of `length` tokens would have left it."""
+    if len(self.tokens) <= length:
+      return self
+    kept = np.s_[:length]
+    return Rollout(
+      self.tokens[kept], self.source[kept], self.logprobs[kept], self.entropy[kept], "length"
+    )
+
   @property
   def sampled(self) -> np.ndarray:
     return self.source == Source.POLICY

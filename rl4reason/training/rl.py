@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from rl4reason.evaluation.held_out import evaluate
+from rl4reason.evaluation.held_out import decode_greedily, held_out_figures
 from rl4reason.models.model import Model
 from rl4reason.rewards.numbers import mentions_answer
 from rl4reason.rewards.scoring import RewardError
@@ -153,19 +153,19 @@ class _Run:
     config, history, examples = self._config, self._history, self._problems.held_out
     if not examples or (history.evaluations and history.evaluations[-1]["step"] == history.step):
       return
-    run = functools.partial(
-      evaluate, self._model, examples, Prompter(self._model.tokenizer, config.prompt)
-    )
-    _log.info("Evaluating on %d held-out problems.", len(examples))
-    lenient = history.lenient
+    prompter, limit = Prompter(self._model.tokenizer, config.prompt), config.sampling.max_new_tokens
+    # A greedy response under the usual limit is the start of the longer one, so one pass serves.
+    lenient = history.step == 0 and config.evaluation.lenient_baseline
+    tokens = LENIENT_TOKENS * limit if lenient else limit
+    _log.info("Evaluating on %d held-out problems, with %d tokens.", len(examples), tokens)
     with self._stop.interruptible():
-      figures = run(config.reward, config.sampling)
-      if history.step == 0 and config.evaluation.lenient_baseline:
-        tokens = LENIENT_TOKENS * config.sampling.max_new_tokens
-        _log.info("Evaluating again, with %d tokens and lenient grading.", tokens)
-        longer = dataclasses.replace(config.sampling, max_new_tokens=tokens)
-        lenient = run(mentions_answer, longer)["accuracy"]
-    history.lenient = lenient
+      sampling = dataclasses.replace(config.sampling, max_new_tokens=tokens)
+      rows = decode_greedily(self._model, examples, prompter, sampling)
+      responses = [prompter.response(row.cut(limit)) for row in rows]
+      figures = held_out_figures(examples, responses, config.reward)
+    if lenient:
+      responses = list(map(prompter.response, rows))
+      history.lenient = held_out_figures(examples, responses, mentions_answer)["accuracy"]
     history.add_evaluation(figures)
     self._records.evaluations(history.evaluations)
 

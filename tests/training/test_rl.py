@@ -171,13 +171,14 @@ def test_the_lenient_baseline_gets_four_times_the_tokens(tmp_path):
     config = tiny.config(
       steps=0, sampling__max_new_tokens=tokens, evaluation__problems=None, **changes
     )
-    return rl4reason.train(config, tmp_path / str(tokens))
+    return rl4reason.train(config, tmp_path / f"{tokens}{len(changes)}")
 
   def anywhere(example, response):
     return int(example.answer) in map(int, re.findall(r"\d+", response.text))
 
-  lenient = results(2, evaluation__lenient_baseline=True)["accuracy_before_lenient"]
-  assert lenient == results(8, reward=anywhere)["accuracy_before"] > 0
+  both = results(2, evaluation__lenient_baseline=True)
+  assert both["accuracy_before_lenient"] == results(8, reward=anywhere)["accuracy_before"] > 0
+  assert both | {"accuracy_before_lenient": None} == results(2)
 
 
 def test_a_reward_that_raises_names_the_example_and_loses_no_step(finished, tmp_path):
