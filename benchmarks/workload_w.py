@@ -17,7 +17,7 @@ import rl4reason
 from benchmarks.record import ROOT, record
 
 _TRL_PYTHON = flags.DEFINE_string("trl_python", None, "A Python with TRL installed.", required=True)
-_ROUNDS = flags.DEFINE_integer("rounds", 4, "Timed steps each, after one to warm up.", 1)
+_ROUNDS = flags.DEFINE_integer("rounds", 3, "Timed steps each, after one to warm up.", 1)
 
 # The same for both. Without these, page faults cost either of them up to a quarter of a step.
 _ENVIRONMENT = {
