@@ -12,6 +12,7 @@ def get_config() -> rl4reason.Config:
   config.model.path = "HuggingFaceTB/SmolLM2-135M-Instruct"
   config.data.train = "gsm8k/train.jsonl"
   config.data.eval = "gsm8k/test.jsonl"
+  config.reward = rl4reason.CorrectAnswer("last-number")
   config.sampling.max_new_tokens = 256
   config.sampling.temperature = 0.7
   config.optimizer.learning_rate = 3e-6

@@ -8,6 +8,7 @@ def get_config() -> rl4reason.Config:
   config.model.path = "HuggingFaceTB/SmolLM2-135M-Instruct"
   config.data.train = "word_problems:train"
   config.data.eval = "word_problems:test"  # The settings were chosen on word_problems:dev.
+  config.reward = rl4reason.CorrectAnswer("last-number")
   config.sampling.max_new_tokens = 28
   config.sampling.temperature = 0.7
   config.optimizer.learning_rate = 1.5e-5

@@ -11,6 +11,7 @@ def get_config() -> rl4reason.Config:
   config.model.scratch.alphabet = "0123456789"
   config.data.train = "echo:train"
   config.data.eval = "echo:test"
+  config.reward = rl4reason.CorrectAnswer("last-number")
   config.sampling.max_new_tokens = 2
   config.optimizer.learning_rate = 7e-3
   config.evaluation.every = 20

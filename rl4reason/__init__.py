@@ -8,14 +8,22 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+  from rl4reason.data.dataset import Dataset as Dataset
   from rl4reason.data.example import Example as Example
+  from rl4reason.evaluation.regrade import evaluate_stored as evaluate_stored
+  from rl4reason.evaluation.run import EvalConfig as EvalConfig
+  from rl4reason.evaluation.run import evaluate as evaluate
   from rl4reason.models.loading import export as export
   from rl4reason.models.loading import load_model as load_model
-  from rl4reason.rewards.numbers import CorrectAnswer as CorrectAnswer
+  from rl4reason.rewards.answers import CorrectAnswer as CorrectAnswer
   from rl4reason.rewards.scoring import GroupReward as GroupReward
+  from rl4reason.rewards.tags import TagFormat as TagFormat
   from rl4reason.runtime.errors import UserError as UserError
   from rl4reason.sampling.generation import generate as generate
-  from rl4reason.sampling.prompts import Response as Response
+  from rl4reason.sampling.responses import Response as Response
+  from rl4reason.tasks.countdown import Countdown as Countdown
+  from rl4reason.tasks.gym import ReasoningGym as ReasoningGym
+  from rl4reason.tasks.sources import load_examples as load_examples
   from rl4reason.training.config import Config as Config
   from rl4reason.training.config import Stage as Stage
   from rl4reason.training.config_files import load_config as load_config
@@ -27,17 +35,25 @@ __version__ = "0.1.0"
 
 _HOMES = {
   "Config": "training.config",
-  "CorrectAnswer": "rewards.numbers",
+  "CorrectAnswer": "rewards.answers",
+  "Countdown": "tasks.countdown",
+  "Dataset": "data.dataset",
+  "EvalConfig": "evaluation.run",
   "Example": "data.example",
   "GroupReward": "rewards.scoring",
   "Guide": "training.guide",
   "Objective": "training.objectives",
-  "Response": "sampling.prompts",
+  "ReasoningGym": "tasks.gym",
+  "Response": "sampling.responses",
   "Stage": "training.config",
+  "TagFormat": "rewards.tags",
   "UserError": "runtime.errors",
+  "evaluate": "evaluation.run",
+  "evaluate_stored": "evaluation.regrade",
   "export": "models.loading",
   "generate": "sampling.generation",
   "load_config": "training.config_files",
+  "load_examples": "tasks.sources",
   "load_model": "models.loading",
   "train": "training.rl",
 }

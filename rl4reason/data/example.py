@@ -1,18 +1,62 @@
-"""One problem."""
+"""One problem, and how problems are told apart."""
 
 import dataclasses
-from collections.abc import Mapping
+import hashlib
+import json
+import logging
+import string
+import unicodedata
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
+from rl4reason.runtime.errors import abridge
 
-@dataclasses.dataclass(frozen=True)
+_UNWRITTEN = str.maketrans("", "", string.whitespace + "$\\")
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
 class Example:
-  question: str
-  answer: str
+  question: str  # With its options, if it has any.
+  answer: str  # For multiple choice, the right option's label.
   solution: str | None = None  # Worked steps that end in the answer.
+  _: dataclasses.KW_ONLY
+  alternatives: tuple[str, ...] = ()  # Other answers that are right too.
+  options: Mapping[str, str] | None = None  # By label.
+  level: int | float | str | None = None
+  subject: str | None = None
   extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # A row's other fields.
   origin: str = ""  # Where it was read from, such as "train.jsonl, line 12".
 
   def __str__(self) -> str:
     question = self.question if len(self.question) <= 120 else self.question[:117] + "..."
     return f"{self.origin} ({question!r})" if self.origin else repr(question)
+
+  def details(self) -> dict[str, Any]:
+    """Those of the optional fields that it has, as JSON data."""
+    values = list(self.alternatives) or None, self.options, self.level, self.subject
+    named = zip(("alternatives", "options", "level", "subject"), values, strict=True)
+    return {name: value for name, value in named if value is not None}
+
+  def fingerprint(self) -> str:
+    """A digest of the question, without what its copies differ in: case, spacing and $ signs."""
+    text = (
+      unicodedata.normalize("NFKC", self.question).casefold().translate(_UNWRITTEN).rstrip(".?")
+    )
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
+
+
+def examples_digest(examples: Iterable[Example]) -> str:
+  digest = hashlib.sha256()
+  for example in examples:
+    digest.update(json.dumps([example.question, example.answer, example.solution]).encode())
+  return digest.hexdigest()[:16]
+
+
+def warn_of_overlap(held_out: Sequence[Example], trained_on: Container[str]) -> None:
+  """`trained_on` holds the fingerprints of the training set."""
+  if seen := [str(example) for example in held_out if example.fingerprint() in trained_on]:
+    _log.warning(
+      "%d of %d evaluation questions also occur in the training set: %s.",
+      *(len(seen), len(held_out), abridge(seen, 2)),
+    )

@@ -9,9 +9,11 @@ import jax
 from rl4reason.data.example import Example
 from rl4reason.models.model import Model
 from rl4reason.rewards.scoring import Reward, score
-from rl4reason.sampling.prompts import Prompter, Response
+from rl4reason.sampling.generator import SamplingConfig
+from rl4reason.sampling.prompts import Prompter
+from rl4reason.sampling.responses import Response
 from rl4reason.sampling.rollouts import Group, Rollout
-from rl4reason.sampling.sampler import SamplingConfig, sample
+from rl4reason.sampling.sampler import sample
 
 _SAMPLES_KEPT = 3
 

@@ -68,7 +68,7 @@ def export(
   workdir: PathLike, output: PathLike, *, dtype: str = "float32", checkpoint: Which = "latest"
 ) -> None:
   """Writes a run's model as a Hugging Face folder. bfloat16 would round small updates away."""
-  Workdir(workdir).read_config()
+  Workdir(workdir).read_config("train")
   folder = Path(output).expanduser().resolve()
   if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
     raise UserError(f"{output} already exists and is not an empty folder. Choose another output.")
@@ -79,7 +79,7 @@ def export(
 
 
 def _from_workdir(workdir: Workdir, mesh: Mesh, which: Which) -> Model:
-  config = workdir.read_config()["model"]
+  config = workdir.read_config("train")["model"]
   checkpoints = Checkpoints(workdir.checkpoints)
   step, rank = checkpoints.find(which), config["lora_rank"]
   model = read_folder(workdir.base_model, mesh, weights=rank > 0)

@@ -1,12 +1,11 @@
 """Finds numbers in text and compares them by value, so that 1,200 equals 1200.0."""
 
-import dataclasses
+import collections
 import re
 from fractions import Fraction
 
 from rl4reason.data.example import Example
-from rl4reason.runtime.errors import UserError
-from rl4reason.sampling.prompts import Response
+from rl4reason.sampling.responses import Response
 
 # A minus sign counts only where it cannot be a subtraction or a hyphen.
 _NUMBER = re.compile(
@@ -21,34 +20,16 @@ def numbers_in(text: str) -> list[Fraction | None]:
   return [_value(match) for match in _NUMBER.finditer(text)]
 
 
+def last_number(text: str) -> str | None:
+  """The last decimal number in `text`, without its commas."""
+  last = collections.deque(_NUMBER.finditer(text), maxlen=1)
+  return "-" * bool(last[0]["minus"]) + last[0]["digits"].replace(",", "") if last else None
+
+
 def as_number(text: str) -> Fraction | None:
   """The value of `text` if it is one number, with at most a $ before it or a % or . after it."""
   match = _NUMBER.fullmatch(text.strip().removeprefix("$").rstrip("%."))
   return _value(match) if match else None
-
-
-@dataclasses.dataclass(slots=True)
-class CorrectAnswer:
-  """Reward 1 if the response's final number equals the example's answer, else 0.
-
-  `answer_format` is "last-number", or a marker such as "####" whose last use the number follows.
-  """
-
-  answer_format: str = "last-number"
-
-  def __call__(self, example: Example, response: Response) -> float:
-    if self.answer_format == "last-number":
-      found = numbers_in(response.text)[-1:]
-    else:
-      _, marker, after = response.text.rpartition(self.answer_format)
-      found = numbers_in(after)[:1] if marker else []
-    gold = as_number(example.answer)
-    return float(gold is not None and found == [gold])
-
-  def can_grade(self, example: Example) -> bool:
-    if not isinstance(self.answer_format, str) or not self.answer_format:
-      raise UserError("reward.answer_format must be last-number or a marker such as ####.")
-    return as_number(example.answer) is not None
 
 
 def mentions_answer(example: Example, response: Response) -> float:

@@ -5,6 +5,7 @@ A response is right when its `correct` term, or its whole reward if it has none,
 """
 
 import dataclasses
+import functools
 import math
 import numbers
 import traceback
@@ -15,8 +16,10 @@ from typing import Any
 import numpy as np
 
 from rl4reason.data.example import Example
+from rl4reason.rewards.pool import WORKERS
 from rl4reason.runtime.errors import UserError
-from rl4reason.sampling.prompts import Response
+from rl4reason.runtime.threads import in_parallel
+from rl4reason.sampling.responses import Response
 
 Value = float | Mapping[str, float]
 Reward = Callable[[Example, Any], Any]
@@ -24,6 +27,17 @@ Reward = Callable[[Example, Any], Any]
 
 class RewardError(UserError):
   """A reward raised, or returned something that is no reward."""
+
+
+class Grade(float):
+  """A reward that also says why it is what it is, so that time-outs are not taken for mistakes."""
+
+  status: str  # right, wrong, no_answer, timeout or error
+
+  def __new__(cls, value: float, status: str = "") -> "Grade":
+    grade = super().__new__(cls, value)
+    grade.status = status or ("right" if value >= 1 else "wrong")
+    return grade
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +56,8 @@ class Scores:
 
   total: np.ndarray
   terms: dict[str, np.ndarray]
+  timeouts: int = 0
+  errors: int = 0
 
   @property
   def correctness(self) -> np.ndarray:
@@ -58,6 +74,8 @@ def score(reward: Reward, example: Example, responses: Sequence[Response]) -> Sc
   try:
     if isinstance(reward, GroupReward):
       values = list(reward(example, responses))
+    elif getattr(reward, "concurrent", False):
+      values = list(in_parallel(functools.partial(reward, example), responses, WORKERS))
     else:
       values = [reward(example, response) for response in responses]
   except Exception as error:
@@ -79,7 +97,9 @@ def score(reward: Reward, example: Example, responses: Sequence[Response]) -> Sc
       )
   names = sorted({name for row in rows for name in row} - {""})
   terms = {name: np.array([float(row.get(name, 0)) for row in rows]) for name in names}
-  return Scores(np.array([math.fsum(map(float, row.values())) for row in rows]), terms)
+  total = np.array([math.fsum(map(float, row.values())) for row in rows])
+  statuses = [x.status for row in rows for x in row.values() if isinstance(x, Grade)]
+  return Scores(total, terms, statuses.count("timeout"), statuses.count("error"))
 
 
 def _is_finite_number(value: Any) -> bool:

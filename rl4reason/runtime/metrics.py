@@ -24,6 +24,25 @@ def write_rows(path: Path, rows: Iterable[Row]) -> None:
     scratch.write_text("".join(map(_line, rows)), encoding="utf-8")
 
 
+def append_rows(path: Path, *rows: Row) -> None:
+  with path.open("a", encoding="utf-8") as file:
+    file.writelines(map(_line, rows))
+    file.flush()
+    os.fsync(file.fileno())  # A checkpoint must never be ahead of its metrics.
+
+
+def keep_whole_lines(path: Path) -> int:
+  """Drops a last line that a kill cut short, and counts the others."""
+  count = size = 0
+  if path.exists():
+    with path.open("r+b") as file:
+      for line in file:
+        if line.endswith(b"\n"):
+          count, size = count + 1, size + len(line)
+      file.truncate(size)
+  return count
+
+
 class StepLog:
   """A JSON Lines file of rows with a `step`.
 
@@ -35,10 +54,7 @@ class StepLog:
     write_rows(path, [row for row in read_rows(path) if row["step"] <= resume_after])
 
   def write(self, *rows: Row) -> None:
-    with self._path.open("a", encoding="utf-8") as file:
-      file.writelines(map(_line, rows))
-      file.flush()
-      os.fsync(file.fileno())  # A checkpoint must never be ahead of its metrics.
+    append_rows(self._path, *rows)
 
 
 class TensorBoardLog:

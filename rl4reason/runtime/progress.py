@@ -15,12 +15,14 @@ _FORMAT = "{desc}{n_fmt}/{total_fmt} |{bar:12}| {elapsed} spent, {remaining} lef
 def progress_bar(
   done: int, total: int, label: str
 ) -> Iterator[Callable[[Mapping[str, float]], None]]:
-  """Yields a function to call after each step, with the figures to show."""
+  """Yields a function to call after each step, with the figures to show.
+
+  A log file gets every step that has figures, and else twenty lines in all.
+  """
   live = sys.stderr.isatty() or "ipykernel" in sys.modules
   file = sys.stderr if live else _Discard()
-  prefix = f"{label}: step " if label else "step "
   with (
-    tqdm(initial=done, total=total, desc=prefix, bar_format=_FORMAT, file=file) as bar,
+    tqdm(initial=done, total=total, desc=f"{label} ", bar_format=_FORMAT, file=file) as bar,
     logging_redirect_tqdm([logging.getLogger("rl4reason")])
     if sys.stderr.isatty()
     else contextlib.nullcontext(),
@@ -31,7 +33,7 @@ def progress_bar(
         ", ".join(f"{name} {x:.3g}" for name, x in figures.items()), refresh=False
       )
       bar.update()
-      if not live:
+      if not live and (figures or bar.n % max(1, total // 20) == 0):
         print(bar, file=sys.stderr, flush=True)
 
     yield advance

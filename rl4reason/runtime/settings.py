@@ -53,7 +53,8 @@ def check(config: Any, prefix: str = "") -> None:
     value = getattr(config, name)
     if not _fits(value, hint):
       raise UserError(f"{prefix}{name} must be {_wording(hint)}, not {value!r:.80}.")
-    if dataclasses.is_dataclass(hint):
+    # A user's own dataclass keeps to its annotations as it sees fit.
+    if dataclasses.is_dataclass(hint) or type(value).__module__.startswith("rl4reason."):
       check(value, f"{prefix}{name}.")
 
 
@@ -64,7 +65,10 @@ def override(config: Any, changes: Mapping[str, Any]) -> None:
     *sections, name = key.split(".")
     owner = config
     for section in sections:
-      _hint(owner, section, key)
+      # Text that is short for a section, as a path is for a Dataset, is spelt out first.
+      kinds = [x for x in typing.get_args(_hint(owner, section, key)) if hasattr(x, "named")]
+      if kinds and isinstance(getattr(owner, section), str | os.PathLike):
+        setattr(owner, section, kinds[0].named(getattr(owner, section)))
       owner = getattr(owner, section)
     value, hint = changes[key], _hint(owner, name, key)
     setattr(owner, name, _parse(value, hint) if isinstance(value, str) else value)

@@ -29,6 +29,9 @@ class Workdir:
     self.samples = self.path / "samples.jsonl"
     self.results = self.path / "results.json"
     self.plot = self.path / "reward.png"
+    self.train_questions = self.path / "train_questions.txt"
+    self.responses = self.path / "responses.jsonl"
+    self.pass_plot = self.path / "pass_at_k.png"
     self.base_model = self.path / "base_model"
     self.checkpoints = self.path / "checkpoints"
     self.tensorboard = self.path / "tensorboard"
@@ -37,7 +40,8 @@ class Workdir:
     """Whether a run was started here. A Hugging Face folder's config.json has no version."""
     return self.config.is_file() and "format_version" in read_json(self.config)
 
-  def read_config(self) -> dict[str, Any]:
+  def read_config(self, kind: str) -> dict[str, Any]:
+    """The stored config, which must be that of a `kind` ("train" or "eval") run."""
     if not self.exists():
       raise UserError(f"{self.path} is not a workdir: no run has written its config.json there.")
     config = read_json(self.config)
@@ -46,6 +50,8 @@ class Workdir:
         f"{self.path} has format version {version}, and this rl4reason reads version "
         f"{FORMAT_VERSION}. Upgrade rl4reason."
       )
+    if (found := config.get("kind", "train")) != kind:
+      raise UserError(f"{self.path} is a workdir of `{found}`, and one of `{kind}` is needed here.")
     return config
 
   def write_config(self, described: dict[str, Any]) -> None:
@@ -85,7 +91,7 @@ class Workdir:
       )
 
   def _check_unchanged(self, described: dict[str, Any], may_change: Sequence[str]) -> None:
-    old, new = flatten(self.read_config()), flatten(described)
+    old, new = flatten(self.read_config(described.get("kind", "train"))), flatten(described)
 
     def shown(values: dict[str, Any], key: str) -> str:
       return json.dumps(values[key]) if key in values else "(not set)"

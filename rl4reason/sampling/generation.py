@@ -6,9 +6,11 @@ import jax
 
 from rl4reason.models.model import Model
 from rl4reason.runtime import settings
-from rl4reason.sampling.prompts import PromptConfig, Prompter
+from rl4reason.sampling.generator import SamplingConfig
+from rl4reason.sampling.prompts import Prompter
 from rl4reason.sampling.rollouts import Group
-from rl4reason.sampling.sampler import SamplingConfig, sample
+from rl4reason.sampling.sampler import sample
+from rl4reason.sampling.templates import PromptConfig
 
 
 def generate(

@@ -1,6 +1,5 @@
 """Questions to token ids, and rollouts back to text. Nothing else tokenises a prompt."""
 
-import dataclasses
 import os
 
 import jinja2
@@ -8,26 +7,9 @@ import numpy as np
 
 from rl4reason.models.tokenizer import Tokenizer
 from rl4reason.runtime.errors import UserError
-from rl4reason.sampling.rollouts import Finish, Rollout
-
-_SLOT = "{question}"
-
-
-@dataclasses.dataclass(slots=True)
-class PromptConfig:
-  template: str = "chat"  # "chat" (the model's own), "raw", or text that holds {question}.
-  system: str | None = None  # The system message of a chat; None leaves the template's own.
-  instruction: str = ""  # Follows every question.
-  prefill: str = ""  # Starts the model's turn.
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Response:
-  """What a reward sees of a rollout."""
-
-  text: str  # The model's whole turn, with any prefill and forced prefix, without the stop token.
-  tokens: np.ndarray  # The ids after the prompt, with the stop token.
-  finish: Finish | None  # Why it ended: "stop_token", "stop_string" or "length".
+from rl4reason.sampling.responses import Response
+from rl4reason.sampling.rollouts import Rollout
+from rl4reason.sampling.templates import PromptConfig
 
 
 class Prompter:
@@ -41,21 +23,16 @@ class Prompter:
         "The model has no chat template. Use the raw one: --template=raw to generate, "
         "--config.prompt.template=raw to train."
       )
-    if config.template not in ("chat", "raw") and _SLOT not in config.template:
-      raise UserError(f"A template is chat, raw or text with {_SLOT}, not {config.template!r}.")
-    if config.system is not None and not self._chat:
-      raise UserError("prompt.system needs the chat template; put the text in your own template.")
+    config.check()
     self._opening = (self._template_prefill() if self._chat else "") + config.prefill
 
   def render(self, question: str) -> str:
     """The prompt as text."""
     config = self._config
-    text = question + config.instruction
-    if self._chat:
-      text = self._apply_chat([text], add_generation_prompt=True)
-    elif config.template != "raw":
-      text = config.template.replace(_SLOT, text)  # Not str.format: LaTeX is full of braces.
-    return text + config.prefill
+    if not self._chat:
+      return config.fill(question)
+    turn = self._apply_chat([question + config.instruction], add_generation_prompt=True)
+    return turn + config.prefill
 
   def encode(self, question: str) -> np.ndarray:
     """The prompt as ids, with a start token exactly where the model expects one."""
@@ -81,13 +58,9 @@ class Prompter:
     return opened[len(header) :] if answered[len(header) :].startswith("!") else ""
 
   def _apply_chat(self, turns: list[str], *, add_generation_prompt: bool) -> str:
-    system = self._config.system
-    messages = [] if system is None else [{"role": "system", "content": system}]
-    for index, turn in enumerate(turns):
-      messages.append({"role": "assistant" if index % 2 else "user", "content": turn})
     try:
       return self._tokenizer.hf.apply_chat_template(
-        messages,
+        self._config.messages(*turns),
         tokenize=False,
         add_generation_prompt=add_generation_prompt,
         # Llama 3.2's template would print today's date, and a resumed run would see new prompts.

@@ -6,12 +6,13 @@ The host keeps them ragged, as `Group`s. `pack` lays groups out for the devices.
 import dataclasses
 import enum
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import flax.struct
 import numpy as np
 
-Finish = Literal["stop_token", "stop_string", "length"]
+from rl4reason.sampling.responses import Finish
+
 Tokens = Sequence[int] | np.ndarray
 
 _SHORTEST_BUCKET = 16

@@ -3,7 +3,6 @@
 import bisect
 import dataclasses
 from collections.abc import Sequence
-from typing import Annotated
 
 import jax
 import jax.numpy as jnp
@@ -14,24 +13,14 @@ from rl4reason.models.model import Model
 from rl4reason.models.tokenizer import Tokenizer
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.mesh import put_batch, shard_count
-from rl4reason.runtime.settings import Count, Natural, NonNegative, Rule, Share
 from rl4reason.sampling.choice import Choice
 from rl4reason.sampling.decoding import decode, prefill
-from rl4reason.sampling.rollouts import Finish, Group, Rollout, Source, bucket, pack
+from rl4reason.sampling.generator import SamplingConfig
+from rl4reason.sampling.responses import Finish
+from rl4reason.sampling.rollouts import Group, Rollout, Source, bucket, pack
 
 # Steps between visits to the host, which looks for stop strings and hears signals.
 _STEPS_PER_CALL = 16
-
-
-@dataclasses.dataclass(slots=True)
-class SamplingConfig:
-  max_new_tokens: Count = 256  # Sampled tokens of a row; a forced prefix is not counted.
-  temperature: NonNegative = 1.0  # 0 is greedy.
-  top_k: Natural = 0
-  top_p: Share = 1.0
-  stop: Sequence[Annotated[str, Rule("not empty", bool)]] = ()
-  ignore_stop_tokens: bool = False  # For benchmarks that need rows of a fixed length.
-  max_rows: Count = 128  # Rows decoded at once on a data shard. Affects memory and speed only.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,9 +31,16 @@ class Sampled:
 
 
 def sample(
-  model: Model, groups: Sequence[Group], config: SamplingConfig, key: jax.Array
+  model: Model,
+  groups: Sequence[Group],
+  config: SamplingConfig,
+  key: jax.Array,
+  numbers: Sequence[int] | None = None,
 ) -> Sampled:
-  """Continues every unfinished row of `groups` from the tokens that it already has."""
+  """Continues every unfinished row of `groups` from the tokens that it already has.
+
+  A group's draws depend on `key` and on its number, which by default is its place.
+  """
   groups = [_close_finished_rows(group, model.tokenizer) for group in groups]
   waiting = [i for i, group in enumerate(groups) if any(r.finish is None for r in group.rollouts)]
   if not waiting:
@@ -60,10 +56,9 @@ def sample(
   tokens = slots = 0
   for start in range(0, len(waiting), count):
     ids = waiting[start : start + count]
+    batch, own_numbers = [groups[i] for i in ids], [numbers[i] for i in ids] if numbers else ids
     with jax.set_mesh(model.mesh):
-      done = _sample_batch(
-        model, unrolled, [groups[i] for i in ids], ids, (count, rows), config, key
-      )
+      done = _sample_batch(model, unrolled, batch, own_numbers, (count, rows), config, key)
     for index, group in zip(ids, done.groups, strict=True):
       groups[index] = group
     tokens, slots = tokens + done.tokens, slots + done.slots

@@ -88,7 +88,7 @@ def word_problems(split: Split) -> list[Example]:
     solution = f"{_PLANS[op].format(a=a, b=b)} {a} {op} {b} = {answer}. The answer is {answer}."
     origin = f"word_problems:{split}, problem {len(examples) + 1}"
     examples.setdefault(
-      question, Example(question, str(answer), solution, {"template": index}, origin)
+      question, Example(question, str(answer), solution, extra={"template": index}, origin=origin)
     )
   return list(examples.values())
 

@@ -116,7 +116,7 @@ class Collector:
     lengths = np.array([row.sampled.sum() for row in group.rollouts])
     penalty = overlong_penalty(lengths, self._config.sampling.max_new_tokens, buffer)
     terms = {**scores.terms, "correct": scores.correctness, "overlong": penalty}
-    return Scores(scores.total + penalty, terms)
+    return dataclasses.replace(scores, total=scores.total + penalty, terms=terms)
 
 
 def _describe(outcomes: Sequence[Outcome]) -> dict[str, float]:
@@ -131,6 +131,8 @@ def _describe(outcomes: Sequence[Outcome]) -> dict[str, float]:
     "truncated": np.mean([row.finish == "length" for row in rows]),
     "all_right": np.mean([s.right.all() for s in scores]),
     "all_wrong": np.mean([not s.right.any() for s in scores]),
+    "grader_timeouts": sum(s.timeouts for s in scores),
+    "grader_errors": sum(s.errors for s in scores),
   }
   for name in sorted({name for s in scores for name in s.terms}):
     metrics[f"reward/{name}"] = sum(np.sum(s.terms.get(name, 0)) for s in scores) / len(rows)

@@ -2,27 +2,23 @@
 
 import copy
 import dataclasses
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import field
 from typing import Any
 
-from rl4reason.data.example import Example
 from rl4reason.models.loading import ModelConfig
-from rl4reason.rewards.numbers import CorrectAnswer
+from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.rewards.scoring import Reward
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.mesh import MeshConfig
 from rl4reason.runtime.settings import Count, Natural, Seed
-from rl4reason.sampling.prompts import PromptConfig
-from rl4reason.sampling.sampler import SamplingConfig
+from rl4reason.sampling.generator import SamplingConfig
+from rl4reason.sampling.templates import PromptConfig
+from rl4reason.tasks.sources import Source
 from rl4reason.training.guide import Guide
 from rl4reason.training.objectives import Objective
 from rl4reason.training.optimizer import OptimizerConfig
-
-# A JSON Lines file, a built-in set's name, examples, or a function that returns them.
-DataSource = str | os.PathLike[str] | Sequence[Example] | Callable[[], Sequence[Example]]
 
 # Keys that leave the trained weights as they are, and so may change when a run resumes.
 RESUMABLE_KEYS = (
@@ -35,8 +31,8 @@ _FIXED_ACROSS_STAGES = ("steps", "seed", "stages", "model", "mesh", "data.eval",
 
 @dataclasses.dataclass(slots=True)
 class DataConfig:
-  train: DataSource | None = None
-  eval: DataSource | None = None
+  train: Source | None = None
+  eval: Source | None = None
   max_prompt_tokens: Count = 1024  # Longer prompts are left out and counted, never cut.
 
 
@@ -119,7 +115,8 @@ def _check_together(config: Config) -> None:
   """Refuses values that are each valid but make no sense together."""
   objective, optimizer = config.objective, config.optimizer
   if config.data.train is None:
-    raise UserError("data.train is not set. Pass --config.data.train=FILE.jsonl.")
+    raise UserError("data.train is not set. Pass --config.data.train=FILE.")
+  config.prompt.check()
   if config.sampling.temperature == 0:
     raise UserError("sampling.temperature must be above 0: greedy samples would all be the same.")
   if config.prompts_per_step % config.mini_batches:

@@ -7,7 +7,7 @@ from typing import Any
 from rl4reason.data.example import Example
 from rl4reason.models.tokenizer import Tokenizer
 from rl4reason.rewards.scoring import Scores
-from rl4reason.sampling.prompts import Response
+from rl4reason.sampling.responses import Response
 from rl4reason.sampling.rollouts import Group, Tokens
 
 

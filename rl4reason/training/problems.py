@@ -2,18 +2,15 @@
 
 import dataclasses
 import logging
-import os
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 
-from rl4reason.data.example import Example
-from rl4reason.data.jsonl import read_jsonl
+from rl4reason.data.example import Example, examples_digest
 from rl4reason.models.model import Model
-from rl4reason.runtime.errors import UserError, abridge, suggest
+from rl4reason.runtime.errors import UserError, abridge
 from rl4reason.runtime.settings import digest
 from rl4reason.sampling.prompts import Prompter
-from rl4reason.tasks import BUILT_IN
-from rl4reason.training.config import LENIENT_TOKENS, Config, DataSource
+from rl4reason.tasks.sources import Source, load_examples
+from rl4reason.training.config import LENIENT_TOKENS, Config
 
 _log = logging.getLogger(__name__)
 
@@ -29,8 +26,10 @@ class Problems:
     return cls(train, _read(config.data.eval, "data.eval")[: config.evaluation.problems])
 
   def digest(self) -> str:
-    sets = [*self.train.values(), self.held_out]
-    return digest([[(e.question, e.answer, e.solution) for e in examples] for examples in sets])
+    return digest(list(map(examples_digest, [*self.train.values(), self.held_out])))
+
+  def train_fingerprints(self) -> set[str]:
+    return {example.fingerprint() for examples in self.train.values() for example in examples}
 
   def check_unchanged(self, earlier_digest: str) -> None:
     if self.digest() != earlier_digest:
@@ -50,31 +49,12 @@ class Problems:
     return Problems(train, _usable(self.held_out, "data.eval", config, model, tokens))
 
 
-def _read(source: DataSource | None, key: str) -> list[Example]:
+def _read(source: Source | None, key: str) -> list[Example]:
   """The examples of `source`; `key` names it in errors."""
-  if source is None:
-    return []
-  if isinstance(source, str) and source in BUILT_IN:
-    return BUILT_IN[source]()
-  if isinstance(source, str | os.PathLike):
-    path = Path(source).expanduser()
-    if not path.is_file():
-      raise UserError(
-        f"{key}: there is no file {source}. Pass --config.{key}=FILE.jsonl, or the name of a "
-        f"built-in set. {suggest(str(source), BUILT_IN)}"
-      )
-    return read_jsonl(path)
-  examples = list(source() if callable(source) else source)
-  if not examples:
-    raise UserError(f"{key} holds no examples.")
-  for example in examples:
-    if not (
-      isinstance(example, Example) and {type(example.question), type(example.answer)} == {str}
-    ):
-      raise UserError(
-        f"{key} must hold Examples of text questions and answers, not {example!r:.80}."
-      )
-  return examples
+  try:
+    return [] if source is None else load_examples(source)
+  except UserError as error:
+    raise UserError(f"{key}: {error} (Set with --config.{key}=PATH.)") from None
 
 
 def _usable(

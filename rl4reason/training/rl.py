@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from rl4reason.data.example import warn_of_overlap
 from rl4reason.evaluation.held_out import decode_greedily, held_out_figures
 from rl4reason.models.model import Model
 from rl4reason.rewards.numbers import mentions_answer
@@ -71,11 +72,14 @@ class _Run:
       problems.check_unchanged(self._history.data_digest)
       model = policy.stored_base(config.model, mesh, workdir)
     self._problems = problems.usable(config, stages, model)
+    trained_on = self._problems.train_fingerprints()
+    warn_of_overlap(self._problems.held_out, trained_on)
 
     # Only input that has passed every check may bind the workdir to a config.
     workdir.write_config(describe(config))
     if saved is None:
       policy.store_base(model, config.model, workdir)
+      workdir.train_questions.write_text("\n".join(sorted(trained_on)))
     restore = None if saved is None else functools.partial(self._checkpoints.load, saved)
     model = policy.trainable(model, config.model, lora_key)
     self._learner = Learner(model, stages[self._history.stage], restore)
@@ -119,7 +123,9 @@ class _Run:
 
     self._evaluate_if_due()
     done = history.stage_step if begun else 0
-    with progress_bar(done, max(done, config.steps), name) as advance:
+    with progress_bar(
+      done, max(done, config.steps), f"{name}: step" if name else "step"
+    ) as advance:
       for stage_step in range(done, config.steps):
         row = self._step(name, stage_step, collector)
         advance({figure: row[figure] for figure in _SHOWN})

@@ -33,12 +33,12 @@ def response(text):
   ],
 )
 def test_the_last_number_is_compared_by_value(text, answer, right):
-  assert CorrectAnswer()(Example("?", answer), response(text)) == right
+  assert CorrectAnswer("last-number")(Example("?", answer), response(text)) == right
 
 
 @pytest.mark.parametrize(
   ("text", "right"),
-  [("#### 5.0 of 7", True), ("#### 4\n#### 5", True), ("5", False), ("5 ####", False)],
+  [("#### 5.0 apples", True), ("#### 4\n#### 5", True), ("5", False), ("5 ####", False)],
 )
 def test_a_marker_must_come_before_the_answer(text, right):
   assert CorrectAnswer("####")(EXAMPLE, response(text)) == right

@@ -6,8 +6,9 @@ import tokenizers
 from rl4reason import UserError
 from rl4reason.models.scratch import ScratchConfig
 from rl4reason.models.tokenizer import character_tokenizer
-from rl4reason.sampling.prompts import PromptConfig, Prompter
+from rl4reason.sampling.prompts import Prompter
 from rl4reason.sampling.rollouts import Rollout, Source
+from rl4reason.sampling.templates import PromptConfig
 
 
 @pytest.fixture

@@ -6,8 +6,9 @@ import pytest
 
 from rl4reason import UserError
 from rl4reason.models.weights import init_lora
+from rl4reason.sampling.generator import SamplingConfig
 from rl4reason.sampling.rollouts import Group, Rollout, Source, bucket, pack
-from rl4reason.sampling.sampler import SamplingConfig, sample
+from rl4reason.sampling.sampler import sample
 from tests import tiny
 
 KEY = jax.random.key(0)

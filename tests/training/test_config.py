@@ -45,7 +45,7 @@ def test_flags_are_read_as_their_fields_types():
     ({"model__dtype": "float16"}, "one of auto, float32, bfloat16"),
     ({"reward": "exact"}, "reward must be a function"),
     ({"data__train": None}, "data.train is not set"),
-    ({"data__train": "missing.jsonl"}, "no file missing.jsonl"),
+    ({"data__train": "missing.jsonl"}, "no file or folder missing.jsonl"),
     ({"data__train": lambda: ["text"]}, "must hold Examples"),
     ({"mini_batches": 3}, "must divide"),
     ({"objective": "rloo", "epochs": 2}, "one update per rollout"),
@@ -98,6 +98,11 @@ def test_a_config_file_may_come_from_windows_and_import_its_neighbours(tmp_path)
   )
   (tmp_path / "mine.py").write_bytes(text.encode("utf-8-sig"))
   assert rl4reason.load_config(tmp_path / "mine.py").steps == 3
+
+
+def test_a_data_sets_keys_can_be_set_on_its_path():
+  config = tiny.config(data__train__where="level=3-5", data__train="a.csv", data__train__limit="9")
+  assert config.data.train == rl4reason.Dataset("a.csv", where="level=3-5", limit=9)
 
 
 def test_a_rewards_arguments_are_part_of_the_config():

@@ -52,7 +52,7 @@ class Hooked:
   def __call__(self, example, response):
     self.hook(self.calls)
     self.calls += 1
-    return CorrectAnswer()(example, response)
+    return CorrectAnswer("last-number")(example, response)
 
 
 ROWS = 16 * 8
@@ -153,7 +153,7 @@ def test_the_best_checkpoint_is_kept_beside_the_latest(tmp_path):
     marks = iter([0, 0, 1, 0, 0])
 
     def reward(example, response):
-      return next(marks) if example is held_out else CorrectAnswer()(example, response)
+      return next(marks) if example is held_out else CorrectAnswer("last-number")(example, response)
 
     return tiny.config(
       steps=steps, reward=reward, data__eval=[held_out], evaluation__every=1, checkpoint_every=1

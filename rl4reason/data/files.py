@@ -1,0 +1,105 @@
+"""From a path to rows: tells formats apart by their content, and finds a folder's splits."""
+
+import collections
+import contextlib
+import functools
+import gzip
+import itertools
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from rl4reason.data.fields import FieldNames, header_score
+from rl4reason.data.formats import Row, arrow, tfds
+from rl4reason.data.formats.json_rows import read_json_rows
+from rl4reason.data.formats.tables import Table
+from rl4reason.data.formats.text import read_pieces
+from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.files import read_json
+
+_JSON = (".json", ".jsonl", ".ndjson")
+_SUFFIXES = (*_JSON, ".csv", ".tsv", ".parquet", ".arrow")
+_ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
+_SHARD = re.compile(r"-\d+-of-\d+.*")
+
+
+def open_splits(source: str | Path, names: FieldNames) -> dict[str, Iterable[Row]]:
+  """The rows of each part of a data set, read on demand. A single file is the one part ""."""
+  if isinstance(source, str):
+    return dict(tfds.open_splits(source))
+  if not source.is_dir():
+    return {"": read_rows(source, names)}
+  if prepared := tfds.prepared_folder(source):
+    return dict(tfds.open_splits(prepared))
+  files: dict[str, list[Path]] = collections.defaultdict(list)
+  if (index := source / "dataset_dict.json").is_file():
+    files.update({name: _saved_files(source / name) for name in read_json(index).get("splits", ())})
+  elif (source / "state.json").is_file():
+    files[""] = _saved_files(source)
+  else:
+    for path in sorted([*source.iterdir(), *source.glob("data/*")]):
+      if _suffix(path) in _SUFFIXES and not path.name.startswith((".", "dataset_info")):
+        files[_SHARD.sub("", path_stem(path))].append(path)
+  if not files:
+    raise UserError(f"The folder {source} holds no data file ({', '.join(_SUFFIXES)}).")
+  return {
+    split: itertools.chain.from_iterable(read_rows(path, names) for path in paths)
+    for split, paths in files.items()
+  }
+
+
+def read_rows(path: Path, names: FieldNames | None = None) -> Iterator[Row]:
+  """The rows of one file, which may be gzipped or a pipe."""
+  name = str(path)
+  try:
+    with contextlib.ExitStack() as stack:
+      file: Any = stack.enter_context(path.open("rb"))
+      if file.peek(2).startswith(b"\x1f\x8b"):
+        file = stack.enter_context(gzip.GzipFile(fileobj=file))
+      start = file.peek(64)
+      if start.startswith(_ARCHIVES):
+        raise UserError(f"{name} is a workbook or an archive. Save it as CSV, or unpack it.")
+      if start.startswith(b"version https://git-lfs"):
+        raise UserError(f"{name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+      if start.startswith(arrow.MAGIC) or _suffix(path) in (".parquet", ".arrow"):
+        yield from arrow.read_arrow_rows(file, name)
+      else:
+        yield from _text_rows(read_pieces(file, name), path, names or FieldNames())
+  except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+    raise UserError(f"{name} is a damaged gzip file: {error}.") from None
+  except OSError as error:
+    raise UserError(f"Cannot read {name}: {error.strerror}.") from None
+
+
+def path_stem(path: Path) -> str:
+  return Path(path.name.removesuffix(".gz")).stem
+
+
+def _suffix(path: Path) -> str:
+  return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _saved_files(folder: Path) -> list[Path]:
+  try:
+    return [folder / entry["filename"] for entry in read_json(folder / "state.json")["_data_files"]]
+  except (KeyError, TypeError):
+    raise UserError(f"{folder / 'state.json'} does not list the data set's files.") from None
+
+
+def _text_rows(pieces: Iterator[str], path: Path, names: FieldNames) -> Iterator[Row]:
+  blank = 0
+  for first in pieces:
+    if first.strip():
+      break
+    blank += first.count("\n")
+  else:
+    return
+  pieces = itertools.chain(itertools.repeat("\n", blank), [first], pieces)
+  score = functools.partial(header_score, names=names)
+  if _suffix(path) in _JSON or re.match(r"\s*(\{|\[\s*(\{|$))", first):
+    yield from read_json_rows(pieces, str(path), score)
+  else:
+    table = Table(pieces, str(path), score)
+    yield from table.rows(names.decimal)

@@ -1,0 +1,141 @@
+"""JSON Lines and JSON. Lines and the items of an array are read one at a time."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from rl4reason.data.formats import HeaderScore, Row
+from rl4reason.data.formats.text import MAX_ROW_CHARACTERS
+from rl4reason.runtime.errors import UserError
+
+MAX_DEPTH = 100
+_NOT_SPACE = re.compile(r"\S")
+_READ_AHEAD = 2**16
+
+
+def read_json_rows(pieces: Iterator[str], name: str, score: HeaderScore) -> Iterator[Row]:
+  """Objects that follow each other or fill an array, or one object that wraps a list of them."""
+  stream = _Stream(pieces, name)
+  first = True
+  while opening := stream.peek():
+    if opening == "[":
+      yield from _items(stream, name)
+    else:
+      origin = f"{name}, line {stream.line}"
+      row = _checked(origin, stream.value())
+      if first and not stream.peek() and (wrapped := _unwrapped(row[1], score)):
+        yield from ((f"{name}, item {n}", item) for n, item in enumerate(wrapped, 1))
+      else:
+        yield row
+    first = False
+
+
+def _items(stream: "_Stream", name: str) -> Iterator[Row]:
+  stream.skip()
+  number = 0
+  while stream.peek() != "]":
+    number += 1
+    yield _checked(f"{name}, line {stream.line} (item {number})", stream.value())
+    if stream.peek() == ",":
+      stream.skip()
+    elif stream.peek() != "]":
+      raise UserError(f"{name}, line {stream.line}: item {number} is followed by no , or ].")
+  stream.skip()
+
+
+def _checked(origin: str, value: Any) -> Row:
+  if not isinstance(value, dict):
+    raise UserError(f"{origin} is not a JSON object. Each row must be one.")
+  return origin, value
+
+
+def _unwrapped(document: dict[str, Any], score: HeaderScore) -> list[dict[str, Any]] | None:
+  """The rows of {"data": [row, ...]}, or of equally long columns; None if it is itself a row."""
+  values = list(document.values())
+  lists = [x for x in values if isinstance(x, list) and x and all(isinstance(r, dict) for r in x)]
+  if len(lists) == 1 and not score(list(document)):
+    return lists[0]
+  if len(values) > 1 and all(isinstance(x, list) and len(x) == len(values[0]) for x in values):
+    return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
+  return None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+  row = dict(pairs)
+  if len(row) < len(pairs) and (keys := [k for k, x in pairs if x is not row[k] and x != row[k]]):
+    raise ValueError(f"the key '{keys[0]}' occurs twice, with different values")
+  return row
+
+
+def _too_deep(value: Any) -> bool:
+  level = [value]
+  for _ in range(MAX_DEPTH + 1):
+    containers = (x for x in level if isinstance(x, dict | list))
+    level = [item for x in containers for item in (x.values() if isinstance(x, dict) else x)]
+  return bool(level)
+
+
+class _Stream:
+  """A cursor in JSON text that holds only the current value in memory."""
+
+  def __init__(self, pieces: Iterator[str], name: str) -> None:
+    self._pieces, self._name = pieces, name
+    self._text, self._at = "", 0
+    self._decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+    self.line = 1
+
+  def peek(self) -> str:
+    """The next character that is not a space, or "" at the end."""
+    while not (found := _NOT_SPACE.search(self._text, self._at)):
+      self._advance(len(self._text))
+      if not self._read_more():
+        return ""
+    self._advance(found.start())
+    return found[0]
+
+  def skip(self) -> None:
+    self._at += 1
+
+  def value(self) -> Any:
+    where = f"{self._name}, line {self.line}"
+    while True:
+      try:
+        value, end = self._decoder.raw_decode(self._text, self._at)
+        break
+      except json.JSONDecodeError as error:
+        # Only a fault on the last line read can be mended by reading on.
+        if self._text.find("\n", error.pos) >= 0 or not self._read_more():
+          lines = self._text.count("\n", self._at, error.pos)
+          near = self._text[error.pos : error.pos + 12]
+          place = f", noticed on line {self.line + lines}" if lines else ""
+          raise UserError(f"{where} is not valid JSON ({error.msg} at {near!r}{place}).") from None
+      except ValueError as error:
+        raise UserError(f"{where}: {error}.") from None
+      except RecursionError:
+        raise UserError(f"{where} is nested more than {MAX_DEPTH} deep.") from None
+    openings = self._text.count("[", self._at, end) + self._text.count("{", self._at, end)
+    if openings > MAX_DEPTH and _too_deep(value):
+      raise UserError(f"{where} is nested more than {MAX_DEPTH} deep.")
+    self._advance(end)
+    return value
+
+  def _advance(self, to: int) -> None:
+    self.line += self._text.count("\n", self._at, to)
+    self._at = to
+
+  def _read_more(self) -> bool:
+    """At least doubles the unread text, so that a long value is parsed only a few times."""
+    parts = [self._text[self._at :]]
+    if len(parts[0]) >= MAX_ROW_CHARACTERS:
+      raise UserError(
+        f"{self._name}, line {self.line} starts a value of over {MAX_ROW_CHARACTERS:,} characters."
+      )
+    wanted = min(max(_READ_AHEAD, len(parts[0])), MAX_ROW_CHARACTERS - len(parts[0]))
+    for piece in self._pieces:
+      parts.append(piece)
+      if (wanted := wanted - len(piece)) <= 0:
+        break
+    if len(parts) > 1:
+      self._text, self._at = "".join(parts), 0
+    return len(parts) > 1

@@ -1,0 +1,51 @@
+"""Text as people save it: UTF-8, UTF-16, UTF-32 or Windows-1252, with any line ending."""
+
+import codecs
+import io
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from rl4reason.runtime.errors import UserError
+
+MAX_ROW_CHARACTERS = 2**27
+_PIECE = 2**20
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_NON_ASCII = re.compile("[^\0-\x7f\udc80-\udcff]")
+
+
+def read_pieces(file: Any, name: str) -> Iterator[str]:
+  """The lines of a buffered binary file. A very long one comes in several pieces."""
+  encoding = _wide_encoding(file.peek(4)[:4])
+  errors = "strict" if encoding else "surrogateescape"
+  text = io.TextIOWrapper(file, encoding or "utf-8", errors)
+  number, legacy = 1, None
+  try:
+    while piece := text.readline(_PIECE):
+      if "\0" in piece:
+        raise UserError(f"{name}, line {number} holds a zero byte, so it is not text.")
+      if not piece.isascii():
+        undecoded = bool(_UNDECODED.search(piece))
+        legacy = undecoded if legacy is None else legacy
+        if undecoded != legacy or (undecoded and len(_NON_ASCII.findall(piece)) > 1):
+          raise UserError(f"{name}, line {number} mixes UTF-8 with other bytes. Save it as UTF-8.")
+        if undecoded:
+          piece = piece.encode("utf-8", errors).decode("cp1252")
+        # Joining files leaves byte-order marks at the start of later lines too.
+        piece = piece.lstrip("\ufeff")
+      yield piece
+      number += piece.endswith("\n")
+  except UnicodeError:
+    raise UserError(
+      f"{name}, line {number} is not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8."
+    ) from None
+
+
+def _wide_encoding(start: bytes) -> str | None:
+  """From a byte-order mark, or else from where the zeros lie beside a first ASCII character."""
+  if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
+    return "utf-32"
+  if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+    return "utf-16"
+  zeros = [index for index, byte in enumerate(start) if byte == 0]
+  return "utf-16-le" if zeros == [1, 3] else "utf-16-be" if zeros == [0, 2] else None

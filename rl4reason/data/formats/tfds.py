@@ -1,0 +1,88 @@
+"""TensorFlow Datasets, by name or prepared folder, without TensorFlow."""
+
+import importlib.util
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rl4reason.data.formats import Row
+from rl4reason.runtime.errors import UserError
+
+PREFIX = "tfds:"
+
+
+def prepared_folder(folder: Path) -> Path | None:
+  """`folder` if a data set was prepared in it, or else its newest version's folder."""
+  if (folder / "features.json").is_file():
+    return folder
+  versions = [path.parent for path in folder.glob("[0-9]*.[0-9]*.[0-9]*/features.json")]
+  return max(versions, key=lambda path: [n.zfill(9) for n in path.name.split(".")], default=None)
+
+
+def open_splits(source: str | Path) -> dict[str, Iterator[Row]]:
+  """Each split's rows. A name is looked up in TFDS_DATA_DIR, and prepared there if need be."""
+  import tensorflow_datasets as tfds
+
+  # TFDS would otherwise look every data set up in a Google Cloud bucket, seeking credentials first.
+  importlib.import_module("tensorflow_datasets.core.utils.gcs_utils")._is_gcs_disabled = True  # type: ignore[attr-defined]
+  try:
+    if isinstance(source, Path):
+      builder = tfds.builder_from_directory(source)
+    else:
+      builder = _by_name(tfds, source.removeprefix(PREFIX))
+  except Exception as error:  # Builders raise whatever their downloads and parsers do.
+    cause = str(error).strip().partition("\n")[0]
+    raise UserError(f"Cannot open {source} with TensorFlow Datasets: {cause}") from error
+  return {split: _rows(builder, split, f"{source}/{split}") for split in builder.info.splits}
+
+
+def _by_name(tfds: Any, name: str) -> Any:
+  home = Path(os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")).expanduser()
+  if folder := prepared_folder(home / name.replace(":", "/")):
+    return tfds.builder_from_directory(folder)
+  # Without TensorFlow, TFDS registers its older builders only once their modules are imported.
+  module = f"tensorflow_datasets.text.{name.replace(':', '/').partition('/')[0]}"
+  if importlib.util.find_spec(module):
+    importlib.import_module(module)
+  builder = tfds.builder(name, data_dir=home, file_format="array_record")
+  builder.download_and_prepare()
+  return builder
+
+
+def _rows(builder: Any, split: str, name: str) -> Iterator[Row]:
+  if getattr(builder.info.file_format, "value", "tfrecord") == "tfrecord":
+    paths = builder.info.splits[split].filepaths
+    records = (record for path in paths for record in _tfrecords(Path(path)))
+    rows = map(builder.info.features.deserialize_example_np, records)
+  else:
+    rows = builder.as_data_source(split=split)
+  for number, row in enumerate(rows, 1):
+    yield f"{name}, row {number}", _plain(row)
+
+
+def _tfrecords(path: Path) -> Iterator[bytes]:
+  """A record is an 8-byte length, a 4-byte checksum, the payload, and another checksum."""
+  left = path.stat().st_size
+  with path.open("rb") as file:
+    while header := file.read(12):
+      size = int.from_bytes(header[:8], "little")
+      if (left := left - size - 16) < 0:
+        raise UserError(f"{path} is damaged or cut short.")
+      yield file.read(size + 4)[:size]
+
+
+def _plain(value: Any) -> Any:
+  """Python's own types, as the other formats give. Images and other tensors stay arrays."""
+  if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.ndim <= 1):
+    value = value.tolist()
+  if isinstance(value, dict):
+    return {key: _plain(item) for key, item in value.items()}
+  if isinstance(value, list):
+    return [_plain(item) for item in value]
+  try:
+    return value.decode() if isinstance(value, bytes) else value
+  except UnicodeError:
+    return value

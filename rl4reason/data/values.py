@@ -1,0 +1,50 @@
+"""A field's value as text, an answer or a level, however it was typed."""
+
+import math
+import re
+from typing import Any
+
+from rl4reason.data.boxes import last_boxed
+from rl4reason.runtime.errors import UserError
+
+MARKER, BOX = "####", "\\boxed"
+_WHOLE_FLOAT = re.compile(r"(-?\d+)\.0+")
+_THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
+_LEVEL = re.compile(r"(?:level\s*)?(-?\d{1,15}(?:\.\d+)?(?:e[-+]?\d\d?)?)", re.IGNORECASE)
+
+
+def as_text(value: Any) -> str:
+  """A scalar as it would be typed: 27.0 is "27", and a missing value is empty."""
+  if isinstance(value, float):
+    return "" if math.isnan(value) else repr(value).removesuffix(".0")
+  if isinstance(value, bytes):
+    value = value.decode(errors="replace")
+  if isinstance(value, dict | list):
+    raise UserError(f"{value!r:.60} is neither text nor a number")
+  text = "" if value is None else str(value).strip()
+  return text.replace("\r\n", "\n") if "\r" in text else text
+
+
+def read_answers(value: Any) -> tuple[str, ...]:
+  """The right answers in a field: one, or a list of alternatives. Working is cut away."""
+  answers = map(final_answer, value) if isinstance(value, list) else [final_answer(value)]
+  return tuple(dict.fromkeys(filter(None, answers))) or ("",)
+
+
+def read_level(value: Any) -> int | float | str | None:
+  """The level 3 may be written "Level 3", "3" or 3.0."""
+  text = as_text(value)
+  if number := _LEVEL.fullmatch(text):
+    return int(level) if (level := float(number[1])).is_integer() else level
+  return text or None
+
+
+def final_answer(value: Any) -> str:
+  """An answer without its working, which ends in a box or in GSM8K's marker."""
+  text = as_text(value)
+  if BOX in text:
+    return last_boxed(text) or ""
+  if MARKER in text:
+    text = text.rpartition(MARKER)[2].strip()
+    return text.replace(",", "") if _THOUSANDS.fullmatch(text) else text
+  return whole[1] if (whole := _WHOLE_FLOAT.fullmatch(text)) else text

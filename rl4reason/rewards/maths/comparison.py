@@ -1,0 +1,260 @@
+"""When two answers are the same."""
+
+import contextlib
+import dataclasses
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import sympy
+
+from rl4reason.rewards.maths import words
+from rl4reason.rewards.maths.expressions import read_expression
+from rl4reason.rewards.maths.regions import MIRRORED, needs_region, read_region
+from rl4reason.rewards.maths.scalars import Undefined, points, same_value, value_at
+from rl4reason.rewards.maths.structure import Node, Unreadable, parse
+from rl4reason.rewards.maths.units import Unit, split_unit
+
+_VARIABLE = r"(?:\\angle ?)?(?:\\[a-zA-Z]+|[a-zA-Z ~]+)(?: ?_ ?(?:\w|\{[^{}]*\}))?'*"
+_NAME = re.compile(rf"{_VARIABLE}(?:\([^()]*\))?|\((?:{_VARIABLE},? ?)++\)")
+_FEWEST_POINTS = 2
+
+
+def equivalent(answer: str, gold: str, tolerance: float = 0) -> bool:
+  """Whether two normalised answers denote one object. Unreadable text equals only itself."""
+  digits = 100 + len(answer) + len(gold)
+  try:
+    return _Comparison(digits, tolerance).same(parse(answer), parse(gold))
+  except Unreadable:
+    return words.bare(answer) == words.bare(gold)
+
+
+def warm_up(isolated: bool) -> None:
+  """The parser learns its grammar on first use, which would count against an answer's time."""
+  equivalent(r"\frac{2\sqrt{x+1}-(3^{2})!}{\sin(y)\ln 2}+|z|", r"-2\pi(x-1)^{n-1}/\binom{4}{2}")
+  equivalent(r"(1,\infty)\cup[-2,\sqrt{2}]", r"x>\log_{2}3")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Comparison:
+  """In every method, `a` is from the response and `b` from the gold answer."""
+
+  digits: int
+  tolerance: float
+
+  def same(self, a: Node, b: Node) -> bool:
+    if a.kind == b.kind != "tuple" and words.bare(a.text) == words.bare(b.text):
+      return bool(a.text)
+    if "either" in (a.kind, b.kind):
+      # "(A) 12" is not "(B) 12", so two choices are compared by their letters.
+      first = 1 if a.kind == b.kind and a.items[0].text in set("ABCDEFGHIJ") else None
+      readings = (x.items[:first] if x.kind == "either" else [x] for x in (a, b))
+      return any(itertools.starmap(self.same, itertools.product(*readings)))
+    if (verdict := words.same_words(a.text, b.text)) is not None:
+      return verdict
+    if needs_region(a) or needs_region(b):
+      # sympy raises the last two for ends that are not real.
+      with contextlib.suppress(Unreadable, Undefined, TypeError, ValueError):
+        if self._same_region(a, b):
+          return True
+    if "relation" in (a.kind, b.kind) and "list" not in (a.kind, b.kind):
+      return self._same_statement(a, b)
+    if a.kind == b.kind == "scalar":
+      return self._same_quantity(a.text, b.text)
+    if "ratio" in (a.kind, b.kind):
+      return self._same_ratio(a, b)
+    return self._same_collection(a, b)
+
+  def _same_collection(self, a: Node, b: Node) -> bool:
+    if a.kind == b.kind == "matrix":  # So a row is not a column.
+      return self._in_order(a.items, b.items)
+    if a.kind == b.kind == "sets":
+      return {*a.marks, *b.marks} == {r"\cup"} and _paired(a.items, b.items, self.same)
+    a, b = (_without_name(_as_tuple(x), other) for x, other in ((a, b), (b, a)))
+    kinds = {a.kind, b.kind}
+    if kinds == {"tuple"}:
+      # Round and square brackets tell intervals apart, and those have two ends.
+      brackets = len(b.items) != 2 or not (a.marks and b.marks) or _square(a) == _square(b)
+      return brackets and self._in_order(a.items, b.items)
+    if kinds == {"tuple", "list"}:
+      listed, bracketed = (a, b) if a.kind == "list" else (b, a)
+      if "or" in listed.marks or (len(bracketed.items) == 2 and any(_square(bracketed))):
+        return False
+      return self._in_order(_by_name(a), _by_name(b))
+    if not kinds & {"list", "set"}:
+      return False
+    left, right = (x.items if x.kind in ("list", "set") else (x,) for x in (a, b))
+    if (len(_names(a)) > 1) != (len(_names(b)) > 1) and len(left) > 1:  # x=1, y=2 against 1, 2.
+      return self._in_order(_by_name(a), _by_name(b))
+    if "set" in kinds:
+      found = [[self.same(x, y) for y in right] for x in left]
+      covered = all(any(row[j] for row in found) for j in range(len(right)))
+      return covered and all(map(any, found))
+    return _paired(left, right, self.same)
+
+  def _in_order(self, a: Sequence[Node], b: Sequence[Node]) -> bool:
+    return len(a) == len(b) and all(map(self.same, a, b))
+
+  def _same_region(self, a: Node, b: Node) -> bool:
+    left, right = read_region(a), read_region(b)
+
+    def same_piece(p: tuple[Any, ...], q: tuple[Any, ...]) -> bool:
+      return p[2:] == q[2:] and self._same_value(p[0], q[0]) and self._same_value(p[1], q[1])
+
+    one_variable = len(left.variables | right.variables) <= 1
+    return one_variable and _paired(left.pieces(), right.pieces(), same_piece)
+
+  def _same_statement(self, a: Node, b: Node) -> bool:
+    """Either is a relation. "x = 5" may stand for 5, and a response's "2 + 3 = 5" too."""
+    if b.kind != "relation":
+      if not _is_equation(a):
+        return False
+      steps = [side for side in a.items[:-1] if not _is_label(side.text)]
+      return all(self.same(side, b) for side in [a.items[-1], *steps])
+    if a.kind != "relation":
+      return bool(_name(b)) and self.same(a, b.items[-1])
+    names = {_name(a), _name(b)}
+    if all(names) and (len(names) == 1 or names == {"y", "f(x)"}):
+      return self.same(a.items[-1], b.items[-1])
+    return _paired(list(_links(a)), list(_links(b)), self._same_link)
+
+  def _same_link(self, a: tuple[str, str], b: tuple[str, str]) -> bool:
+    """Two statements "f < 0" or "f = 0" agree if one f is a fitting multiple of the other."""
+    (mark, f), (other_mark, g) = a, b
+    if mark != other_mark:
+      return False
+    pairs = [(x, y) for x, y in self._values(f, g) if x != 0 or y != 0]
+    if len(pairs) < _FEWEST_POINTS or 0 in pairs[0]:
+      return False
+    x0, y0 = pairs[0]
+    if mark in ("<", r"\le") and not (x0 * y0).is_positive:
+      return False
+    if all(self._same_value(x * y0, y * x0) for x, y in pairs[1:]):
+      return True
+    return mark == "=" and _same_without_denominators(f, g)
+
+  def _same_ratio(self, a: Node, b: Node) -> bool:
+    if not {a.kind, b.kind} <= {"ratio", "scalar"}:
+      return False
+    f, g = ([x.text for x in node.items] or [node.text, "1"] for node in (a, b))
+    if len(f) != len(g) or (a.kind != b.kind and not re.search(r"/|\\frac", a.text + b.text)):
+      return False
+    if any(all(self._same_scalar(term, "0") for term in terms) for terms in (f, g)):
+      return False
+    crossed = itertools.combinations(range(len(f)), 2)
+    return all(self._same_scalar(f"({f[i]})*({g[j]})", f"({f[j]})*({g[i]})") for i, j in crossed)
+
+  def _same_quantity(self, a: str, b: str) -> bool:
+    """A unit on one side only may be left out. Known units on both sides must agree."""
+    (a, a_unit), (b, b_unit) = split_unit(a), split_unit(b)
+    if (verdict := words.same_numeral(a, b)) is not None:
+      return verdict
+    a, b = words.in_digits(a), words.in_digits(b)
+    if a_unit and b_unit and a_unit.bases == b_unit.bases:
+      return self._same_scalar(f"({a})*({a_unit.size / b_unit.size})", b)
+    if not (a_unit and b_unit) and self._same_scalar(a, b):
+      return True
+    pure = _pure_number(a, a_unit), _pure_number(b, b_unit)
+    return bool(a_unit or b_unit) and all(pure) and self._same_scalar(*pure)
+
+  def _same_scalar(self, a: str, b: str) -> bool:
+    if words.bare(a) == words.bare(b):
+      return True
+    agreed = 0
+    for x, y in self._values(a, b):
+      if not self._same_value(x, y):
+        return False
+      agreed += 1
+    return agreed > 0
+
+  def _values(self, a: str, b: str) -> Iterator[tuple[Any, Any]]:
+    """Both values, at each point where both have one."""
+    with contextlib.suppress(Unreadable):
+      f, g = read_expression(a), read_expression(b)
+      for point in points(f, g):
+        with contextlib.suppress(Undefined):
+          yield value_at(f, point), value_at(g, point)
+
+  def _same_value(self, a: Any, b: Any) -> bool:
+    return same_value(sympy.S(a), sympy.S(b), self.digits, self.tolerance)
+
+
+def _paired(left: Sequence[Any], right: Sequence[Any], same: Callable[[Any, Any], bool]) -> bool:
+  """Whether the items match one to one, in any order."""
+  if len(left) != len(right):
+    return False
+  waiting = list(right)
+  for item in left:
+    partner = next((i for i, other in enumerate(waiting) if same(item, other)), None)
+    if partner is None:
+      return False
+    del waiting[partner]
+  return True
+
+
+def _same_without_denominators(f: str, g: str) -> bool:
+  """y - 1/x = 0 is xy - 1 = 0."""
+  with contextlib.suppress(Undefined):
+    (p, below), (q, other) = (value_at(read_expression(x), {}).as_numer_denom() for x in (f, g))
+    return not (below * other).is_number and sympy.cancel(p / q).is_number
+  return False
+
+
+def _is_equation(node: Node) -> bool:
+  return node.kind == "relation" and set(node.marks) <= {"=", r"\in"}
+
+
+def _is_label(text: str) -> bool:
+  """Whether a side says what is being found, as "x" and "a + b" do, and calculates nothing."""
+  return bool(_NAME.fullmatch(text)) or not re.search(r"(?<![_{^])\d|^\d", text)
+
+
+def _name(node: Node) -> str:
+  """The "x" of "x = 5"."""
+  named = _is_equation(node) and _NAME.fullmatch(node.items[0].text)
+  return words.bare(node.items[0].text) if named else ""
+
+
+def _names(node: Node) -> set[str]:
+  """The unknowns of a list. x_1 and x_2 are two values of one."""
+  return {_name(item).partition("_")[0] for item in node.items} - {""}
+
+
+def _by_name(node: Node) -> Sequence[Node]:
+  return sorted(node.items, key=_name) if all(map(_name, node.items)) else node.items
+
+
+def _without_name(node: Node, other: Node) -> Node:
+  """The value of "S = {1, 2}" or "(x, y) = (1, 2)", to compare with a list."""
+  whole = _name(node) and node.items[-1].kind in ("set", "tuple") and other.kind == "list"
+  return node.items[-1] if whole else node
+
+
+def _as_tuple(node: Node) -> Node:
+  """A vector as its entries, and another matrix as its rows."""
+  if node.kind != "matrix":
+    return node
+  is_vector = 1 in (len(node.items), *(len(row.items) for row in node.items))
+  items = tuple(x for row in node.items for x in row.items) if is_vector else node.items
+  return Node("tuple", "", items, ())
+
+
+def _square(node: Node) -> tuple[bool, ...]:
+  return tuple(mark in "[]" for mark in node.marks)
+
+
+def _links(node: Node) -> Iterator[tuple[str, str]]:
+  """Each sign of a chain, never > or \\ge, with the difference of the sides beside it."""
+  for (left, right), mark in zip(itertools.pairwise(node.items), node.marks, strict=True):
+    if mark in (">", r"\ge"):
+      left, right, mark = right, left, MIRRORED[mark]
+    yield mark, f"({left.text})-({right.text})"
+
+
+def _pure_number(scalar: str, unit: Unit | None) -> str:
+  """The number that a percentage or an angle is; nothing for other units."""
+  if unit is None or unit.is_only("rad"):
+    return scalar
+  factor = "/100" if unit.is_only("%") else r"*\pi/180" if unit.is_only("°") else None
+  return f"({scalar}){factor}" if factor else ""

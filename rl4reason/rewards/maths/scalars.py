@@ -1,0 +1,114 @@
+"""Evaluates expressions exactly, and compares them without rounding."""
+
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import sympy
+
+from rl4reason.rewards.maths.expressions import Expression
+
+_MOST_BITS = 400_000
+_LARGEST_FACTORIAL = 20_000
+_POINTS = 12
+_WHOLE_NUMBERS = ("n", "k", "m", "N")  # By custom; (-1)^n needs it.
+
+Point = dict[Any, Any]
+
+
+class Undefined(ArithmeticError):
+  """The expression has no value at this point."""
+
+
+def points(*expressions: Expression) -> Iterator[Point]:
+  """Values for the variables: small and large, and in the later points negative too."""
+  variables = sorted(set().union(*(x.variables for x in expressions)), key=str)
+  rng = random.Random(0)
+  for index in range(_POINTS if variables else 1):
+    point = {}
+    for variable in variables:
+      top = (1, 4, 30)[index % 3]
+      whole = str(variable) in _WHOLE_NUMBERS
+      value = rng.randint(2, 6 + top) if whole else sympy.Rational(rng.randint(1, 997 * top), 997)
+      negative = index >= _POINTS // 2 and not whole and rng.random() < 0.7
+      point[variable] = sympy.S(-value if negative else value)
+    yield point
+
+
+def value_at(expression: Expression, point: Point) -> Any:
+  """The exact value. A power or factorial too large to write out becomes a symbol named for it."""
+  real_only = any(value < 0 for value in point.values())
+
+  def value(x: Any) -> Any:
+    if x.is_Symbol:
+      filled = expression.fillers.get(x, x)
+      return point.get(filled, filled)
+    if x.is_Float:
+      return sympy.Rational(str(x))
+    if isinstance(x, sympy.Sum | sympy.Product | sympy.Integral | sympy.Limit | sympy.Derivative):
+      bound = {s: sympy.Dummy() for s in getattr(x, "variables", ()) if s in expression.fillers}
+      return x.xreplace(expression.fillers | bound).doit().subs(point)
+    if not x.args:
+      return x
+    args = [value(arg) for arg in x.args]
+    is_root = x.is_Pow and not args[1].is_integer
+    # sqrt(ab) and sqrt(a) sqrt(b) count as the same, as they agree wherever both are real.
+    if real_only and (is_root or isinstance(x, sympy.log)) and args[0].is_negative:
+      raise Undefined
+    return _power(*args) if x.is_Pow else _apply(x.func, args)
+
+  try:
+    result = sympy.S(value(expression.shape)).doit(deep=False)
+  except (TypeError, ValueError, ZeroDivisionError):  # Such as the larger of 1 and i.
+    raise Undefined from None
+  if result.has(sympy.nan, sympy.zoo):
+    raise Undefined
+  return result
+
+
+def same_value(a: Any, b: Any, digits: int, tolerance: float = 0) -> bool:
+  """Whether `a` equals `b`, or is within a share `tolerance` of it.
+
+  A difference that is not rational is worked out twice, the second time to more digits. A true
+  difference comes out the same, however small it is; what rounding leaves of zero does not.
+  """
+  if a == b:
+    return True
+  if a.has(sympy.oo, -sympy.oo) or b.has(sympy.oo, -sympy.oo):
+    return False
+  difference = a - b
+  if difference.free_symbols or difference.atoms(sympy.core.function.AppliedUndef):
+    return sympy.expand(difference) == 0
+  if tolerance and abs(difference.evalf(30)) <= sympy.Rational(str(tolerance)) * abs(b.evalf(30)):
+    return True
+  if difference.is_Rational:
+    return difference == 0
+  rough, fine = difference.evalf(15, maxn=digits), difference.evalf(45, maxn=2 * digits)
+  if not all(part.is_Number for part in fine.as_real_imag()):
+    return False
+  return bool(fine == 0 or abs(rough - fine) > abs(fine) / 10**6)
+
+
+def _power(base: Any, exponent: Any) -> Any:
+  if exponent.is_Rational and base not in (0, 1, -1, sympy.I):
+    bits = max([1, *(max(abs(x.p), x.q).bit_length() for x in base.atoms(sympy.Rational))])
+    if abs(exponent) * bits > _MOST_BITS:
+      if base.is_Integer and bits < 256 and (perfect := sympy.perfect_power(base)):
+        base, exponent = sympy.S(perfect[0]), exponent * perfect[1]
+      return _named("power", base, exponent)
+    if base.is_negative and exponent.q % 2:  # An odd root of a negative number is the real one.
+      return (-1) ** (exponent.p % 2) * (-base) ** exponent
+  return base**exponent
+
+
+def _apply(function: Any, args: list[Any]) -> Any:
+  grows = function in (sympy.factorial, sympy.gamma, sympy.binomial)
+  if grows and args[-1].is_Rational and abs(args[-1]) > _LARGEST_FACTORIAL:
+    return _named(function.__name__, *args)
+  return args[0] if function is sympy.UnevaluatedExpr else function(*args)
+
+
+def _named(name: str, *args: Any) -> Any:
+  # In hexadecimal, since Python refuses to print long decimal numbers.
+  parts = [f"{x.p:x}/{x.q:x}" if x.is_Rational else str(hash(x)) for x in args]
+  return sympy.Symbol(f"{name}({','.join(parts)})")

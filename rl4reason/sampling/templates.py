@@ -1,0 +1,38 @@
+"""How a question becomes a prompt's text."""
+
+import dataclasses
+
+from rl4reason.runtime.errors import UserError
+
+_SLOT = "{question}"
+_NAMED = {
+  "raw": _SLOT,
+  # Qwen2.5-Math's, which evaluations use for base models too.
+  "math": "<|im_start|>system\nPlease reason step by step, and put your final answer within "
+  "\\boxed{}.<|im_end|>\n<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n",
+}
+
+
+@dataclasses.dataclass(slots=True)
+class PromptConfig:
+  template: str = "chat"  # "chat" (the model's own), "math", "raw", or text that holds {question}.
+  system: str | None = None  # The system message of a chat; None leaves the template's own.
+  instruction: str = ""  # Follows every question.
+  prefill: str = ""  # Starts the model's turn.
+
+  def check(self) -> None:
+    if self.template not in ("chat", *_NAMED) and _SLOT not in self.template:
+      raise UserError(f"A template is chat, math, raw or text with {_SLOT}, not {self.template!r}.")
+    if self.system is not None and self.template != "chat":
+      raise UserError("A system message needs the chat template; put it in your own template.")
+
+  def messages(self, *turns: str) -> list[dict[str, str]]:
+    """A chat in which the user speaks first."""
+    system = [] if self.system is None else [{"role": "system", "content": self.system}]
+    roles = ("user", "assistant")
+    return system + [{"role": roles[i % 2], "content": turn} for i, turn in enumerate(turns)]
+
+  def fill(self, question: str) -> str:
+    """The prompt under any template but the model's own. Not `str.format`: LaTeX has braces."""
+    template = _NAMED.get(self.template, self.template)
+    return template.replace(_SLOT, question + self.instruction) + self.prefill

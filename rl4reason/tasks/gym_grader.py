@@ -1,0 +1,50 @@
+"""reasoning-gym's graders, in a worker of the grader pool.
+
+Several of them pass the answer to `eval`. Outside a sandbox, that is stopped before it happens.
+"""
+
+import functools
+import json
+import sys
+from typing import Any
+
+import reasoning_gym
+
+_guard = {"wanted": True, "on": False, "tripped": False}
+
+
+def warm_up(isolated: bool) -> None:
+  _guard["wanted"] = not isolated
+  sys.addaudithook(_refuse_text_as_code)
+
+
+def score(name: str, settings: str, seed: int, index: int, answer: str) -> float | None:
+  """The data set's own score; None if it tried to run text outside a sandbox."""
+  dataset, entry = _entry(name, settings, seed, index)
+  _guard.update(on=_guard["wanted"], tripped=False)
+  try:
+    value = float(dataset.score_answer(answer, entry))
+  except Exception:
+    if not _guard["tripped"]:
+      raise
+  finally:
+    _guard["on"] = False
+  return None if _guard["tripped"] else value
+
+
+@functools.lru_cache(maxsize=256)
+def _entry(name: str, settings: str, seed: int, index: int) -> tuple[Any, dict[str, Any]]:
+  """Drawn again, since an entry's metadata need not survive a trip through JSON."""
+  dataset = _dataset(name, settings, seed)
+  return dataset, dataset[index]
+
+
+@functools.cache
+def _dataset(name: str, settings: str, seed: int) -> Any:
+  return reasoning_gym.create_dataset(name, seed=seed, **json.loads(settings))
+
+
+def _refuse_text_as_code(event: str, args: tuple[Any, ...]) -> None:
+  if _guard["on"] and event == "compile" and args[1] == "<string>":
+    _guard["tripped"] = True
+    raise PermissionError("Text is not run as code outside a sandbox.")

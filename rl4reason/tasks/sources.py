@@ -1,0 +1,71 @@
+"""Examples from whatever a config or a command names, alone or mixed."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from rl4reason.data.dataset import Dataset, read_entries, select
+from rl4reason.data.example import Example
+from rl4reason.data.formats import tfds
+from rl4reason.runtime import settings
+from rl4reason.runtime.errors import UserError, suggest
+from rl4reason.tasks import BUILT_IN
+
+_One = str | os.PathLike[str] | Dataset | Callable[[], Sequence[Example]]
+Source = _One | Sequence[_One | Example]
+
+MAX_MIXED_EXAMPLES = 100_000_000
+
+
+def load_examples(source: Source) -> list[Example]:
+  """The examples of a path, a `Dataset` or a function, or of a list of those.
+
+  Weights are met by repeating the scarcer data sets, so that none loses rows.
+  """
+  if isinstance(source, str | os.PathLike | Dataset):
+    return list(stream_examples(source if isinstance(source, Dataset) else Dataset(source)))
+  items = list(source() if callable(source) else source)
+  if callable(source) or all(isinstance(item, Example) for item in items):
+    return _checked(items)
+  parts = [_checked([x]) if isinstance(x, Example) else load_examples(x) for x in items]
+  weights = [weight for item in items if (weight := getattr(item, "weight", None))]
+  if weights and len(weights) < len(items):
+    raise UserError("Give a weight to every data set of a mix, or to none.")
+  return _mixed(parts, weights) if weights else [example for part in parts for example in part]
+
+
+def stream_examples(dataset: Dataset) -> Iterator[Example]:
+  """One data set's examples, read as they are asked for."""
+  settings.check(dataset)
+  name = os.fspath(dataset.path)
+  named = f"{name}:{dataset.split}" if dataset.split else name
+  if named in BUILT_IN:
+    return select(((example, dict(example.extra)) for example in BUILT_IN[named]()), dataset)
+  if not name.startswith(tfds.PREFIX) and not (name and Path(name).expanduser().exists()):
+    raise UserError(
+      f"There is no file or folder {name}, and no built-in set of that name. "
+      f"{suggest(named, BUILT_IN)}"
+    )
+  return select(read_entries(dataset), dataset)
+
+
+def _checked(items: Sequence[object]) -> list[Example]:
+  examples = []
+  for item in items:
+    if not (isinstance(item, Example) and {type(item.question), type(item.answer)} == {str}):
+      raise UserError(f"It must hold Examples of text questions and answers, not {item!r:.80}.")
+    examples.append(item)
+  if not examples:
+    raise UserError("It holds no examples.")
+  return examples
+
+
+def _mixed(parts: Sequence[list[Example]], weights: Sequence[float]) -> list[Example]:
+  scale = max(len(part) / weight for part, weight in zip(parts, weights, strict=True))
+  if scale * sum(weights) > MAX_MIXED_EXAMPLES:
+    raise UserError(f"These weights need a mix of over {MAX_MIXED_EXAMPLES:,} examples.")
+  return [
+    part[index % len(part)]
+    for part, weight in zip(parts, weights, strict=True)
+    for index in range(round(scale * weight))
+  ]
