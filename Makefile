@@ -1,8 +1,9 @@
 PYTHON ?= python3
 WORKDIR ?= runs/quickstart
+DATA ?= data
 BIN := .venv/bin
 
-.PHONY: run test test-slow lint bench bench-quickstart
+.PHONY: run test test-slow lint bench bench-quickstart bench-grading bench-reading bench-pass-at-k
 
 run: .venv/.run
 	$(BIN)/rl4reason train --config=grpo_quickstart --workdir=$(WORKDIR)
@@ -24,6 +25,16 @@ bench: .venv/.run .venv/peers/trl/.installed
 
 bench-quickstart: .venv/.run
 	$(BIN)/python -m benchmarks.quickstart
+
+bench-grading: .venv/.run
+	$(BIN)/python -m benchmarks.grading --data=$(DATA)
+	$(BIN)/python -m benchmarks.fuzz
+
+bench-reading: .venv/.run
+	$(BIN)/python -m benchmarks.reading
+
+bench-pass-at-k: run
+	$(BIN)/python -m benchmarks.pass_at_k --trained=$(WORKDIR) --svamp=$(DATA)/math/svamp/SVAMP.json
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \

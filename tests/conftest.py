@@ -1,3 +1,4 @@
+import logging
 import os
 
 # Before JAX is imported. Tiny models spend their time compiling, so LLVM is told not to optimise.
@@ -9,6 +10,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 import jax
 import pytest
 
+from rl4reason.cli import main as cli
 from tests import tiny
 
 
@@ -30,3 +32,17 @@ def compilation_cache(tmp_path_factory):
 def model():
   """For tests that leave its weights alone; a learner's updates would spend them."""
   return tiny.model()
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+  """Runs a command line in this process, and returns its status, stdout and stderr."""
+  logger = logging.getLogger("rl4reason")
+  for name in ("handlers", "propagate", "level"):  # Put back afterwards.
+    monkeypatch.setattr(logger, name, getattr(logger, name))
+  monkeypatch.setattr(cli, "configure_process", lambda: None)
+
+  def run(*args):
+    return cli.main(list(map(str, args))), *capsys.readouterr()
+
+  return run

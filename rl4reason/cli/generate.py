@@ -10,6 +10,7 @@ from typing import Any
 from absl import flags
 
 import rl4reason
+from rl4reason.cli.flags import define_sampling_flags
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -17,22 +18,7 @@ def define_flags(values: flags.FlagValues) -> None:
     "model-path", None, "A hub name, a Hugging Face folder or a workdir.", values, required=True
   )
   flags.DEFINE_string("prompt", None, "The text to answer or continue.", values, required=True)
-  flags.DEFINE_string(
-    "template", "chat", "chat (the model's own), raw, or text with {question}.", values
-  )
-  flags.DEFINE_string("system", None, "The system message of a chat.", values)
-  flags.DEFINE_integer("max-tokens", 256, "The most tokens to generate.", 1, None, values)
-  flags.DEFINE_float("temp", 0.0, "The temperature; 0 is greedy.", 0, None, values)
-  flags.DEFINE_integer(
-    "top-k", 0, "Draw from this many likeliest tokens; 0 keeps all.", 0, None, values
-  )
-  flags.DEFINE_float(
-    "top-p", 1.0, "Draw from the likeliest tokens that hold this share.", 0, 1, values
-  )
-  flags.DEFINE_multi_string("stop", [], "End after this text. May be repeated.", values)
-  flags.DEFINE_integer("seed", 0, "Seeds the draws.", 0, 2**32 - 1, values)
-  flags.DEFINE_enum("dtype", "auto", ["auto", "float32", "bfloat16"], "Of computation.", values)
-  flags.DEFINE_enum("checkpoint", "latest", ["latest", "best"], "Of a workdir.", values)
+  define_sampling_flags(values, tokens=256, temperature=0.0, top_p=1.0)
 
 
 def run(args: Any) -> None:

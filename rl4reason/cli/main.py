@@ -1,6 +1,7 @@
 """Picks the command, parses its flags, and turns a user's mistake into a short message."""
 
 import logging
+import os
 import sys
 import types
 from collections.abc import Sequence
@@ -8,12 +9,19 @@ from collections.abc import Sequence
 from absl import flags
 
 import rl4reason
-from rl4reason.cli import export, generate, train
+from rl4reason.cli import eval, export, generate, grade, inspect, train
 from rl4reason.runtime.errors import UserError, suggest
 from rl4reason.runtime.process import configure_process
 
 # Each has `define_flags` and `run`, and imports JAX only inside `run`.
-_COMMANDS = {"train": train, "generate": generate, "export": export}
+_COMMANDS = {
+  "train": train,
+  "generate": generate,
+  "export": export,
+  "inspect": inspect,
+  "grade": grade,
+  "eval": eval,
+}
 _HELP = {"-h", "--help", "help"}
 
 
@@ -21,6 +29,9 @@ def main(argv: Sequence[str] | None = None) -> int:
   """Runs a command line, and returns its exit status."""
   try:
     _dispatch(list(sys.argv[1:] if argv is None else argv))
+  except BrokenPipeError:  # The reader, such as `head`, has had enough.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
   except (UserError, OSError) as error:
     print(f"error: {error}", file=sys.stderr)
     return 1
@@ -48,14 +59,15 @@ def _dispatch(args: list[str]) -> None:
     print(command.__doc__)
     for name in values:
       flag = values[name]
-      default = "" if flag.default in (None, []) else f" (default: {flag.default})"
-      print(f"  --{name:13}{flag.help}{default}")
+      default = "" if flag.default in (None, [], "") else f" (default: {flag.default})"
+      print(f"  --{name:16}{flag.help}{default}")
     return
   overrides = _parse(args[1:], values)
   configure_process()
   _log_to_stderr()
-  given = {name.replace("-", "_"): value for name, value in values.flag_values_dict().items()}
-  command.run(types.SimpleNamespace(**given, overrides=overrides))
+  named = {name.replace("-", "_"): value for name, value in values.flag_values_dict().items()}
+  given = [name for name in values if values[name].present]
+  command.run(types.SimpleNamespace(**named, given=given, overrides=overrides))
 
 
 def _parse(args: list[str], values: flags.FlagValues) -> dict[str, str]:
@@ -76,6 +88,8 @@ def _parse(args: list[str], values: flags.FlagValues) -> dict[str, str]:
       if not args or args[0].startswith("--"):
         raise UserError(f"--{name} needs a value.")
       value = args.pop(0)
+      while name == "use-gpus" and args and args[0].isdecimal():  # As argparse takes a list.
+        value += f",{args.pop(0)}"
     if is_override:
       overrides[name.removeprefix("config.")] = value
     else:

@@ -1,5 +1,4 @@
 import json
-import logging
 import subprocess
 import sys
 
@@ -7,22 +6,8 @@ import pytest
 import transformers
 
 from rl4reason.cli import generate
-from rl4reason.cli import main as cli
 
 TINY = ["train", "--config=grpo_tiny", "--config.mesh.fsdp=1"]
-
-
-@pytest.fixture
-def run(capsys, monkeypatch):
-  logger = logging.getLogger("rl4reason")
-  for name in ("handlers", "propagate", "level"):  # Put back afterwards.
-    monkeypatch.setattr(logger, name, getattr(logger, name))
-  monkeypatch.setattr(cli, "configure_process", lambda: None)
-
-  def run(*args):
-    return cli.main(list(map(str, args))), *capsys.readouterr()
-
-  return run
 
 
 def test_train_generate_and_export(run, tmp_path):

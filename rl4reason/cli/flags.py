@@ -1,0 +1,55 @@
+"""Flags that several commands share."""
+
+from typing import Any
+
+from absl import flags
+
+import rl4reason
+from rl4reason.runtime import settings
+
+_ROLES = ("question", "answer", "solution", "options", "level", "subject")
+
+
+def define_data_flags(values: flags.FlagValues) -> None:
+  flags.DEFINE_string("split", None, "Which part of a folder or TFDS data set to read.", values)
+  flags.DEFINE_multi_string("where", [], "Keep rows such as level=3-5. May be repeated.", values)
+  flags.DEFINE_integer("shuffle", None, "Shuffle with this seed.", 0, 2**32 - 1, values)
+  flags.DEFINE_integer("limit", None, "Take only the first so many.", 1, None, values)
+  for role in _ROLES:
+    flags.DEFINE_string(f"{role}-field", None, f"The field that holds the {role}.", values)
+  flags.DEFINE_enum("decimal", None, [".", ","], "The decimal mark of a CSV file.", values)
+
+
+def dataset_from(args: Any, path: str) -> "rl4reason.Dataset":
+  names = ["split", "where", "shuffle", "limit", "decimal", *(f"{r}_field" for r in _ROLES)]
+  return rl4reason.Dataset(path, **{name: getattr(args, name) for name in names})
+
+
+def define_grading_flags(values: flags.FlagValues) -> None:
+  flags.DEFINE_string(
+    "answer-format", "boxed", "boxed, last-number, or a marker such as #### or <answer>.", values
+  )
+  flags.DEFINE_float("tolerance", 0.0, "The share by which a number may be off.", 0, None, values)
+
+
+def reward_from(args: Any) -> "rl4reason.CorrectAnswer":
+  reward = rl4reason.CorrectAnswer(args.answer_format, args.tolerance)
+  settings.check(reward)
+  return reward
+
+
+def define_sampling_flags(
+  values: flags.FlagValues, *, tokens: int, temperature: float, top_p: float
+) -> None:
+  flags.DEFINE_string(
+    "template", "chat", "chat (the model's own), math, raw, or text with {question}.", values
+  )
+  flags.DEFINE_string("system", None, "The system message of a chat.", values)
+  flags.DEFINE_integer("max-tokens", tokens, "The most tokens to generate.", 1, None, values)
+  flags.DEFINE_float("temp", temperature, "The temperature; 0 is greedy.", 0, None, values)
+  flags.DEFINE_integer("top-k", 0, "Draw from this many tokens; 0 keeps all.", 0, None, values)
+  flags.DEFINE_float("top-p", top_p, "Draw from the tokens that hold this share.", 0, 1, values)
+  flags.DEFINE_multi_string("stop", [], "End after this text. May be repeated.", values)
+  flags.DEFINE_integer("seed", 0, "Seeds the draws.", 0, 2**32 - 1, values)
+  flags.DEFINE_enum("dtype", "auto", ["auto", "float32", "bfloat16"], "Of computation.", values)
+  flags.DEFINE_enum("checkpoint", "latest", ["latest", "best"], "Of a workdir.", values)

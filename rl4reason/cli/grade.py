@@ -1,0 +1,37 @@
+"""Grades {response, answer} rows, and prints one JSON line for each, in order.
+
+rl4reason grade --input=rows.jsonl --answer-format='####'
+"""
+
+import collections
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from rl4reason.cli.flags import define_grading_flags, reward_from
+from rl4reason.cli.output import print_rows
+
+_log = logging.getLogger(__name__)
+
+
+def define_flags(values: flags.FlagValues) -> None:
+  flags.DEFINE_string("input", None, "The rows; - reads standard input.", values, required=True)
+  define_grading_flags(values)
+
+
+def run(args: Any) -> None:
+  from rl4reason.evaluation.grading import grade_file
+
+  path, reward = Path("/dev/stdin" if args.input == "-" else args.input), reward_from(args)
+  counts: collections.Counter[str] = collections.Counter()
+
+  def counted() -> Iterator[dict[str, Any]]:
+    for row in grade_file(path.expanduser(), reward):
+      counts[row["status"]] += 1
+      yield row
+
+  print_rows(counted())
+  _log.info("%s.", ", ".join(f"{status}: {count}" for status, count in counts.most_common()))

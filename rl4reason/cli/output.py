@@ -1,0 +1,19 @@
+"""Results on stdout."""
+
+import json
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable
+from typing import Any
+
+_IN_MEMORY = 2**24
+
+
+def print_rows(rows: Iterable[dict[str, Any]]) -> None:
+  """Prints JSON lines once all are there, so that a fault part-way leaves no half result."""
+  with tempfile.SpooledTemporaryFile(_IN_MEMORY, "w+", encoding="ascii") as spool:
+    for row in rows:
+      spool.write(json.dumps(row) + "\n")
+    spool.seek(0)
+    shutil.copyfileobj(spool, sys.stdout)

@@ -1,0 +1,59 @@
+"""Figures of one problem's n samples, and intervals for their means over problems."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+RIGHT, NO_ANSWER = 0, 1  # Votes. Each different wrong answer has a number above these.
+DRAWS = 1000
+
+
+def pass_at_k(n: int, c: int) -> np.ndarray:
+  """For k = 1..n, the chance that k of n samples include one of the c right ones.
+
+  That is 1 - C(n-c, k) / C(n, k), which is unbiased (Chen et al., arXiv:2107.03374).
+  """
+  drawn = np.arange(n)
+  return 1 - np.cumprod(np.maximum(n - c - drawn, 0) / (n - drawn))
+
+
+def majority_at_k(votes: np.ndarray, k: int) -> float:
+  """The chance that the commonest answer among k of the samples is right.
+
+  Ties are split evenly, and a sample without an answer abstains. The mean is over all subsets,
+  or over `DRAWS` random ones if there are more.
+  """
+  if k == 1 or not (votes > NO_ANSWER).any() or not (votes == RIGHT).any():
+    return float(pass_at_k(len(votes), int((votes == RIGHT).sum()))[k - 1])
+  chosen, kinds = votes[_subsets(len(votes), k)], int(votes.max()) + 1
+  cells = chosen + kinds * np.arange(len(chosen))[:, None]
+  counts = np.bincount(cells.ravel(), minlength=kinds * len(chosen)).reshape(-1, kinds)
+  counts[:, NO_ANSWER] = 0
+  leading = (counts == counts.max(1, keepdims=True)) & (counts > 0)
+  return float(np.mean(leading[:, RIGHT] / np.maximum(leading.sum(1), 1)))
+
+
+def answer_entropy(votes: np.ndarray) -> float:
+  """Shannon entropy of the final answers, in nats. Giving none counts as one answer."""
+  shares = np.unique(votes, return_counts=True)[1] / len(votes)
+  return float((shares * np.log(1 / shares)).sum())
+
+
+def bootstrap(figures: np.ndarray, problems: Sequence[str], seed: int) -> np.ndarray:
+  """`DRAWS` resampled means of `figures` [rows, F]. Rows of one problem are drawn together."""
+  _, place, rows = np.unique(problems, return_inverse=True, return_counts=True)
+  sums = np.zeros((len(rows), figures.shape[1]))
+  np.add.at(sums, place, figures)
+  rng, size = np.random.RandomState(seed), len(rows)
+  weights = (np.bincount(rng.randint(size, size=size), minlength=size) for _ in range(DRAWS))
+  return np.stack([weight @ sums / (weight @ rows) for weight in weights])
+
+
+@functools.lru_cache(maxsize=32)
+def _subsets(n: int, k: int) -> np.ndarray:
+  if math.comb(n, k) <= DRAWS:
+    return np.array(list(itertools.combinations(range(n), k)))
+  return np.random.RandomState(0).rand(DRAWS, n).argsort(1)[:, :k].copy()

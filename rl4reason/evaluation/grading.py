@@ -1,0 +1,40 @@
+"""Grades a file of single responses."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rl4reason.data.fields import FieldNames, look_up
+from rl4reason.data.files import read_rows
+from rl4reason.data.formats import Row
+from rl4reason.data.reader import ExampleReader
+from rl4reason.data.values import as_text
+from rl4reason.rewards.answers import CorrectAnswer, extract_answer
+from rl4reason.rewards.pool import WORKERS
+from rl4reason.runtime.errors import UserError, abridge
+from rl4reason.runtime.threads import in_parallel
+from rl4reason.sampling.responses import Response
+
+
+def grade_file(path: Path, reward: CorrectAnswer) -> Iterator[dict[str, Any]]:
+  """For each {response, answer} row: `correct`, its `status`, and the answer `extracted`."""
+  reader = ExampleReader(FieldNames(), needs_question=False)
+
+  def graded(entry: Row) -> dict[str, Any]:
+    origin, row = entry
+    text = look_up(row, "response")
+    if not isinstance(text, str | int | float):
+      raise UserError(f"{origin} has no 'response' text. Its fields are {abridge(row, 12)}.")
+    example, text = reader(origin, row), as_text(text)
+    grade = reward(example, Response(text))
+    return {
+      "correct": bool(grade),
+      "status": grade.status if grade or reward.can_grade(example) else "ungradable_answer",
+      "extracted": extract_answer(text, reward.answer_format),
+    }
+
+  results = in_parallel(graded, read_rows(path), WORKERS)
+  if (first := next(results, None)) is None:
+    raise UserError(f"{path} holds no rows.")
+  yield first
+  yield from results

@@ -1,0 +1,81 @@
+"""Figures from stored generations. Nothing here needs a model."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from rl4reason.evaluation.pass_plot import plot_pass_at_k
+from rl4reason.evaluation.stored import Generations, benchmark_name, read_generations
+from rl4reason.evaluation.summary import gained_and_lost, summarise
+from rl4reason.evaluation.tally import tally
+from rl4reason.rewards.answers import CorrectAnswer
+from rl4reason.runtime import settings
+from rl4reason.runtime.errors import UserError
+
+PathLike = str | os.PathLike[str]
+
+_PICTURES = (".png", ".svg", ".pdf")
+_log = logging.getLogger(__name__)
+
+
+def evaluate_stored(
+  responses: PathLike | Sequence[PathLike],
+  reward: CorrectAnswer | None = None,
+  *,
+  k: int | None = None,
+  against: Sequence[PathLike] = (),
+  plot: PathLike | None = None,
+) -> dict[str, Any]:
+  """Grades files of generations, or evaluations' workdirs. Each of `against` is another run."""
+  reward = reward or CorrectAnswer()
+  sources = [responses] if isinstance(responses, str | os.PathLike) else responses
+  check_comparison(reward, against, plot)
+  ours = tally(_rows(sources), reward)
+  summary = summarise(ours.problems, k)
+  summary["left_out"] = ours.left_out
+  if summary["no_answer"] > 0.5:
+    _log.warning(
+      "%.0f%% of responses hold no answer in the format '%s'. Check the format, that the prompt "
+      "asks for it, and the token limit.",
+      *(100 * summary["no_answer"], reward.answer_format),
+    )
+  names = distinct_names([sources[0], *against])
+  runs = {names[0]: summary}
+  for name, source in zip(names[1:], against, strict=True):
+    theirs = tally(_rows([source]), reward).problems
+    summary.setdefault("against", {})[name] = gained_and_lost(ours.problems, theirs)
+    if plot:
+      runs[name] = summarise(theirs)
+  if plot:
+    plot_pass_at_k(Path(plot).expanduser(), runs)
+  return summary
+
+
+def check_comparison(
+  reward: CorrectAnswer, against: Sequence[PathLike], plot: PathLike | None
+) -> None:
+  settings.check(reward)
+  if plot and Path(plot).suffix not in _PICTURES:
+    raise UserError(f"The plot's name must end in {', '.join(_PICTURES)}, unlike {plot}.")
+  if missing := [source for source in against if not Path(source).expanduser().exists()]:
+    raise UserError(f"There is no file or workdir {missing[0]} to compare against.")
+
+
+def distinct_names(sources: Sequence[PathLike]) -> list[str]:
+  """Short names, or the paths themselves where those would be the same."""
+  short = list(map(benchmark_name, sources))
+  return [
+    os.fspath(x) if short.count(name) > 1 else name for x, name in zip(sources, short, strict=True)
+  ]
+
+
+def _rows(sources: Sequence[PathLike]) -> Iterator[Generations]:
+  """Two files never pool their rows under one benchmark's name."""
+  owners: dict[str, int] = {}
+  for index, source in enumerate(sources):
+    for row in read_generations(source):
+      taken = owners.setdefault(row.benchmark, index) != index
+      yield dataclasses.replace(row, benchmark=f"{row.benchmark} ({source})") if taken else row

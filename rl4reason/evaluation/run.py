@@ -1,0 +1,169 @@
+"""An evaluation: sample, store each problem's responses as they come, then grade them."""
+
+import dataclasses
+import hashlib
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import field
+from pathlib import Path
+from typing import Any, Literal
+
+from rl4reason.data.dataset import Dataset
+from rl4reason.data.example import Example, examples_digest, warn_of_overlap
+from rl4reason.evaluation.regrade import PathLike, check_comparison, distinct_names, evaluate_stored
+from rl4reason.evaluation.stored import Generations
+from rl4reason.rewards.answers import CorrectAnswer
+from rl4reason.runtime import settings
+from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.files import write_json
+from rl4reason.runtime.metrics import append_rows, keep_whole_lines
+from rl4reason.runtime.progress import progress_bar
+from rl4reason.runtime.settings import Count, Seed
+from rl4reason.runtime.workdir import Workdir
+from rl4reason.sampling.generator import Generator, SamplingConfig
+from rl4reason.sampling.server import ServerConfig, ServerGenerator
+from rl4reason.sampling.templates import PromptConfig
+from rl4reason.tasks.sources import Source, load_examples
+
+# These leave the stored responses valid.
+_MAY_CHANGE = (
+  "reward.*",
+  "server.*",
+  "sampling.max_rows",
+  "train_data*",
+  "model",
+  "datasets*",
+  "out_of_domain*",
+)
+_SAMPLED_BYTES = 2**16
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(slots=True)
+class EvalConfig:
+  model: PathLike  # A hub name, a folder or a workdir; with a server, the name that it serves.
+  datasets: Sequence[PathLike | Dataset]  # Each is a benchmark, or holds several.
+  _: dataclasses.KW_ONLY
+  out_of_domain: Sequence[PathLike | Dataset] = ()  # Further benchmarks, averaged apart.
+  k: Count = 1  # Samples a problem.
+  seed: Seed = 0
+  checkpoint: Literal["latest", "best"] = "latest"
+  dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+  train_data: Source | None = None  # Checked for the questions. A workdir knows its own.
+  reward: CorrectAnswer = field(default_factory=CorrectAnswer)
+  prompt: PromptConfig = field(default_factory=PromptConfig)
+  sampling: SamplingConfig = field(default_factory=lambda: SamplingConfig(1024, 0.6, top_p=0.95))
+  server: ServerConfig = field(default_factory=ServerConfig)
+
+
+def evaluate(
+  config: EvalConfig,
+  workdir: PathLike | None = None,
+  *,
+  against: Sequence[PathLike] = (),
+  plot: PathLike | None = None,
+) -> dict[str, Any]:
+  """Runs an evaluation, or resumes it, and returns what it writes to results.json.
+
+  The default workdir is named for the settings, so the same call finds it again.
+  """
+  settings.check(config)
+  config.prompt.check()
+  check_comparison(config.reward, against, plot)
+  if config.k > 1 and config.sampling.temperature == 0:
+    _log.warning("At temperature 0 all %d samples of a problem are the same.", config.k)
+  problems = _problems(config)
+  examples = [problem.example for problem in problems]
+  if not any(map(config.reward.can_grade, examples)):
+    raise UserError(
+      f"No gold answer can be graded in the format '{config.reward.answer_format}'; the first is "
+      f"{examples[0].answer!r:.60}, of {examples[0]}."
+    )
+  _warn_if_trained_on(config, examples)
+  # What was sampled from, and on, is known by content: files may move, or change in place.
+  described = settings.describe(config) | {
+    "kind": "eval",
+    "weights": _weights_mark(config),
+    "examples": examples_digest(examples),
+    "problems": len(examples),
+  }
+  sampled = {k: v for k, v in described.items() if k not in ("reward", "server", "train_data")}
+  folder = Workdir(workdir or f"runs/eval-{settings.digest(sampled)[:8]}")
+  with folder.claim(described, _MAY_CHANGE):
+    if (done := keep_whole_lines(folder.responses)) < len(problems):
+      generator = _generator(config)
+      _log.info("Storing responses in %s.", folder.responses)
+      stream = generator.generate([e.question for e in examples], config.k, config.seed, done)
+      with progress_bar(done, len(problems), "problem") as advance:
+        for index, responses in enumerate(stream, done):
+          if index == done:  # Only settings that have given a response bind the workdir.
+            folder.write_config(described)
+          row = dataclasses.replace(problems[index], responses=responses).as_row()
+          append_rows(folder.responses, row)
+          advance({})
+    picture = plot or folder.pass_plot
+    results = evaluate_stored(folder.path, config.reward, against=against, plot=picture)
+    results["workdir"] = os.fspath(folder.path)
+    write_json(folder.results, results)
+  return results
+
+
+def _problems(config: EvalConfig) -> list[Generations]:
+  """A file whose rows name several values of `data_source` holds that many benchmarks."""
+  sources = [*config.datasets, *config.out_of_domain]
+  if not sources:
+    raise UserError("There is no data set to evaluate on.")
+  names = distinct_names([x.path if isinstance(x, Dataset) else x for x in sources])
+  problems: list[Generations] = []
+  for index, (source, name) in enumerate(zip(sources, names, strict=True)):
+    examples, taken = load_examples(source), {problem.benchmark for problem in problems}
+    parts = [str(example.extra.get("data_source", name)) for example in examples]
+    is_mixed = len(set(parts)) > 1
+    for example, part in zip(examples, parts, strict=True):
+      benchmark = part if is_mixed else name
+      benchmark += f" ({index + 1})" if benchmark in taken else ""
+      problems.append(Generations(example, (), benchmark, index >= len(config.datasets)))
+  return problems
+
+
+def _generator(config: EvalConfig) -> Generator:
+  if config.server.url:
+    return ServerGenerator(config.server, os.fspath(config.model), config.prompt, config.sampling)
+  # A server's client needs no JAX.
+  from rl4reason.models.loading import load_model
+  from rl4reason.sampling.local import LocalGenerator
+
+  model = load_model(config.model, dtype=config.dtype, checkpoint=config.checkpoint)
+  return LocalGenerator(model, config.prompt, config.sampling)
+
+
+def _warn_if_trained_on(config: EvalConfig, examples: Sequence[Example]) -> None:
+  if config.train_data is not None:
+    seen = {example.fingerprint() for example in load_examples(config.train_data)}
+  elif not config.server.url and (record := Workdir(config.model).train_questions).is_file():
+    seen = set(record.read_text().split())
+  else:
+    return
+  warn_of_overlap(examples, seen)
+
+
+def _weights_mark(config: EvalConfig) -> str:
+  """Changes when the weights do. A hub's or a server's model is known by its name."""
+  folder = Path(config.model).expanduser()
+  if config.server.url or not folder.is_dir():
+    return f"{config.model}{' on a server' if config.server.url else ''}"
+  if (run := Workdir(folder)).exists():
+    from rl4reason.runtime.checkpoints import Checkpoints
+
+    settled = {name: x for name, x in run.read_config("train").items() if name != "steps"}
+    step = Checkpoints(run.checkpoints).find(config.checkpoint)
+    return f"step {step} of {settings.digest(settled)}"
+  mark = hashlib.sha256()
+  for path in sorted(folder.glob("*.safetensors")):
+    with path.open("rb") as file:
+      for place in range(64):
+        file.seek(path.stat().st_size * place // 64)
+        mark.update(file.read(_SAMPLED_BYTES))
+  return mark.hexdigest()[:16]

@@ -1,0 +1,71 @@
+"""Stored generations: JSON lines of {question, answer, responses: [text]}."""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from rl4reason.data.example import Example
+from rl4reason.data.fields import FieldNames, look_up
+from rl4reason.data.files import path_stem, read_rows
+from rl4reason.data.reader import ExampleReader
+from rl4reason.data.values import as_text
+from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.workdir import Workdir
+from rl4reason.sampling.responses import Response
+
+FORMAT_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Generations:
+  example: Example
+  responses: Sequence[Response]  # Empty if the prompt was too long for the model.
+  benchmark: str
+  out_of_domain: bool = False
+
+  def as_row(self) -> dict[str, Any]:
+    return {
+      "format_version": FORMAT_VERSION,
+      "benchmark": self.benchmark,
+      **({"out_of_domain": True} if self.out_of_domain else {}),
+      "question": self.example.question,
+      "answer": self.example.answer,
+      **self.example.details(),
+      "responses": [response.text for response in self.responses],
+      "finishes": [response.finish for response in self.responses],
+    }
+
+
+def benchmark_name(source: str | os.PathLike[str]) -> str:
+  """A short name: "gsm8k/test.jsonl" is "gsm8k", and "runs/a/responses.jsonl" is "a"."""
+  path = Path(source)
+  generic = ("test", "train", "valid", "validation", "dev", "data", "responses")
+  return (path_stem(path) in generic and path.resolve().parent.name) or path_stem(path.resolve())
+
+
+def read_generations(source: str | os.PathLike[str]) -> Iterator[Generations]:
+  """The rows of a file, or of an evaluation's workdir, one at a time."""
+  path = Path(source).expanduser()
+  if path.is_dir():
+    wanted, path = Workdir(path).read_config("eval")["problems"], Workdir(path).responses
+    with path.open("rb") as file:
+      if (stored := sum(line.endswith(b"\n") for line in file)) < wanted:
+        raise UserError(
+          f"{source} has responses to only {stored} of its {wanted} problems. "
+          f"Run its command again to finish, or give {path.name} itself to grade those."
+        )
+  reader, name = ExampleReader(FieldNames()), benchmark_name(path)
+  for origin, row in read_rows(path):
+    if (version := row.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+      raise UserError(f"{origin} has format version {version!r:.20}. Upgrade rl4reason.")
+    texts = look_up(row, "responses")
+    if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
+      raise UserError(f"{origin} needs 'responses', a list of texts, not {texts!r:.60}.")
+    finishes = row.get("finishes")
+    if not isinstance(finishes, list) or len(finishes) != len(texts):
+      finishes = [None] * len(texts)
+    responses = [Response(text, finish=end) for text, end in zip(texts, finishes, strict=True)]
+    benchmark = as_text(row.get("benchmark") or row.get("data_source")) or name
+    yield Generations(reader(origin, row), responses, benchmark, bool(row.get("out_of_domain")))

@@ -1,0 +1,137 @@
+"""From graded problems to the figures that `eval` prints. Every rate is a fraction."""
+
+import collections
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rl4reason.evaluation import estimators
+from rl4reason.evaluation.tally import Problem
+from rl4reason.runtime.errors import UserError
+
+_log = logging.getLogger(__name__)
+
+
+def summarise(problems: Sequence[Problem], k: int | None = None) -> dict[str, Any]:
+  """Figures up to `k`. With several benchmarks, the top ones are their unweighted means."""
+  counts = [len(problem.votes) for problem in problems]
+  if k is not None and k > min(counts):
+    raise UserError(f"pass@{k} needs {k} responses a problem, but one has only {min(counts)}.")
+  if k is None and min(counts) < max(counts):
+    _log.warning(
+      "Problems have %d to %d responses; k stops at the fewest.", min(counts), max(counts)
+    )
+  k = k or min(counts)
+  by_name = _grouped(problems, lambda problem: problem.benchmark)
+  tables = {name: _Table(rows, k, seed) for seed, (name, rows) in enumerate(by_name.items())}
+  summary = _mean(list(tables.values()))
+  if len(tables) == 1:
+    return summary | _breakdowns(problems, k)
+  summary["benchmarks"] = {
+    name: _mean([table]) | _breakdowns(table.problems, k) for name, table in tables.items()
+  }
+  domains = _grouped(list(tables.values()), lambda table: table.problems[0].out_of_domain)
+  if len(domains) > 1:
+    summary["means"] = {"in_domain": _mean(domains[False]), "out_of_domain": _mean(domains[True])}
+  return summary
+
+
+def gained_and_lost(ours: Sequence[Problem], theirs: Sequence[Problem]) -> dict[str, Any]:
+  """Problems that some sample solves in one run, and none in the other."""
+  now, before = (_grouped(run, lambda problem: problem.key) for run in (ours, theirs))
+  shared = [key for key in now if key in before]
+  if not shared:
+    raise UserError("The runs to compare have no question in common.")
+  if {len(p.votes) for p in ours} != {len(p.votes) for p in theirs}:
+    _log.warning("The runs differ in samples a problem, which favours the one with more.")
+  outcomes = _grouped(
+    shared, lambda key: tuple(any(p.right for p in r[key]) for r in (now, before))
+  )
+  gained, lost = (outcomes.get(pair, []) for pair in ((True, False), (False, True)))
+  return {
+    "problems": len(shared),
+    "gained": len(gained),
+    "lost": len(lost),
+    "both": len(outcomes.get((True, True), [])),
+    "neither": len(outcomes.get((False, False), [])),
+    "gained_questions": [now[key][0].label for key in gained],
+    "lost_questions": [now[key][0].label for key in lost],
+  }
+
+
+def _shown(k: int) -> list[int]:
+  return sorted({k, *(2**power for power in range(k.bit_length()))})
+
+
+def _pass_curves(problems: Sequence[Problem], k: int) -> np.ndarray:
+  return np.stack([estimators.pass_at_k(len(p.votes), p.right)[:k] for p in problems])
+
+
+class _Table:
+  """One benchmark's figures: a row a problem; pass@1..k, majority@ each k shown, and entropy."""
+
+  def __init__(self, problems: Sequence[Problem], k: int, seed: int) -> None:
+    others = [
+      [estimators.majority_at_k(p.votes, i) for i in _shown(k)]
+      + [estimators.answer_entropy(p.votes)]
+      for p in problems
+    ]
+    figures = np.concatenate([_pass_curves(problems, k), others], axis=1)
+    self.problems, self.k, self.mean = problems, k, figures.mean(0)
+    self.resampled = estimators.bootstrap(figures, [p.key for p in problems], seed)
+
+
+def _mean(tables: Sequence[_Table]) -> dict[str, Any]:
+  k, problems = tables[0].k, [problem for table in tables for problem in table.problems]
+  n = min(len(problem.votes) for problem in problems)
+  mean = np.mean([table.mean for table in tables], axis=0).round(10)
+  resampled = np.mean([table.resampled for table in tables], axis=0)
+  bounds = np.percentile(resampled, [2.5, 97.5], axis=0).T.round(6)
+  columns = {f"pass@{i}": i - 1 for i in _shown(k)} | {f"mean@{n}": 0}
+  columns |= {f"majority@{i}": k + place for place, i in enumerate(_shown(k))}
+  columns["answer_entropy"] = -1
+  events = sum((problem.events for problem in problems), collections.Counter[str]())
+  responses = sum(len(problem.votes) for problem in problems)
+  return {
+    **{name: float(mean[column]) for name, column in columns.items()},
+    "problems": len(problems),
+    "n": n,
+    "no_answer": events["no_answer"] / responses,
+    "truncated": None if events["None"] else events["length"] / responses,
+    "grader_timeouts": events["timeout"],
+    "grader_errors": events["error"],
+    "intervals": {name: bounds[column].tolist() for name, column in columns.items()},
+    "curve": {
+      "pass_at_k": mean[:k].tolist(),
+      "low": bounds[:k, 0].tolist(),
+      "high": bounds[:k, 1].tolist(),
+    },
+  }
+
+
+def _breakdowns(problems: Sequence[Problem], k: int) -> dict[str, Any]:
+  def figures(group: Sequence[Problem]) -> dict[str, Any]:
+    curve = _pass_curves(group, k).mean(0).round(10)
+    return {"problems": len(group), **{f"pass@{i}": float(curve[i - 1]) for i in _shown(k)}}
+
+  groupings = {
+    "by_level": _grouped(problems, lambda problem: problem.level),
+    "by_subject": _grouped(problems, lambda problem: problem.subject),
+  }
+  return {
+    name: {
+      "unknown" if key is None else str(key): figures(groups[key])
+      for key in sorted(groups, key=str)
+    }
+    for name, groups in groupings.items()
+    if list(groups) != [None]
+  }
+
+
+def _grouped(items: Sequence[Any], key: Callable[[Any], Any]) -> dict[Any, list[Any]]:
+  groups = collections.defaultdict(list)
+  for item in items:
+    groups[key(item)].append(item)
+  return dict(groups)

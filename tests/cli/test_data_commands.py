@@ -1,0 +1,71 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+
+def lines(text):
+  return [json.loads(line) for line in text.splitlines()]
+
+
+def test_inspect(run, tmp_path):
+  path = tmp_path / "my data.csv"
+  path.write_text("Ask,Answer,Level\nq1,27.0,1\nq2,,4\nq3,x,5\n")
+  status, out, err = run("inspect", f"--data={path}", "--question_field=ask", "--where", "level<5")
+  assert (status, lines(out)) == (
+    0,
+    [
+      {"question": "q1", "answer": "27", "solution": None, "level": 1},
+      {"question": "q2", "answer": "", "solution": None, "level": 4},
+    ],
+  )
+  assert "2 of 3 rows" in err and "line 3 ('q2') has an empty answer" in err
+
+
+def test_grade_reads_a_pipe_in_order_without_loading_jax():
+  rows = [
+    (r"\boxed{\sqrt8}", r"2\sqrt2"),
+    (r"\boxed{3}", 4),
+    ("", 0),
+    (r"\boxed{1}", ""),
+    (r"\boxed{2}", [1, 2]),
+  ]
+  text = "".join(
+    json.dumps({"response": response, "answer": gold}) + "\n" for response, gold in rows
+  )
+  code = "import sys; sys.modules['jax'] = None; import rl4reason.cli.main as m; sys.exit(m.main())"
+  command = [sys.executable, "-c", code, "grade", "--input=-"]
+  out = subprocess.run(command, input=text, capture_output=True, text=True, check=True).stdout
+  assert [(row["correct"], row["status"]) for row in lines(out)] == [
+    (True, "right"),
+    (False, "wrong"),
+    (False, "no_answer"),
+    (False, "ungradable_answer"),
+    (True, "right"),
+  ]
+
+
+@pytest.mark.parametrize(
+  ("args", "message"),
+  [
+    (["inspect", "--data=rows.jsonl"], "rows.jsonl, line 2 is not valid JSON"),
+    (["inspect", "--data=word_problem:test"], "Did you mean 'word_problems:test'"),
+    (["grade", "--input=rows.jsonl"], "rows.jsonl, line"),
+    (["grade", "--input=missing.jsonl"], "Cannot read missing.jsonl"),
+    (["grade", "--input=rows.jsonl", "--answer-format="], "not blank"),
+    (["eval"], "Give --model-path and --eval-dataset, or --responses"),
+    (["eval", "--responses=rows.jsonl", "--temp=1"], "--temp has no meaning"),
+    (["eval", "--responses=rows.jsonl", "--plot=x.doc"], "must end in .png"),
+    (["eval", "--model-path=m", "--eval-dataset=echo:test", "--template=maths"], "A template is"),
+    (["eval", "--model-path=m", "--eval-dataset=echo:test", "--use-gpus=a"], "such as 0,1"),
+    (["eval", "--model-path=m", "--eval-dataset=echo:test", "--against=x"], "no file or workdir x"),
+  ],
+)
+def test_a_mistake_gets_a_short_message_and_no_half_result(
+  run, tmp_path, monkeypatch, args, message
+):
+  monkeypatch.chdir(tmp_path)
+  (tmp_path / "rows.jsonl").write_text('{"question": "q", "answer": 1}\n{"quest')
+  status, out, err = run(*args)
+  assert (status, out) == (1, "") and message in err and err.count("\n") == 1

@@ -1,0 +1,68 @@
+import json
+
+import pytest
+
+import rl4reason
+from rl4reason import CorrectAnswer, Dataset, EvalConfig, UserError
+from rl4reason.models.model import write_folder
+from rl4reason.runtime.metrics import read_rows
+from rl4reason.sampling import local
+from rl4reason.sampling.generator import SamplingConfig
+from rl4reason.sampling.templates import PromptConfig
+from tests import tiny
+
+
+def generator(model, **changes):
+  return local.LocalGenerator(model, PromptConfig(), SamplingConfig(4, **changes))
+
+
+def texts(stream):
+  return [[response.text for response in group] for group in stream]
+
+
+def test_many_samples_are_drawn_a_few_at_a_time_and_are_independent(model, monkeypatch):
+  sizes, sample = [], local.sample
+
+  def counted(model, groups, *args):
+    sizes.append(sum(len(group.rollouts) for group in groups))
+    return sample(model, groups, *args)
+
+  monkeypatch.setattr(local, "sample", counted)
+  first, second = texts(generator(model, max_rows=32).generate(["1", "1"], 255, 0))
+  assert (len(first), len(second), max(sizes)) == (255, 255, 32)
+  assert first != second and first[:32] != first[32:64]
+
+
+def test_draws_do_not_depend_on_where_a_run_resumed(model):
+  questions = ["1", "22", "3" * 3000, "4", "55"]
+  whole = texts(generator(model, max_rows=32).generate(questions, 32, 0))
+  assert list(map(len, whole)) == [32, 32, 0, 32, 32]
+  assert texts(generator(model, max_rows=32).generate(questions, 32, 0, 1)) == whole[1:]
+  assert texts(generator(model, max_rows=32).generate(questions, 32, 1)) != whole
+
+
+def test_long_responses_mean_fewer_rows(model):
+  rows = [generator(model)._rows_that_fit(tokens) for tokens in (100, 2**17, 2**30)]
+  assert rows == [128, 32, 1]
+
+
+def test_an_evaluation_resumes_regrades_and_notices_new_weights(model, tmp_path):
+  write_folder(model, tmp_path / "model")
+  config = EvalConfig(tmp_path / "model", [Dataset("echo:test", limit=8)], k=4)
+  config.reward, config.sampling.max_new_tokens = CorrectAnswer("last-number"), 4
+  workdir, stored = tmp_path / "eval", tmp_path / "eval/responses.jsonl"
+  results = rl4reason.evaluate(config, workdir)
+  assert json.loads((workdir / "results.json").read_text()) == results
+  assert [len(row["responses"]) for row in read_rows(stored)] == [4] * 8
+
+  whole = stored.read_bytes()
+  stored.write_bytes(whole[:50])
+  assert rl4reason.evaluate(config, workdir) == results and stored.read_bytes() == whole
+  config.reward = CorrectAnswer("boxed")
+  assert rl4reason.evaluate(config, workdir)["no_answer"] == 1 > results["no_answer"]
+
+  with pytest.raises(UserError, match="a workdir of `eval`"):
+    rl4reason.load_model(workdir)
+  write_folder(tiny.model(seed=1), tmp_path / "model")
+  with pytest.raises(UserError, match="another config:\n  weights"):
+    rl4reason.evaluate(config, workdir)

@@ -1,0 +1,133 @@
+"""The client and the `eval` command, against a scripted server on loopback."""
+
+import http.server
+import json
+import threading
+
+import pytest
+
+import rl4reason
+from rl4reason import EvalConfig, UserError
+from rl4reason.runtime.metrics import read_rows
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+  def do_POST(self):
+    server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+    server.requests.append({"path": self.path, "key": self.headers["Authorization"], **body})
+    fault = server.script.pop(0) if server.script else None
+    if fault == "hang":
+      server.released.wait()
+    if fault in ("hang", "drop"):
+      return
+    text = rf"\boxed{{{body['seed'] % 2}}}"
+    choice = {"text": text, "message": {"content": text, "reasoning_content": "hm"}}
+    status, reply = fault or (200, json.dumps({"choices": [choice]}))
+    self.send_response(status)
+    self.send_header("Location", "/elsewhere")
+    self.end_headers()
+    self.wfile.write(reply.encode())
+
+  def log_message(self, *args):
+    pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+  monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+  monkeypatch.setenv("no_proxy", "127.0.0.1")
+  with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    server.requests, server.script, server.released = [], [], threading.Event()
+    server.url = f"http://127.0.0.1:{server.server_port}/v1"
+    threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    yield server
+    server.released.set()
+    server.shutdown()
+
+
+@pytest.fixture
+def config(server, tmp_path):
+  data = tmp_path / "sums.csv"
+  data.write_text("question,answer\n" + "".join(f"{{q{n}}},1\n" for n in range(3)))
+  config = EvalConfig("served", [data], k=4)
+  config.server.url, config.server.concurrency, config.server.first_wait = server.url, 1, 0.001
+  return config
+
+
+def test_es_pass_k_flags_work_and_the_math_prompt_is_exact(run, server, config, tmp_path):
+  flags = ["--model_path", "served", "--eval-dataset", config.datasets[0], "--k", 8, "--temp=0.6"]
+  flags += ["--top_p", 0.95, "--max-tokens=16384", "--template", "math", "--use-gpus", 0, 1]
+  status, out, err = run("eval", *flags, f"--server-url={server.url}", f"--workdir={tmp_path}/w")
+  results = json.loads(out)
+  assert status == 0 and 0 < results["pass@1"] < results["pass@8"]
+  assert len({request["seed"] for request in server.requests}) == 24
+  first = min(server.requests, key=lambda request: request["prompt"])
+  assert first["prompt"] == (
+    "<|im_start|>system\nPlease reason step by step, and put your final answer within \\boxed{}."
+    "<|im_end|>\n<|im_start|>user\n{q0}<|im_end|>\n<|im_start|>assistant\n"
+  )
+  sent = [first[name] for name in ("path", "key", "model", "max_tokens", "temperature", "top_p")]
+  assert sent == ["/v1/completions", "Bearer sk-secret", "served", 16384, 0.6, 0.95]
+  assert "secret" not in out + err
+  assert not any(b"secret" in path.read_bytes() for path in (tmp_path / "w").iterdir())
+  regraded = json.loads(run("eval", f"--responses={tmp_path}/w/responses.jsonl")[1])
+  assert regraded | {"workdir": results["workdir"]} == results
+
+
+def test_outages_lose_nothing(server, config, tmp_path):
+  rl4reason.evaluate(config, tmp_path / "calm")
+  calm = read_rows(tmp_path / "calm/responses.jsonl")
+  assert calm[0]["responses"][0].startswith("<think>hm</think>")
+  assert server.requests[0]["messages"] == [{"role": "user", "content": "{q0}"}]
+
+  config.server.timeout = 1.0
+  passing = [(429, ""), (500, ""), "drop", "hang", (200, "<html>"), (200, '{"choices": []}')]
+  server.script = [*passing, *[None] * 5, *[(503, "")] * 1000]
+  with pytest.raises(UserError, match=r"failed 7 time\(s\), last with status 503"):
+    rl4reason.evaluate(config, tmp_path / "stormy")
+  assert read_rows(tmp_path / "stormy/responses.jsonl") == calm[:1]
+  with pytest.raises(UserError, match="only 1 of its 3 problems"):
+    rl4reason.evaluate_stored(tmp_path / "stormy")
+  server.script = []
+  rl4reason.evaluate(config, tmp_path / "stormy")
+  assert read_rows(tmp_path / "stormy/responses.jsonl") == calm
+
+  asked = len(server.requests)
+  rl4reason.evaluate(config, tmp_path / "stormy")
+  assert len(server.requests) == asked
+
+
+@pytest.mark.parametrize(
+  ("fault", "message"),
+  [((401, "bad key sk-secret"), r"bad key \[key\].*OPENAI_API_KEY"), ((302, ""), "status 302")],
+)
+def test_a_refusal_is_not_retried_and_binds_no_workdir(server, config, tmp_path, fault, message):
+  server.script = [fault] * 12
+  with pytest.raises(UserError, match=message):
+    rl4reason.evaluate(config, tmp_path / "w")
+  assert not (tmp_path / "w/config.json").exists()
+
+
+def test_a_prompt_too_long_for_the_server_is_counted(server, config, tmp_path):
+  server.script = [(400, "exceeds the available context size")] * 4
+  results = rl4reason.evaluate(config, tmp_path / "w")
+  assert (results["problems"], results["left_out"]["no_responses"]) == (2, 1)
+
+
+@pytest.mark.parametrize("url", ["localhost:1", "file:///x", "http://me:secret@127.0.0.1:1/v1"])
+def test_a_bad_url_is_refused_without_repeating_it(config, tmp_path, url):
+  config.server.url = url
+  with pytest.raises(UserError, match="must look like") as error:
+    rl4reason.evaluate(config, tmp_path / "w")
+  assert "secret" not in str(error.value)
+
+
+def test_benchmarks_are_named_and_overlap_is_reported(config, tmp_path, caplog):
+  rows = [{"question": name, "answer": 1, "data_source": name} for name in ("aime", "amc")]
+  (tmp_path / "valid.json").write_text(json.dumps(rows))
+  config.out_of_domain, config.datasets = config.datasets, [tmp_path / "valid.json"]
+  config.train_data = [rl4reason.Example(" {Q1} ", "1")]
+  results = rl4reason.evaluate(config, tmp_path / "w")
+  assert list(results["benchmarks"]) == ["aime", "amc", "sums"]
+  assert results["means"]["out_of_domain"]["problems"] == 3
+  assert "1 of 5 evaluation questions also occur in the training set" in caplog.text
