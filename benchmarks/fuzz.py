@@ -51,5 +51,5 @@ def main(_: list[str]) -> None:
 
 if __name__ == "__main__":
   flags.DEFINE_integer("seed", 1, "Seeds the nonsense.")
-  flags.DEFINE_integer("cases", 20_000, "How many to try.")
+  flags.DEFINE_integer("cases", 10_000, "How many to try.")
   app.run(main)

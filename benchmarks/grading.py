@@ -65,6 +65,12 @@ def main(_: list[str]) -> None:
   _ours()(r"\boxed{x}", "y")
   grades, seconds = _timed(_ours(), [(case["response"], case["answer"]) for case in cases])
   agreed = sum(bool(grade) == case["correct"] for grade, case in zip(grades, cases, strict=True))
+  # math-verify does not claim to pick the last box, so it is given only that.
+  boxes = [extract_answer(case["response"], "boxed") for case in cases]
+  theirs = sum(
+    bool(box and _theirs()(rf"\boxed{{{box}}}", case["answer"])) == case["correct"]
+    for box, case in zip(boxes, cases, strict=True)
+  )
   labels = [
     bool(_ours("A:")(x["solution"], extract_answer(row["ground_truth"], "A:") or ""))
     == x["is_correct"]
@@ -74,6 +80,7 @@ def main(_: list[str]) -> None:
   ]
   figures: dict[str, Any] = {
     "stress_cases": {"agreed": agreed, "of": len(cases), "longest_seconds": round(max(seconds), 2)},
+    "stress_cases_math_verify": theirs,
     "gsm8k_labels": {"agreed": sum(labels), "of": len(labels)},
   }
   for name, offset in (("math500_own_answer", 0), ("math500_next_answer", 1)):
@@ -83,7 +90,7 @@ def main(_: list[str]) -> None:
     figures[name] = {
       "graded_right": sum(map(bool, _timed(_ours(), _math500(data, offset))[0])),
       "seconds_ours_and_math_verify": [[round(x, 3) for x in pair] for pair in rounds],
-      "median_speedup": round(statistics.median(theirs / ours for ours, theirs in rounds), 1),
+      "median_speedup": round(statistics.median(slow / fast for fast, slow in rounds), 1),
     }
   record("grading", "make bench-grading", figures)
 

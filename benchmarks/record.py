@@ -14,14 +14,18 @@ RESULTS = ROOT / "benchmarks" / "results"
 
 def record(name: str, command: str, figures: dict[str, Any]) -> None:
   """Writes results/`name`.json, and prints it."""
-  git = ["git", "describe", "--always", "--dirty"]
-  commit = subprocess.run(git, cwd=ROOT, capture_output=True, text=True).stdout.strip()
+  changed = _git("status", "--porcelain", "rl4reason", "configs")
+  commit = _git("describe", "--always") + ("-dirty" if changed else "")
   text = json.dumps(
     {"command": command, "commit": commit, "hardware": _hardware(), **figures}, indent=2
   )
   RESULTS.mkdir(exist_ok=True)
   (RESULTS / f"{name}.json").write_text(text + "\n")
   print(text)
+
+
+def _git(*args: str) -> str:
+  return subprocess.run(["git", *args], cwd=ROOT, capture_output=True, text=True).stdout.strip()
 
 
 def _hardware() -> str:

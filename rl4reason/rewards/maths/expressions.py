@@ -16,6 +16,8 @@ from latex2sympy2_extended import latex2sympy
 from rl4reason.rewards.arithmetic import exact
 from rl4reason.rewards.maths.structure import MAX_DEPTH, Unreadable, closing
 
+MAX_TERMS = 250
+
 _GREEK = (
   "alpha|beta|gamma|delta|epsilon|zeta|eta|theta|iota|kappa|lambda|mu|nu|xi|pi|rho|sigma|tau|"
   "upsilon|phi|chi|psi|omega|Delta|Theta|Lambda|Xi|Pi|Sigma|Phi|Psi|Omega|hbar|ell"
@@ -63,6 +65,8 @@ class Expression:
 
 @functools.lru_cache(maxsize=1024)
 def read_expression(text: str) -> Expression:
+  if len(_TOKEN.findall(text)) > MAX_TERMS:
+    raise Unreadable(f"more than {MAX_TERMS} numbers, letters and commands")
   text = _braced(text.replace("~", " "))
   for pattern, replacement in _REPAIRS:
     text = pattern.sub(replacement, text)
@@ -87,8 +91,8 @@ def read_expression(text: str) -> Expression:
 @functools.lru_cache(maxsize=1024)
 def _shape(latex: str) -> Any:
   depth = 0
-  for bracket in re.findall(r"[(){}]", latex):
-    if (depth := depth + (1 if bracket in "({" else -1)) > MAX_DEPTH:
+  for bracket in re.findall(r"[][(){}]", latex):
+    if (depth := depth + (1 if bracket in "[({" else -1)) > MAX_DEPTH:
       raise Unreadable(f"nested more than {MAX_DEPTH} deep")
   try:
     shape = latex2sympy(latex, normalization_config=None)
