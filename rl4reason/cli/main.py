@@ -59,8 +59,9 @@ def _dispatch(args: list[str]) -> None:
     print(command.__doc__)
     for name in values:
       flag = values[name]
+      text = flag.help.partition(";\n")[0]  # absl adds a line to those that may be repeated.
       default = "" if flag.default in (None, [], "") else f" (default: {flag.default})"
-      print(f"  --{name:16}{flag.help}{default}")
+      print(f"  --{name:16}{text}{default}")
     return
   overrides = _parse(args[1:], values)
   configure_process()

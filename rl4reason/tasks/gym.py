@@ -11,7 +11,7 @@ from typing import Any
 
 from rl4reason.data.example import Example
 from rl4reason.rewards.answers import AnswerFormat, extract_answer
-from rl4reason.rewards.pool import GraderPool
+from rl4reason.rewards.pool import GraderPool, Status
 from rl4reason.rewards.scoring import Grade
 from rl4reason.runtime.errors import UserError, suggest
 from rl4reason.runtime.sandbox import sandbox_prefix
@@ -20,6 +20,7 @@ from rl4reason.sampling.responses import Response
 
 # Item i is drawn from seed + i, so the two splits must lie far apart.
 _SEEDS = {"train": 0, "test": 2**30}
+_SECONDS = 10.0  # Covers drawing the problem too, which for some puzzles is a search.
 
 
 @dataclasses.dataclass(slots=True)
@@ -45,13 +46,11 @@ class ReasoningGym:
     return Grade(0, "no_answer") if answer is None else self._score(example, answer)
 
   def can_grade(self, example: Example) -> bool:
-    """Some data sets have no gold answer, only a checker."""
-    return self._score(example, example.answer or "0").status not in ("timeout", "error")
+    """Some data sets have no gold answer, only a checker. It is tried all the same."""
+    return self._score(example, example.answer or "0") >= 1 or not example.answer
 
   def _score(self, example: Example, answer: str) -> Grade:
-    place = example.extra["seed"], example.extra["index"]
-    settings = json.dumps(dict(self.settings))
-    status, value = _pool().call("score", self.name, settings, *place, answer)
+    status, value = self._call("score", example.extra["seed"], example.extra["index"], answer)
     if status == "ok" and value is None:
       raise UserError(
         f"reasoning-gym's grader for {self.name} runs answers as Python, so it needs a sandbox. "
@@ -60,28 +59,29 @@ class ReasoningGym:
     return Grade(value) if status == "ok" else Grade(0, status)
 
   def _examples(self, split: str, size: int) -> Iterator[Example]:
-    if not importlib.util.find_spec("reasoning_gym"):
-      raise UserError("reasoning-gym is not installed. In the checkout: pip install -e '.[gym]'")
-    import reasoning_gym
-
-    if self.name not in (known := reasoning_gym.factory.DATASETS):
+    """Drawn in the workers, whose hash seed is fixed: some data sets depend on a set's order."""
+    if self.name not in (known := _pool().call("names")[1]):
       raise UserError(f"reasoning-gym has no data set '{self.name}'. {suggest(self.name, known)}")
-    seed = _SEEDS[split]
-    try:
-      dataset = reasoning_gym.create_dataset(self.name, seed=seed, size=size, **self.settings)
-    except (TypeError, ValueError, AssertionError) as error:
-      raise UserError(f"reasoning-gym refused the settings of {self.name}: {error}") from None
-    for index, entry in enumerate(dataset):
+    for index in range(size):
+      status, entry = self._call("problem", _SEEDS[split], index)
+      if status != "ok":
+        raise UserError(f"reasoning-gym refused to draw {self.name} ({status}: {entry}).")
+      question, answer, metadata = entry
       yield Example(
-        entry["question"],
-        "" if entry["answer"] is None else str(entry["answer"]),
-        extra={"seed": seed, "index": index, "metadata": entry["metadata"]},
+        question,
+        answer,
+        extra={"seed": _SEEDS[split], "index": index, "metadata": metadata},
         origin=f"reasoning-gym's {self.name}, {split} problem {index + 1}",
       )
+
+  def _call(self, function: str, *args: Any) -> tuple[Status, Any]:
+    return _pool().call(function, self.name, json.dumps(dict(self.settings)), *args)
 
 
 @functools.cache
 def _pool() -> GraderPool:
-  spec: Any = importlib.util.find_spec("reasoning_gym")
-  packages = [os.fspath(Path(spec.origin).parents[1]), os.fspath(Path(__file__).parents[1])]
-  return GraderPool("rl4reason.tasks.gym_grader", sandbox=sandbox_prefix(packages) or ())
+  if not (spec := importlib.util.find_spec("reasoning_gym")):
+    raise UserError("reasoning-gym is not installed. In the checkout: pip install -e '.[gym]'")
+  packages = [Path(spec.origin or "").parents[1], Path(__file__).parents[1]]
+  sandbox = sandbox_prefix(map(os.fspath, packages)) or ()
+  return GraderPool("rl4reason.tasks.gym_grader", seconds=_SECONDS, sandbox=sandbox)

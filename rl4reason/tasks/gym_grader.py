@@ -1,6 +1,6 @@
-"""reasoning-gym's graders, in a worker of the grader pool.
+"""reasoning-gym's problems and graders, in a worker of the grader pool.
 
-Several of them pass the answer to `eval`. Outside a sandbox, that is stopped before it happens.
+Several graders pass the answer to `eval`. Outside a sandbox, that is stopped before it happens.
 """
 
 import functools
@@ -16,6 +16,17 @@ _guard = {"wanted": True, "on": False, "tripped": False}
 def warm_up(isolated: bool) -> None:
   _guard["wanted"] = not isolated
   sys.addaudithook(_refuse_text_as_code)
+
+
+def names() -> list[str]:
+  return list(reasoning_gym.factory.DATASETS)
+
+
+def problem(name: str, settings: str, seed: int, index: int) -> tuple[str, str, Any]:
+  """The question, the answer if there is one, and as much of the metadata as JSON can hold."""
+  _, entry = _entry(name, settings, seed, index)
+  metadata = json.loads(json.dumps(entry["metadata"], default=str, skipkeys=True))
+  return entry["question"], "" if entry["answer"] is None else str(entry["answer"]), metadata
 
 
 def score(name: str, settings: str, seed: int, index: int, answer: str) -> float | None:
