@@ -43,7 +43,7 @@ def test_a_damaged_checkpoint_is_named(tmp_path):
 def test_a_newer_format_is_refused(tmp_path):
   (tmp_path / "config.json").write_text('{"format_version": 2}')
   with pytest.raises(UserError, match="format version 2"):
-    Workdir(tmp_path).read_config()
+    Workdir(tmp_path).read_config("train")
 
 
 def test_a_signal_waits_while_state_is_changing():

@@ -51,7 +51,7 @@ def test_the_whole_turn_is_graded(tokenizer):
   [
     (None, PromptConfig(), "no chat template"),
     ("{{ raise_exception('no system role') }}", PromptConfig(system="S"), "no system role"),
-    ("x", PromptConfig("chatml"), "chat, raw or text with"),
+    ("x", PromptConfig("chatml"), "chat, math, raw or text with"),
     ("x", PromptConfig("raw", system="S"), "needs the chat template"),
   ],
 )

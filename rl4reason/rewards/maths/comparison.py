@@ -17,7 +17,7 @@ from rl4reason.rewards.maths.structure import Node, Unreadable, parse
 from rl4reason.rewards.maths.units import Unit, split_unit
 
 _VARIABLE = r"(?:\\angle ?)?(?:\\[a-zA-Z]+|[a-zA-Z ~]+)(?: ?_ ?(?:\w|\{[^{}]*\}))?'*"
-_NAME = re.compile(rf"{_VARIABLE}(?:\([^()]*\))?|\((?:{_VARIABLE},? ?)++\)")
+_NAME = re.compile(rf"{_VARIABLE}(?:(?:\^\{{-1\}})?\([^()]*\))?|\((?:{_VARIABLE},? ?)++\)")
 _FEWEST_POINTS = 2
 
 
@@ -54,8 +54,8 @@ class _Comparison:
     if (verdict := words.same_words(a.text, b.text)) is not None:
       return verdict
     if needs_region(a) or needs_region(b):
-      # sympy raises the last two for ends that are not real.
-      with contextlib.suppress(Unreadable, Undefined, TypeError, ValueError):
+      # sympy raises the last three for ends that are not real, and for what it cannot solve.
+      with contextlib.suppress(Unreadable, Undefined, TypeError, ValueError, NotImplementedError):
         if self._same_region(a, b):
           return True
     if "relation" in (a.kind, b.kind) and "list" not in (a.kind, b.kind):

@@ -40,6 +40,7 @@ _REPAIRS = [
   for pattern, replacement in (
     (r"\\dot ?\{?(\d)\}?(?:(\d*)\\dot ?\{?(\d)\}?)?", r"\\overline{\1\2\3}"),
     (r"(\d\.\d*)\((\d+)\)$", r"\1\\overline{\2}"),
+    (r"(?<![a-zA-Z])\\?cis\b(.+)", r" e^{i(\1)}"),
     (r"\\(sin|cos|tan) ?\^\{-1\}", r"\\arc\1"),
     (r"\{([^{}]*)\\choose([^{}]*)\}", r"\\binom{\1}{\2}"),
     (r"\{([^{}]*)\\over(?![a-z])([^{}]*)\}", r"\\frac{\1}{\2}"),

@@ -23,6 +23,7 @@ _SYMBOLS = {
   **dict.fromkeys("\u00f7\u2044\u2215", "/"),
   **dict.fromkeys("\u00a0\u2009\u202f", GAP),
   **dict.fromkeys("\u200b\ufeff\u20ac\u00a3\u00a5\u20b9", ""),
+  "¢": " cents",
   "\u00ba": "°",
   "\u2236": ":",
   "\u2032": "'",
@@ -42,6 +43,8 @@ _COMMANDS = {
   **dict.fromkeys(("left", "right", "middle", "displaystyle", "textstyle", "limits", "!", "$"), ""),
   **{size + side: "" for size in ("big", "Big", "bigg", "Bigg") for side in ("", "l", "r")},
   **dict.fromkeys(("(", ")", "[", "]", "bf", "it", "textdollar", "pounds", "euro"), ""),
+  **dict.fromkeys(("tiny", "small", "normalsize", "large", "Large", "LARGE", "huge", "Huge"), ""),
+  "lg": r"\log_{10}",
   **dict.fromkeys((",", ";", ":", " ", "\n", "quad", "qquad", "rm"), GAP),
   **dict.fromkeys(("dfrac", "tfrac", "cfrac", "nicefrac", "sfrac"), r"\frac"),
   **dict.fromkeys(("dbinom", "tbinom"), r"\binom"),
@@ -107,6 +110,7 @@ def _command(match: re.Match[str]) -> str:
 
 
 _from_unicode = _rules(
+  (r"(?<![\w)}])([³⁴-⁹])√", lambda m: rf"\sqrt[{int(unicodedata.digit(m[1]))}]"),
   ("[⁰¹²³⁴-⁹⁺⁻ⁿ]+", r"^{\g<0>}"),
   ("[₀-₉]+", r"_{\g<0>}"),
   ("[¼-¾⅐-⅞]", _vulgar_fraction),
@@ -116,7 +120,7 @@ _from_unicode = _rules(
 )
 _from_latex = _rules(
   (r"\s+", " "),
-  (r"(?<=\d)(?: ?\{,\} ?|,\\! ?)(?=\d{3}(?!\d))", ""),
+  (r"(?<=\d)(?: ?\{,\} ?|,\\! ?|')(?=\d{3}(?!\d))", ""),
   (r"(?<=\d)\{,\}(?=\d)", "."),
   (
     r"\\(?:left|right)\.|\\hspace\{[^{}]{0,20}\}|\\(?:begin|end)\{(?:align|gather|equation)\w*\*?\}",
@@ -125,6 +129,9 @@ _from_latex = _rules(
   (r"\\(?:text)?color ?\{\w+\}|(?<=\\\\)\[[\d.]+[a-z]+\]", ""),
   (r"\\([a-zA-Z]+|.)", _command),
   (r"\$", ""),
+  (r"\{:\}", ":"),
+  (r"^\\begin\{cases\}(.*)\\end\{cases\}$", r"\1"),
+  (r"^(?!.*\\begin).*\\\\.*", lambda m: m[0].replace("\\\\", ",") if m[0].count("=") > 1 else m[0]),
 )
 _tidy = _rules(
   (r"\^ ?(?:\{ ?(?:\\circ|°) ?\}|\\circ)|\\circ(?![a-z])", "°"),
@@ -132,6 +139,11 @@ _tidy = _rules(
   (r"(?i)(?<![a-z\\])(?:infinity|inf|oo)(?![a-z])", r"\\infty "),
   (rf"~?(?<![a-zA-Z\\])({_FUNCTIONS})(?![a-zA-Z])~?", r"\\\1 "),
   (r"(?<=\d)(?:\^\{~?(?:st|nd|rd|th)~?\}|~?(?:st|nd|rd|th))$", ""),
+  (r"^(?:Rs\.?|USD|US)[ ~]+(?=\d)", ""),
+  (r"(?<=~)\\mu[ ~]*(?=[a-zA-Z]+$)", "micro"),
+  (r"(?<=~)(?:[kM]~?)?\\Omega$", "ohms"),
+  (r"^\]([^\[\]]*,)", r"(\1"),
+  (r"\[$", ")"),
   (r"\*\*", "^"),
   (r"<=", r"\\le "),
   (r">=", r"\\ge "),

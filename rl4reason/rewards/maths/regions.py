@@ -11,6 +11,7 @@ from rl4reason.rewards.maths.scalars import value_at
 from rl4reason.rewards.maths.structure import Node, Unreadable
 
 MIRRORED = {"<": ">", ">": "<", r"\le": r"\ge", r"\ge": r"\le", r"\ne": r"\ne", "=": "="}
+_SYMPY_SIGNS = {r"\le": "<=", r"\ge": ">=", r"\ne": "!=", "=": "=="}
 _OPERATIONS = {r"\cap": sympy.Intersection, r"\setminus": sympy.Complement}
 
 
@@ -71,11 +72,15 @@ def _joined(node: Node, sets: list[Any]) -> Any:
 
 
 def _solved(node: Node) -> Region:
-  """A relation in which the variable stands alone."""
+  """A relation in which the variable stands alone, or in an absolute value."""
   if node.marks == (r"\in",):
     return Region(frozenset([_value(node.items[0])]), read_region(node.items[1]).numbers)
   sides = [_value(side) for side in node.items]
   alone = [side for side in (sides if len(sides) == 2 else sides[1:2]) if side.is_Symbol]
+  if not alone and len(sides) == 2 and any(isinstance(side, sympy.Abs) for side in sides):
+    relation = sympy.Rel(sides[0], sides[1], _SYMPY_SIGNS.get(node.marks[0], node.marks[0]))
+    if len(relation.free_symbols) == 1:
+      return Region(frozenset(relation.free_symbols), relation.as_set())
   if not alone or len(sides) > 3 or r"\in" in node.marks:
     raise Unreadable("not solved for a variable")
   x, numbers = alone[0], sympy.Interval(-sympy.oo, sympy.oo)

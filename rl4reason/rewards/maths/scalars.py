@@ -51,6 +51,8 @@ def value_at(expression: Expression, point: Point) -> Any:
     if not x.args:
       return x
     args = [value(arg) for arg in x.args]
+    if (x.is_Pow or isinstance(x, sympy.exp)) and _is_vast(args[-1]):
+      return _named("power", *args)
     is_root = x.is_Pow and not args[1].is_integer
     # sqrt(ab) and sqrt(a) sqrt(b) count as the same, as they agree wherever both are real.
     if real_only and (is_root or isinstance(x, sympy.log)) and args[0].is_negative:
@@ -87,6 +89,12 @@ def same_value(a: Any, b: Any, digits: int, tolerance: float = 0) -> bool:
   if not all(part.is_Number for part in fine.as_real_imag()):
     return False
   return bool(fine == 0 or abs(rough - fine) > abs(fine) / 10**6)
+
+
+def _is_vast(exponent: Any) -> bool:
+  """Whether an irrational exponent is too large to use. `_power` judges the rational ones."""
+  irrational = exponent.is_number and exponent.is_finite and not exponent.is_Rational
+  return bool(irrational and abs(exponent.evalf(5)) > _MOST_BITS)
 
 
 def _power(base: Any, exponent: Any) -> Any:

@@ -47,12 +47,17 @@ _CHOICE = re.compile(r"(?:\(~?([A-J])~?\)|([A-J])[).:])[ ~:]*+(?![-+*/^]\s)(.+)"
 _THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?!\d|,\d)")
 _NOTHING = re.compile(r"(?i)\\emptyset|none|(?:the )?empty set|no (?:real )?(?:solution|root)s?")
 _EVERYTHING = re.compile(r"(?i)\\mathbb ?\{?R\}?|all reals?(?: numbers)?(?: ?~?[a-z])?")
-_LEAD_IN = re.compile(r"(?i)^(?:(?:the )?(?:final )?answer(?: is)?|option|choice)[ ~:]+")
+_LEAD_IN = re.compile(
+  r"(?i)^(?:(?:the )?(?:final )?answer(?: is)?|option|choice|an?(?= [a-z]{4})|the)[ ~:]+"
+)
 
 
 def parse(text: str) -> Node:
   """A comma between digits may part items or thousands, and \\log may be natural or decimal."""
   text = _LEAD_IN.sub("", text)
+  text = re.sub(
+    r"^[A-Z](?= ?\([^()]*,[^()]*\)$)|(?<=\))\^\{?~?(?:T|\\top)~?\}?$", "", text
+  )  # P(3, 4)
   merged = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text)
   if re.fullmatch(r"[(\[][^,()]*[)\]]", merged):  # (2,500) is a pair.
     merged = text
