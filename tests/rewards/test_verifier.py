@@ -104,6 +104,11 @@ def test_votes_ignore_notation():
   assert answer_key(r"\left(1, x\right)") == answer_key("(1,x)")
 
 
+def test_no_character_breaks_the_steps_that_run_outside_a_worker():
+  keys = {answer_key(f"1{chr(code)}2") for code in range(0x3000)}
+  assert answer_key("3") in keys and answer_key("0.5") in keys
+
+
 def test_deep_and_long_answers_are_settled():
   assert compare("(" * 2000 + "1" + "+1)" * 2000, "2001").status == "right"
   assert compare("{" * 500 + "x" + "}" * 500, "x").status == "right"

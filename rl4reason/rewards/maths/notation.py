@@ -94,9 +94,8 @@ def _rules(*rules: tuple[str, _Replacement]) -> Callable[[str], str]:
 
 
 def _greek(match: re.Match[str]) -> str:
-  *_, case, _, name = ["", "", *unicodedata.name(match[0], "").split()]
-  name = name.lower().replace("lamda", "lambda")
-  return f"\\{name.title() if case == 'CAPITAL' else name} "
+  name = unicodedata.name(match[0], "unassigned").split()[-1].lower().replace("lamda", "lambda")
+  return f"\\{name.title() if match[0].isupper() else name} "
 
 
 def _vulgar_fraction(match: re.Match[str]) -> str:
