@@ -106,7 +106,7 @@ def test_eight_devices_resume_a_one_device_run_and_give_its_metrics(finished, tm
     assert found == pytest.approx(expected, rel=1e-3, abs=1e-5)
 
 
-@pytest.mark.parametrize("rank", [0, 4])
+@pytest.mark.parametrize("rank", [*slow(0), 4])
 def test_a_resume_across_an_epoch_keeps_the_data_order_and_the_reference(finished, tmp_path, rank):
   rl4reason.export(finished, tmp_path / "start")
   examples = [Example(f"{n:03}", str(n % 10)) for n in range(24)]
@@ -129,7 +129,7 @@ def test_a_resume_across_an_epoch_keeps_the_data_order_and_the_reference(finishe
   assert np.array_equal(start["embedding"], end["embedding"]) == bool(rank)
 
 
-@pytest.mark.parametrize("mesh", [{}, {"mesh__fsdp": 4, "mesh__tensor": 2}])
+@pytest.mark.parametrize("mesh", [{}, *slow({"mesh__fsdp": 4, "mesh__tensor": 2})])
 def test_a_warm_step_compiles_nothing(tmp_path, mesh):
   events, seen = [], []
 
