@@ -14,8 +14,7 @@ from rl4reason.evaluation.tally import tally
 from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
-
-PathLike = str | os.PathLike[str]
+from rl4reason.runtime.files import PathLike
 
 _PICTURES = (".png", ".svg", ".pdf")
 _log = logging.getLogger(__name__)

@@ -11,12 +11,12 @@ from typing import Any, Literal
 
 from rl4reason.data.dataset import Dataset
 from rl4reason.data.example import Example, examples_digest, warn_of_overlap
-from rl4reason.evaluation.regrade import PathLike, check_comparison, distinct_names, evaluate_stored
+from rl4reason.evaluation.regrade import check_comparison, distinct_names, evaluate_stored
 from rl4reason.evaluation.stored import Generations
 from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.files import write_json
+from rl4reason.runtime.files import PathLike, write_json
 from rl4reason.runtime.metrics import append_rows, keep_whole_lines
 from rl4reason.runtime.progress import progress_bar
 from rl4reason.runtime.settings import Count, Seed

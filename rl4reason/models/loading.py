@@ -17,13 +17,12 @@ from rl4reason.models.scratch import ScratchConfig
 from rl4reason.models.weights import abstract_lora, abstract_params
 from rl4reason.runtime.checkpoints import Checkpoints, Which
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.files import read_json, replacing
+from rl4reason.runtime.files import PathLike, read_json, replacing
 from rl4reason.runtime.mesh import make_mesh
 from rl4reason.runtime.settings import Natural, Positive
 from rl4reason.runtime.workdir import Workdir
 
 Dtype = Literal["auto", "float32", "bfloat16"]
-PathLike = str | os.PathLike[str]
 
 _HUB_FILES = [
   *("config.json", "generation_config.json", SINGLE_FILE, INDEX_FILE, "model-*.safetensors"),

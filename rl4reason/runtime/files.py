@@ -10,6 +10,8 @@ from typing import Any
 
 from rl4reason.runtime.errors import UserError
 
+PathLike = str | os.PathLike[str]
+
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
