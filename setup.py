@@ -21,8 +21,10 @@ setup(
   entry_points={"console_scripts": ["rl4reason = rl4reason.cli.main:main"]},
   install_requires=[
     "absl-py>=2.1",
+    "etils[epath]>=1.13",
     "filelock>=3.13",
     "flax>=0.12.8",
+    "gcsfs>=2025.2",
     "huggingface-hub>=1.0",
     "importlib-resources>=6",  # tensorflow-datasets needs it, but does not say so.
     "jax>=0.10.2",

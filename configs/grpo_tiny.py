@@ -6,7 +6,7 @@ import rl4reason
 def get_config() -> rl4reason.Config:
   config = rl4reason.Config(steps=60, checkpoint_every=20, prompts_per_step=16)
   config.samples_per_prompt = 16
-  config.micro_batch = 256
+  config.micro_batch_tokens = 768
   config.model.scratch.width = 32
   config.model.scratch.alphabet = "0123456789"
   config.data.train = "echo:train"

@@ -24,7 +24,7 @@ def alternating(example: rl4reason.Example, responses: Sequence[rl4reason.Respon
 
 def get_config() -> rl4reason.Config:
   config = rl4reason.Config(steps=4, prompts_per_step=4, samples_per_prompt=8, reward=alternating)
-  config.micro_batch = 16
+  config.micro_batch_tokens = 2432
   config.model.path = "HuggingFaceTB/SmolLM2-135M"
   config.model.dtype = "float32"
   config.data.train = prompts

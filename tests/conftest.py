@@ -13,10 +13,14 @@ import pytest
 from rl4reason.cli import main as cli
 from tests import tiny
 
+ISOLATED = "RL4REASON_TEST_ISOLATED" in os.environ  # See test_isolated.py.
+
 
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache(tmp_path_factory):
   """Shared by all workers and subprocesses of one test run."""
+  if ISOLATED and "JAX_COMPILATION_CACHE_DIR" in os.environ:
+    return
   base = tmp_path_factory.getbasetemp()
   folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled"
   options = {

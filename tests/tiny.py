@@ -48,7 +48,7 @@ def config(**changes):
 def metrics(workdir):
   """A run's metrics without the timings."""
   rows = read_rows(workdir / "metrics.jsonl")
-  return [{k: v for k, v in row.items() if not k.startswith("seconds")} for row in rows]
+  return [{k: v for k, v in row.items() if "second" not in k} for row in rows]
 
 
 def ragged_groups(seed=0, count=3, rows=4):

@@ -5,6 +5,8 @@
 Any key of the config can be set with --config.KEY=VALUE.
 """
 
+import contextlib
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,23 +15,41 @@ from absl import flags
 
 import rl4reason
 from rl4reason.runtime import settings
+from rl4reason.runtime.cluster import joined
+from rl4reason.runtime.errors import UserError
 
 
 def define_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_string(
     "config", None, "A shipped config's name, or a .py file.", values, required=True
   )
-  flags.DEFINE_string("workdir", None, "The run's folder (default: runs/CONFIG).", values)
+  flags.DEFINE_string("workdir", None, "A folder or gs:// path (default: runs/CONFIG).", values)
+  flags.DEFINE_integer("hosts", 1, "How many processes run this job.", 1, None, values)
+  flags.DEFINE_integer("host-id", None, "Which of them this is, from 0.", 0, None, values)
+  flags.DEFINE_string("coordinator", None, "Host 0's ADDRESS:PORT.", values)
 
 
 def run(args: Any) -> None:
   config = rl4reason.load_config(args.config)
   settings.override(config, args.overrides)
   workdir = args.workdir or f"runs/{Path(args.config).stem}"
-  results = rl4reason.train(config, workdir)
+  with _cluster(args):
+    results = rl4reason.train(config, workdir)
+  if args.host_id:
+    return
   if results["eval_problems"]:
     _print_comparison(results, config.sampling.max_new_tokens)
   print(f"{results['steps']} steps are saved in {workdir}.")
+
+
+def _cluster(args: Any) -> contextlib.AbstractContextManager[None]:
+  if args.hosts == 1 and not args.host_id:
+    return contextlib.nullcontext()
+  if args.hosts == 1 or args.host_id is None or not args.coordinator:
+    raise UserError("A job on several hosts needs all of --hosts, --host-id and --coordinator.")
+  if args.host_id:  # The others would repeat host 0's log.
+    logging.getLogger("rl4reason").setLevel(logging.ERROR)
+  return joined(args.coordinator, args.hosts, args.host_id)
 
 
 def _print_comparison(results: Mapping[str, Any], tokens: int) -> None:

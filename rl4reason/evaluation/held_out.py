@@ -9,6 +9,7 @@ import jax
 from rl4reason.data.example import Example
 from rl4reason.models.model import Model
 from rl4reason.rewards.scoring import Reward, score
+from rl4reason.runtime import hosts
 from rl4reason.sampling.generator import SamplingConfig
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.sampling.responses import Response
@@ -31,8 +32,8 @@ def held_out_figures(
 ) -> dict[str, Any]:
   """The `accuracy`, mean `reward` and `truncated` share, and the first few `samples`, as JSON."""
   rows: list[dict[str, Any]] = []
-  for example, response in zip(examples, responses, strict=True):
-    scores = score(reward, example, [response])
+  scored = hosts.spread(lambda i: score(reward, examples[i], [responses[i]]), range(len(examples)))
+  for example, response, scores in zip(examples, responses, scored, strict=True):
     rows.append(
       {
         "question": example.question,

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rl4reason.runtime.files import replacing
+from rl4reason.runtime.files import make_folder, replacing
 
 _COLUMNS = 3
 
@@ -34,7 +34,7 @@ def plot_pass_at_k(path: Path, runs: Mapping[str, Mapping[str, Any]]) -> None:
     panel.yaxis.set_major_formatter(PercentFormatter(1))
     panel.spines[["top", "right"]].set_visible(False)
     panel.legend(lines, list(map(_literal, by_run)), frameon=False)
-  path.parent.mkdir(parents=True, exist_ok=True)
+  make_folder(path.parent)
   with replacing(path) as scratch:
     figure.savefig(scratch, format=path.suffix[1:])
 

@@ -14,7 +14,7 @@ from rl4reason.evaluation.tally import tally
 from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.files import PathLike
+from rl4reason.runtime.files import PathLike, as_path
 
 _PICTURES = (".png", ".svg", ".pdf")
 _log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ def evaluate_stored(
     if plot:
       runs[name] = summarise(theirs)
   if plot:
-    plot_pass_at_k(Path(plot).expanduser(), runs)
+    plot_pass_at_k(as_path(plot), runs)
   return summary
 
 
@@ -59,7 +59,7 @@ def check_comparison(
   settings.check(reward)
   if plot and Path(plot).suffix not in _PICTURES:
     raise UserError(f"The plot's name must end in {', '.join(_PICTURES)}, unlike {plot}.")
-  if missing := [source for source in against if not Path(source).expanduser().exists()]:
+  if missing := [source for source in against if not as_path(source).exists()]:
     raise UserError(f"There is no file or workdir {missing[0]} to compare against.")
 
 

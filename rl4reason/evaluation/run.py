@@ -6,7 +6,6 @@ import logging
 import os
 from collections.abc import Sequence
 from dataclasses import field
-from pathlib import Path
 from typing import Any, Literal
 
 from rl4reason.data.dataset import Dataset
@@ -16,8 +15,8 @@ from rl4reason.evaluation.stored import Generations
 from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.files import PathLike, write_json
-from rl4reason.runtime.metrics import append_rows, keep_whole_lines
+from rl4reason.runtime.files import PathLike, as_path, write_json
+from rl4reason.runtime.metrics import Log
 from rl4reason.runtime.progress import progress_bar
 from rl4reason.runtime.settings import Count, Seed
 from rl4reason.runtime.workdir import Workdir
@@ -92,7 +91,8 @@ def evaluate(
   sampled = {k: v for k, v in described.items() if k not in ("reward", "server", "train_data")}
   folder = Workdir(workdir or f"runs/eval-{settings.digest(sampled)[:8]}")
   with folder.claim(described, _MAY_CHANGE):
-    if (done := keep_whole_lines(folder.responses)) < len(problems):
+    log = Log(folder.responses)
+    if (done := log.count) < len(problems):
       generator = _generator(config)
       _log.info("Storing responses in %s.", folder.responses)
       stream = generator.generate([e.question for e in examples], config.k, config.seed, done)
@@ -100,9 +100,10 @@ def evaluate(
         for index, responses in enumerate(stream, done):
           if index == done:  # Only settings that have given a response bind the workdir.
             folder.write_config(described)
-          row = dataclasses.replace(problems[index], responses=responses).as_row()
-          append_rows(folder.responses, row)
+          folder.check_held()
+          log.write(dataclasses.replace(problems[index], responses=responses).as_row())
           advance({})
+      log.close()
     picture = plot or folder.pass_plot
     results = evaluate_stored(folder.path, config.reward, against=against, plot=picture)
     results["workdir"] = os.fspath(folder.path)
@@ -151,7 +152,7 @@ def _warn_if_trained_on(config: EvalConfig, examples: Sequence[Example]) -> None
 
 def _weights_mark(config: EvalConfig) -> str:
   """Changes when the weights do. A hub's or a server's model is known by its name."""
-  folder = Path(config.model).expanduser()
+  folder = as_path(config.model)
   if config.server.url or not folder.is_dir():
     return f"{config.model}{' on a server' if config.server.url else ''}"
   if (run := Workdir(folder)).exists():

@@ -12,6 +12,7 @@ from rl4reason.data.files import path_stem, read_rows
 from rl4reason.data.reader import ExampleReader
 from rl4reason.data.values import as_text
 from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.files import as_path, in_bucket, local
 from rl4reason.runtime.workdir import Workdir
 from rl4reason.sampling.responses import Response
 
@@ -47,7 +48,11 @@ def benchmark_name(source: str | os.PathLike[str]) -> str:
 
 def read_generations(source: str | os.PathLike[str]) -> Iterator[Generations]:
   """The rows of a file, or of an evaluation's workdir, one at a time."""
-  path = Path(source).expanduser()
+  path = as_path(source)
+  if in_bucket(path):
+    with local(path) as copy:
+      yield from read_generations(copy)
+    return
   if path.is_dir():
     wanted, path = Workdir(path).read_config("eval")["problems"], Workdir(path).responses
     with path.open("rb") as file:

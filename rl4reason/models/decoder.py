@@ -1,10 +1,11 @@
 """The one decoder: every text family, for sampling and for training.
 
-Activations are [P, G, T, D]: groups, rows of a group, time, width. Variable collections:
+Activations are [P, G, T, D]: groups, rows of a group, time, width. A pack is a group of one row.
+Variable collections:
   params         the weights; those of the layers are stacked along a leading axis
   lora           optional low-rank deltas (see `layers.Linear`)
   steering       optional `layers/vector` [L, D], added to each layer's output
-  intermediates  if mutable, receives `layers/attention` [L, P, G, heads, T, keys]
+  intermediates  if mutable, receives `layers/attention` [L, P, G, heads, T, keys]; not for packs
 """
 
 import functools
@@ -16,24 +17,33 @@ import jax
 import jax.numpy as jnp
 
 from rl4reason.models.architecture import Architecture
-from rl4reason.models.attention import Cache, attend
+from rl4reason.models.attention import Cache, Pair, View, attend
 from rl4reason.models.layers import Linear, RMSNorm, rotary_tables, rotate
+from rl4reason.models.packed.blocks import SAVED
+from rl4reason.models.packed.forest import Forest, attend_packed
 from rl4reason.runtime.mesh import Tree, constrain
 
 Variables = dict[str, Any]
-_Pair = tuple[jax.Array, jax.Array]
 
 
 class Block(nn.Module):
-  """Pre-norm attention and a gated MLP. Returns its output and the new keys and values."""
+  """Pre-norm attention and a gated MLP. Returns its output and the new keys and values.
+
+  Given a `slot`, it writes those there in the last of `past`, and returns all of that instead.
+  """
 
   arch: Architecture
   lora_scale: float
 
   @nn.compact
   def __call__(
-    self, x: jax.Array, past: list[_Pair], masks: list[jax.Array], rotary: _Pair
-  ) -> tuple[jax.Array, _Pair]:
+    self,
+    x: jax.Array,
+    past: list[Pair],
+    views: list[View] | Forest,
+    rotary: Pair,
+    slot: jax.Array | None = None,
+  ) -> tuple[jax.Array, Pair]:
     arch = self.arch
     linear = functools.partial(Linear, lora_scale=self.lora_scale)
     norm = functools.partial(RMSNorm, arch.norm_eps)
@@ -49,10 +59,11 @@ class Block(nn.Module):
       q, k = norm(name="q_norm")(q), norm(name="k_norm")(k)
     q = rotate(q, rotary).reshape(groups, rows, time, arch.kv_heads, -1, arch.head_width)
     new = rotate(k, rotary).swapaxes(2, 3), v.swapaxes(2, 3)
-    mixed, weights = attend(q.swapaxes(2, 3), [*past, new], masks)
-    if self.is_mutable_collection("intermediates"):
-      by_head = weights.swapaxes(3, 4).reshape(groups, rows, arch.heads, time, -1)
-      self.put_variable("intermediates", "attention", by_head)
+    if slot is not None:
+      put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=slot, axis=-2)
+      # Without the barrier, XLA would copy the cache to write it once for each of its readers.
+      past, new = past[:-1], jax.lax.optimization_barrier(jax.tree.map(put, past[-1], new))
+    mixed = self._attend(q.swapaxes(2, 3), past, new, views)
     mixed = mixed.swapaxes(2, 3).reshape(groups, rows, time, -1)
     x += linear(arch.width, ("embed", "heads"), arch.out_bias, name="out")(mixed)
 
@@ -66,6 +77,18 @@ class Block(nn.Module):
       x += self.get_variable("steering", "vector").astype(x.dtype)
     return constrain(x, "batch"), new
 
+  @nn.nowrap
+  def _attend(
+    self, q: jax.Array, past: list[Pair], new: Pair, views: list[View] | Forest
+  ) -> jax.Array:
+    if isinstance(views, Forest):
+      return attend_packed(q[:, 0], new[0][:, 0], new[1][:, 0], views)[:, None]
+    mixed, weights = attend(q, [*past, new], views)
+    if self.is_mutable_collection("intermediates"):
+      by_head = weights.swapaxes(3, 4).reshape(*q.shape[:2], self.arch.heads, q.shape[3], -1)
+      self.put_variable("intermediates", "attention", by_head)
+    return mixed
+
 
 class Decoder(nn.Module):
   """Embeddings in, hidden states out. Computes in `dtype`, whatever the weights are stored in."""
@@ -74,7 +97,6 @@ class Decoder(nn.Module):
   dtype: str = "float32"
   remat: bool = False
   lora_scale: float = 1.0
-  unrolled: bool = False  # See `unroll`.
 
   def setup(self) -> None:
     arch = self.arch
@@ -83,13 +105,13 @@ class Decoder(nn.Module):
     if not arch.tied_head:
       self.untied_head: Any = self.param("head", init, (arch.vocab_size, arch.width))
     self.final_norm = RMSNorm(arch.norm_eps)
-    if self.unrolled:
-      self.layer = [Block(arch, self.lora_scale) for _ in range(arch.layers)]
-      return
     # Even without `remat`, only products are kept: the rest is quicker to redo than to store.
-    keep = None if self.remat else jax.checkpoint_policies.dots_saveable
+    policies = jax.checkpoint_policies
+    products = policies.save_from_both_policies(
+      policies.dots_with_no_batch_dims_saveable, policies.save_only_these_names(SAVED)
+    )
     self.layers = nn.scan(
-      nn.remat(Block, prevent_cse=False, policy=keep),
+      nn.remat(Block, prevent_cse=False, policy=None if self.remat else products),
       variable_axes={"params": 0, "lora": 0, "steering": 0, "intermediates": 0},
       split_rngs={"params": True},
       in_axes=(0, nn.broadcast, nn.broadcast),
@@ -99,35 +121,42 @@ class Decoder(nn.Module):
     )(arch, self.lora_scale)
 
   def __call__(
-    self, embeddings: jax.Array, positions: jax.Array, mask: jax.Array, past: Sequence[Cache] = ()
+    self,
+    embeddings: jax.Array,
+    positions: jax.Array,
+    mask: jax.Array | Forest,
+    past: Sequence[Cache] = (),
   ) -> tuple[jax.Array, Cache]:
     """Runs new tokens, which see all of `past` and, causally, each other.
 
     Args:
       embeddings: [P, G, T, D].
       positions: [P, G, T], or [P, G, T, axes] with `arch.rope_sections`.
-      mask: [P, G, T], false at padding.
+      mask: [P, G, T], false at padding; or the layout of P packs, which have no `past`.
       past: caches of earlier tokens.
 
     Returns:
       Hidden states [P, G, T, D], and the new tokens' cache. A later turn adds that to `past`.
     """
-    causal = jnp.tri(mask.shape[-1], dtype=bool)
-    masks = [cache.mask[:, :, None] for cache in past] + [mask[:, :, None] & causal]
+    views: list[View] | Forest
+    if isinstance(mask, Forest):
+      views, mask = mask, jnp.ones(embeddings.shape[:3], bool)
+    else:
+      views = [cache.view() for cache in past]
+      views.append((mask[:, :, None] & jnp.tri(mask.shape[-1], dtype=bool), None))
     x = constrain(embeddings.astype(self.dtype), "batch")
     rotary = rotary_tables(positions, self.arch)
-    keys: Any = []
-    values: Any = []
-    if self.unrolled:
-      for i, block in enumerate(self.layer):
-        x, (k, v) = block(x, [(cache.keys[i], cache.values[i]) for cache in past], masks, rotary)
-        keys.append(k)
-        values.append(v)
-    else:
-      x, (keys, values) = self.layers(
-        x, [(cache.keys, cache.values) for cache in past], masks, rotary
-      )
-    return self.final_norm(x), Cache(keys, values, mask)
+    stretches = [(cache.keys, cache.values) for cache in past]
+    x, (keys, values) = self.layers(x, stretches, views, rotary)
+    return self.normalise(x), Cache(keys, values, mask)
+
+  @nn.nowrap
+  def block(self) -> Block:
+    """One layer, for a caller that runs them in turn. `normalise` follows the last."""
+    return Block(self.arch, self.lora_scale, parent=None)
+
+  def normalise(self, x: jax.Array) -> jax.Array:
+    return self.final_norm(x)
 
   def embed(self, tokens: jax.Array) -> jax.Array:
     return self.embedding[tokens].astype(self.dtype)
@@ -137,21 +166,27 @@ class Decoder(nn.Module):
     return (self.embedding if self.arch.tied_head else self.untied_head).astype(self.dtype)
 
   def text(
-    self, tokens: jax.Array, mask: jax.Array, past: Sequence[Cache] = ()
+    self, tokens: jax.Array, mask: jax.Array | Forest, past: Sequence[Cache] = ()
   ) -> tuple[jax.Array, Cache]:
     """`__call__` on token ids [P, G, T]. Positions count real tokens, so padding moves nothing."""
-    seen = sum(cache.mask.sum(-1, keepdims=True) for cache in past)
-    positions = seen + jnp.cumsum(mask, -1) - 1
-    if sections := self.arch.rope_sections:
-      positions = jnp.stack([positions] * len(sections), -1)
-    return self(self.embed(tokens), positions, mask, past)
+    if isinstance(mask, Forest):
+      positions = mask.depths[:, None]
+    else:
+      positions = sum(c.mask.sum(-1, keepdims=True) for c in past) + jnp.cumsum(mask, -1) - 1
+    return self(self.embed(tokens), self.on_every_axis(positions), mask, past)
+
+  @nn.nowrap
+  def on_every_axis(self, positions: jax.Array) -> jax.Array:
+    """Text has the same position on each axis, where there are several."""
+    sections = self.arch.rope_sections
+    return jnp.stack([positions] * len(sections), -1) if sections else positions
 
 
 def read(
   decoder: Decoder,
   variables: Variables,
   tokens: jax.Array,
-  mask: jax.Array,
+  mask: jax.Array | Forest,
   past: Sequence[Cache] = (),
 ) -> tuple[jax.Array, Cache]:
   """`Decoder.text` as a function of the variables."""
@@ -165,27 +200,6 @@ def head_of(decoder: Decoder, variables: Variables) -> jax.Array:
   return head
 
 
-def unroll(decoder: Decoder, variables: Variables) -> tuple[Decoder, Variables]:
-  """The same model with an array for each layer, in the dtype of computation.
-
-  A scan compiles quickly, but copies every layer's weights and cache out of their stacks. That is
-  nothing beside a long sequence, and most of the cost of a single token.
-  """
-  unrolled = {}
-  for name, collection in variables.items():
-    outside = {key: tree for key, tree in collection.items() if key != "layers"}
-    layers = _split_layers(collection["layers"], decoder.dtype)
-    unrolled[name] = cast(outside, decoder.dtype) | {f"layer_{i}": x for i, x in enumerate(layers)}
-  return decoder.clone(unrolled=True), unrolled
-
-
 def cast(weights: Tree, dtype: str) -> Tree:
   """`weights` in `dtype`; those already in it are not copied."""
   return jax.tree.map(lambda x: x if x.dtype == dtype else x.astype(dtype), weights)
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _split_layers(stacked: Tree, dtype: str) -> list[Tree]:
-  leaves, structure = jax.tree.flatten(cast(stacked, dtype))
-  layers = zip(*map(jnp.unstack, leaves), strict=True)
-  return [jax.tree.unflatten(structure, layer) for layer in layers]

@@ -44,9 +44,33 @@ def project(
     product = jnp.matmul(weight, columns, preferred_element_type=preferred_element_type)
     return jax.lax.optimization_barrier(product).T.reshape(*x.shape[:-1], -1)
 
-  if x.size > _FEW_ROWS * x.shape[-1]:
-    return plain(x, weight)
-  return jax.lax.platform_dependent(x, weight, cpu=weight_first, default=plain)
+  if x.size <= _FEW_ROWS * x.shape[-1]:
+    return jax.lax.platform_dependent(x, weight, cpu=weight_first, default=plain)
+  on_cpu = jax.custom_vjp(plain)
+  on_cpu.defvjp(lambda x, weight: (plain(x, weight), (x, weight)), _pull_back_on_cpu)
+  return jax.lax.platform_dependent(x, weight, cpu=on_cpu, default=plain)
+
+
+def _pull_back_on_cpu(inputs: tuple[jax.Array, jax.Array], d_y: jax.Array) -> tuple[Any, Any]:
+  x, weight = inputs
+  d_y = jax.lax.optimization_barrier(d_y.astype(x.dtype))
+  d_weight = outer_sum(x, d_y).T if d_y.size > x.size else outer_sum(d_y, x)
+  return d_y @ weight, d_weight.astype(weight.dtype)
+
+
+def outer_sum(narrow: jax.Array, wide: jax.Array) -> jax.Array:
+  """The float32 sum [n, w] of the outer products of [..., n] and [..., w]."""
+
+  def plain(narrow: jax.Array, wide: jax.Array) -> jax.Array:
+    return jnp.einsum("...n,...w->nw", narrow, wide, preferred_element_type=jnp.float32)
+
+  def fenced(narrow: jax.Array, wide: jax.Array) -> jax.Array:
+    # A CPU transposes the first operand, which is quick only if it is narrow and already computed.
+    fence = jax.lax.optimization_barrier
+    narrow, wide = (x.reshape(-1, x.shape[-1]).astype(jnp.float32) for x in (narrow, wide))
+    return fence(fence(fence(narrow).T) @ wide)
+
+  return jax.lax.platform_dependent(narrow, wide, cpu=fenced, default=plain)
 
 
 class Linear(nn.Module):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -10,14 +11,16 @@ import jax
 from huggingface_hub.utils import validate_repo_id
 from jax.sharding import Mesh
 
+from rl4reason.models.architecture import Architecture
 from rl4reason.models.hf_config import read_architecture
 from rl4reason.models.hf_weights import INDEX_FILE, SINGLE_FILE
 from rl4reason.models.model import Model, read_folder, write_folder
-from rl4reason.models.scratch import ScratchConfig
+from rl4reason.models.published import HF_CONFIGS
+from rl4reason.models.scratch import ScratchConfig, scratch_config
 from rl4reason.models.weights import abstract_lora, abstract_params
 from rl4reason.runtime.checkpoints import Checkpoints, Which
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.files import PathLike, read_json, replacing
+from rl4reason.runtime.files import PathLike, as_path, make_folder, read_json, replacing
 from rl4reason.runtime.mesh import make_mesh
 from rl4reason.runtime.settings import Natural, Positive
 from rl4reason.runtime.workdir import Workdir
@@ -53,7 +56,7 @@ def load_model(
 ) -> Model:
   """The model of a hub name, a Hugging Face folder, or a workdir's checkpoint (LoRA merged)."""
   mesh = mesh or make_mesh()
-  folder = Path(path).expanduser()
+  folder = as_path(path)
   if (workdir := Workdir(folder)).exists():
     model = _from_workdir(workdir, mesh, checkpoint)
   elif checkpoint != "latest":
@@ -68,13 +71,27 @@ def export(
 ) -> None:
   """Writes a run's model as a Hugging Face folder. bfloat16 would round small updates away."""
   Workdir(workdir).read_config("train")
-  folder = Path(output).expanduser().resolve()
+  folder = as_path(output).resolve()
   if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
     raise UserError(f"{output} already exists and is not an empty folder. Choose another output.")
   model = load_model(workdir, checkpoint=checkpoint)
-  folder.parent.mkdir(parents=True, exist_ok=True)
+  make_folder(folder.parent)
   with replacing(folder) as scratch:
     write_folder(model, scratch, dtype)
+
+
+def architecture_of(config: ModelConfig) -> Architecture:
+  """From the model's config.json alone."""
+  if config.path is None:
+    return read_architecture(scratch_config(config.scratch), "model.scratch")
+  name, folder = os.fspath(config.path), as_path(config.path)
+  if not folder.is_dir():
+    if name in HF_CONFIGS:
+      return read_architecture(HF_CONFIGS[name], name)
+    folder = _download(name, ["config.json"])
+  elif (workdir := Workdir(folder)).exists():
+    folder = workdir.base_model
+  return read_architecture(read_json(folder / "config.json"), name)
 
 
 def _from_workdir(workdir: Workdir, mesh: Mesh, which: Which) -> Model:
@@ -91,7 +108,7 @@ def _from_workdir(workdir: Workdir, mesh: Mesh, which: Which) -> Model:
   return adapted.merged()
 
 
-def _download(name: str) -> Path:
+def _download(name: str, files: Sequence[str] = _HUB_FILES) -> Path:
   try:
     validate_repo_id(name)
   except ValueError:
@@ -100,7 +117,7 @@ def _download(name: str) -> Path:
     # The config comes first, so that an unsupported model is refused before gigabytes arrive.
     config_file = Path(huggingface_hub.hf_hub_download(name, "config.json"))
     read_architecture(read_json(config_file), name)
-    return Path(huggingface_hub.snapshot_download(name, allow_patterns=_HUB_FILES))
+    return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(files)))
   except UserError:
     raise
   except Exception as error:  # Which errors the hub raises depends on its HTTP library.

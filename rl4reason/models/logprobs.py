@@ -1,27 +1,31 @@
 """From hidden states to log-probabilities, for the sampler, the policy and the reference alike."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from rl4reason.models.layers import in_float32, project
+from rl4reason.models.layers import in_float32, outer_sum, project
 from rl4reason.runtime.mesh import constrain, shard_count
-
-# Tokens per device whose logits exist at one time.
-CHUNK = 256
 
 _Pair = tuple[jax.Array, jax.Array]
 
 
 def log_distribution(hidden: jax.Array, head: jax.Array, temperature: jax.Array) -> jax.Array:
   """Float32 log-probabilities [batch, n, V] of hidden states [batch, n, D] under head [V, D]."""
-  logits = in_float32(project, hidden, head)
-  return jax.nn.log_softmax(constrain(logits, "batch", None, "vocab") / temperature)
+  return jax.nn.log_softmax(_logits(hidden, head, temperature))
+
+
+def _logits(hidden: jax.Array, head: jax.Array, temperature: jax.Array) -> jax.Array:
+  return constrain(in_float32(project, hidden, head), "batch", None, "vocab") * (1 / temperature)
 
 
 def pick(log_probs: jax.Array, tokens: jax.Array) -> jax.Array:
-  """Each token's entry. A masked sum, since a gather would collect a sharded vocabulary."""
+  """Each token's entry."""
+  if shard_count(jax.sharding.get_abstract_mesh(), "vocab") == 1:
+    return jnp.take_along_axis(log_probs, tokens[..., None], -1)[..., 0]
+  # A gather would collect the whole vocabulary on every device.
   return jnp.where(jnp.arange(log_probs.shape[-1]) == tokens[..., None], log_probs, 0).sum(-1)
 
 
@@ -37,7 +41,7 @@ def token_logprobs(
   temperature: jax.Array,
   *,
   with_entropy: bool = False,
-  chunk: int = CHUNK,
+  chunk: int,
 ) -> _Pair:
   """Log-probabilities of `targets` [P, ...], and entropies if asked for; zero outside `mask`.
 
@@ -63,14 +67,6 @@ def token_logprobs(
   return jnp.where(mask, logprobs, 0), jnp.where(mask, entropy, 0)
 
 
-def _score_chunk(
-  with_entropy: bool, targets: jax.Array, temperature: jax.Array, hidden: jax.Array, head: jax.Array
-) -> _Pair:
-  log_probs = log_distribution(hidden, head, temperature)
-  picked = pick(log_probs, targets)
-  return picked, entropy_of(log_probs) if with_entropy else jnp.zeros_like(picked)
-
-
 def _cut(x: jax.Array, index: jax.Array, chunk: int) -> jax.Array:
   return jax.lax.dynamic_slice_in_dim(x, index * chunk, chunk, axis=1)
 
@@ -79,46 +75,46 @@ def _paste(x: jax.Array, part: jax.Array, index: jax.Array) -> jax.Array:
   return jax.lax.dynamic_update_slice_in_dim(x, part, index * part.shape[1], axis=1)
 
 
-# JAX cannot reverse a loop whose length is data, so the backward loop is written out.
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _chunked(
-  chunk: int,
-  with_entropy: bool,
-  hidden: jax.Array,
-  head: jax.Array,
-  targets: jax.Array,
-  temperature: jax.Array,
-  count: jax.Array,
-) -> _Pair:
-  def step(i: jax.Array, outputs: _Pair) -> _Pair:
-    part = _score_chunk(
-      with_entropy, _cut(targets, i, chunk), temperature, _cut(hidden, i, chunk), head
-    )
-    return _paste(outputs[0], part[0], i), _paste(outputs[1], part[1], i)
-
-  return jax.lax.fori_loop(0, count, step, (jnp.zeros(targets.shape),) * 2)
-
-
-def _forward(
-  chunk: int, with_entropy: bool, *inputs: jax.Array
-) -> tuple[_Pair, tuple[jax.Array, ...]]:
-  return _chunked(chunk, with_entropy, *inputs), inputs
-
-
-def _backward(
-  chunk: int, with_entropy: bool, inputs: tuple[jax.Array, ...], cotangents: _Pair
-) -> tuple[jax.Array | None, ...]:
+def _forward(chunk: int, with_entropy: bool, *inputs: jax.Array) -> tuple[_Pair, Any]:
   hidden, head, targets, temperature, count = inputs
 
-  def step(i: jax.Array, grads: _Pair) -> _Pair:
-    score = functools.partial(_score_chunk, with_entropy, _cut(targets, i, chunk), temperature)
-    _, pull = jax.vjp(score, _cut(hidden, i, chunk), head)
-    d_hidden, d_head = pull(tuple(_cut(x, i, chunk) for x in cotangents))
-    return _paste(grads[0], d_hidden, i), grads[1] + d_head
+  def step(i: jax.Array, outputs: list[jax.Array]) -> list[jax.Array]:
+    logits = _logits(_cut(hidden, i, chunk), head, temperature)
+    log_total = jax.nn.logsumexp(logits, -1)
+    picked = pick(logits, _cut(targets, i, chunk)) - log_total
+    entropy = entropy_of(logits - log_total[..., None]) if with_entropy else jnp.zeros_like(picked)
+    return [
+      _paste(x, part, i) for x, part in zip(outputs, (picked, entropy, log_total), strict=True)
+    ]
 
-  zeros = jnp.zeros_like(hidden), jnp.zeros(head.shape, jnp.float32)
+  picked, entropy, log_total = jax.lax.fori_loop(0, count, step, [jnp.zeros(targets.shape)] * 3)
+  return (picked, entropy), (inputs, entropy, log_total)
+
+
+def _backward(chunk: int, with_entropy: bool, residuals: Any, cotangents: _Pair) -> Any:
+  (hidden, head, targets, temperature, count), *per_token = residuals
+
+  def step(i: jax.Array, grads: _Pair) -> _Pair:
+    target, entropy, log_total, d_picked, d_entropy = (
+      _cut(x, i, chunk)[..., None] for x in (targets, *per_token, *cotangents)
+    )
+    part = _cut(hidden, i, chunk)
+    log_probs = _logits(part, head, temperature) - log_total
+    d_logits = d_picked * ((jnp.arange(len(head)) == target) - jnp.exp(log_probs))
+    if with_entropy:
+      d_logits -= d_entropy * jnp.exp(log_probs) * (log_probs + entropy)
+    d_logits = (d_logits * (1 / temperature)).astype(head.dtype)
+    return _paste(grads[0], d_logits @ head, i), grads[1] + outer_sum(part, d_logits)
+
+  zeros = jnp.zeros_like(hidden), constrain(jnp.zeros(head.T.shape), None, "vocab")
   d_hidden, d_head = jax.lax.fori_loop(0, count, step, zeros)
-  return d_hidden, d_head.astype(head.dtype), None, None, None
+  return d_hidden, d_head.T.astype(head.dtype), None, None, None
+
+
+# JAX cannot reverse a loop whose length is data, so the backward loop is written out.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _chunked(chunk: int, with_entropy: bool, *inputs: jax.Array) -> _Pair:
+  return _forward(chunk, with_entropy, *inputs)[0]
 
 
 _chunked.defvjp(_forward, _backward)

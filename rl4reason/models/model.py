@@ -9,10 +9,11 @@ from jax.sharding import Mesh
 from rl4reason.models.decoder import Decoder, Variables
 from rl4reason.models.hf_config import read_architecture
 from rl4reason.models.hf_weights import read_params, write_params
+from rl4reason.models.packed.forest import Kernel, best_kernel
 from rl4reason.models.tokenizer import Tokenizer, read_tokenizer
 from rl4reason.models.weights import merge_lora
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.files import read_json, write_json
+from rl4reason.runtime.files import in_bucket, local, read_json, write_json
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +26,11 @@ class Model:
   mesh: Mesh
   hf_config: dict[str, Any]
   generation_config: dict[str, Any]
+
+  @property
+  def kernel(self) -> Kernel:
+    """What attends over this model's packs."""
+    return best_kernel(self.mesh, self.decoder.arch, self.decoder.dtype)
 
   def with_variables(self, **collections: Any) -> "Model":
     return dataclasses.replace(self, variables={**self.variables, **collections})
@@ -42,6 +48,9 @@ class Model:
 
 def read_folder(folder: Path, mesh: Mesh, *, weights: bool = True) -> Model:
   """The model in a Hugging Face folder, computing in float32."""
+  if in_bucket(folder):
+    with local(folder) as copy:
+      return read_folder(copy, mesh, weights=weights)
   hf_config = read_json(folder / "config.json")
   arch = read_architecture(hf_config, str(folder / "config.json"))
   generation_file = folder / "generation_config.json"

@@ -1,6 +1,7 @@
 """A small Llama with random weights and a character tokenizer."""
 
 import dataclasses
+from typing import Any
 
 import jax
 from jax.sharding import Mesh
@@ -25,11 +26,12 @@ class ScratchConfig:
   alphabet: str = _PRINTABLE_ASCII
 
 
-def scratch_model(config: ScratchConfig, mesh: Mesh, key: jax.Array) -> Model:
+def scratch_config(config: ScratchConfig) -> dict[str, Any]:
+  """The model's config.json."""
   if config.width % (2 * config.heads):
     raise UserError("model.scratch.width must be a multiple of twice model.scratch.heads.")
   tokenizer = character_tokenizer(config.alphabet)
-  hf_config = {
+  return {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
     "vocab_size": -(-len(tokenizer.hf) // 8) * 8,  # Rounded up, so that a mesh can split it.
@@ -42,6 +44,10 @@ def scratch_model(config: ScratchConfig, mesh: Mesh, key: jax.Array) -> Model:
     "bos_token_id": tokenizer.hf.bos_token_id,
     "eos_token_id": tokenizer.hf.eos_token_id,
   }
+
+
+def scratch_model(config: ScratchConfig, mesh: Mesh, key: jax.Array) -> Model:
+  hf_config, tokenizer = scratch_config(config), character_tokenizer(config.alphabet)
   arch = read_architecture(hf_config, "model.scratch")
   return Model(
     Decoder(arch), {"params": init_params(arch, mesh, key)}, tokenizer, mesh, hf_config, {}

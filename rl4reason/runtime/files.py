@@ -1,28 +1,106 @@
-"""File access that leaves nothing half written, whenever the process dies."""
+"""File access that leaves nothing half written, whenever the process dies.
+
+A path may be in a Cloud Storage bucket, which has whole objects but no folders, renames or appends.
+"""
 
 import contextlib
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from rl4reason.runtime.errors import UserError
 
 PathLike = str | os.PathLike[str]
 
 
+def as_path(path: PathLike) -> Path:
+  """A local path with ~ expanded, or a gs:// one with the same methods."""
+  if "://" not in (text := os.fspath(path)):
+    return Path(text).expanduser()
+  if not text.startswith("gs://") or not text.removeprefix("gs://").strip("/"):
+    raise UserError(f"Cannot use {text}. Give a local folder, or gs://BUCKET/FOLDER.")
+  import fsspec
+  from etils import epath
+
+  # Other hosts, and Orbax, change what a cached listing would show.
+  fsspec.config.conf.setdefault("gs", {}).setdefault("use_listings_cache", False)
+  return cast(Path, epath.Path(text))
+
+
+def in_bucket(path: Path) -> bool:
+  return os.fspath(path).startswith("gs://")
+
+
+def make_folder(path: Path) -> None:
+  if not in_bucket(path):  # There, this would create the bucket if its name were mistyped.
+    path.mkdir(parents=True, exist_ok=True)
+
+
+def remove(path: Path) -> None:
+  """Deletes a file or a folder, if there is one."""
+  if not path.is_dir():
+    path.unlink(missing_ok=True)
+  elif in_bucket(path):
+    cast(Any, path).rmtree()
+  else:
+    shutil.rmtree(path)
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-  """Yields a scratch path; the file or folder made there becomes `path` in one step."""
+  """Yields a local scratch path; the file or folder made there becomes `path` in one step.
+
+  In a bucket, a folder appears a file at a time.
+  """
+  if in_bucket(path):
+    with tempfile.TemporaryDirectory() as folder:
+      yield Path(folder, path.name)
+      copy(Path(folder, path.name), path)
+    return
   scratch = path.with_name(f".{path.name}.partial")
-  _remove(scratch)
+  remove(scratch)
   try:
     yield scratch
     os.replace(scratch, path)
   finally:
-    _remove(scratch)
+    remove(scratch)
+
+
+@contextlib.contextmanager
+def local(path: Path) -> Iterator[Path]:
+  """`path` itself, or a temporary copy of what a bucket holds there."""
+  if not in_bucket(path):
+    yield path
+    return
+  with tempfile.TemporaryDirectory() as folder:
+    copy(path, Path(folder, path.name))
+    yield Path(folder, path.name)
+
+
+def copy(source: Path, target: Path) -> None:
+  """Copies a file or a folder, to or from a bucket."""
+  if source.is_dir():
+    make_folder(target)
+    for child in source.iterdir():
+      copy(child, target / child.name)
+  else:
+    with source.open("rb") as old, target.open("wb") as new:
+      shutil.copyfileobj(old, new, 2**24)
+
+
+def create_exclusively(path: Path, data: bytes) -> bool:
+  """Writes an object of a bucket, unless it exists. The store decides between rivals."""
+  import fsspec
+
+  try:
+    fsspec.filesystem("gs").pipe_file(os.fspath(path), data, mode="create")
+  except FileExistsError:
+    return False
+  return True
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -41,10 +119,3 @@ def read_json(path: Path) -> dict[str, Any]:
   if not isinstance(value, dict):
     raise UserError(f"{path} must hold a JSON object.")
   return value
-
-
-def _remove(path: Path) -> None:
-  if path.is_dir():
-    shutil.rmtree(path)
-  else:
-    path.unlink(missing_ok=True)

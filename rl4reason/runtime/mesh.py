@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import jax
@@ -39,16 +39,17 @@ class MeshConfig:
   tensor: AxisSize = 1
 
 
-def make_mesh(config: MeshConfig | None = None) -> Mesh:
-  """The (data, fsdp, tensor) mesh. One device is a 1x1x1 mesh."""
+def make_mesh(config: MeshConfig | None = None, devices: Sequence[Any] | None = None) -> Mesh:
+  """The (data, fsdp, tensor) mesh, by default of all hosts' devices. One device is 1x1x1."""
   sizes = dataclasses.asdict(config or MeshConfig())
   asked = ", ".join(f"mesh.{name}={size}" for name, size in sizes.items())
-  devices = jax.devices()
+  devices = devices or jax.devices()
   free = [name for name, size in sizes.items() if size == -1]
   fixed = math.prod(size for size in sizes.values() if size != -1)
   if len(free) > 1:
     raise UserError(f"Only one mesh axis may be -1, but {asked}.")
-  if fixed > len(devices) or (free and len(devices) % fixed):
+  idle_hosts = not free and fixed < len(devices) and jax.process_count() > 1
+  if fixed > len(devices) or (free and len(devices) % fixed) or idle_hosts:
     raise UserError(
       f"{asked} does not fit the {len(devices)} device(s) here. "
       "Choose sizes whose product is the number of devices."
@@ -78,9 +79,32 @@ def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
   return x if mesh.empty else jax.lax.with_sharding_constraint(x, _spec(mesh, x.shape, axes))
 
 
+def per_shard(function: Callable[..., jax.Array], *inputs: tuple[Tree, Axes]) -> jax.Array:
+  """Calls `function` on each device's part of the inputs. Its result is split as the first one."""
+  mesh, trees = jax.sharding.get_abstract_mesh(), [tree for tree, _ in inputs]
+  if mesh.empty or mesh.size == 1:
+    return function(*trees)
+  specs = tuple(
+    jax.tree.map(lambda x, axes=axes: _spec(mesh, x.shape, axes), tree) for tree, axes in inputs
+  )
+  return jax.shard_map(function, in_specs=specs, out_specs=specs[0], check_vma=False)(*trees)
+
+
 def put_batch(mesh: Mesh, batch: Tree) -> Tree:
-  """Host arrays on the devices, split along their first dimension."""
-  return jax.device_put(batch, jax.tree.map(lambda x: sharding(mesh, x.shape, ["batch"]), batch))
+  """Host arrays on the devices, split along their first dimension. Each host sends only its own."""
+
+  def put(x: np.ndarray) -> jax.Array:
+    return jax.make_array_from_callback(x.shape, sharding(mesh, x.shape, ["batch"]), x.__getitem__)
+
+  return jax.tree.map(put, batch)
+
+
+def abstract_batch(mesh: Mesh, batch: Tree) -> Tree:
+  """The shapes and shardings that `put_batch` would give."""
+  return jax.tree.map(
+    lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding(mesh, x.shape, ["batch"])),
+    batch,
+  )
 
 
 def shardings_of(tree: Tree) -> Tree:

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 
@@ -11,6 +12,9 @@ def configure_process() -> None:
   """Call before importing JAX. A setting that the user has made is kept."""
   os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
   os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Such as that torch is absent.
+  cache = Path(os.getenv("XDG_CACHE_HOME") or "~/.cache").expanduser() / "rl4reason" / "compiled"
+  os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
+  os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
   if platform.libc_ver()[0] == "glibc" and "glibc.malloc" not in os.getenv("GLIBC_TUNABLES", ""):
     # glibc hands every large array back to the kernel, and a CPU step then faults it in again.
     libc = ctypes.CDLL(None)

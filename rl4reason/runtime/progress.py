@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Mapping
 from tqdm.auto import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
+from rl4reason.runtime import hosts
+
 _FORMAT = "{desc}{n_fmt}/{total_fmt} |{bar:12}| {elapsed} spent, {remaining} left{postfix}"
 
 
@@ -19,6 +21,9 @@ def progress_bar(
 
   A log file gets every step that has figures, and else twenty lines in all.
   """
+  if hosts.index():
+    yield lambda figures: None
+    return
   live = sys.stderr.isatty() or "ipykernel" in sys.modules
   file = sys.stderr if live else _Discard()
   with (

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Iterator
 from types import FrameType
 
+from rl4reason.runtime import hosts
+
 
 class Stopped(KeyboardInterrupt):
   """A signal ended the run. No `except Exception` in a user's reward can swallow this."""
@@ -35,11 +37,14 @@ class StopRequest:
 
   @contextlib.contextmanager
   def interruptible(self) -> Iterator[None]:
-    """Marks work that changes no saved state, and so is dropped as soon as a signal comes."""
-    self._at_once = True
+    """Marks work that changes no saved state, and so is dropped as soon as a signal comes.
+
+    Several hosts must stop at the same place, so they stop only on entering, if any has a signal.
+    """
+    self._at_once = hosts.count() == 1
     try:
-      if self._signal is not None:
-        raise Stopped(self._signal)
+      if number := next(filter(None, hosts.gather(self._signal)), None):
+        raise Stopped(number)
       yield
     finally:
       self._at_once = False

@@ -3,15 +3,15 @@
 import contextlib
 import fnmatch
 import json
-import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from pathlib import PurePath
 from typing import Any
 
 import filelock
 
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.files import read_json, write_json
+from rl4reason.runtime.files import PathLike, as_path, in_bucket, read_json, write_json
+from rl4reason.runtime.lease import Lease, Taken
 from rl4reason.runtime.settings import flatten
 
 # Covers every file in a workdir, checkpoints included.
@@ -19,10 +19,9 @@ FORMAT_VERSION = 1
 
 
 class Workdir:
-  def __init__(self, path: str | os.PathLike[str]) -> None:
-    if "://" in os.fspath(path):
-      raise UserError(f"The workdir {path} is a URL. Give a local folder.")
-    self.path = Path(path).expanduser().resolve()
+  def __init__(self, path: PathLike) -> None:
+    self.path = as_path(path).resolve()
+    self._lease: Lease | None = None
     self.config = self.path / "config.json"
     self.metrics = self.path / "metrics.jsonl"
     self.evaluations = self.path / "evaluations.jsonl"
@@ -63,13 +62,9 @@ class Workdir:
 
     `may_change` lists patterns of the dotted keys that may differ from the stored config.
     """
-    if self.path.exists() and not self.path.is_dir():
-      raise UserError(f"The workdir {self.path} is a file. Give a folder.")
-    self.path.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(self.path / ".lock")
     try:
-      lock.acquire(timeout=0)
-    except filelock.Timeout:
+      lock = self._lock()
+    except (filelock.Timeout, Taken):
       raise UserError(
         f"Another run is live in {self.path}. Stop it, or choose another workdir."
       ) from None
@@ -82,8 +77,33 @@ class Workdir:
     finally:
       lock.release()
 
+  def check_held(self) -> None:
+    """Raises if another run has taken the folder since `claim`, as it may in a bucket."""
+    if self._lease:
+      self._lease.check()
+
+  def _lock(self) -> filelock.BaseFileLock | Lease:
+    if in_bucket(self.path):
+      try:
+        self._lease = Lease(self.path / ".leases")
+      except Taken:
+        raise
+      except Exception as error:  # The client libraries have no common error.
+        raise UserError(
+          f"Cannot write to {self.path} ({error!r:.200}). Check the bucket's name and your login."
+        ) from error
+      return self._lease
+    if self.path.exists() and not self.path.is_dir():
+      raise UserError(f"The workdir {self.path} is a file. Give a folder.")
+    self.path.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(self.path / ".lock")
+    lock.acquire(timeout=0)
+    return lock
+
   def _check_unused(self) -> None:
-    ours = (path for path in vars(self).values() if path != self.path)
+    ours: Iterator[Any] = (
+      path for path in vars(self).values() if isinstance(path, PurePath) and path != self.path
+    )
     if taken := next((path for path in ours if path.exists()), None):
       raise UserError(
         f"{self.path} is not a workdir, and a run would overwrite its {taken.name}. "

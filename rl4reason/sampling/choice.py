@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import flax.struct
 import jax
@@ -12,9 +13,9 @@ import jax.numpy as jnp
 class Choice:
   """These are data, so that changing them compiles nothing."""
 
-  temperature: jax.Array  # 0 is greedy.
-  top_k: jax.Array  # 0 keeps every token.
-  top_p: jax.Array  # 1 keeps every token.
+  temperature: Any  # 0 is greedy.
+  top_k: Any  # 0 keeps every token.
+  top_p: Any  # 1 keeps every token.
 
 
 def choose(log_probs: jax.Array, keys: jax.Array, choice: Choice) -> jax.Array:

@@ -3,31 +3,38 @@
 import bisect
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from rl4reason.models.decoder import Decoder, Variables, unroll
+from rl4reason.models.cost import forward_flops, tokens_worth
 from rl4reason.models.model import Model
 from rl4reason.models.tokenizer import Tokenizer
+from rl4reason.models.unrolling import Unrolled, unroll
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.mesh import put_batch, shard_count
+from rl4reason.sampling.caches import Caches
 from rl4reason.sampling.choice import Choice
-from rl4reason.sampling.decoding import decode, prefill
+from rl4reason.sampling.decoding import Drawn, Rows, Rules
 from rl4reason.sampling.generator import SamplingConfig
+from rl4reason.sampling.layout import Layout, lay_out, seat
+from rl4reason.sampling.packing import bucket
 from rl4reason.sampling.responses import Finish
-from rl4reason.sampling.rollouts import Group, Rollout, Source, bucket, pack
+from rl4reason.sampling.rollouts import Group, Rollout, Source
 
-# Steps between visits to the host, which looks for stop strings and hears signals.
-_STEPS_PER_CALL = 16
+_STEPS_PER_VISIT = 4  # The host looks for stop strings, drops finished rows, and hears signals.
+# Every shape of cache is compiled. So rows are dropped and slots added in steps of at least these,
+_ROW_UNIT, _SLOT_UNIT = 8, 32
+_WORTH_A_SHAPE = 5e8  # and of at least this much arithmetic for each token.
 
 
 @dataclasses.dataclass(frozen=True)
 class Sampled:
   groups: list[Group]
-  tokens: int  # How many were sampled.
-  slots: int  # Rows times steps that were decoded for them, idle ones included.
+  tokens: int = 0  # How many were sampled.
+  slots: int = 0  # Rows times steps that were decoded for them, idle ones included.
+  flops: float = 0.0  # Needed for them and their prompts.
 
 
 def sample(
@@ -39,30 +46,133 @@ def sample(
 ) -> Sampled:
   """Continues every unfinished row of `groups` from the tokens that it already has.
 
-  A group's draws depend on `key` and on its number, which by default is its place.
+  A group's draws depend on `key` and on its number, which by default is its place. With several
+  hosts, each passes the same groups and gets all of them back.
   """
   groups = [_close_finished_rows(group, model.tokenizer) for group in groups]
   waiting = [i for i, group in enumerate(groups) if any(r.finish is None for r in group.rollouts)]
   if not waiting:
-    return Sampled(groups, 0, 0)
+    return Sampled(groups)
   for index in waiting:
     _check_fits(groups[index], model, config)
-  waiting.sort(key=lambda index: groups[index].shared_length())
-  rows = max(len(groups[index].rollouts) for index in waiting)
-  shards = shard_count(model.mesh, "batch")
-  count = min(bucket(len(waiting), shards), max(1, config.max_rows // rows) * shards)
+  waiting.sort(key=lambda index: len(groups[index].prompt))
+  shape = batch_shape(model, len(waiting), max(len(groups[i].rollouts) for i in waiting), config)
 
-  unrolled = unroll(model.decoder, model.variables)
-  tokens = slots = 0
-  for start in range(0, len(waiting), count):
-    ids = waiting[start : start + count]
-    batch, own_numbers = [groups[i] for i in ids], [numbers[i] for i in ids] if numbers else ids
-    with jax.set_mesh(model.mesh):
-      done = _sample_batch(model, unrolled, batch, own_numbers, (count, rows), config, key)
-    for index, group in zip(ids, done.groups, strict=True):
-      groups[index] = group
-    tokens, slots = tokens + done.tokens, slots + done.slots
-  return Sampled(groups, tokens, slots)
+  done = []
+  with jax.set_mesh(model.mesh):
+    unrolled = unroll(model.decoder, model.variables, model.mesh)
+    rules = rules_of(model, config, key)
+    for start in range(0, len(waiting), shape[0] * shape[1]):
+      ids = waiting[start : start + shape[0] * shape[1]]
+      batch, own_numbers = [groups[i] for i in ids], [numbers[i] for i in ids] if numbers else ids
+      done.append(_Batch(model, batch, own_numbers, shape, config).finish(unrolled, rules))
+      for index, group in zip(ids, done[-1].groups, strict=True):
+        groups[index] = group
+  tokens, slots = sum(part.tokens for part in done), sum(part.slots for part in done)
+  return Sampled(groups, tokens, slots, sum(part.flops for part in done))
+
+
+def batch_shape(
+  model: Model, groups: int, rows: int, config: SamplingConfig
+) -> tuple[int, int, int]:
+  """The data shards, the groups that each decodes at once, and the rows of a group."""
+  shards = shard_count(model.mesh, "batch")
+  return shards, min(bucket(-(-groups // shards), 1), max(1, config.max_rows // rows)), rows
+
+
+def layout_of(
+  model: Model, groups: Sequence[Group], shape: tuple[int, int, int], config: SamplingConfig
+) -> Layout:
+  # Beside long responses, some padding of the prompts costs less than more shapes would.
+  unit = bucket(config.max_new_tokens // 16, _SLOT_UNIT, per_doubling=1)
+  return lay_out(groups, shape, model.decoder.arch, model.kernel, unit)
+
+
+def rules_of(model: Model, config: SamplingConfig, key: jax.Array) -> Rules:
+  top_k = min(config.top_k, model.decoder.arch.vocab_size)
+  choice = Choice(np.float32(config.temperature), np.int32(top_k), np.float32(config.top_p))
+  stop_ids = np.asarray(() if config.ignore_stop_tokens else model.tokenizer.stop_ids, np.int32)
+  return Rules(np.asarray(jax.random.key_data(key)), choice, stop_ids)
+
+
+class _Batch:
+  """Groups that are decoded together. Arrays are [B, P x G, ...], by `layout.seat`."""
+
+  def __init__(
+    self,
+    model: Model,
+    groups: Sequence[Group],
+    numbers: Sequence[int],
+    shape: tuple[int, int, int],
+    config: SamplingConfig,
+  ) -> None:
+    self._model, self._groups, self._shape, self._config = model, groups, shape, config
+    self._layout = layout = layout_of(model, groups, shape, config)
+    size = layout.open.shape
+    self._rows = Rows(layout.last.copy(), layout.open.copy(), np.zeros((*size, 2), np.int32))
+    for index, number in enumerate(numbers):
+      for g in range(shape[2]):
+        self._rows.numbers[seat(index, g, shape)] = number, g
+    slots = (*size, config.max_new_tokens)
+    self._drawn = Drawn(*(np.zeros(slots, x) for x in (np.int32, np.float32, np.float32, bool)))
+    self._finishes: dict[tuple[int, int], Finish] = {}
+
+  def finish(self, weights: Unrolled, rules: Rules) -> Sampled:
+    model, limit = self._model, self._config.max_new_tokens
+    caches, shards, decoded = Caches(model, self._layout), np.arange(self._shape[0])[:, None], 0
+    row_unit = max(_ROW_UNIT, tokens_worth(model.decoder.arch, _WORTH_A_SHAPE))
+    for start in range(0, limit, _STEPS_PER_VISIT):
+      live, end = self._rows.live[shards, caches.seats], min(start + _STEPS_PER_VISIT, limit)
+      if not live.any():
+        break
+      count = min(live.shape[1], bucket(int(live.sum(1).max()), row_unit))
+      slots = min(limit, bucket(end, _SLOT_UNIT))
+      if (count, slots) != (live.shape[1], caches.slots):
+        caches.keep(np.argsort(~live, axis=1, stable=True)[:, :count].astype(np.int32), slots)
+      held, steps = (shards, caches.seats), []
+      rows = put_batch(model.mesh, jax.tree.map(lambda x, held=held: x[held], self._rows))
+      for step in range(start, end):
+        rows, drawn = caches.step(weights, rows, rules, step)
+        steps.append(drawn)
+      drawn = jax.tree.map(lambda *xs: np.stack(xs, -1), *jax.device_get(steps))
+      decoded += drawn.tokens.size
+      self._take(drawn, held, start, rules.stop_ids)
+    return self._result(decoded)
+
+  def _take(self, new: Drawn, held: Any, step: int, stop_ids: np.ndarray) -> None:
+    """Stores the tokens since `step`, and ends the rows that have stopped."""
+    drawn, rows, config = self._drawn, self._rows, self._config
+    for stored, part in zip(jax.tree.leaves(drawn), jax.tree.leaves(new), strict=True):
+      stored[(*held, slice(step, step + part.shape[-1]))] = part
+    rows.last[held] = new.tokens[..., -1]
+    stopped = np.zeros_like(rows.live)
+    stopped[held] = (np.isin(new.tokens, stop_ids) & new.real).any(-1)
+    self._finishes |= dict.fromkeys(zip(*np.nonzero(stopped), strict=True), "stop_token")
+    for place in zip(*np.nonzero(rows.live), strict=True) if config.stop else ():
+      tokens = drawn.tokens[place][: drawn.real[place].sum()]
+      if end := _stop_string_end(tokens, step, config, self._model.tokenizer):
+        drawn.real[place][end:], stopped[place], self._finishes[place] = False, True, "stop_string"
+    rows.live[stopped] = False
+
+  def _result(self, decoded: int) -> Sampled:
+    drawn, packs = self._drawn, self._layout.packs
+    groups, seen = [], packs.seen
+    for index, group in enumerate(self._groups):
+      rollouts = list(group.rollouts)
+      for g, row in enumerate(rollouts):
+        if row.finish is None:
+          place = seat(index, g, self._shape)
+          length, finish = int(drawn.real[place].sum()), self._finishes.get(place, "length")
+          kept, source = (*place, slice(length)), np.full(length, Source.POLICY, np.int8)
+          new = Rollout(
+            drawn.tokens[kept], source, drawn.logprobs[kept], drawn.entropy[kept], finish
+          )
+          rollouts[g] = row.then(new)
+          seen += length * (len(group.prompt) + len(row.tokens)) + length * (length - 1) // 2
+      groups.append(Group(group.prompt, tuple(rollouts)))
+    tokens = int(drawn.real.sum())
+    flops = forward_flops(self._model.decoder.arch, packs.count + tokens, seen, tokens)
+    return Sampled(groups, tokens, decoded, flops)
 
 
 def _close_finished_rows(group: Group, tokenizer: Tokenizer) -> Group:
@@ -89,73 +199,6 @@ def _check_fits(group: Group, model: Model, config: SamplingConfig) -> None:
       f"A prompt of {given} tokens and {config.max_new_tokens} new ones exceed the model's "
       f"context of {arch.context}. Shorten the prompt or ask for fewer tokens."
     )
-
-
-def _sample_batch(
-  model: Model,
-  unrolled: tuple[Decoder, Variables],
-  groups: Sequence[Group],
-  ids: Sequence[int],
-  shape: tuple[int, int],
-  config: SamplingConfig,
-  key: jax.Array,
-) -> Sampled:
-  decoder, variables, mesh = model.decoder, model.variables, model.mesh
-  unfinished = [_without_finished_rows(group) for group in groups]
-  own = max(group.own_length() for group in unfinished)
-  shared = bucket(max(group.shared_length() for group in unfinished))
-  batch = pack(unfinished, *shape, shared, own and bucket(own))
-  wanted = np.zeros(shape, bool)
-  for p, group in enumerate(groups):
-    wanted[p, : len(group.rollouts)] = [row.finish is None for row in group.rollouts]
-  group_ids = put_batch(mesh, np.pad(np.asarray(ids, np.int32), (0, shape[0] - len(ids))))
-  top_k = min(config.top_k, decoder.arch.vocab_size)
-  choice = Choice(jnp.float32(config.temperature), jnp.int32(top_k), jnp.float32(config.top_p))
-  stop_ids = np.asarray(() if config.ignore_stop_tokens else model.tokenizer.stop_ids, np.int32)
-
-  limit = config.max_new_tokens
-  past, progress = prefill(decoder, variables, *put_batch(mesh, (batch, wanted)), limit)
-  string_ends: dict[tuple[int, int], int] = {}
-  live = wanted
-  for step in range(0, limit, _STEPS_PER_CALL):
-    until = np.int32(min(step + _STEPS_PER_CALL, limit))
-    progress = decode(*unrolled, past, progress, until, key, group_ids, choice, stop_ids)
-    was_live, live = live, np.array(progress.live)
-    if config.stop:
-      tokens, length = np.array(progress.tokens), np.array(progress.length)
-      for p, g in zip(*np.nonzero(was_live), strict=True):
-        if end := _stop_string_end(tokens[p, g, : length[p, g]], step, config, model.tokenizer):
-          string_ends[p, g], live[p, g] = end, False
-      progress = dataclasses.replace(progress, live=jax.device_put(live, progress.live.sharding))
-    if not live.any():
-      break
-
-  tokens, logprobs, entropy, length = map(
-    np.array, (progress.tokens, progress.logprobs, progress.entropy, progress.length)
-  )
-  for place, end in string_ends.items():
-    length[place] = end
-
-  def continued(p: int, g: int, row: Rollout) -> Rollout:
-    if not wanted[p, g]:
-      return row
-    finish: Finish = "length" if live[p, g] else "stop_token"
-    kept = np.s_[p, g, : length[p, g]]
-    source = np.full(length[p, g], Source.POLICY, np.int8)
-    finish = "stop_string" if (p, g) in string_ends else finish
-    return row.then(Rollout(tokens[kept], source, logprobs[kept], entropy[kept], finish))
-
-  finished = [
-    Group(group.prompt, tuple(continued(p, g, row) for g, row in enumerate(group.rollouts)))
-    for p, group in enumerate(groups)
-  ]
-  return Sampled(finished, int(length.sum()), wanted.size * int(progress.step))
-
-
-def _without_finished_rows(group: Group) -> Group:
-  """Finished rows keep their places but take an open row's tokens, so that they cost nothing."""
-  stand_in = next(row for row in group.rollouts if row.finish is None)
-  return Group(group.prompt, tuple(stand_in if row.finish else row for row in group.rollouts))
 
 
 def _stop_string_end(

@@ -14,6 +14,7 @@ from rl4reason.data import order
 from rl4reason.data.example import Example
 from rl4reason.models.model import Model
 from rl4reason.rewards.scoring import Scores, score
+from rl4reason.runtime import hosts
 from rl4reason.runtime.errors import UserError
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.sampling.rollouts import Group
@@ -66,6 +67,8 @@ class Collector:
     costs["idle_slots"] = (
       1 - costs["generated_tokens"] / slots if (slots := costs.pop("slots")) else 0
     )
+    costs["tokens_per_second"] = costs["generated_tokens"] / costs["seconds_sample"]
+    costs["flops_per_second_sample"] = costs.pop("flops") / costs["seconds_sample"]
     return Collected(
       kept[:wanted], drawn, _describe(drawn) | {"groups": len(kept[:wanted])} | costs
     )
@@ -99,12 +102,16 @@ class Collector:
     starts = [Group.start(self._prompter.encode(p.question), p.prefixes) for p in proposals]
     sampled = sample(model, starts, config.sampling, key)
     sampled_at = time.perf_counter()
-    outcomes = []
-    for proposal, group in zip(proposals, sampled.groups, strict=True):
-      responses = [self._prompter.response(row) for row in group.rollouts]
-      scores = self._penalised(score(config.reward, proposal.example, responses), group)
-      outcomes.append(Outcome(proposal, group, responses, scores))
+    responses = [list(map(self._prompter.response, group.rollouts)) for group in sampled.groups]
+
+    def scored(i: int) -> Scores:
+      scores = score(config.reward, proposals[i].example, responses[i])
+      return self._penalised(scores, sampled.groups[i])
+
+    scores = hosts.spread(scored, range(len(proposals)))
+    outcomes = [Outcome(*x) for x in zip(proposals, sampled.groups, responses, scores, strict=True)]
     self._costs["generated_tokens"] += sampled.tokens
+    self._costs["flops"] += sampled.flops
     self._costs["slots"] += sampled.slots
     self._costs["seconds_sample"] += sampled_at - started
     self._costs["seconds_reward"] += time.perf_counter() - sampled_at

@@ -22,7 +22,7 @@ from rl4reason.training.optimizer import OptimizerConfig
 
 # Keys that leave the trained weights as they are, and so may change when a run resumes.
 RESUMABLE_KEYS = (
-  *("steps", "checkpoint_every", "mesh.*", "micro_batch", "logging.*"),
+  *("steps", "checkpoint_every", "mesh.*", "micro_batch_tokens", "logging.*"),
   *("model.remat", "sampling.max_rows", "evaluation.every"),
 )
 LENIENT_TOKENS = 4  # The lenient baseline gets this many times the tokens.
@@ -67,7 +67,7 @@ class Config:
   samples_per_prompt: Count = 8
   mini_batches: Count = 1  # Updates that a step's groups are split into.
   epochs: Count = 1  # Passes over those updates.
-  micro_batch: Count = 8  # Rows in one pass on a data shard. Affects memory and speed only.
+  micro_batch_tokens: Count = 2048  # In one pass on a data shard. Affects memory and speed only.
   reward: Reward = field(default_factory=CorrectAnswer)
   guide: Guide = field(default_factory=Guide)
   stages: Sequence[Stage] = ()

@@ -6,26 +6,26 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from rl4reason.models.decoder import Variables
 from rl4reason.models.model import Model
-from rl4reason.runtime.mesh import Tree, put_batch, shard_count, shardings_of
-from rl4reason.sampling.rollouts import Group, bucket, pack
+from rl4reason.runtime.compiling import Compiled
+from rl4reason.runtime.mesh import Tree, abstract_batch, put_batch, sharding, shardings_of
+from rl4reason.sampling.rollouts import Group, Rollout, Source
 from rl4reason.training import objectives
 from rl4reason.training.config import Config
-from rl4reason.training.gradients import MicroBatch, Passes
+from rl4reason.training.gradients import Passes
+from rl4reason.training.micro_batches import MicroBatch, Row, micro_batches
 from rl4reason.training.optimizer import Optimizer
 
-
-class _Weighted(NamedTuple):
-  group: Group
-  advantage: np.ndarray  # [G]
-  weight: np.ndarray  # [G]
+# Tokens per device whose logits exist at one time.
+_CPU_CHUNK, _CHUNK = 512, 1024
 
 
 class Learner:
@@ -49,18 +49,15 @@ class Learner:
     self.state: dict[str, Tree] = restore(state) if restore else state
     self._untrained = model.with_variables(**{self._collection: None})
 
-    # A pass takes whole groups where `micro_batch` allows, and else equal parts of one.
-    group_size, shards = config.samples_per_prompt, shard_count(model.mesh, "batch")
-    parts = math.ceil(group_size / config.micro_batch)
-    rows = math.ceil(group_size / parts)
-    most = math.ceil(config.prompts_per_step / config.mini_batches / shards)
-    self._shape = shards * min(most, max(1, config.micro_batch // group_size)), parts * rows
-
-    passes = Passes(model.decoder, copy.copy(config.objective), config.sampling.temperature, rows)
-    layout = {self._collection: shardings_of(weights)}
-    self._zeros = jax.jit(lambda w: jax.tree.map(jnp.zeros_like, w), out_shardings=layout)
-    self._logprobs = jax.jit(passes.logprobs)
-    self._accumulate = jax.jit(passes.accumulate, donate_argnums=0, out_shardings=(layout, None))
+    chunk = _CPU_CHUNK if model.mesh.devices.flat[0].platform == "cpu" else _CHUNK
+    passes = Passes(model.decoder, copy.copy(config.objective), config.sampling.temperature, chunk)
+    layout, whole = {self._collection: shardings_of(weights)}, sharding(model.mesh, (), ())
+    by_shard = sharding(model.mesh, (0,), ["batch"])
+    self._logprobs = Compiled(passes.logprobs, out_shardings=by_shard)
+    self._pass = Compiled(passes.gradient, out_shardings=(layout, whole))
+    self._zeros = jax.jit(optax.tree.zeros_like, out_shardings=layout)
+    self._add = jax.jit(optax.tree.add, donate_argnums=0, out_shardings=layout)
+    self.flops = 0.0  # Needed by all passes so far; what `remat` computes again is left out.
 
   @property
   def model(self) -> Model:
@@ -104,24 +101,34 @@ class Learner:
     """The gradient of one on-policy update on all of `groups`, which is not applied."""
     return self._gradient(self._prepare(groups, rewards, need_old=False), fresh=True)[0]
 
+  def compile(self, groups: Sequence[Group], rewards: Sequence[np.ndarray]) -> dict[str, Any]:
+    """The programs of an update on `groups`, by name. The weights may be mere shapes."""
+    model, state = self.model, self.state
+    micro, _ = next(micro_batches(self._rows(groups, rewards), model, self._config))
+    weights = state["weights"]
+    with jax.set_mesh(model.mesh):
+      inputs = *self._split_variables(), abstract_batch(model.mesh, micro), np.True_
+      apply = self._optimizer.apply.lower(weights, state["optimizer"], weights, np.float32(0))
+      return {"gradient": self._pass.ahead_of_time(*inputs), "optimizer": apply.compile()}
+
   def _prepare(
     self, groups: Sequence[Group], rewards: Sequence[np.ndarray], *, need_old: bool
-  ) -> list[MicroBatch]:
-    """The micro-batches of one update. Groups of like length go together, to save padding."""
-    useful = [item for item in self._weigh(groups, rewards) if item.weight.any()]
-    useful.sort(key=lambda item: (item.group.own_length(), item.group.shared_length()))
-    size = self._shape[0]
-    micros = [self._pack(useful[i : i + size]) for i in range(0, len(useful), size)]
-    variables = self.model.variables
-    if need_old:
-      micros = [dataclasses.replace(m, old=self._score(variables, m)) for m in micros]
+  ) -> list[tuple[MicroBatch, float]]:
+    """The micro-batches of one update, each with the arithmetic of its forward pass."""
+    model, prepared = self.model, []
+    scorers = {"old": model.variables} if need_old else {}
     if "reference" in self.state:
-      reference = variables | {self._collection: self.state["reference"]}
-      micros = [dataclasses.replace(m, reference=self._score(reference, m)) for m in micros]
-    return micros
+      scorers["reference"] = model.variables | {self._collection: self.state["reference"]}
+    for micro, flops in micro_batches(self._rows(groups, rewards), model, self._config):
+      micro = put_batch(model.mesh, micro)
+      with jax.set_mesh(model.mesh):
+        scores = {name: self._logprobs(variables, micro) for name, variables in scorers.items()}
+      self.flops += flops * len(scores)
+      prepared.append((dataclasses.replace(micro, **scores), flops))
+    return prepared
 
-  def _weigh(self, groups: Sequence[Group], rewards: Sequence[np.ndarray]) -> list[_Weighted]:
-    """Advantages and row weights. Rows that cannot change the gradient get weight zero."""
+  def _rows(self, groups: Sequence[Group], rewards: Sequence[np.ndarray]) -> list[Row]:
+    """The rows that can change the gradient, with their advantages and weights."""
     objective = self._config.objective
     lengths = np.zeros((len(groups), self._config.samples_per_prompt), int)
     for p, group in enumerate(groups):
@@ -130,41 +137,34 @@ class Learner:
         lengths[p, g] = 0 if dropped else row.sampled.sum()
     limit = self._config.sampling.max_new_tokens
     weights = objectives.row_weights(lengths, objective.normalisation, limit)
-    weighted = []
-    for group, reward, weight in zip(groups, rewards, weights, strict=True):
-      advantage = objectives.advantages(reward, objective.advantage)
-      # Zero times NaN is not zero: a diverged model must show as a skipped update.
-      broken = np.array([not np.isfinite(row.logprobs).all() for row in group.rollouts])
-      matters = (advantage != 0) | broken | bool(objective.kl or objective.entropy)
-      weighted.append(_Weighted(group, advantage, weight * matters))
-    return weighted
+    rows = []
+    for p, (group, reward) in enumerate(zip(groups, rewards, strict=True)):
+      prompt = Rollout.given(group.prompt, Source.PROMPT)
+      for g, advantage in enumerate(objectives.advantages(reward, objective.advantage)):
+        # Zero times NaN is not zero: a diverged model must show as a skipped update.
+        broken = not np.isfinite(group.rollouts[g].logprobs).all()
+        if weights[p, g] and (advantage or broken or objective.kl or objective.entropy):
+          rows.append(Row(prompt.then(group.rollouts[g]), advantage, weights[p, g]))
+    return rows
 
-  def _pack(self, items: Sequence[_Weighted]) -> MicroBatch:
-    groups = [item.group for item in items]
-    shared = bucket(max(group.shared_length() for group in groups))
-    own, limit = max(group.own_length() for group in groups), self._config.sampling.max_new_tokens
-    own = bucket(own) if own > limit else min(bucket(own), limit)
-    advantage, weight = np.zeros((2, *self._shape), np.float32)
-    for p, item in enumerate(items):
-      advantage[p, : len(item.weight)], weight[p, : len(item.weight)] = item.advantage, item.weight
-    zeros = np.zeros((*self._shape, own), np.float32)
-    micro = MicroBatch(pack(groups, *self._shape, shared, own), advantage, weight, zeros, zeros)
-    return put_batch(self.model.mesh, micro)
-
-  def _score(self, variables: Variables, micro: MicroBatch) -> jax.Array:
-    with jax.set_mesh(self.model.mesh):
-      return jax.device_put(self._logprobs(variables, micro), micro.old.sharding)
+  def _split_variables(self) -> tuple[Variables, Variables]:
+    """Those that are trained, and the others."""
+    frozen = dict(self.model.variables)
+    return {self._collection: frozen.pop(self._collection)}, frozen
 
   def _gradient(
-    self, micros: Sequence[MicroBatch], *, fresh: bool
+    self, micros: Sequence[tuple[MicroBatch, float]], *, fresh: bool
   ) -> tuple[Tree, dict[str, float]]:
-    frozen = dict(self.model.variables)
-    trained = {self._collection: frozen.pop(self._collection)}
+    trained, frozen = self._split_variables()
     totals: dict[str, float] = collections.defaultdict(float)
     with jax.set_mesh(self.model.mesh):
-      grads = self._zeros(trained)
-      for micro in micros:
-        grads, sums = self._accumulate(grads, trained, frozen, micro, np.bool_(fresh))
+      grads: Tree = None if micros else self._zeros(trained)
+      for micro, flops in micros:
+        more, sums = self._pass(trained, frozen, micro, np.bool_(fresh))
+        grads = more if grads is None else jax.block_until_ready(self._add(grads, more))
+        del more
+        # Each product has a gradient for its input and, unless that is frozen, for its weight.
+        self.flops += flops * (2 if frozen else 3)
         for name, value in jax.device_get(sums).items():
           totals[name] += float(value)
     return grads[self._collection], totals

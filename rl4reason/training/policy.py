@@ -1,8 +1,9 @@
 """The model that a run starts from, and the part of it that the workdir keeps."""
 
-import shutil
+from typing import Any
 
 import jax
+from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh
 
 from rl4reason.models.decoder import cast
@@ -10,7 +11,8 @@ from rl4reason.models.loading import ModelConfig, compute_dtype, load_model
 from rl4reason.models.model import Model, read_folder, write_folder
 from rl4reason.models.scratch import scratch_model
 from rl4reason.models.weights import abstract_params, init_lora
-from rl4reason.runtime.files import replacing
+from rl4reason.runtime import hosts
+from rl4reason.runtime.files import remove, replacing
 from rl4reason.runtime.workdir import Workdir
 
 
@@ -22,9 +24,19 @@ def starting_model(config: ModelConfig, mesh: Mesh, key: jax.Array) -> Model:
 
 def store_base(model: Model, config: ModelConfig, workdir: Workdir) -> None:
   """Saves what checkpoints leave out: configs, tokenizer and, under LoRA, the frozen weights."""
-  shutil.rmtree(workdir.base_model, ignore_errors=True)
-  with replacing(workdir.base_model) as scratch:
-    write_folder(model, scratch, weights=config.lora_rank > 0)
+
+  def on_writer_alone(x: jax.Array) -> Any:
+    whole = process_allgather(x, tiled=True)
+    return None if hosts.index() else whole
+
+  def write() -> None:
+    remove(workdir.base_model)
+    with replacing(workdir.base_model) as scratch:
+      write_folder(model, scratch, weights=config.lora_rank > 0)
+
+  if config.lora_rank and hosts.count() > 1:
+    model = model.with_variables(params=jax.tree.map(on_writer_alone, model.variables["params"]))
+  hosts.on_writer(write)
 
 
 def stored_base(config: ModelConfig, mesh: Mesh, workdir: Workdir) -> Model:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from rl4reason.data.example import Example, examples_digest
 from rl4reason.models.model import Model
+from rl4reason.runtime import hosts
 from rl4reason.runtime.errors import UserError, abridge
 from rl4reason.runtime.settings import digest
 from rl4reason.sampling.prompts import Prompter
@@ -70,7 +71,7 @@ def _usable(
   limit = min(config.data.max_prompt_tokens, context - new_tokens)
   if can_grade := getattr(config.reward, "can_grade", None):
     examples = _keep(
-      examples, map(can_grade, examples), key, "an answer that the reward cannot grade"
+      examples, hosts.spread(can_grade, examples), key, "an answer that the reward cannot grade"
     )
   prompts = [prompter.encode(example.question) for example in examples]
   unknown = model.tokenizer.hf.unk_token_id

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rl4reason.evaluation.curve import plot_curve
-from rl4reason.runtime.metrics import StepLog, TensorBoardLog, read_rows, write_rows
+from rl4reason.runtime.metrics import Log, TensorBoardLog, read_rows, write_rows
 from rl4reason.runtime.workdir import Workdir
 from rl4reason.training.config import LoggingConfig
 from rl4reason.training.guide import Outcome
@@ -26,7 +26,7 @@ class Records:
     evaluations: Sequence[Mapping[str, Any]],
   ) -> None:
     self._workdir, self._config = workdir, config
-    self._metrics, self._samples = StepLog(workdir.metrics, step), StepLog(workdir.samples, step)
+    self._metrics, self._samples = Log(workdir.metrics, step), Log(workdir.samples, step)
     write_rows(workdir.evaluations, evaluations)
     self._board = None
     if config.tensorboard:
@@ -54,10 +54,14 @@ class Records:
     _log.info("Step %d: held-out accuracy %.1f%%.", latest["step"], 100 * latest["accuracy"])
 
   def plot(self, evaluations: Sequence[Mapping[str, Any]], lenient: float | None) -> None:
+    if self._board:
+      self._board.publish()
     accuracies = {row["step"]: row["accuracy"] for row in evaluations}
     plot_curve(self._workdir.plot, read_rows(self._workdir.metrics), accuracies, lenient)
 
   def close(self) -> None:
+    self._metrics.close()
+    self._samples.close()
     if self._board:
       self._board.close()
 

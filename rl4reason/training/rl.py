@@ -4,8 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import logging
-import os
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,11 +15,13 @@ from rl4reason.evaluation.held_out import decode_greedily, held_out_figures
 from rl4reason.models.model import Model
 from rl4reason.rewards.numbers import mentions_answer
 from rl4reason.rewards.scoring import RewardError
+from rl4reason.runtime import hosts
 from rl4reason.runtime.checkpoints import Checkpoints
-from rl4reason.runtime.files import write_json
+from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.files import PathLike, write_json
 from rl4reason.runtime.mesh import bytes_per_device, make_mesh
 from rl4reason.runtime.progress import progress_bar
-from rl4reason.runtime.settings import describe
+from rl4reason.runtime.settings import describe, digest
 from rl4reason.runtime.stopping import Stopped, StopRequest
 from rl4reason.runtime.workdir import Workdir
 from rl4reason.sampling.prompts import Prompter
@@ -36,20 +38,28 @@ _log = logging.getLogger(__name__)
 _SHOWN = ("reward", "entropy", "length", "grad_norm")
 
 
-def train(config: Config, workdir: str | os.PathLike[str]) -> dict[str, Any]:
-  """Runs an experiment, or resumes it, and returns what it writes to results.json."""
+def train(config: Config, workdir: PathLike) -> dict[str, Any]:
+  """Runs an experiment, or resumes it, and returns what it writes to results.json.
+
+  After `jax.distributed.initialize`, call it on every host.
+  """
   stages, folder = stage_configs(config), Workdir(workdir)
-  problems = Problems.read(config, stages)
-  with folder.claim(describe(config), RESUMABLE_KEYS):
+  problems, described = Problems.read(config, stages), describe(config)
+  if len(set(hosts.gather((digest(described), problems.digest())))) > 1:
+    raise UserError("The hosts differ in their configs or data. Give each the same.")
+  with contextlib.ExitStack() as held:
+    hosts.on_writer(lambda: held.enter_context(folder.claim(described, RESUMABLE_KEYS)))
     return _Run(config, stages, problems, folder).finish()
 
 
 def learn(learner: Learner, collected: Collected, rate: float) -> dict[str, float]:
   """The second half of a step. Returns the whole step's metrics."""
-  started = time.perf_counter()
+  started, flops = time.perf_counter(), learner.flops
   groups, rewards = [o.group for o in collected.kept], [o.scores.total for o in collected.kept]
   metrics = collected.metrics | learner.update(groups, rewards, rate)
-  return metrics | {"learning_rate": rate, "seconds_update": time.perf_counter() - started}
+  seconds = time.perf_counter() - started
+  speed = {"seconds_update": seconds, "flops_per_second_update": (learner.flops - flops) / seconds}
+  return metrics | {"learning_rate": rate} | speed
 
 
 class _Run:
@@ -60,7 +70,7 @@ class _Run:
   ) -> None:
     self._config, self._stages, self._workdir = config, stages, workdir
     self._checkpoints, self._stop = Checkpoints(workdir.checkpoints), StopRequest()
-    mesh, saved = make_mesh(config.mesh), self._checkpoints.latest()
+    mesh, saved = make_mesh(config.mesh), hosts.on_writer(self._checkpoints.latest)
     init_key, lora_key, self._key = jax.random.split(jax.random.key(config.seed), 3)
 
     if saved is None:
@@ -76,18 +86,20 @@ class _Run:
     warn_of_overlap(self._problems.held_out, trained_on)
 
     # Only input that has passed every check may bind the workdir to a config.
-    workdir.write_config(describe(config))
+    self._write(workdir.write_config, describe(config))
     if saved is None:
       policy.store_base(model, config.model, workdir)
-      workdir.train_questions.write_text("\n".join(sorted(trained_on)))
+      self._write(workdir.train_questions.write_text, "\n".join(sorted(trained_on)))
     restore = None if saved is None else functools.partial(self._checkpoints.load, saved)
     model = policy.trainable(model, config.model, lora_key)
     self._learner = Learner(model, stages[self._history.stage], restore)
-    self._records = Records(workdir, config.logging, self._history.step, self._history.evaluations)
+    self._write(self._open_records)
 
   def finish(self) -> dict[str, Any]:
     names = list(self._stages)
-    with contextlib.closing(self._records), self._stop.listening():
+    with contextlib.ExitStack() as opened, self._stop.listening():
+      if hosts.index() == 0:
+        opened.callback(self._close_records)
       try:
         for name in names[names.index(self._history.stage) :]:
           self._run_stage(name)
@@ -101,7 +113,7 @@ class _Run:
         "eval_problems": len(self._problems.held_out),
         "param_bytes_per_device": bytes_per_device(self._learner.model.variables),
       }
-      write_json(self._workdir.results, results)
+      self._write(write_json, self._workdir.results, results)
     return results
 
   def _run_stage(self, name: str) -> None:
@@ -146,7 +158,7 @@ class _Run:
     history.skipped_updates += int(metrics["skipped_updates"])
     row = {"step": history.step, **({"stage": stage} if stage else {}), **metrics}
     row["seconds"] = time.perf_counter() - started
-    self._records.step(row, collected.drawn)
+    self._write(lambda: self._records.step(row, collected.drawn))
     return row
 
   def _evaluate_if_due(self) -> None:
@@ -173,12 +185,30 @@ class _Run:
       responses = list(map(prompter.response, rows))
       history.lenient = held_out_figures(examples, responses, mentions_answer)["accuracy"]
     history.add_evaluation(figures)
-    self._records.evaluations(history.evaluations)
+    self._write(lambda: self._records.evaluations(history.evaluations))
 
   def _save(self) -> None:
     history = self._history
+    hosts.on_writer(self._workdir.check_held)
     self._checkpoints.save(history.step, self._learner.state, dataclasses.asdict(history))
-    self._records.plot(history.evaluations, history.lenient)
+    self._write(lambda: self._records.plot(history.evaluations, history.lenient))
+
+  def _open_records(self) -> None:
+    history = self._history
+    self._records = Records(self._workdir, self._config.logging, history.step, history.evaluations)
+
+  def _close_records(self) -> None:
+    self._workdir.check_held()
+    self._records.close()
+
+  def _write(self, function: Callable[..., Any], *args: Any) -> None:
+    """Only host 0 writes, and only it has `_records`."""
+
+    def write() -> None:
+      self._workdir.check_held()
+      function(*args)
+
+    hosts.on_writer(write)
 
   @property
   def _model(self) -> Model:

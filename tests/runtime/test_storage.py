@@ -23,8 +23,8 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
 def test_a_half_written_checkpoint_is_ignored_and_cleared_but_the_users_copies_stay(tmp_path):
   checkpoints = Checkpoints(tmp_path)
   checkpoints.save(1, ARRAYS, {"best_step": None})
-  for name in (".5.partial", "1-keep"):
-    (tmp_path / name).mkdir()
+  for name in ("5/arrays", "1-keep"):
+    (tmp_path / name).mkdir(parents=True)
   assert checkpoints.latest() == 1
   with pytest.raises(UserError, match="no best checkpoint"):
     checkpoints.find("best")

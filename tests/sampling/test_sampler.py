@@ -6,8 +6,9 @@ import pytest
 
 from rl4reason import UserError
 from rl4reason.models.weights import init_lora
+from rl4reason.sampling import sampler
 from rl4reason.sampling.generator import SamplingConfig
-from rl4reason.sampling.rollouts import Group, Rollout, Source, bucket, pack
+from rl4reason.sampling.rollouts import Group, Rollout, Source
 from rl4reason.sampling.sampler import sample
 from tests import tiny
 
@@ -28,7 +29,7 @@ def tokens_of(sampled):
 
 
 def assert_scores_as_whole_sequences(model, sampled, temperature):
-  tokens, mask = tiny.whole_sequences(sampled.groups, width=96)
+  tokens, mask = tiny.whole_sequences(sampled.groups, width=128)
   plain = tiny.plain_logprobs(model.decoder, model.variables, tokens, temperature)
   for name, expected in zip(("logprobs", "entropy"), plain, strict=True):
     found = np.concatenate([getattr(row, name)[row.sampled] for row in rows_of(sampled)])
@@ -94,7 +95,8 @@ def test_decoding_ends_when_the_last_row_does(model):
   sampled = sample(model, starts(), SamplingConfig(1000), KEY)
   lengths = [len(row) for row in tokens_of(sampled)]
   assert max(lengths) < 1000
-  assert (sampled.tokens, sampled.slots) == (sum(lengths), len(lengths) * max(lengths))
+  assert sampled.tokens == sum(lengths)
+  assert 0 <= sampled.slots / len(lengths) - max(lengths) < sampler._STEPS_PER_VISIT
 
 
 @pytest.mark.parametrize("end", [2, 16, 17, 18, 20])
@@ -129,6 +131,20 @@ def test_rows_draw_apart_and_alike_on_any_mesh_or_batching(model):
   assert tokens_of(sample(model, same_prompts, LONG, jax.random.key(1))) != expected
 
 
+@pytest.mark.parametrize("shape", [(1, 1, 1), *tiny.slow((1, 2, 2))])
+def test_dropping_rows_and_growing_the_cache_change_nothing(monkeypatch, shape):
+  model, config = tiny.model(tiny.mesh(*shape)), SamplingConfig(40, temperature=3.0)
+  preamble = [5, 6, 7] * 22
+  groups = [Group.start(preamble + [n] * n, [(), (), (6, 7), ()] * 2) for n in (3, 4, 8, 9)]
+  whole = sample(model, groups, config, KEY)
+  for name, value in {"_WORTH_A_SHAPE": 0, "_ROW_UNIT": 2, "_SLOT_UNIT": 16}.items():
+    monkeypatch.setattr(sampler, name, value)
+  compacted = sample(model, groups, config, KEY)
+  assert tokens_of(compacted) == tokens_of(whole) and max(map(len, tokens_of(whole))) > 32
+  assert whole.tokens == compacted.tokens < compacted.slots < 0.8 * whole.slots
+  assert_scores_as_whole_sequences(model, compacted, 3.0)
+
+
 def test_other_lengths_and_settings_compile_nothing(model):
   sample(model, starts([(), (6,), (), ()]), LONG, KEY)
   others = [Group.start([7] * n, [(6,) * n, (), (8, 9), ()]) for n in (2, 9, 15)]
@@ -144,20 +160,3 @@ def test_other_lengths_and_settings_compile_nothing(model):
 def test_prompts_that_do_not_fit_are_refused(model, prompt, message):
   with pytest.raises(UserError, match=message):
     sample(model, [Group.start(prompt, [()])], LONG, KEY)
-
-
-def test_buckets_are_few_and_tight():
-  sizes = {bucket(n) for n in range(8193)}
-  assert sorted(sizes)[:8] == [16, 32, 48, 64, 96, 128, 192, 256] and len(sizes) == 18
-  assert all(n <= bucket(n) <= max(n + 16, 1.5 * n) for n in range(8193))
-
-
-def test_a_common_prefix_is_stored_once_but_sampled_tokens_never_are():
-  sampled = Rollout.given([4, 4], Source.POLICY)
-  rows = tuple(Rollout.given([7, 8]).then(sampled) for _ in range(2))
-  batch = pack([Group(np.array([5, 6]), rows)], count=1, rows=2, shared=4, own=2)
-  assert batch.shared_tokens.tolist() == [[[5, 6, 7, 0]]]
-  assert batch.shared_source.tolist() == [
-    [[Source.PROMPT, Source.PROMPT, Source.EXPERT, Source.PAD]]
-  ]
-  assert batch.tokens.tolist() == [[[8, 4, 4]] * 2]

@@ -38,7 +38,7 @@ def test_flags_are_read_as_their_fields_types():
     ({"optimiser__b1": 1}, "Did you mean 'optimizer'"),
     ({"steps": "ten"}, "steps must be a whole number, at least 0, not 'ten'"),
     ({"steps": 2.5}, "steps must be a whole number"),
-    ({"micro_batch": True}, "micro_batch must be a whole number"),
+    ({"epochs": True}, "epochs must be a whole number"),
     ({"optimizer__learning_rate": float("nan")}, "learning_rate must be a finite number"),
     ({"sampling__top_p": "1.5"}, "sampling.top_p must be .* at most 1"),
     ({"sampling__temperature": 0}, "greedy samples"),

@@ -9,7 +9,6 @@ from rl4reason import Objective
 from rl4reason.models.weights import init_lora
 from rl4reason.sampling.rollouts import Group, Rollout, Source
 from rl4reason.sampling.sampler import sample
-from rl4reason.training import learner as learner_module
 from rl4reason.training import objectives
 from rl4reason.training.learner import Learner
 from tests import tiny
@@ -60,22 +59,23 @@ def test_sharing_the_prompt_keeps_each_objectives_gradient(model, name):
   tiny.assert_trees_close(found, plain_gradient(model, *batch, Objective.named(name)))
 
 
-@pytest.mark.parametrize("micro_batch", [1, 3, 4, 8, 64])
-def test_micro_batch_size_keeps_the_gradient(model, expected, micro_batch):
-  found = Learner(model, config(micro_batch=micro_batch)).gradient(*tiny.ragged_groups())
-  tiny.assert_trees_close(found, expected)
-
-
-def test_rows_that_a_micro_batch_does_not_divide(model):
-  batch = tiny.ragged_groups(rows=5)
-  found = Learner(model, config(samples_per_prompt=5, micro_batch=2)).gradient(*batch)
+@pytest.mark.parametrize("tokens", [1, 256, 1024])
+def test_micro_batch_size_keeps_the_gradient(model, tokens):
+  batch = tiny.ragged_groups(count=12, rows=8)
+  settings = config(prompts_per_step=12, samples_per_prompt=8, micro_batch_tokens=tokens)
+  found = Learner(model, settings).gradient(*batch)
   tiny.assert_trees_close(found, plain_gradient(model, *batch, Objective()))
 
 
-def test_padding_keeps_the_gradient(model, expected, monkeypatch):
-  for length in (lambda n: max(n, 1), lambda n: n + 37):
-    monkeypatch.setattr(learner_module, "bucket", length)
-    tiny.assert_trees_close(Learner(model, config()).gradient(*tiny.ragged_groups()), expected)
+def test_rows_that_sampled_the_same_tokens_each_keep_their_loss(model):
+  answers = [5, 6, 7], [5, 6, 7], [5, 6], [5, 9, 7]
+  rows = tuple(Rollout.given(tokens, Source.POLICY) for tokens in answers)
+  batch = (
+    [Group(np.array([7, 8]), rows), Group(np.array([7, 8, 5]), rows)],
+    [np.arange(4.0) ** 2] * 2,
+  )
+  found = Learner(model, config()).gradient(*batch)
+  tiny.assert_trees_close(found, plain_gradient(model, *batch, Objective()))
 
 
 @pytest.mark.parametrize("shape", [(8, 1, 1), (1, 8, 1), (1, 1, 8), (2, 2, 2)])
@@ -157,19 +157,15 @@ def test_truncated_rows_can_be_dropped():
   assert metrics["trained_tokens"] == sum(row.sampled.sum() for row in rest)
 
 
-def test_the_shared_prompt_runs_once_per_group(model):
-  """Doubling the rows of a group with a long prompt and short answers adds few operations."""
+def test_a_prompt_and_a_preamble_run_once(model):
+  def micro(prompts):
+    rows = tuple(Rollout.given([n], Source.POLICY) for n in range(4))
+    groups = [Group(np.array([1] * 100 + [n] * 5), rows) for n in range(2, 2 + prompts)]
+    learner = Learner(model, config(micro_batch_tokens=128))
+    ((micro, _),) = learner._prepare(groups, [np.arange(4) ** 2.0] * prompts, need_old=False)
+    return micro
 
-  def flops(rows):
-    learner = Learner(
-      model, config(prompts_per_step=1, samples_per_prompt=rows, sampling__max_new_tokens=1)
-    )
-    group = Group(np.ones(96, np.int32), (Rollout.given([3], Source.POLICY),) * rows)
-    (micro,) = learner._prepare([group], [np.arange(rows) ** 2.0], need_old=False)
-    lowered = learner._accumulate.lower(model.variables, model.variables, {}, micro, True)
-    return lowered.cost_analysis()["flops"]
-
-  assert flops(4) < flops(8) < 1.15 * flops(4)
+  assert micro(3).tokens.shape == (1, 128) and micro(3).trained.sum() == 12
 
 
 @pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-5), ("bfloat16", 0.05)])

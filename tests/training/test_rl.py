@@ -100,7 +100,9 @@ def test_a_workdir_holds_the_whole_record(finished):
 def test_eight_devices_resume_a_one_device_run_and_give_its_metrics(finished, tmp_path):
   one = rl4reason.train(tiny.config(steps=2), tmp_path)
   mesh = {"mesh__data": 2, "mesh__fsdp": 2, "mesh__tensor": 2}
-  eight = rl4reason.train(tiny.config(micro_batch=4, logging__samples_every=1, **mesh), tmp_path)
+  eight = rl4reason.train(
+    tiny.config(micro_batch_tokens=128, logging__samples_every=1, **mesh), tmp_path
+  )
   assert eight["param_bytes_per_device"] < one["param_bytes_per_device"] / 3.9
   for found, expected in zip(tiny.metrics(tmp_path), tiny.metrics(finished), strict=True):
     assert found == pytest.approx(expected, rel=1e-3, abs=1e-5)

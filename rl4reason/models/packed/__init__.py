@@ -1,0 +1,1 @@
+"""Attention over packed sequences that share their prefixes, in memory linear in their length."""

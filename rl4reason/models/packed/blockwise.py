@@ -1,0 +1,85 @@
+"""Packed attention in plain JAX: each block of queries loops over just the keys that it sees."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from rl4reason.models.packed import blocks
+from rl4reason.models.packed.blocks import Triple
+
+_BLOCK, _KEYS = 128, 256  # Queries and keys at a time.
+
+
+def attend(q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array) -> jax.Array:
+  """Queries [K, T, R, H] over keys and values [K, T, H], in float32."""
+
+  def blocked(x: jax.Array) -> jax.Array:
+    """[T / block, K, block x R, H]: the heads that share keys make one tall matrix."""
+    return x.reshape(len(x), len(ends) // _BLOCK, -1, x.shape[-1]).swapaxes(0, 1)
+
+  out = _attend(*(x.astype(jnp.float32) for x in (blocked(q), k, v)), ends)
+  return out.swapaxes(0, 1).reshape(q.shape).astype(q.dtype)
+
+
+def _fold(
+  visit: Callable[[Any, jax.Array, jax.Array], Any], state: Any, i: Any, q: Any, ends: jax.Array
+) -> Any:
+  """Folds `visit(state, j, visible)` over the places j of the keys that query block i sees."""
+  start, places = i * _BLOCK, jnp.arange(len(ends))
+  needed = (places < start + _BLOCK) & (ends > start)
+  # The filling is the pack's last token, with an end that hides it.
+  size = len(ends) + -len(ends) % _KEYS
+  order = jnp.nonzero(needed, size=size, fill_value=len(ends) - 1)[0].reshape(-1, _KEYS)
+  queries, count = start + jnp.arange(_BLOCK).repeat(q.shape[-2] // _BLOCK)[:, None], needed.sum()
+
+  def step(n: jax.Array, state: Any) -> Any:
+    j, real = order[n], n * _KEYS + jnp.arange(_KEYS) < count
+    return visit(state, j, blocks.visibility(queries, j, jnp.where(real, ends[j], 0)))
+
+  return jax.lax.fori_loop(0, -(-count // _KEYS), step, state)
+
+
+def _take(x: jax.Array, j: jax.Array) -> jax.Array:
+  return x.at[:, j].get(mode="promise_in_bounds")
+
+
+def _add(x: jax.Array, j: jax.Array, more: jax.Array) -> jax.Array:
+  return x.at[:, j].add(more, mode="promise_in_bounds")
+
+
+def _forward(q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array) -> Any:
+  def query_block(inputs: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    i, q = inputs
+
+    def visit(state: Triple, j: jax.Array, visible: jax.Array) -> Triple:
+      return blocks.absorb(state, q, _take(k, j), _take(v, j), visible)
+
+    column = jnp.zeros_like(q[..., :1])
+    start = jnp.zeros_like(q), column + blocks.MASKED, column
+    mixed, peak, total = _fold(visit, start, i, q, ends)
+    return mixed / total, peak + jnp.log(total)
+
+  return jax.lax.map(query_block, (jnp.arange(len(q)), q))
+
+
+def _backward(
+  q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array, upstream: Triple
+) -> Triple:
+  def query_block(d_kv: Any, inputs: tuple[jax.Array, jax.Array, Triple]) -> tuple[Any, jax.Array]:
+    i, q, upstream = inputs
+
+    def visit(totals: Triple, j: jax.Array, visible: jax.Array) -> Triple:
+      d_q, d_k, d_v = blocks.gradients(q, _take(k, j), _take(v, j), visible, upstream)
+      return totals[0] + d_q, _add(totals[1], j, d_k), _add(totals[2], j, d_v)
+
+    d_q, d_k, d_v = _fold(visit, (jnp.zeros_like(q), *d_kv), i, q, ends)
+    return (d_k, d_v), d_q
+
+  zeros = jnp.zeros_like(k), jnp.zeros_like(v)
+  (d_k, d_v), d_q = jax.lax.scan(query_block, zeros, (jnp.arange(len(q)), q, upstream))
+  return d_q, d_k, d_v
+
+
+_attend = blocks.differentiable(_forward, _backward)

@@ -1,0 +1,130 @@
+"""Packed attention as Pallas kernels for a TPU. Elsewhere they run in the interpreter.
+
+A kernel's grid is (head, pair): it visits only those pairs of a query block and a key block in
+which some query sees some key. Pairs with the same output block come one after another.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from rl4reason.models.packed import blocks
+from rl4reason.models.packed.blocks import Triple
+
+_LARGEST_BLOCK = 512
+_SHIFT = 16  # A pair is one int32, since the list must fit the core's small scalar memory.
+
+
+def attend(q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array) -> jax.Array:
+  """Queries [K, T, R, H] over keys and values [K, T, H]."""
+  by_head = q.swapaxes(1, 2)
+  out = _attend(by_head.reshape(-1, *k.shape[1:]), k, v, ends)
+  return out.reshape(by_head.shape).swapaxes(1, 2)
+
+
+def _forward(q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array) -> Any:
+  def update(state: Triple, visible: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array) -> Triple:
+    return blocks.absorb(state, q, k, v, visible)
+
+  outputs = [(q.shape[-1], 0.0), (1, blocks.MASKED), (1, 0.0)]
+  mixed, peak, total = _over_pairs(update, [q], [k, v], ends, outputs, by_key=False)
+  return (mixed / total).astype(q.dtype), peak + jnp.log(total)
+
+
+def _backward(
+  q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array, upstream: Triple
+) -> Triple:
+  def summed(which: slice, *, by_key: bool) -> list[jax.Array]:
+    def update(state: Any, visible: jax.Array, q: jax.Array, *rest: Any) -> list[jax.Array]:
+      *upstream, k, v = rest
+      grads = blocks.gradients(q, k, v, visible, tuple(upstream))[which]
+      return [total + grad for total, grad in zip(state, grads, strict=True)]
+
+    outputs = ([(q.shape[-1], 0.0)] * 3)[which]
+    return _over_pairs(update, [q, *upstream], [k, v], ends, outputs, by_key=by_key)
+
+  (d_q,), by_query_head = summed(slice(1), by_key=False), summed(slice(1, 3), by_key=True)
+  d_k, d_v = (x.reshape(len(k), -1, *k.shape[1:]).sum(1) for x in by_query_head)
+  return d_q, d_k, d_v
+
+
+def _over_pairs(
+  update: Callable[..., Sequence[jax.Array]],
+  of_queries: list[jax.Array],
+  of_keys: list[jax.Array],
+  ends: jax.Array,
+  outputs: Sequence[tuple[int, float]],
+  *,
+  by_key: bool,
+) -> list[jax.Array]:
+  """Folds `update(state, visible, *blocks of the inputs)` over the pairs.
+
+  Each of `outputs` gives the width and first value of a float32 state [heads, T, width], which is
+  kept for each query block or, with `by_key`, for each key block.
+  """
+  heads, size, _ = of_queries[0].shape
+  block, share = math.gcd(size, _LARGEST_BLOCK), heads // len(of_keys[0])
+  count = size // block
+  reach = ends.reshape(count, block).max(-1)
+  needed = jnp.tri(count, dtype=bool) & (reach > block * jnp.arange(count)[:, None])
+  outer, inner = jnp.nonzero(needed.T if by_key else needed, size=count * (count + 1) // 2)
+
+  def query_and_key(pair: jax.Array) -> tuple[jax.Array, jax.Array]:
+    outer, inner = pair >> _SHIFT, pair & (2**_SHIFT - 1)
+    return (inner, outer) if by_key else (outer, inner)
+
+  def kernel(pairs: Any, ends: Any, *refs: Any) -> None:
+    inputs, state, n = refs[: -len(outputs)], refs[-len(outputs) :], pl.program_id(1)
+
+    @pl.when((n == 0) | (pairs[n] >> _SHIFT != pairs[jnp.maximum(n - 1, 0)] >> _SHIFT))
+    def start() -> None:
+      for ref, (_, value) in zip(state, outputs, strict=True):
+        ref[...] = jnp.full(ref.shape, value, ref.dtype)
+
+    queries, keys = (
+      index * block + jax.lax.broadcasted_iota(jnp.int32, (block, block), axis)
+      for axis, index in enumerate(query_and_key(pairs[n]))
+    )
+    visible = blocks.visibility(queries, keys, ends[...])
+    new = update([ref[...] for ref in state], visible, *(ref[...] for ref in inputs))
+    for ref, value in zip(state, new, strict=True):
+      ref[...] = value
+
+  def spec(width: int, side: int, share: int = 1) -> pl.BlockSpec:
+    return pl.BlockSpec(
+      (None, block, width),
+      lambda head, n, pairs: (jax.lax.div(head, share), query_and_key(pairs[n])[side], 0),
+    )
+
+  grid = pltpu.PrefetchScalarGridSpec(
+    num_scalar_prefetch=1,
+    grid=(heads, needed.sum()),
+    in_specs=[
+      pl.BlockSpec((1, block), lambda head, n, pairs: (0, query_and_key(pairs[n])[1])),
+      *(spec(x.shape[-1], 0) for x in of_queries),
+      *(spec(x.shape[-1], 1, share) for x in of_keys),
+    ],
+    out_specs=[spec(width, int(by_key)) for width, _ in outputs],
+  )
+
+  def call(*, interpret: bool) -> Any:
+    return pl.pallas_call(
+      kernel,
+      [jax.ShapeDtypeStruct((heads, size, width), jnp.float32) for width, _ in outputs],
+      grid_spec=grid,
+      compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "arbitrary")),
+      interpret=interpret,
+    )
+
+  inputs = outer << _SHIFT | inner, ends[None], *of_queries, *of_keys
+  return jax.lax.platform_dependent(
+    *inputs, tpu=call(interpret=False), default=call(interpret=True)
+  )
+
+
+_attend = blocks.differentiable(_forward, _backward)

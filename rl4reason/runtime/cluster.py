@@ -1,0 +1,112 @@
+"""Joins the processes of a job, and ends them all when one is lost.
+
+A collective with a dead host hangs or aborts, far from any Python that could explain it. So every
+host also keeps a connection to host 0, on the port after the coordinator's, whose end is noticed.
+"""
+
+import contextlib
+import logging
+import os
+import selectors
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+
+from rl4reason.runtime.errors import UserError
+
+_JOIN_SECONDS = 300
+_GRACE_SECONDS = 10  # For the hosts that share an error to report it.
+_LEAVING = b"bye"
+_log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def joined(coordinator: str, hosts: int, host_id: int) -> Iterator[None]:
+  """Starts `jax.distributed` from these values alone; no metadata server is asked."""
+  name, _, port = coordinator.rpartition(":")
+  if not name or not port.isdecimal() or not 0 < int(port) < 65535:
+    raise UserError(f"The coordinator is host 0's ADDRESS:PORT, not '{coordinator}'.")
+  if not 0 <= host_id < hosts:
+    raise UserError(f"The host's id must be from 0 to {hosts - 1}, not {host_id}.")
+  # A name may mean loopback on its own machine, so only a job on one machine binds to it alone.
+  interface = name if name in ("127.0.0.1", "localhost") else ""
+  address = (name if host_id else interface), int(port) + 1
+  peers = _connect(address, host_id) if host_id else _accept(address, hosts)
+  watcher = threading.Thread(target=_watch, args=(peers,), daemon=True)
+  watcher.start()
+
+  import jax
+
+  jax.config.update("jax_enable_preemption_service", False)  # A run handles SIGTERM itself.
+  jax.distributed.initialize(
+    coordinator,
+    hosts,
+    host_id,
+    cluster_detection_method="deactivate",
+    coordinator_bind_address=coordinator if interface else None,
+  )
+  try:
+    yield
+  except (jax.errors.JaxRuntimeError, ValueError):
+    watcher.join(1)  # If a lost host is the cause, the watcher says so and exits.
+    raise
+  finally:
+    for peer in peers:
+      with contextlib.suppress(OSError):
+        peer.sendall(_LEAVING)
+
+
+def _accept(address: tuple[str, int], hosts: int) -> dict[socket.socket, int]:
+  peers: dict[socket.socket, int] = {}
+  with socket.create_server(address) as server:
+    server.settimeout(_JOIN_SECONDS)
+    while missing := set(range(1, hosts)) - set(peers.values()):
+      try:
+        peer = server.accept()[0]
+      except TimeoutError:
+        raise UserError(f"Hosts {sorted(missing)} did not join in {_JOIN_SECONDS} s.") from None
+      peer.settimeout(_GRACE_SECONDS)
+      with contextlib.suppress(OSError):
+        if (number := int.from_bytes(peer.recv(4, socket.MSG_WAITALL))) in missing:
+          peers[peer] = number
+  return peers
+
+
+def _connect(address: tuple[str, int], host_id: int) -> dict[socket.socket, int]:
+  deadline = time.monotonic() + _JOIN_SECONDS
+  while True:
+    try:
+      peer = socket.create_connection(address, _JOIN_SECONDS)
+    except OSError as error:
+      if time.monotonic() > deadline:
+        raise UserError(f"Cannot reach host 0 at {address[0]}:{address[1]}: {error}.") from None
+      time.sleep(0.2)
+    else:
+      peer.sendall(host_id.to_bytes(4))
+      return {peer: 0}
+
+
+def _watch(peers: dict[socket.socket, int]) -> None:
+  with selectors.DefaultSelector() as selector:
+    for peer, number in peers.items():
+      selector.register(peer, selectors.EVENT_READ, number)
+    while selector.get_map():
+      for key, _ in selector.select():
+        peer, said = next(peer for peer in peers if peer is key.fileobj), b""
+        with contextlib.suppress(OSError):
+          said = peer.recv(len(_LEAVING))
+        if said != _LEAVING:
+          _give_up(key.data)
+        selector.unregister(peer)
+
+
+def _give_up(lost: int) -> None:
+  print(
+    f"error: Host {lost} of this job has gone. Run the same command on every host again, "
+    "to resume from the last checkpoint.",
+    file=sys.stderr,
+    flush=True,
+  )
+  os._exit(1)  # An orderly exit would wait for the lost host.

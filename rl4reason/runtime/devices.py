@@ -1,0 +1,42 @@
+"""What one accelerator can hold and do, as its maker publishes it."""
+
+import os
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import Mesh
+
+
+class Chip(NamedTuple):
+  gib: float  # Of memory that a program may use.
+  flops: float  # Dense bfloat16, each second.
+  bandwidth: float  # Bytes of memory each second.
+
+
+# By a part of JAX's `device_kind`. The first match counts.
+_CHIPS = {
+  "TPU v4": Chip(30.75, 275e12, 1.2e12),
+  "TPU v5 lite": Chip(15.75, 197e12, 819e9),
+  "TPU v5": Chip(95, 459e12, 2.765e12),
+  "TPU v6 lite": Chip(31.25, 918e12, 1.64e12),
+  "H200": Chip(139, 989e12, 4.8e12),
+  "H100 PCIe": Chip(79, 756e12, 2e12),
+  "H100 NVL": Chip(93, 835e12, 3.9e12),
+  "H100": Chip(79, 989e12, 3.35e12),
+  "A100-SXM4-80GB": Chip(79, 312e12, 2.039e12),
+  "A100-SXM4-40GB": Chip(39, 312e12, 1.555e12),
+}
+
+
+def chip_of(device: Any) -> Chip | None:
+  return next((chip for kind, chip in _CHIPS.items() if kind in device.device_kind), None)
+
+
+def memory_bytes(mesh: Mesh) -> int:
+  """Of one device, and the same on every host. CPU devices divide the machine's."""
+  device = mesh.devices.flat[0]
+  if chip := chip_of(device):
+    return int(chip.gib * 2**30)
+  if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+    return limit
+  return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // jax.local_device_count()

@@ -1,0 +1,65 @@
+"""Keeps the hosts of a job in step. Every host must make the same calls, in the same order.
+
+Host 0 writes the workdir. With one host, these functions only call what they are given.
+"""
+
+import pickle
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from rl4reason.runtime.errors import UserError
+
+T = TypeVar("T")
+
+
+def count() -> int:
+  # Not an import, which would cost a command that never needs JAX a second.
+  jax: Any = sys.modules.get("jax")
+  return jax.process_count() if jax and jax.distributed.is_initialized() else 1
+
+
+def index() -> int:
+  return sys.modules["jax"].process_index() if count() > 1 else 0
+
+
+def gather(value: T) -> list[T]:
+  """Every host's `value`, in the order of the hosts."""
+  if count() == 1:
+    return [value]
+  from jax.experimental.multihost_utils import process_allgather
+
+  data = np.frombuffer(pickle.dumps(value), np.uint8)
+  # A power of two, since every size is compiled. Unpickling ignores the padding.
+  size = max(4096, 1 << int(process_allgather(np.int32(len(data))).max()).bit_length())
+  return [pickle.loads(row) for row in process_allgather(np.pad(data, (0, size - len(data))))]
+
+
+def together(function: Callable[[], T]) -> list[T]:
+  """Every host's result of `function`. If it fails on any, it raises on all, so none waits."""
+  try:
+    result = function()
+  except Exception as error:
+    known = isinstance(error, UserError)
+    text = f"Host {index()}: {error if known or isinstance(error, OSError) else repr(error)}"
+    gather((None, (type(error) if known else UserError, text)))
+    raise
+  outcomes: list[Any] = gather((result, None))
+  if fault := next((fault for _, fault in outcomes if fault), None):
+    raise fault[0](fault[1])
+  return [result for result, _ in outcomes]
+
+
+def on_writer(function: Callable[[], T]) -> T:
+  """Runs `function` on host 0, while the others wait for its result."""
+  results: list[Any] = together(function if index() == 0 else lambda: None)
+  return results[0]
+
+
+def spread(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+  """`map`, with each host working on its share of the same `items`."""
+  hosts = count()
+  shares = together(lambda: [function(item) for item in items[index() :: hosts]])
+  return [shares[i % hosts][i // hosts] for i in range(len(items))]

@@ -1,0 +1,146 @@
+"""Two real processes of two devices each, against one process of one device."""
+
+import itertools
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import rl4reason
+from rl4reason.runtime import settings
+from rl4reason.runtime.files import as_path
+from tests import tiny
+
+# DAPO draws new prompts in some steps and not in others, which the hosts must agree on.
+CONFIG = """
+import os
+import rl4reason
+
+def reward(example, response):
+  if path := os.environ.get("GRADED"):
+    with open(path, "a") as file:
+      print(file=file)
+  if os.environ.get("FAULTY"):
+    raise KeyError("oops")
+  return rl4reason.CorrectAnswer("last-number")(example, response)
+
+def get_config():
+  config = rl4reason.load_config("grpo_tiny")
+  config.steps, config.checkpoint_every, config.prompts_per_step = 4, 2, 8
+  config.evaluation.problems, config.objective.sampling_rounds = 16, 3
+  config.reward = reward
+  return config
+"""
+ports = itertools.count(20_000, 2)
+
+
+@pytest.fixture(scope="module")
+def config_file(tmp_path_factory):
+  path = tmp_path_factory.mktemp("config") / "two_hosts.py"
+  path.write_text(CONFIG)
+  return path
+
+
+@pytest.fixture(scope="module")
+def start(config_file):
+  assert "RL4REASON_TEST_ISOLATED" in os.environ, "Run tests/test_isolated.py instead."
+  processes = []
+
+  def start(workdir, *flags, variables=({}, {})):
+    command = [sys.executable, "-m", "rl4reason", "train", f"--config={config_file}", *flags]
+    command += [f"--workdir={workdir}", "--hosts=2", f"--coordinator=127.0.0.1:{next(ports)}"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    for host, own in enumerate(variables):
+      env = os.environ | {"JAX_NUM_CPU_DEVICES": "2"} | own
+      processes.append(subprocess.Popen([*command, f"--host-id={host}"], env=env, **pipes))
+    return processes[-2:]
+
+  yield start
+  for process in processes:
+    with process:
+      process.kill()
+
+
+@pytest.fixture(scope="module")
+def alone(config_file):
+  def alone(workdir, **changes):
+    config = rl4reason.load_config(config_file)
+    settings.override(config, {"mesh.fsdp": 1} | changes)
+    rl4reason.train(config, workdir)
+    return tiny.metrics(as_path(workdir))
+
+  return alone
+
+
+@pytest.fixture(scope="module")
+def expected(alone, tmp_path_factory):
+  return alone(tmp_path_factory.mktemp("alone"), steps=6)
+
+
+def finish(job, status=0):
+  outputs = [process.communicate(timeout=240) for process in job]
+  assert [process.returncode for process in job] == [status] * 2, outputs
+  assert not any("Traceback" in err for _, err in outputs), outputs
+  return outputs
+
+
+def wait_for(process, text):
+  assert any(text in line for line in process.stderr)
+
+
+def assert_same(found, expected):
+  assert len(found) == len(expected)
+  for row, wanted in zip(found, expected, strict=True):
+    # How many slots stay idle depends on how the rows are dealt to devices.
+    assert row | {"idle_slots": 0} == pytest.approx(wanted | {"idle_slots": 0}, rel=1e-3, abs=1e-5)
+
+
+def test_two_hosts_give_one_hosts_metrics_and_one_host_resumes(start, alone, expected, tmp_path):
+  graded = [tmp_path / f"graded{host}" for host in range(2)]
+  first, second = finish(start(tmp_path / "run", variables=[{"GRADED": str(x)} for x in graded]))
+  assert "4 steps are saved" in first[0] and "saved" not in second[0] and "step" not in second[1]
+  rows = tiny.metrics(tmp_path / "run")
+  responses = sum(round(row["generated_tokens"] / row["length"]) for row in rows) + 2 * 16
+  assert responses > 4 * 8 * 16 + 2 * 16  # Some step drew again.
+  assert [path.stat().st_size for path in graded] == [responses / 2] * 2
+  assert_same(alone(tmp_path / "run", steps=6), expected)
+
+
+@pytest.mark.parametrize("victim", [1, *tiny.slow(0)])
+def test_a_killed_host_ends_the_other_and_the_restart_resumes(start, expected, tmp_path, victim):
+  job = start(tmp_path, "--config.steps=100000")
+  wait_for(job[0], "step 3/")
+  job[victim].kill()
+  error = job[1 - victim].communicate(timeout=60)[1]
+  assert job[1 - victim].returncode == 1 and f"error: Host {victim} of this job has gone" in error
+  saved = max(int(path.parent.name) for path in tmp_path.glob("checkpoints/*/host.json"))
+  first, _ = finish(start(tmp_path, f"--config.steps={max(saved, 6)}"))
+  assert f"Resuming from step {saved}." in first[1]
+  assert_same(tiny.metrics(tmp_path)[:6], expected)
+
+
+@pytest.mark.slow
+def test_sigterm_to_one_host_saves_and_stops_both(start, tmp_path):
+  job = start(tmp_path, "--config.steps=100000", "--config.checkpoint_every=100000")
+  wait_for(job[0], "step 2/")
+  job[1].terminate()
+  finish(job, 128 + signal.SIGTERM)
+  last = tiny.metrics(tmp_path)[-1]["step"]
+  assert json.loads((tmp_path / f"checkpoints/{last}/host.json").read_text())["step"] == last
+
+
+@pytest.mark.slow
+def test_a_fault_on_one_host_is_reported_by_both(start, tmp_path):
+  for _, error in finish(start(tmp_path, variables=[{}, {"FAULTY": "1"}]), 1):
+    assert "The reward raised KeyError: 'oops'" in error
+
+
+@pytest.mark.slow
+def test_lora_on_a_tensor_mesh_in_a_bucket(start, alone, bucket, tmp_path):
+  mesh = "--config.mesh.fsdp=2", "--config.mesh.tensor=2"
+  finish(start("gs://bucket/hosts", "--config.model.lora_rank=2", *mesh))
+  changes = {"steps": 6, "model.lora_rank": 2}
+  assert_same(alone("gs://bucket/hosts", **changes), alone(tmp_path, **changes))
