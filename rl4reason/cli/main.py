@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from absl import flags
 
 import rl4reason
-from rl4reason.cli import eval, export, generate, grade, inspect, train
+from rl4reason.cli import eval, export, generate, grade, inspect, plan, train
 from rl4reason.runtime.errors import UserError, suggest
 from rl4reason.runtime.process import configure_process
 
@@ -21,6 +21,7 @@ _COMMANDS = {
   "inspect": inspect,
   "grade": grade,
   "eval": eval,
+  "plan": plan,
 }
 _HELP = {"-h", "--help", "help"}
 

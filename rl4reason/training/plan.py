@@ -1,0 +1,116 @@
+"""How much memory an experiment takes on some devices, by compiling its real programs for them."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from rl4reason.models.decoder import Decoder
+from rl4reason.models.loading import architecture_of
+from rl4reason.models.model import Model
+from rl4reason.models.tokenizer import character_tokenizer
+from rl4reason.models.weights import abstract_lora, abstract_params
+from rl4reason.runtime.devices import memory_bytes
+from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.mesh import Tree, bytes_per_device, make_mesh
+from rl4reason.sampling.programs import compile_sampler
+from rl4reason.sampling.rollouts import Group, Rollout, Source
+from rl4reason.training.config import Config, stage_configs
+from rl4reason.training.learner import Learner
+
+
+def plan(config: Config, devices: Sequence[Any]) -> dict[str, Any]:
+  """The worst case: every prompt and response at its limit, in the recipe's largest stage."""
+  stages, model = stage_configs(config), _abstract_model(config, devices)
+  limit = memory_bytes(model.mesh)
+  try:
+    plans = [_plan_stage(stage, model) for stage in stages.values()]
+  except jax.errors.JaxRuntimeError as error:
+    # The compiler refuses a program that alone is too large, and says how large.
+    if not (used := re.search(r"Used ([\d.]+)([GT]) of [\d.]+G hbm", str(error))):
+      raise
+    size = int(float(used[1]) * 2 ** (30 if used[2] == "G" else 40))
+    plans = [{"bytes_per_device": size, "concurrent_rows": None, "refused": used[0]}]
+  worst = max(plans, key=lambda found: found["bytes_per_device"])
+  fits = worst["bytes_per_device"] <= limit and "refused" not in worst
+  return {"fits": fits, "mesh": dict(model.mesh.shape), "device_bytes": limit} | worst
+
+
+def _abstract_model(config: Config, devices: Sequence[Any]) -> Model:
+  settings, mesh = config.model, make_mesh(config.mesh, devices)
+  arch, dtype = architecture_of(settings), settings.dtype
+  if dtype == "auto":
+    dtype = "float32" if devices[0].platform == "cpu" else "bfloat16"
+  variables = {"params": abstract_params(arch, mesh)}
+  if settings.lora_rank:
+    frozen = jax.tree.map(lambda x: x.update(dtype=dtype), variables["params"])
+    variables = {"params": frozen, "lora": abstract_lora(arch, mesh, settings.lora_rank)}
+  # No text is involved, so any tokenizer will do.
+  return Model(
+    Decoder(arch, dtype, settings.remat), variables, character_tokenizer(""), mesh, {}, {}
+  )
+
+
+def _plan_stage(config: Config, model: Model) -> dict[str, Any]:
+  starts, finished = _longest_groups(config, model)
+  sampler = compile_sampler(model, starts, config.sampling)
+  learner = Learner(model, config, restore=lambda shapes: shapes)
+  rewards = [np.arange(config.samples_per_prompt) ** 2 + 1.0] * len(finished)
+  update = learner.compile(finished, rewards)
+  arrays = {
+    "weights": model.variables,
+    "optimizer": {name: x for name, x in learner.state.items() if name != "weights"},
+    "gradient": learner.state["weights"],
+    "sampler_weights": sampler.weights,
+    "cache": sampler.cache,
+  }
+  size = {name: bytes_per_device(tree) for name, tree in arrays.items()}
+  resident = size["weights"] + size["optimizer"]
+  sampling = resident + size["sampler_weights"]
+  phases = {
+    "prefill": sampling + _added(sampler.prefill),
+    "decode": sampling + size["cache"] + max(map(_added, sampler.decode)),
+    "gradient": resident + size["gradient"] + _added(update["gradient"]),
+    "optimizer": resident + size["gradient"] + _added(update["optimizer"]),
+  }
+  return {
+    "bytes_per_device": max(phases.values()),
+    "concurrent_rows": sampler.rows,
+    "phases": phases,
+    "arrays": {
+      name: {"bytes": size[name], "copies": round(size[name] * model.mesh.size / _bytes(tree), 2)}
+      for name, tree in arrays.items()
+    },
+  }
+
+
+def _longest_groups(config: Config, model: Model) -> tuple[list[Group], list[Group]]:
+  """A step's groups before and after sampling. They are random, so they share next to nothing."""
+  arch, rng, new = model.decoder.arch, np.random.default_rng(0), config.sampling.max_new_tokens
+  if (prompt := min(config.data.max_prompt_tokens, arch.context - new)) < 1:
+    raise UserError(f"{new} new tokens leave no room in the model's context of {arch.context}.")
+  starts = [
+    Group.start(rng.integers(arch.vocab_size, size=prompt), [()] * config.samples_per_prompt)
+    for _ in range(config.prompts_per_step)
+  ]
+
+  def sampled(_: Rollout) -> Rollout:
+    return Rollout.given(rng.integers(arch.vocab_size, size=new), Source.POLICY)
+
+  update = starts[: config.prompts_per_step // config.mini_batches]
+  return starts, [dataclasses.replace(g, rollouts=tuple(map(sampled, g.rollouts))) for g in update]
+
+
+def _added(program: Any) -> int:
+  """The bytes that a program needs beyond its inputs."""
+  stats = program.memory_analysis()
+  outputs = stats.output_size_in_bytes - stats.alias_size_in_bytes
+  return stats.temp_size_in_bytes + stats.generated_code_size_in_bytes + outputs
+
+
+def _bytes(tree: Tree) -> int:
+  return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
