@@ -1,9 +1,14 @@
 PYTHON ?= python3
 WORKDIR ?= runs/quickstart
 DATA ?= data
+GSM8K ?= $(DATA)/math/gsm8k/train.jsonl
 BIN := .venv/bin
+PEERS := .venv/peers/trl/.installed .venv/peers/tunix/.installed
+PACKAGES_trl := torch==2.13.0 trl==1.20.0
+PACKAGES_tunix := google-tunix==0.1.7
 
-.PHONY: run test test-slow lint bench bench-quickstart bench-grading bench-reading bench-pass-at-k
+.PHONY: run test test-slow test-tpu lint bench bench-g bench-scaling bench-accelerator
+.PHONY: bench-quickstart bench-grading bench-reading bench-pass-at-k
 
 run: .venv/.run
 	$(BIN)/rl4reason train --config=grpo_quickstart --workdir=$(WORKDIR)
@@ -14,14 +19,28 @@ test: .venv/.test
 test-slow: .venv/.test
 	$(BIN)/pytest --numprocesses=2 -m slow
 
+# The TPU compiler is large and stays out of .venv. The network namespace is empty.
+test-tpu: .venv/.test .venv/libtpu/.installed
+	PYTHONPATH=.venv/libtpu unshare --user --map-root-user --net $(BIN)/pytest -m tpu
+
 lint: .venv/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.run .venv/peers/trl/.installed
-	$(BIN)/python -m benchmarks.workload_w --trl_python=.venv/peers/trl/bin/python
+bench: .venv/.run $(PEERS)
+	$(BIN)/python -m benchmarks.side_by_side --workload=w
+	$(if $(wildcard $(GSM8K)),$(MAKE) bench-g,@echo "Workload G is left out: there is no $(GSM8K).")
+
+bench-g: .venv/.run $(PEERS)
+	$(BIN)/python -m benchmarks.side_by_side --workload=g --gsm8k=$(GSM8K)
+
+bench-scaling: .venv/.run
+	$(BIN)/python -m benchmarks.scaling
+
+bench-accelerator: .venv/.run
+	$(BIN)/python -m benchmarks.accelerator
 
 bench-quickstart: .venv/.run
 	$(BIN)/python -m benchmarks.quickstart
@@ -49,7 +68,12 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	@touch $@ .venv/.run
 
-.venv/peers/trl/.installed: | $(BIN)/python
+.venv/libtpu/.installed: .venv/.run
+	$(BIN)/pip install --quiet --no-deps --upgrade --target=$(@D) "$$($(BIN)/python -c \
+	  'import importlib.metadata as m; print(next(r for r in m.requires("jax") if "libtpu" in r).split(";")[0])')"
+	@touch $@
+
+.venv/peers/%/.installed: | $(BIN)/python
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet torch==2.13.0 trl==1.20.0
+	$(@D)/bin/pip install --quiet $(PACKAGES_$*)
 	@touch $@

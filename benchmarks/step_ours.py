@@ -1,34 +1,53 @@
-"""Workload W through the real training loop, a step a turn."""
+"""A workload through the real training loop, a step a turn."""
 
 import sys
-from pathlib import Path
+
+from rl4reason.runtime.process import configure_process
+
+configure_process()  # As the command line does.
 
 import jax
 
 import rl4reason
+from benchmarks import workloads
 from benchmarks.turns import Turns
 from rl4reason.models.tokenizer import Tokenizer
 from rl4reason.runtime.metrics import read_rows
 from rl4reason.training.guide import Proposal
 
+_REPORTED = (
+  *("generated_tokens", "trained_tokens", "seconds_sample", "seconds_update", "idle_slots"),
+  *("flops_per_second_sample", "flops_per_second_update", "accuracy"),
+)
 
-def main(workdir: Path) -> None:
-  turns = Turns(version=f"rl4reason {rl4reason.__version__}, jax {jax.__version__}")
+
+def main() -> None:
+  turns = Turns(f"rl4reason {rl4reason.__version__}, jax {jax.__version__}")
+
+  def count(event: str, duration_secs: float, **_: object) -> None:
+    if event.startswith("/jax/core/compile/") and "trace" not in event:
+      turns.counts["seconds_compile"] += duration_secs
+
+  def count_hits(event: str, **_: object) -> None:
+    if event.endswith(("/cache_hits", "/cache_misses")):
+      turns.counts[event.rpartition("/")[2]] += 1
 
   class Pausing(rl4reason.Guide):
     def propose(self, unguided: list[Proposal], tokenizer: Tokenizer, step: int) -> list[Proposal]:
-      last = read_rows(workdir / "metrics.jsonl")[-1] if step else {}
-      turns.pause(
-        prompt_tokens=max(len(tokenizer.encode(p.question)) for p in unguided),
-        trained_tokens=last.get("trained_tokens"),
-        seconds_update=last.get("seconds_update"),
-      )
+      if step:
+        last = read_rows(turns.workdir / "metrics.jsonl")[-1]
+        turns.counts.update({name: last[name] for name in _REPORTED})
+      turns.pause()
       return unguided
 
-  config = rl4reason.load_config("grpo_workload_w")
+  jax.monitoring.register_event_duration_secs_listener(count)
+  jax.monitoring.register_event_listener(count_hits)
+  config = workloads.config_of(turns.workload["name"], turns.workload["gsm8k"])
+  if "--real_reward" in sys.argv:
+    config.reward = rl4reason.CorrectAnswer("####")
   config.guide, config.steps, config.checkpoint_every = Pausing(), 1000, 1000
-  rl4reason.train(config, workdir)
+  rl4reason.train(config, turns.workdir)
 
 
 if __name__ == "__main__":
-  main(Path(sys.argv[1]))
+  main()

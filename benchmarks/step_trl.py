@@ -1,8 +1,5 @@
-"""Workload W in TRL, a step a turn. Runs in TRL's own environment."""
+"""A workload in TRL, a step a turn. Runs in TRL's own environment."""
 
-import json
-import sys
-from pathlib import Path
 from typing import Any
 
 import datasets
@@ -13,30 +10,33 @@ import trl
 from benchmarks.turns import Turns
 
 
-def main(workdir: Path) -> None:
-  turns = Turns(version=f"trl {trl.__version__}, torch {torch.__version__}")
-  workload = json.loads((workdir.parent / "workload.json").read_text())
-  counts: dict[str, int] = {}
+def main() -> None:
+  turns = Turns(f"trl {trl.__version__}, torch {torch.__version__}")
+  workload = turns.workload
 
   def alternating(completion_ids: list[list[int]], **_: Any) -> list[float]:
-    counts["trained_tokens"] = sum(map(len, completion_ids))
+    turns.counts["generated_tokens"] = sum(map(len, completion_ids))
     return [float(index % 2) for index in range(len(completion_ids))]
 
   class Pausing(transformers.TrainerCallback):
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-      turns.pause(**counts)
+      turns.pause()
 
-  rows = workload["prompts_per_step"] * workload["samples_per_prompt"]
+  rows, stops = workload["prompts_per_step"] * workload["samples_per_prompt"], workload["stop_ids"]
   config = trl.GRPOConfig(
-    output_dir=str(workdir),
+    output_dir=str(turns.workdir),
     use_cpu=True,
     bf16=False,
     gradient_checkpointing=False,
-    per_device_train_batch_size=8,
-    gradient_accumulation_steps=rows // 8,
+    per_device_train_batch_size=workload["trl_batch"],
+    gradient_accumulation_steps=rows // workload["trl_batch"],
     num_generations=workload["samples_per_prompt"],
     max_completion_length=workload["new_tokens"],
-    generation_kwargs={"min_new_tokens": workload["new_tokens"]},
+    temperature=workload["temperature"],
+    generation_kwargs=(
+      {"eos_token_id": stops} if stops else {"min_new_tokens": workload["new_tokens"]}
+    ),
+    shuffle_dataset=False,
     beta=0.0,
     learning_rate=1e-6,
     max_steps=1000,
@@ -44,8 +44,10 @@ def main(workdir: Path) -> None:
     report_to="none",
     disable_tqdm=True,
   )
+  model = transformers.AutoModelForCausalLM.from_pretrained(workload["model"], dtype=torch.float32)
+  model.generate = turns.timed("seconds_sample", model.generate)
   trl.GRPOTrainer(
-    model=transformers.AutoModelForCausalLM.from_pretrained(workload["model"], dtype=torch.float32),
+    model=model,
     reward_funcs=alternating,
     args=config,
     train_dataset=datasets.Dataset.from_dict({"prompt": workload["prompts"]}),
@@ -54,4 +56,4 @@ def main(workdir: Path) -> None:
 
 
 if __name__ == "__main__":
-  main(Path(sys.argv[1]))
+  main()

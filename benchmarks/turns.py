@@ -1,32 +1,52 @@
-"""Lets a trainer take one step at a time, so that two can alternate on the same cores.
+"""Lets a trainer take one step at a time, so that several can alternate on the same cores.
 
-It needs only the standard library, since it also runs in a peer's environment.
+It needs only the standard library, since it also runs in the peers' environments.
 """
 
+import collections
+import ctypes
 import json
 import os
 import resource
 import sys
 import time
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 
 class Turns:
-  """Call `pause` at the start of every step."""
+  """Call `pause` as every step starts. The command line names a workload file and a folder."""
 
-  def __init__(self, **about: Any) -> None:
-    self._about = about
-    self._started = time.perf_counter()
+  def __init__(self, version: str) -> None:
+    self.workload: dict[str, Any] = json.loads(Path(sys.argv[1]).read_text())
+    self.workdir = Path(sys.argv[2])
+    self.counts: dict[str, float] = collections.defaultdict(float)  # Of the step under way.
+    self._version = version
     # The reports keep stdout to themselves.
     self._reports = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
+    self._started = time.time()
 
-  def pause(self, **counts: Any) -> None:
+  def timed(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, adding the seconds that it takes to `counts[name]`."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+      started = time.time()
+      result = function(*args, **kwargs)
+      self.counts[name] += time.time() - started
+      return result
+
+    return wrapper
+
+  def pause(self) -> None:
     """Reports the time since the last pause ended, and waits for a line on stdin."""
-    seconds = time.perf_counter() - self._started
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    report = {"seconds": seconds, "peak_gib": peak, **counts, **self._about}
-    print(json.dumps(report), file=self._reports, flush=True)
+    now, peak = time.time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    report = {"seconds": now - self._started, "at": now, "peak_gib": peak, "version": self._version}
+    if self.workload["release_memory"]:
+      ctypes.CDLL(None).malloc_trim(0)
+    print(json.dumps(report | self.counts), file=self._reports, flush=True)
     if not sys.stdin.readline():
       os._exit(0)
-    self._started = time.perf_counter()
+    self.counts.clear()
+    self._started = time.time()
