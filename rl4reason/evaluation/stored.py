@@ -12,7 +12,7 @@ from rl4reason.data.files import path_stem, read_rows
 from rl4reason.data.reader import ExampleReader
 from rl4reason.data.values import as_text
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.files import as_path, in_bucket, local
+from rl4reason.runtime.files import absolute, as_path, in_bucket, local
 from rl4reason.runtime.workdir import Workdir
 from rl4reason.sampling.responses import Response
 
@@ -43,7 +43,7 @@ def benchmark_name(source: str | os.PathLike[str]) -> str:
   """A short name: "gsm8k/test.jsonl" is "gsm8k", and "runs/a/responses.jsonl" is "a"."""
   path = Path(source)
   generic = ("test", "train", "valid", "validation", "dev", "data", "responses")
-  return (path_stem(path) in generic and path.resolve().parent.name) or path_stem(path.resolve())
+  return (path_stem(path) in generic and absolute(path).parent.name) or path_stem(absolute(path))
 
 
 def read_generations(source: str | os.PathLike[str]) -> Iterator[Generations]:

@@ -20,7 +20,7 @@ from rl4reason.models.scratch import ScratchConfig, scratch_config
 from rl4reason.models.weights import abstract_lora, abstract_params
 from rl4reason.runtime.checkpoints import Checkpoints, Which
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.files import PathLike, as_path, make_folder, read_json, replacing
+from rl4reason.runtime.files import PathLike, absolute, as_path, make_folder, read_json, replacing
 from rl4reason.runtime.mesh import make_mesh
 from rl4reason.runtime.settings import Natural, Positive
 from rl4reason.runtime.workdir import Workdir
@@ -71,7 +71,7 @@ def export(
 ) -> None:
   """Writes a run's model as a Hugging Face folder. bfloat16 would round small updates away."""
   Workdir(workdir).read_config("train")
-  folder = as_path(output).resolve()
+  folder = absolute(output)
   if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
     raise UserError(f"{output} already exists and is not an empty folder. Choose another output.")
   model = load_model(workdir, checkpoint=checkpoint)

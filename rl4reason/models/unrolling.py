@@ -34,8 +34,13 @@ def unroll(decoder: Decoder, variables: Variables, mesh: Mesh) -> Unrolled:
     as_is = (x.sharding.is_equivalent_to(to, x.ndim) for x, to in zip(arrays, targets, strict=True))
     if layer is None and all(as_is) and all(x.dtype == decoder.dtype for x in arrays):
       return tree
-    run = _convert if isinstance(arrays[0], jax.Array) else _convert.eval_shape
-    return jax.tree.unflatten(structure, run(arrays, layer, decoder.dtype, targets))
+    if layer is not None:
+      targets = tuple(map(_of_one_layer, targets))
+    if isinstance(arrays[0], jax.Array):
+      return jax.tree.unflatten(structure, _convert(arrays, layer, decoder.dtype, targets))
+    shapes = _convert.eval_shape(arrays, layer, decoder.dtype, targets)
+    placed = (x.update(sharding=to) for x, to in zip(shapes, targets, strict=True))
+    return jax.tree.unflatten(structure, placed)
 
   stacked = {name: collection["layers"] for name, collection in variables.items()}
   outside = {key: tree for key, tree in variables["params"].items() if key != "layers"}
@@ -50,13 +55,17 @@ def _gathered(sharding: Tree) -> Tree:
   return sharding.update(spec=PartitionSpec(*spec))
 
 
+def _of_one_layer(sharding: Tree) -> Tree:
+  if not isinstance(sharding, NamedSharding):
+    return sharding
+  return sharding.update(spec=PartitionSpec(*sharding.spec[1:]))
+
+
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _convert(arrays: list[jax.Array], layer: Any, dtype: str, targets: tuple[Any, ...]) -> Tree:
   def convert(x: jax.Array, target: Any) -> jax.Array:
     if layer is not None:
       x = jax.lax.dynamic_index_in_dim(x, layer, keepdims=False)
-      if isinstance(target, NamedSharding):
-        target = target.update(spec=PartitionSpec(*target.spec[1:]))
     return jax.lax.with_sharding_constraint(x.astype(dtype), target)
 
   return list(map(convert, arrays, targets))

@@ -31,6 +31,12 @@ def as_path(path: PathLike) -> Path:
   return cast(Path, epath.Path(text))
 
 
+def absolute(path: PathLike) -> Path:
+  """`as_path`, from the root and without links."""
+  found = as_path(path)
+  return found if in_bucket(found) else found.resolve()
+
+
 def in_bucket(path: Path) -> bool:
   return os.fspath(path).startswith("gs://")
 

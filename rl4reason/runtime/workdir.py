@@ -10,7 +10,7 @@ from typing import Any
 import filelock
 
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.files import PathLike, as_path, in_bucket, read_json, write_json
+from rl4reason.runtime.files import PathLike, absolute, in_bucket, read_json, write_json
 from rl4reason.runtime.lease import Lease, Taken
 from rl4reason.runtime.settings import flatten
 
@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 
 class Workdir:
   def __init__(self, path: PathLike) -> None:
-    self.path = as_path(path).resolve()
+    self.path = absolute(path)
     self._lease: Lease | None = None
     self.config = self.path / "config.json"
     self.metrics = self.path / "metrics.jsonl"

@@ -42,7 +42,7 @@ def test_train_generate_and_export(run, tmp_path):
     ([*TINY, "--wrokdir=x"], "Did you mean '--workdir'"),
     ([*TINY, "--config.steps"], "needs a value"),
     ([*TINY, "--config.steps=-1"], "steps must be"),
-    ([*TINY, "--workdir=gs://bucket/run"], "is a URL"),
+    ([*TINY, "--workdir=s3://bucket/run"], "Give a local folder, or gs://"),
     (["train", "--config=grpo_gsm8k"], "--config.data.train="),
     (["generate", "hello"], "Unexpected argument 'hello'"),
     (["generate", "--model-path=./nowhere", "--prompt=x"], "no model folder ./nowhere"),

@@ -27,7 +27,7 @@ STAND_INS = {
   "sbatch": 'last=${*: -1}; cd "$REMOTE"; fake-python; sh -c "${last#--wrap=}"',
   "scontrol": "printf 'node1\\nnode2\\n'",
   "srun": 'for id in 0 1; do SLURM_PROCID=$id "$@"; done',
-  "fake-python": 'mkdir -p .venv/bin; cp "$BIN/rl4reason" .venv/bin; ln -sf /bin/true .venv/bin/pip',
+  "fake-python": 'd=.venv/bin; mkdir -p $d; cp "$BIN/rl4reason" $d; ln -sf /bin/true $d/pip',
   "rl4reason": 'printf "%s\\n" "$CUDA_VISIBLE_DEVICES" "$@" >"$REMOTE/$$"; mv "$REMOTE/$$"{,.args}',
 }
 

@@ -70,8 +70,8 @@ def test_a_shipped_config_is_valid_and_runs_in_a_shrunken_form(tmp_path, name):
   config = rl4reason.load_config(name)
   stage_configs(config)
   config.model.path, config.steps, config.evaluation.problems = None, 1, 2
-  config.sampling.max_new_tokens, config.mesh.fsdp = 4, 1
-  if name == "grpo_gsm8k":
+  config.sampling.max_new_tokens, config.mesh.fsdp, config.mesh.tensor = 4, 1, 1
+  if name in ("grpo_gsm8k", "grpo_math_7b"):
     config.data.train = config.data.eval = tmp_path / "gsm8k.jsonl"
     config.data.train.write_text(json.dumps({"question": "1 + 1?", "answer": "1 + 1 = 2\n#### 2"}))
   assert rl4reason.train(config, tmp_path / "run")["steps"] == 1
