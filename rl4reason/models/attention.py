@@ -93,10 +93,10 @@ def _product(x: jax.Array, stretch: jax.Array, seating: Seating | None, axes: st
 
   def elementwise(readers: jax.Array, stretch: jax.Array) -> jax.Array:
     # A CPU's matrix kernels would repack the whole cache for these few rows.
-    readers = jnp.expand_dims(readers, 8 - summed).astype(jnp.float32)
-    return (readers * stretch[:, :, :, None]).sum(summed + 1)
+    return (readers[..., None, :].astype(jnp.float32) * stretch[:, :, :, None]).sum(-1)
 
-  on_cpu = elementwise if readers.shape[3] <= _FEW_READERS else matrices
+  # Only a sum over the last axis is vectorised.
+  on_cpu = elementwise if axes == "hs" and readers.shape[3] <= _FEW_READERS else matrices
   y = jax.lax.platform_dependent(readers, stretch, cpu=on_cpu, default=matrices)
   y = y.reshape(*x.shape[:-1], -1).swapaxes(2, 3)
   y = y.reshape(groups, -1, *y.shape[3:])

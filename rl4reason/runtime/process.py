@@ -15,8 +15,18 @@ def configure_process() -> None:
   cache = Path(os.getenv("XDG_CACHE_HOME") or "~/.cache").expanduser() / "rl4reason" / "compiled"
   os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
   os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
-  if platform.libc_ver()[0] == "glibc" and "glibc.malloc" not in os.getenv("GLIBC_TUNABLES", ""):
+  if _has_glibc() and "glibc.malloc" not in os.getenv("GLIBC_TUNABLES", ""):
     # glibc hands every large array back to the kernel, and a CPU step then faults it in again.
     libc = ctypes.CDLL(None)
     for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
       libc.mallopt(option, value)
+
+
+def release_free_memory() -> None:
+  """Gives the holes in the heap back to the kernel; arrays of other sizes might not fit in them."""
+  if _has_glibc():
+    ctypes.CDLL(None).malloc_trim(0)
+
+
+def _has_glibc() -> bool:
+  return platform.libc_ver()[0] == "glibc"

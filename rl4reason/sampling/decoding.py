@@ -108,7 +108,7 @@ def begin_step(
   return x, Context(views, rotary, constrain(slot))
 
 
-@compiled(static_argnums=0, donate_argnums=4)
+@compiled(static_argnums=0, donate_argnums=4, fused_sums=True)
 def run_layer(
   block: Block, variables: Variables, x: jax.Array, shared: list[Pair], own: Pair, context: Context
 ) -> tuple[jax.Array, Pair]:

@@ -17,6 +17,7 @@ from rl4reason.models.decoder import Variables
 from rl4reason.models.model import Model
 from rl4reason.runtime.compiling import Compiled
 from rl4reason.runtime.mesh import Tree, abstract_batch, put_batch, sharding, shardings_of
+from rl4reason.runtime.process import release_free_memory
 from rl4reason.sampling.rollouts import Group, Rollout, Source
 from rl4reason.training import objectives
 from rl4reason.training.config import Config
@@ -67,6 +68,8 @@ class Learner:
     self, groups: Sequence[Group], rewards: Sequence[np.ndarray], rate: float
   ) -> dict[str, float]:
     """Takes `epochs` x `mini_batches` optimiser steps on one rollout, and returns their metrics."""
+    # Here and after the update, so that a CPU's peak is that of one phase and not of both.
+    release_free_memory()
     config, state = self._config, self.state
     bounds = np.linspace(
       0, len(groups), min(config.mini_batches, max(1, len(groups))) + 1, dtype=int
@@ -87,6 +90,7 @@ class Learner:
       del grads
       for name, value in sums.items():
         totals[name] += value
+    release_free_memory()
 
     per_token = ["clipped", "logprob_gap", *(["kl"] if config.objective.kl else [])]
     return {

@@ -43,10 +43,9 @@ class Optimizer:
 
   def __init__(self, config: OptimizerConfig, weights: Tree, mesh: Mesh) -> None:
     self._config = config
-    self._adam = optax.scale_by_adam(config.b1, config.b2, config.eps)
     layout, whole = shardings_of(weights), sharding(mesh, (), ())
     state_layout = optax.ScaleByAdamState(count=whole, mu=layout, nu=layout)
-    self.init = jax.jit(self._adam.init, out_shardings=state_layout)
+    self.init = jax.jit(optax.scale_by_adam().init, out_shardings=state_layout)
     self.apply = jax.jit(
       self._apply, donate_argnums=(0, 1), out_shardings=(layout, state_layout, whole)
     )
@@ -57,14 +56,22 @@ class Optimizer:
     """New weights and state, and the gradient's norm. If that is not finite, nothing changes."""
     config = self._config
     norm = optax.tree.norm(grads)
+    finite = jnp.isfinite(norm)
     if config.max_grad_norm is not None:
       grads = optax.tree.scale(jnp.minimum(1, config.max_grad_norm / norm), grads)
-    directions, new_state = self._adam.update(grads, state)
+    moved = optax.ScaleByAdamState(
+      state.count + 1,
+      optax.tree.update_moment(grads, state.mu, config.b1, 1),
+      optax.tree.update_moment(grads, state.nu, config.b2, 2),
+    )
+    # If the step could read the old moments, XLA would copy them before it overwrote them.
+    state = jax.lax.optimization_barrier(optax.tree.where(finite, moved, state))
+    mu = optax.tree.bias_correction(state.mu, config.b1, state.count)
+    nu = optax.tree.bias_correction(state.nu, config.b2, state.count)
 
-    def step(path: tuple[jax.tree_util.DictKey, ...], w: jax.Array, d: jax.Array) -> jax.Array:
+    def step(path: tuple[jax.tree_util.DictKey, ...], w: jax.Array, m: Tree, v: Tree) -> jax.Array:
       is_matrix = w.ndim - (path[0].key == "layers") == 2
-      return w - rate * (d + config.weight_decay * w if is_matrix else d)
+      direction = m / (jnp.sqrt(v) + config.eps) + (config.weight_decay * w if is_matrix else 0)
+      return jnp.where(finite, w - rate * direction, w)
 
-    updated = jax.tree.map_with_path(step, weights, directions), new_state
-    weights, state = optax.tree.where(jnp.isfinite(norm), updated, (weights, state))
-    return weights, state, norm
+    return jax.tree.map_with_path(step, weights, mu, nu), state, norm
