@@ -36,7 +36,7 @@ def config_of(name: str, gsm8k: str | None) -> rl4reason.Config:
       for row in rows[_SHOTS:]
     ]
     config.sampling.max_new_tokens, config.sampling.stop = 256, [_NEXT_SHOT]
-    config.sampling.ignore_stop_tokens, config.micro_batch_tokens = False, 2560
+    config.sampling.ignore_stop_tokens, config.micro_batch_tokens = False, 6144
   return config
 
 

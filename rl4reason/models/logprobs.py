@@ -42,13 +42,18 @@ def token_logprobs(
   *,
   with_entropy: bool = False,
   chunk: int,
+  words: int | None = None,
 ) -> _Pair:
   """Log-probabilities of `targets` [P, ...], and entropies if asked for; zero outside `mask`.
 
   Each device moves its masked-in tokens to the front and projects only those, `chunk` at a time.
-  The backward pass forms the logits again instead of keeping them.
+  It also takes the vocabulary in equal parts of about `words`, if the mesh leaves that whole. The
+  backward pass forms the logits again instead of keeping them.
   """
-  shards = shard_count(jax.sharding.get_abstract_mesh(), "batch")
+  mesh = jax.sharding.get_abstract_mesh()
+  shards, most = shard_count(mesh, "batch"), len(head) // words if words else 1
+  parts = max(n for n in range(1, max(most, 1) + 1) if len(head) % n == 0)
+  parts = parts if shard_count(mesh, "vocab") == 1 else 1
   wanted = mask.reshape(shards, -1)
   chunk = min(chunk, wanted.shape[1])
   order = jnp.argsort(~wanted, axis=1, stable=True)
@@ -57,7 +62,7 @@ def token_logprobs(
     chunk,
     with_entropy,
     jnp.take_along_axis(hidden.reshape(*wanted.shape, -1), padded[..., None], axis=1),
-    constrain(head, "vocab"),
+    constrain(head.reshape(parts, -1, head.shape[1]), None, "vocab"),
     jnp.take_along_axis(targets.reshape(wanted.shape), padded, axis=1),
     temperature,
     -(-wanted.sum(1).max() // chunk),
@@ -76,39 +81,56 @@ def _paste(x: jax.Array, part: jax.Array, index: jax.Array) -> jax.Array:
 
 
 def _forward(chunk: int, with_entropy: bool, *inputs: jax.Array) -> tuple[_Pair, Any]:
-  hidden, head, targets, temperature, count = inputs
+  hidden, heads, targets, temperature, count = inputs
+  parts, words, _ = heads.shape
 
   def step(i: jax.Array, outputs: list[jax.Array]) -> list[jax.Array]:
-    logits = _logits(_cut(hidden, i, chunk), head, temperature)
-    log_total = jax.nn.logsumexp(logits, -1)
-    picked = pick(logits, _cut(targets, i, chunk)) - log_total
-    entropy = entropy_of(logits - log_total[..., None]) if with_entropy else jnp.zeros_like(picked)
-    return [
-      _paste(x, part, i) for x, part in zip(outputs, (picked, entropy, log_total), strict=True)
-    ]
+    def of_part(n: jax.Array) -> tuple[jax.Array, ...]:
+      logits = _logits(_cut(hidden, i, chunk), heads[n], temperature)
+      log_total = jax.nn.logsumexp(logits, -1)
+      target = _cut(targets, i, chunk) - n * words
+      picked = jnp.where((target >= 0) & (target < words), pick(logits, target % words), 0)
+      return picked, entropy_of(logits - log_total[..., None]), log_total
+
+    picked, entropies, log_totals = jax.lax.map(of_part, jnp.arange(parts))
+    log_total = jax.nn.logsumexp(log_totals, 0)
+    entropy = jnp.zeros_like(log_total)
+    if with_entropy:  # That of choosing a part, plus that of choosing within it.
+      log_shares = log_totals - log_total
+      entropy = (jnp.exp(log_shares) * (entropies - log_shares)).sum(0)
+    found = picked.sum(0) - log_total, entropy, log_total
+    return [_paste(x, part, i) for x, part in zip(outputs, found, strict=True)]
 
   picked, entropy, log_total = jax.lax.fori_loop(0, count, step, [jnp.zeros(targets.shape)] * 3)
   return (picked, entropy), (inputs, entropy, log_total)
 
 
 def _backward(chunk: int, with_entropy: bool, residuals: Any, cotangents: _Pair) -> Any:
-  (hidden, head, targets, temperature, count), *per_token = residuals
+  (hidden, heads, targets, temperature, count), *per_token = residuals
+  parts, words, width = heads.shape
 
-  def step(i: jax.Array, grads: _Pair) -> _Pair:
-    target, entropy, log_total, d_picked, d_entropy = (
-      _cut(x, i, chunk)[..., None] for x in (targets, *per_token, *cotangents)
-    )
-    part = _cut(hidden, i, chunk)
-    log_probs = _logits(part, head, temperature) - log_total
-    d_logits = d_picked * ((jnp.arange(len(head)) == target) - jnp.exp(log_probs))
-    if with_entropy:
-      d_logits -= d_entropy * jnp.exp(log_probs) * (log_probs + entropy)
-    d_logits = (d_logits * (1 / temperature)).astype(head.dtype)
-    return _paste(grads[0], d_logits @ head, i), grads[1] + outer_sum(part, d_logits)
+  def of_part(d_hidden: jax.Array, n: jax.Array) -> _Pair:
+    head = heads[n]
 
-  zeros = jnp.zeros_like(hidden), constrain(jnp.zeros(head.T.shape), None, "vocab")
-  d_hidden, d_head = jax.lax.fori_loop(0, count, step, zeros)
-  return d_hidden, d_head.T.astype(head.dtype), None, None, None
+    def step(i: jax.Array, grads: _Pair) -> _Pair:
+      target, entropy, log_total, d_picked, d_entropy = (
+        _cut(x, i, chunk)[..., None] for x in (targets, *per_token, *cotangents)
+      )
+      states = _cut(hidden, i, chunk)
+      log_probs = _logits(states, head, temperature) - log_total
+      d_logits = d_picked * ((n * words + jnp.arange(words) == target) - jnp.exp(log_probs))
+      if with_entropy:
+        d_logits -= d_entropy * jnp.exp(log_probs) * (log_probs + entropy)
+      d_logits = (d_logits * (1 / temperature)).astype(head.dtype)
+      d_states = _cut(grads[0], i, chunk) + d_logits @ head
+      return _paste(grads[0], d_states, i), grads[1] + outer_sum(states, d_logits)
+
+    zeros = constrain(jnp.zeros((width, words)), None, "vocab")
+    d_hidden, d_head = jax.lax.fori_loop(0, count, step, (d_hidden, zeros))
+    return d_hidden, d_head.T.astype(head.dtype)
+
+  d_hidden, d_heads = jax.lax.scan(of_part, jnp.zeros(hidden.shape), jnp.arange(parts))
+  return d_hidden.astype(hidden.dtype), d_heads, None, None, None
 
 
 # JAX cannot reverse a loop whose length is data, so the backward loop is written out.

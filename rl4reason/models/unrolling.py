@@ -1,4 +1,4 @@
-"""The sampler's copy of the weights: arrays for each layer, in the dtype of computation."""
+"""The sampler's weights: arrays for each layer, in the dtype of computation."""
 
 import functools
 import math
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rl4reason.models.decoder import Decoder, Variables
@@ -31,16 +32,23 @@ def unroll(decoder: Decoder, variables: Variables, mesh: Mesh) -> Unrolled:
   def converted(tree: Tree, layer: int | None = None) -> Tree:
     arrays, structure = jax.tree.flatten(tree)
     targets = tuple(_gathered(x.sharding) if gather else x.sharding for x in arrays)
-    as_is = (x.sharding.is_equivalent_to(to, x.ndim) for x, to in zip(arrays, targets, strict=True))
-    if layer is None and all(as_is) and all(x.dtype == decoder.dtype for x in arrays):
+    pairs = list(zip(arrays, targets, strict=True))
+    as_is = all(
+      x.dtype == decoder.dtype and x.sharding.is_equivalent_to(to, x.ndim) for x, to in pairs
+    )
+    if layer is None and as_is:
       return tree
     if layer is not None:
       targets = tuple(map(_of_one_layer, targets))
-    if isinstance(arrays[0], jax.Array):
-      return jax.tree.unflatten(structure, _convert(arrays, layer, decoder.dtype, targets))
-    shapes = _convert.eval_shape(arrays, layer, decoder.dtype, targets)
-    placed = (x.update(sharding=to) for x, to in zip(shapes, targets, strict=True))
-    return jax.tree.unflatten(structure, placed)
+    if not isinstance(arrays[0], jax.Array):
+      shapes = _convert.eval_shape(arrays, layer, decoder.dtype, targets)
+      arrays = [x.update(sharding=to) for x, to in zip(shapes, targets, strict=True)]
+    elif as_is and mesh.size == 1 and mesh.devices.flat[0].platform == "cpu":
+      # By way of NumPy, a slice shares the stack's memory.
+      arrays = jax.device_put([np.asarray(x)[layer] for x in arrays], list(targets))
+    else:
+      arrays = _convert(arrays, layer, decoder.dtype, targets)
+    return jax.tree.unflatten(structure, arrays)
 
   stacked = {name: collection["layers"] for name, collection in variables.items()}
   outside = {key: tree for key, tree in variables["params"].items() if key != "layers"}

@@ -28,7 +28,7 @@ def bucket(size: int, unit: int = 16, per_doubling: int = 2) -> int:
 def pack_size(arch: Architecture, tokens: int, most: int) -> int:
   """The size of a pack of `tokens`. A small model's packs are all as large as they may be."""
   unit = max(UNIT, tokens_worth(arch, _WORTH_A_SHAPE))
-  return min(bucket(tokens, unit, per_doubling=4), -(-most // UNIT) * UNIT)
+  return min(bucket(tokens, unit, per_doubling=8), -(-most // UNIT) * UNIT)
 
 
 def common_length(a: np.ndarray, b: np.ndarray) -> int:

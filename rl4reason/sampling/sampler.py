@@ -84,7 +84,7 @@ def layout_of(
   model: Model, groups: Sequence[Group], shape: tuple[int, int, int], config: SamplingConfig
 ) -> Layout:
   # Beside long responses, some padding of the prompts costs less than more shapes would.
-  unit = bucket(config.max_new_tokens // 16, _SLOT_UNIT, per_doubling=1)
+  unit = bucket(config.max_new_tokens // 4, _SLOT_UNIT, per_doubling=1)
   return lay_out(groups, shape, model.decoder.arch, model.kernel, unit)
 
 

@@ -21,7 +21,8 @@ class Passes:
   decoder: Decoder
   objective: Objective
   temperature: float
-  chunk: int  # Tokens per device whose logits exist at one time.
+  chunk: int  # Tokens per device whose logits exist at one time,
+  words: int | None  # and for how many words of the vocabulary, if not for all.
 
   def logprobs(self, variables: Variables, micro: MicroBatch) -> jax.Array:
     """Log-probabilities [B, N, L] of the trained tokens, and zero elsewhere."""
@@ -70,6 +71,7 @@ class Passes:
       jnp.float32(self.temperature),
       with_entropy=self.objective.entropy > 0,
       chunk=self.chunk,
+      words=self.words,
     )
     logprobs, entropy = (jnp.where(micro.places >= 0, take(x, micro.places), 0) for x in scores)
     return logprobs, entropy

@@ -25,8 +25,8 @@ from rl4reason.training.gradients import Passes
 from rl4reason.training.micro_batches import MicroBatch, Row, micro_batches
 from rl4reason.training.optimizer import Optimizer
 
-# Tokens per device whose logits exist at one time.
-_CPU_CHUNK, _CHUNK = 512, 1024
+# The tokens and the words whose logits exist at one time. On a CPU, these fit in its cache.
+_CPU_TILE, _TILE = (512, 2048), (1024, None)
 
 
 class Learner:
@@ -50,14 +50,15 @@ class Learner:
     self.state: dict[str, Tree] = restore(state) if restore else state
     self._untrained = model.with_variables(**{self._collection: None})
 
-    chunk = _CPU_CHUNK if model.mesh.devices.flat[0].platform == "cpu" else _CHUNK
-    passes = Passes(model.decoder, copy.copy(config.objective), config.sampling.temperature, chunk)
+    tile = _CPU_TILE if model.mesh.devices.flat[0].platform == "cpu" else _TILE
+    passes = Passes(model.decoder, copy.copy(config.objective), config.sampling.temperature, *tile)
     layout, whole = {self._collection: shardings_of(weights)}, sharding(model.mesh, (), ())
     by_shard = sharding(model.mesh, (0,), ["batch"])
     self._logprobs = Compiled(passes.logprobs, out_shardings=by_shard)
     self._pass = Compiled(passes.gradient, out_shardings=(layout, whole))
     self._zeros = jax.jit(optax.tree.zeros_like, out_shardings=layout)
     self._add = jax.jit(optax.tree.add, donate_argnums=0, out_shardings=layout)
+    self._recent_shapes: list[tuple[int, ...]] = []
     self.flops = 0.0  # Needed by all passes so far; what `remat` computes again is left out.
 
   @property
@@ -68,8 +69,6 @@ class Learner:
     self, groups: Sequence[Group], rewards: Sequence[np.ndarray], rate: float
   ) -> dict[str, float]:
     """Takes `epochs` x `mini_batches` optimiser steps on one rollout, and returns their metrics."""
-    # Here and after the update, so that a CPU's peak is that of one phase and not of both.
-    release_free_memory()
     config, state = self._config, self.state
     bounds = np.linspace(
       0, len(groups), min(config.mini_batches, max(1, len(groups))) + 1, dtype=int
@@ -90,7 +89,6 @@ class Learner:
       del grads
       for name, value in sums.items():
         totals[name] += value
-    release_free_memory()
 
     per_token = ["clipped", "logprob_gap", *(["kl"] if config.objective.kl else [])]
     return {
@@ -156,6 +154,12 @@ class Learner:
     frozen = dict(self.model.variables)
     return {self._collection: frozen.pop(self._collection)}, frozen
 
+  def _make_room(self, shape: tuple[int, ...]) -> None:
+    """On a CPU, passes of one shape soon settle in one part of the heap; the rest is let go."""
+    if self._recent_shapes != [shape] * 2:
+      release_free_memory()
+    self._recent_shapes = [*self._recent_shapes[-1:], shape]
+
   def _gradient(
     self, micros: Sequence[tuple[MicroBatch, float]], *, fresh: bool
   ) -> tuple[Tree, dict[str, float]]:
@@ -164,6 +168,7 @@ class Learner:
     with jax.set_mesh(self.model.mesh):
       grads: Tree = None if micros else self._zeros(trained)
       for micro, flops in micros:
+        self._make_room(micro.tokens.shape)
         more, sums = self._pass(trained, frozen, micro, np.bool_(fresh))
         grads = more if grads is None else jax.block_until_ready(self._add(grads, more))
         del more

@@ -15,8 +15,8 @@ def inputs(vocab=50, time=7):
   return hidden, head, rng.integers(0, vocab, (2, 3, time)), rng.random((2, 3, time)) < 0.6
 
 
-@pytest.mark.parametrize("chunk", [1, 5, 256])
-def test_chunks_give_the_plain_values_and_gradients(chunk):
+@pytest.mark.parametrize(("chunk", "words"), [(1, None), (5, 8), (256, 25)])
+def test_chunks_give_the_plain_values_and_gradients(chunk, words):
   hidden, head, targets, mask = inputs()
   weights = np.random.default_rng(1).normal(size=(2, *mask.shape))
 
@@ -26,7 +26,9 @@ def test_chunks_give_the_plain_values_and_gradients(chunk):
     return picked * mask, -(jnp.exp(log_probs) * log_probs).sum(-1) * mask
 
   def chunked(hidden, head):
-    return token_logprobs(hidden, head, targets, mask, 0.7, with_entropy=True, chunk=chunk)
+    return token_logprobs(
+      hidden, head, targets, mask, 0.7, with_entropy=True, chunk=chunk, words=words
+    )
 
   def outputs(function):
     values, pull = jax.vjp(function, hidden, head)
