@@ -34,7 +34,7 @@ bench: .venv/.run $(PEERS)
 	$(if $(wildcard $(GSM8K)),$(MAKE) bench-g,@echo "Workload G is left out: there is no $(GSM8K).")
 
 bench-g: .venv/.run $(PEERS)
-	$(BIN)/python -m benchmarks.side_by_side --workload=g --gsm8k=$(GSM8K)
+	$(BIN)/python -m benchmarks.side_by_side --workload=g --rounds=2 --gsm8k=$(GSM8K)
 
 bench-scaling: .venv/.run
 	$(BIN)/python -m benchmarks.scaling

@@ -1,6 +1,7 @@
 """Times whole steps in rl4reason, TRL and Tunix, which take turns on the same cores."""
 
 import contextlib
+import itertools
 import json
 import os
 import statistics
@@ -49,9 +50,14 @@ def _steps(who: str, folder: Path, *options: str) -> Generator[Report]:
   ) as process:
     assert process.stdin and process.stdout
     for number, line in enumerate(process.stdout):
+      report = json.loads(line)
+      print(who, report, file=sys.stderr, flush=True)
+      if "failed" in report:
+        # A peer that needs more memory than there is has no time, and the others go on.
+        if is_peer and "memory" in report["failed"].lower():
+          yield from itertools.repeat(report)
+        break
       if number:  # The first report only says that loading is over.
-        report = json.loads(line)
-        print(who, report, file=sys.stderr, flush=True)
         yield report | {"since_launch": report["at"] - launched}
       print(file=process.stdin, flush=True)
   raise RuntimeError(f"{who} ended with status {process.returncode}.")
@@ -59,6 +65,8 @@ def _steps(who: str, folder: Path, *options: str) -> Generator[Report]:
 
 def _figures(reports: list[Report]) -> Report:
   """One trainer's, from its first step and its timed ones."""
+  if "failed" in reports[-1]:
+    return reports[-1]
   first, *timed = reports
   names = sorted(set().union(*timed) - {"at", "since_launch", "version", "peak_gib"})
   return {
@@ -71,8 +79,9 @@ def _figures(reports: list[Report]) -> Report:
 
 def _speedups(reports: dict[str, list[Report]], who: str, seconds: str) -> Report:
   """Round by round, against whichever peer was faster in that round."""
+  peers = [reports[peer] for peer in _PEER_NAMES if "failed" not in reports[peer][-1]]
   ratios = [
-    min(reports[peer][n][seconds] for peer in _PEER_NAMES) / reports[who][n][seconds]
+    min(peer[n][seconds] for peer in peers) / reports[who][n][seconds]
     for n in range(1, len(reports[who]))
   ]
   return {"median": round(statistics.median(ratios), 2), "rounds": [round(x, 2) for x in ratios]}
@@ -101,7 +110,7 @@ def main(_: list[str]) -> None:
       tokens = (
         workload["prompts_per_step"] * workload["samples_per_prompt"] * workload["new_tokens"]
       )
-      counts = {report["generated_tokens"] for own in reports.values() for report in own}
+      counts = {r["generated_tokens"] for own in reports.values() for r in own if "failed" not in r}
       if counts | {report["trained_tokens"] for report in reports["rl4reason"]} != {tokens}:
         raise RuntimeError(f"A step did not work on all {tokens} tokens: {reports}")
       with contextlib.closing(_steps("rl4reason_restarted", folder)) as steps:

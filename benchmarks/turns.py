@@ -27,6 +27,7 @@ class Turns:
     self._reports = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     self._started = time.time()
+    sys.excepthook = self._report_failure
 
   def timed(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, adding the seconds that it takes to `counts[name]`."""
@@ -50,3 +51,9 @@ class Turns:
       os._exit(0)
     self.counts.clear()
     self._started = time.time()
+
+  def _report_failure(self, kind: type[BaseException], error: BaseException, trace: Any) -> None:
+    sys.__excepthook__(kind, error, trace)
+    report = {"failed": str(error)[:200], "version": self._version}
+    print(json.dumps(report | self.counts), file=self._reports, flush=True)
+    os._exit(1)
