@@ -9,7 +9,7 @@ import jax
 # XLA's CPU backend also hands every sum and maximum to its kernel library, where a small one costs
 # far more to start than to do, and none fuses with its neighbours.
 _CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT"}
-# It also adds up in two stages, for accuracy, and so stores all the terms of a sum before it starts.
+# It also adds up in two stages, for accuracy, and so stores all the terms of a sum first.
 _FUSED_SUMS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
 
 

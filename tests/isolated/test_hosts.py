@@ -109,7 +109,8 @@ def test_two_hosts_give_one_hosts_metrics_and_one_host_resumes(start, alone, exp
   assert_same(alone(tmp_path / "run", steps=6), expected)
 
 
-@pytest.mark.parametrize("victim", [1, *tiny.slow(0)])
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", [0, 1])
 def test_a_killed_host_ends_the_other_and_the_restart_resumes(start, expected, tmp_path, victim):
   job = start(tmp_path, "--config.steps=100000")
   wait_for(job[0], "step 3/")
