@@ -76,7 +76,8 @@ def _attention_error(model: Model) -> float:
     results = jax.jit(both)(*(x.astype(dtype) for x in (q, k, v, d_out)))
     return [np.asarray(x, np.float32) for x in results]
 
-  found = outputs(lambda q, k, v: attend_packed(q, k, v, packs.forest), jnp.bfloat16)
+  forest = jax.tree.map(jnp.asarray, packs.forest)
+  found = outputs(lambda q, k, v: attend_packed(q, k, v, forest), jnp.bfloat16)
   pairs = zip(found, outputs(plain, np.float32), strict=True)
   return float(np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs]))
 

@@ -6,6 +6,7 @@ import os
 import re
 from typing import Any
 
+import jax
 from jax.experimental import topologies
 
 from rl4reason.runtime.errors import UserError
@@ -35,6 +36,7 @@ def compile_only_devices(topology: str) -> list[Any]:
   os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # Or libtpu would ask a cloud metadata server.
   os.environ["TPU_ACCELERATOR_TYPE"] = f"{name}-{cores * math.prod(sizes)}"
   os.environ["TPU_WORKER_HOSTNAMES"] = "localhost"
+  jax.config.update("jax_enable_compilation_cache", False)  # Reading it needs real chips.
   try:
     return list(topologies.get_topology_desc(topology, "tpu").devices)
   except RuntimeError as error:
