@@ -22,6 +22,8 @@ from rl4reason.sampling.rollouts import Group, Rollout, Source
 from rl4reason.training.config import Config, stage_configs
 from rl4reason.training.learner import Learner
 
+_TOO_LARGE = re.compile(r"([\d.]+)([GT])(?: of [\d.]+G hbm|\) exceeds available HBM)")
+
 
 def plan(config: Config, devices: Sequence[Any]) -> dict[str, Any]:
   """The worst case: every prompt and response at its limit, in the recipe's largest stage."""
@@ -31,10 +33,11 @@ def plan(config: Config, devices: Sequence[Any]) -> dict[str, Any]:
     plans = [_plan_stage(stage, model) for stage in stages.values()]
   except jax.errors.JaxRuntimeError as error:
     # The compiler refuses a program that alone is too large, and says how large.
-    if not (used := re.search(r"Used ([\d.]+)([GT]) of [\d.]+G hbm", str(error))):
+    if not (used := _TOO_LARGE.search(str(error))):
       raise
     size = int(float(used[1]) * 2 ** (30 if used[2] == "G" else 40))
-    plans = [{"bytes_per_device": size, "concurrent_rows": None, "refused": used[0]}]
+    reason = str(error).partition("\n")[0][:300]
+    plans = [{"bytes_per_device": size, "concurrent_rows": None, "refused": reason}]
   worst = max(plans, key=lambda found: found["bytes_per_device"])
   fits = worst["bytes_per_device"] <= limit and "refused" not in worst
   return {"fits": fits, "mesh": dict(model.mesh.shape), "device_bytes": limit} | worst
