@@ -7,7 +7,7 @@ PEERS := .venv/peers/trl/.installed .venv/peers/tunix/.installed
 PACKAGES_trl := torch==2.13.0 trl==1.20.0
 PACKAGES_tunix := google-tunix==0.1.7
 
-.PHONY: run test test-slow test-tpu lint bench bench-g bench-scaling bench-accelerator
+.PHONY: run test test-slow test-hosts test-tpu lint bench bench-g bench-scaling bench-accelerator
 .PHONY: bench-quickstart bench-grading bench-reading bench-pass-at-k
 
 run: .venv/.run
@@ -18,6 +18,9 @@ test: .venv/.test
 
 test-slow: .venv/.test
 	$(BIN)/pytest --numprocesses=2 -m slow
+
+test-hosts: .venv/.test
+	$(BIN)/pytest -m "" tests/test_isolated.py
 
 # The TPU compiler is large and stays out of .venv. The network namespace is empty.
 test-tpu: .venv/.test .venv/libtpu/.installed

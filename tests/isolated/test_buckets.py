@@ -21,6 +21,7 @@ def short_leases(monkeypatch):
   monkeypatch.setattr(lease, "LIFE_SECONDS", 1.5)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_exports_and_is_evaluated_there(bucket, tmp_path):
   expected = rl4reason.train(tiny.config(), tmp_path / "local")
   rl4reason.train(tiny.config(steps=2), "gs://bucket/run")

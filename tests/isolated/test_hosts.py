@@ -34,6 +34,7 @@ def get_config():
   config.reward = reward
   return config
 """
+pytestmark = pytest.mark.slow
 ports = itertools.count(20_000, 2)
 
 
@@ -109,7 +110,6 @@ def test_two_hosts_give_one_hosts_metrics_and_one_host_resumes(start, alone, exp
   assert_same(alone(tmp_path / "run", steps=6), expected)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_killed_host_ends_the_other_and_the_restart_resumes(start, expected, tmp_path, victim):
   job = start(tmp_path, "--config.steps=100000")
@@ -123,7 +123,6 @@ def test_a_killed_host_ends_the_other_and_the_restart_resumes(start, expected, t
   assert_same(tiny.metrics(tmp_path)[:6], expected)
 
 
-@pytest.mark.slow
 def test_sigterm_to_one_host_saves_and_stops_both(start, tmp_path):
   job = start(tmp_path, "--config.steps=100000", "--config.checkpoint_every=100000")
   wait_for(job[0], "step 2/")
@@ -133,13 +132,11 @@ def test_sigterm_to_one_host_saves_and_stops_both(start, tmp_path):
   assert json.loads((tmp_path / f"checkpoints/{last}/host.json").read_text())["step"] == last
 
 
-@pytest.mark.slow
 def test_a_fault_on_one_host_is_reported_by_both(start, tmp_path):
   for _, error in finish(start(tmp_path, variables=[{}, {"FAULTY": "1"}]), 1):
     assert "The reward raised KeyError: 'oops'" in error
 
 
-@pytest.mark.slow
 def test_lora_on_a_tensor_mesh_in_a_bucket(start, alone, bucket, tmp_path):
   mesh = "--config.mesh.fsdp=2", "--config.mesh.tensor=2"
   finish(start("gs://bucket/hosts", "--config.model.lora_rank=2", *mesh))

@@ -108,7 +108,7 @@ def test_logits_match_and_an_export_with_lora_matches_too(tmp_path, family):
   [
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "HuggingFaceTB/SmolLM2-135M",
-    "HuggingFaceTB/SmolLM2-360M-Instruct",
+    *tiny.slow("HuggingFaceTB/SmolLM2-360M-Instruct"),
   ],
 )
 def test_real_models_match(name):

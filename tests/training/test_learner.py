@@ -59,7 +59,7 @@ def test_sharing_the_prompt_keeps_each_objectives_gradient(model, name):
   tiny.assert_trees_close(found, plain_gradient(model, *batch, Objective.named(name)))
 
 
-@pytest.mark.parametrize("tokens", [1, 256, 1024])
+@pytest.mark.parametrize("tokens", [1, 256, *tiny.slow(1024)])
 def test_micro_batch_size_keeps_the_gradient(model, tokens):
   batch = tiny.ragged_groups(count=12, rows=8)
   settings = config(prompts_per_step=12, samples_per_prompt=8, micro_batch_tokens=tokens)
@@ -78,7 +78,7 @@ def test_rows_that_sampled_the_same_tokens_each_keep_their_loss(model):
   tiny.assert_trees_close(found, plain_gradient(model, *batch, Objective()))
 
 
-@pytest.mark.parametrize("shape", [(8, 1, 1), (1, 8, 1), (1, 1, 8), (2, 2, 2)])
+@pytest.mark.parametrize("shape", [*tiny.slow((8, 1, 1), (1, 8, 1), (1, 1, 8)), (2, 2, 2)])
 def test_eight_devices_keep_the_gradient(expected, shape):
   found = Learner(tiny.model(tiny.mesh(*shape)), config()).gradient(*tiny.ragged_groups())
   assert len(found["embedding"].sharding.device_set) == 8
