@@ -100,7 +100,8 @@ def test_kills_at_random_moments_change_nothing(start, uninterrupted, tmp_path):
   assert record(tmp_path) == uninterrupted
 
 
-@pytest.mark.parametrize("die_at", [*tiny.slow(*range(1, 17)), 17, *tiny.slow(*range(18, 31))])
+@pytest.mark.slow
+@pytest.mark.parametrize("die_at", range(1, 31))
 def test_a_kill_between_two_file_operations_changes_nothing(start, uninterrupted, tmp_path, die_at):
   process = start(tmp_path, die_at=die_at)
   process.communicate()

@@ -66,9 +66,15 @@ def test_a_bad_config_is_refused_before_anything_is_written(tmp_path, changes, m
 
 
 @pytest.mark.parametrize("name", shipped_configs())
-def test_a_shipped_config_is_valid_and_runs_in_a_shrunken_form(tmp_path, name):
+def test_a_shipped_config_is_valid(name):
+  assert stage_configs(rl4reason.load_config(name))
+
+
+@pytest.mark.parametrize(
+  "name", ["grpo_quickstart", *tiny.slow(*sorted({*shipped_configs()} - {"grpo_quickstart"}))]
+)
+def test_a_shipped_config_runs_in_a_shrunken_form(tmp_path, name):
   config = rl4reason.load_config(name)
-  stage_configs(config)
   config.model.path, config.steps, config.evaluation.problems = None, 1, 2
   config.sampling.max_new_tokens, config.mesh.fsdp, config.mesh.tensor = 4, 1, 1
   if name in ("grpo_gsm8k", "grpo_math_7b"):

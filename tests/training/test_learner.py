@@ -52,7 +52,7 @@ def expected(model):
   return plain_gradient(model, *tiny.ragged_groups(), Objective())
 
 
-@pytest.mark.parametrize("name", ["dr_grpo", "dapo", "gspo", "rloo"])
+@pytest.mark.parametrize("name", ["dapo", "gspo", *tiny.slow("dr_grpo", "rloo")])
 def test_sharing_the_prompt_keeps_each_objectives_gradient(model, name):
   batch = tiny.ragged_groups(seed=1)
   found = Learner(model, config(objective=name)).gradient(*batch)

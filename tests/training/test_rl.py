@@ -108,7 +108,8 @@ def test_eight_devices_resume_a_one_device_run_and_give_its_metrics(finished, tm
     assert found == pytest.approx(expected, rel=1e-3, abs=1e-5)
 
 
-@pytest.mark.parametrize("rank", [*slow(0), 4])
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", [0, 4])
 def test_a_resume_across_an_epoch_keeps_the_data_order_and_the_reference(finished, tmp_path, rank):
   rl4reason.export(finished, tmp_path / "start")
   examples = [Example(f"{n:03}", str(n % 10)) for n in range(24)]
