@@ -24,7 +24,7 @@ from rl4reason.models.hf_config import read_architecture
 from rl4reason.models.model import Model
 from rl4reason.models.packed.forest import attend_packed
 from rl4reason.models.published import HF_CONFIGS
-from rl4reason.models.tokenizer import character_tokenizer
+from rl4reason.models.tokenizer import scratch_tokenizer
 from rl4reason.models.weights import init_params
 from rl4reason.runtime.devices import chip_of, memory_bytes
 from rl4reason.runtime.mesh import make_mesh, shard_count
@@ -146,7 +146,7 @@ def main(_: list[str]) -> None:
   arch, mesh = read_architecture(hf_config, "The benchmark's model"), make_mesh()
   decoder = Decoder(arch, "bfloat16", remat=memory_bytes(mesh) < 70 * 2**30)
   variables = {"params": init_params(arch, mesh, jax.random.key(0))}
-  model = Model(decoder, variables, character_tokenizer(""), mesh, hf_config, {})
+  model = Model(decoder, variables, scratch_tokenizer(""), mesh, hf_config, {})
   error, ours = _attention_error(model), _ours(model, sizes)
   checks = {
     "attention": error < _MOST_ATTENTION_ERROR,

@@ -8,7 +8,7 @@ def get_config() -> rl4reason.Config:
   config.samples_per_prompt = 16
   config.micro_batch_tokens = 768
   config.model.scratch.width = 32
-  config.model.scratch.alphabet = "0123456789"
+  config.model.scratch.alphabet = "0123456789\n"
   config.data.train = "echo:train"
   config.data.eval = "echo:test"
   config.reward = rl4reason.CorrectAnswer("last-number")

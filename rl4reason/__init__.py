@@ -11,29 +11,40 @@ if TYPE_CHECKING:
   from rl4reason.data.dataset import Dataset as Dataset
   from rl4reason.data.example import Example as Example
   from rl4reason.evaluation.regrade import evaluate_stored as evaluate_stored
+  from rl4reason.evaluation.report import report as report
   from rl4reason.evaluation.run import EvalConfig as EvalConfig
   from rl4reason.evaluation.run import evaluate as evaluate
   from rl4reason.models.loading import export as export
   from rl4reason.models.loading import load_model as load_model
   from rl4reason.rewards.answers import CorrectAnswer as CorrectAnswer
+  from rl4reason.rewards.partial_credit import PartialCredit as PartialCredit
+  from rl4reason.rewards.programs import ProgramAnswer as ProgramAnswer
   from rl4reason.rewards.scoring import GroupReward as GroupReward
   from rl4reason.rewards.tags import TagFormat as TagFormat
   from rl4reason.runtime.errors import UserError as UserError
   from rl4reason.sampling.generation import generate as generate
   from rl4reason.sampling.responses import Response as Response
   from rl4reason.tasks.countdown import Countdown as Countdown
+  from rl4reason.tasks.gsm8k import JoinedAnswers as JoinedAnswers
   from rl4reason.tasks.gym import ReasoningGym as ReasoningGym
+  from rl4reason.tasks.parity import Parity as Parity
   from rl4reason.tasks.sources import load_examples as load_examples
   from rl4reason.training.config import Config as Config
   from rl4reason.training.config import Stage as Stage
   from rl4reason.training.config_files import load_config as load_config
   from rl4reason.training.guide import Guide as Guide
+  from rl4reason.training.guides.adaback import AdaBack as AdaBack
+  from rl4reason.training.guides.bread import Bread as Bread
+  from rl4reason.training.guides.luffy import Luffy as Luffy
+  from rl4reason.training.guides.reverse_curriculum import ReverseCurriculum as ReverseCurriculum
   from rl4reason.training.objectives import Objective as Objective
   from rl4reason.training.rl import train as train
 
 __version__ = "0.1.0"
 
 _HOMES = {
+  "AdaBack": "training.guides.adaback",
+  "Bread": "training.guides.bread",
   "Config": "training.config",
   "CorrectAnswer": "rewards.answers",
   "Countdown": "tasks.countdown",
@@ -42,9 +53,15 @@ _HOMES = {
   "Example": "data.example",
   "GroupReward": "rewards.scoring",
   "Guide": "training.guide",
+  "JoinedAnswers": "tasks.gsm8k",
+  "Luffy": "training.guides.luffy",
   "Objective": "training.objectives",
+  "Parity": "tasks.parity",
+  "PartialCredit": "rewards.partial_credit",
+  "ProgramAnswer": "rewards.programs",
   "ReasoningGym": "tasks.gym",
   "Response": "sampling.responses",
+  "ReverseCurriculum": "training.guides.reverse_curriculum",
   "Stage": "training.config",
   "TagFormat": "rewards.tags",
   "UserError": "runtime.errors",
@@ -55,6 +72,7 @@ _HOMES = {
   "load_config": "training.config_files",
   "load_examples": "tasks.sources",
   "load_model": "models.loading",
+  "report": "evaluation.report",
   "train": "training.rl",
 }
 __all__ = list(_HOMES)

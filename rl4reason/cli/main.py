@@ -9,13 +9,15 @@ from collections.abc import Sequence
 from absl import flags
 
 import rl4reason
-from rl4reason.cli import eval, export, generate, grade, inspect, plan, train
+from rl4reason.cli import eval, export, generate, grade, inspect, plan, report, sweep, train
 from rl4reason.runtime.errors import UserError, suggest
 from rl4reason.runtime.process import configure_process
 
 # Each has `define_flags` and `run`, and imports JAX only inside `run`.
 _COMMANDS = {
   "train": train,
+  "sweep": sweep,
+  "report": report,
   "generate": generate,
   "export": export,
   "inspect": inspect,
@@ -64,21 +66,28 @@ def _dispatch(args: list[str]) -> None:
       default = "" if flag.default in (None, [], "") else f" (default: {flag.default})"
       print(f"  --{name:16}{text}{default}")
     return
-  overrides = _parse(args[1:], values)
+  paths: list[str] = []
+  overrides = _parse(args[1:], values, paths if hasattr(command, "TAKES_PATHS") else None)
   configure_process()
   _log_to_stderr()
   named = {name.replace("-", "_"): value for name, value in values.flag_values_dict().items()}
   given = [name for name in values if values[name].present]
-  command.run(types.SimpleNamespace(**named, given=given, overrides=overrides))
+  command.run(types.SimpleNamespace(**named, given=given, overrides=overrides, paths=paths))
 
 
-def _parse(args: list[str], values: flags.FlagValues) -> dict[str, str]:
-  """Fills `values` from `--flag=value` or `--flag value`, and returns the `--config.KEY` ones."""
+def _parse(args: list[str], values: flags.FlagValues, paths: list[str] | None) -> dict[str, str]:
+  """Fills `values` from `--flag=value` or `--flag value`, and returns the `--config.KEY` ones.
+
+  Other arguments go to `paths`, if the command takes any.
+  """
   overrides, plain = {}, []
   while args:
     arg = args.pop(0)
     if not arg.startswith("--"):
-      raise UserError(f"Unexpected argument '{arg}'. Write flags as --name=value.")
+      if paths is None:
+        raise UserError(f"Unexpected argument '{arg}'. Write flags as --name=value.")
+      paths.append(arg)
+      continue
     name, equals, value = arg[2:].partition("=")
     is_override = name.startswith("config.") and "config" in values
     name = name.replace("-", "_") if is_override else name.replace("_", "-")

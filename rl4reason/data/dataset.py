@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from rl4reason.data import order
 from rl4reason.data.example import Example
@@ -28,6 +28,7 @@ class Dataset(FieldNames):
   where: Sequence[str] | str = ()  # Conditions that must all hold, such as "level=3-5".
   shuffle: Seed | None = None  # Seeds an order; None keeps the file's.
   limit: Count | None = None  # Takes the first so many, after any shuffle.
+  rewrite: Literal["base7", "joined", "programs"] | None = None  # Makes a new task of those taken.
   weight: Positive | None = None  # Its share of a mix.
 
   @classmethod

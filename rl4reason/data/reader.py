@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from rl4reason.data.example import Example
-from rl4reason.data.fields import FieldNames, Plan, look_up, make_plan
+from rl4reason.data.fields import FieldNames, Plan, look_up, make_plan, plain_name
 from rl4reason.data.options import label_of, listed_in, read_options, with_options
 from rl4reason.data.values import BOX, MARKER, as_text, final_answer, read_answers, read_level
 from rl4reason.runtime.errors import UserError, abridge
 
 _Found = list[tuple[str, Any]]  # Values, with the names of their fields.
+_LABEL, _LONGEST_LABEL = re.compile(r"\s### ?([^#\n]+)\Z"), 200  # How R3's rationales end.
 
 
 class ExampleReader:
@@ -61,6 +62,8 @@ class ExampleReader:
       raise UserError(f"there is no question among {row.names()}. Name it with question_field")
     if not self._names.question_field and (preamble := as_text(row.first("preamble"))):
       question = f"{preamble}{'.' * preamble[-1].isalnum()} {question}"
+    if turns and plain_name(turns[0][0]) == "instruction":  # Alpaca's layout.
+      question = f"{question}\n\n{as_text(look_up(row.fields, 'input'))}".rstrip()
     if not question.isascii() and re.search("[\ud800-\udfff]", question):
       raise UserError("the question holds half of a character (a lone surrogate)")
     return question
@@ -126,6 +129,8 @@ def _answers(row: _Row, golds: _Found, solution: str | None) -> list[str]:
   wanted = not golds or golds[0][0].endswith("ground_truth.target")
   if wanted and solution and (BOX in solution or MARKER in solution):
     answers[0] = final_answer(solution) or answers[0]
+  elif not golds and (label := _LABEL.search((solution or "")[-_LONGEST_LABEL:])):
+    answers[0] = label[1]
   elif not row.has("answer"):
     raise UserError(
       f"there is no answer among {row.names()}, and no solution with a boxed one. "

@@ -1,4 +1,4 @@
-"""The picture of a run: training reward, and held-out accuracy."""
+"""The picture of a run: training reward (or SFT's loss), and held-out accuracy."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -23,12 +23,14 @@ def plot_curve(
 
   figure = Figure(figsize=(9 if accuracies else 5, 3.4), dpi=120, layout="constrained")
   panels = figure.subplots(1, 2 if accuracies else 1, squeeze=False, sharex=True)[0]
-  steps, rewards = ([row[name] for row in metrics] for name in ("step", "reward"))
+  shown = "reward" if any("reward" in row for row in metrics) else "loss"
+  metrics = [row for row in metrics if row.get(shown) is not None]
+  steps, rewards = ([row[name] for row in metrics] for name in ("step", shown))
   window = max(1, len(steps) // 8)
   means = [np.mean(rewards[max(0, i + 1 - window) : i + 1]) for i in range(len(steps))]
   panels[0].plot(steps, rewards, ".", color=_BLUE, alpha=0.4, label="each step")
   panels[0].plot(steps, means, color=_BLUE, label=f"mean of the last {window}")
-  panels[0].set_title("Training reward")
+  panels[0].set_title(f"Training {shown}")
   if window > 1:
     panels[0].legend(frameon=False)
   if accuracies:

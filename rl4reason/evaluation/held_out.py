@@ -1,6 +1,7 @@
 """Greedy accuracy on held-out examples."""
 
 import dataclasses
+import random
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,23 +9,46 @@ import jax
 
 from rl4reason.data.example import Example
 from rl4reason.models.model import Model
-from rl4reason.rewards.scoring import Reward, score
+from rl4reason.rewards.scoring import Reward, score, script_of
 from rl4reason.runtime import hosts
 from rl4reason.sampling.generator import SamplingConfig
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.sampling.responses import Response
-from rl4reason.sampling.rollouts import Group, Rollout
+from rl4reason.sampling.rollouts import Group, Rollout, Tokens
 from rl4reason.sampling.sampler import sample
 
 _SAMPLES_KEPT = 3
 
 
 def decode_greedily(
-  model: Model, examples: Sequence[Example], prompter: Prompter, sampling: SamplingConfig
+  model: Model,
+  examples: Sequence[Example],
+  prompter: Prompter,
+  sampling: SamplingConfig,
+  scripts: Sequence[Tokens] | None = None,
 ) -> list[Rollout]:
-  starts = [Group.start(prompter.encode(example.question), [()]) for example in examples]
+  starts = [
+    Group.start(prompter.encode(example.question), [()], script)
+    for example, script in zip(examples, scripts or [()] * len(examples), strict=True)
+  ]
   greedy = dataclasses.replace(sampling, temperature=0.0)
   return [group.rollouts[0] for group in sample(model, starts, greedy, jax.random.key(0)).groups]
+
+
+def forced_figures(
+  model: Model,
+  examples: Sequence[Example],
+  prompter: Prompter,
+  sampling: SamplingConfig,
+  reward: Reward,
+) -> dict[str, float]:
+  """For a task that can force tokens, the accuracy when it forces all that it can."""
+  rng = random.Random(0)
+  scripts = [script_of(reward, example, model.tokenizer, rng, every=True) for example in examples]
+  if not any(map(len, scripts)):
+    return {}
+  responses = map(prompter.response, decode_greedily(model, examples, prompter, sampling, scripts))
+  return {"forced_accuracy": held_out_figures(examples, list(responses), reward)["accuracy"]}
 
 
 def held_out_figures(

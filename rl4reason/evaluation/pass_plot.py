@@ -28,16 +28,16 @@ def plot_pass_at_k(path: Path, runs: Mapping[str, Mapping[str, Any]]) -> None:
       panel.fill_between(ks, curve["low"], curve["high"], color=colour, alpha=0.15, linewidth=0)
     ticks = [2**i for i in range(max(len(curve["low"]) for curve in by_run.values()).bit_length())]
     panel.set(xscale="log", xlabel="k", ylabel="pass@k, with 95% interval", ylim=(-0.02, 1.02))
-    panel.set_title(_literal(benchmark))
+    panel.set_title(literal(benchmark))
     panel.set_xticks(ticks, map(str, ticks))
     panel.xaxis.set_minor_locator(NullLocator())
     panel.yaxis.set_major_formatter(PercentFormatter(1))
     panel.spines[["top", "right"]].set_visible(False)
-    panel.legend(lines, list(map(_literal, by_run)), frameon=False)
+    panel.legend(lines, list(map(literal, by_run)), frameon=False)
   make_folder(path.parent)
   with replacing(path) as scratch:
     figure.savefig(scratch, format=path.suffix[1:])
 
 
-def _literal(name: str) -> str:
+def literal(name: str) -> str:
   return name.replace("$", r"\$")  # Matplotlib would read what lies between two as maths.

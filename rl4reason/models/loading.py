@@ -37,6 +37,7 @@ _HUB_FILES = [
 @dataclasses.dataclass(slots=True)
 class ModelConfig:
   path: PathLike | None = None  # A hub name, a folder or a workdir. None starts from `scratch`.
+  checkpoint: Which = "latest"  # Which one to start from, if `path` is a workdir.
   dtype: Dtype = "auto"  # Of computation. The trained weights are always float32.
   remat: bool = False  # Recompute each layer in the backward pass, to save memory.
   lora_rank: Natural = 0  # 0 trains all weights.

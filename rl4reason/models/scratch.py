@@ -1,6 +1,7 @@
-"""A small Llama with random weights and a character tokenizer."""
+"""A small Llama with random weights and a tokenizer of characters or words."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,10 +10,10 @@ from jax.sharding import Mesh
 from rl4reason.models.decoder import Decoder
 from rl4reason.models.hf_config import read_architecture
 from rl4reason.models.model import Model
-from rl4reason.models.tokenizer import character_tokenizer
+from rl4reason.models.tokenizer import Tokenizer, scratch_tokenizer
 from rl4reason.models.weights import init_params
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.settings import Count
+from rl4reason.runtime.settings import Count, Positive
 
 _PRINTABLE_ASCII = "\n" + "".join(map(chr, range(32, 127)))
 
@@ -23,14 +24,15 @@ class ScratchConfig:
   width: Count = 64
   heads: Count = 8
   context: Count = 2048
-  alphabet: str = _PRINTABLE_ASCII
+  rope_theta: Positive = 10_000.0  # A lower one suits short sequences.
+  alphabet: str | Sequence[str] = _PRINTABLE_ASCII  # Characters, or a list of words.
 
 
-def scratch_config(config: ScratchConfig) -> dict[str, Any]:
+def scratch_config(config: ScratchConfig, tokenizer: Tokenizer | None = None) -> dict[str, Any]:
   """The model's config.json."""
   if config.width % (2 * config.heads):
     raise UserError("model.scratch.width must be a multiple of twice model.scratch.heads.")
-  tokenizer = character_tokenizer(config.alphabet)
+  tokenizer = tokenizer or scratch_tokenizer(config.alphabet)
   return {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -40,6 +42,7 @@ def scratch_config(config: ScratchConfig) -> dict[str, Any]:
     "num_hidden_layers": config.layers,
     "num_attention_heads": config.heads,
     "max_position_embeddings": config.context,
+    "rope_theta": config.rope_theta,
     "tie_word_embeddings": False,
     "bos_token_id": tokenizer.hf.bos_token_id,
     "eos_token_id": tokenizer.hf.eos_token_id,
@@ -47,7 +50,8 @@ def scratch_config(config: ScratchConfig) -> dict[str, Any]:
 
 
 def scratch_model(config: ScratchConfig, mesh: Mesh, key: jax.Array) -> Model:
-  hf_config, tokenizer = scratch_config(config), character_tokenizer(config.alphabet)
+  tokenizer = scratch_tokenizer(config.alphabet)
+  hf_config = scratch_config(config, tokenizer)
   arch = read_architecture(hf_config, "model.scratch")
   return Model(
     Decoder(arch), {"params": init_params(arch, mesh, key)}, tokenizer, mesh, hf_config, {}

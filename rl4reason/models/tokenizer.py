@@ -29,6 +29,21 @@ class Tokenizer:
     ids = self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
     return np.asarray(ids, np.int32)
 
+  def encode_with_ends(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+    """The ids of `text`, and the place in it at which each ends."""
+    if not self.hf.is_fast:
+      raise UserError("Traces are cut by their tokens' places, which needs a tokenizer.json.")
+    encoding = self.hf.backend_tokenizer.encode(text, add_special_tokens=False)
+    return np.asarray(encoding.ids, np.int32), np.array([end for _, end in encoding.offsets], int)
+
+  @property
+  def end_id(self) -> np.int32:
+    """The stop token that ends an expert's trace."""
+    if not self.stop_ids:
+      raise UserError("The model has no stop token to end a trace with. Set its eos_token_id.")
+    own = self.hf.eos_token_id
+    return np.int32(self.stop_ids[0] if own is None else own)
+
   def decode(self, tokens: Sequence[int] | np.ndarray) -> str:
     """The text of `tokens`. Special ones stay, since a format reward may look for them."""
     return self.hf.decode(np.asarray(tokens, int).tolist(), clean_up_tokenization_spaces=False)
@@ -53,14 +68,19 @@ def read_tokenizer(folder: Path, *configs: Mapping[str, Any]) -> Tokenizer:
   return Tokenizer(hf, tuple(sorted(stops - {None})))
 
 
-def character_tokenizer(alphabet: str) -> Tokenizer:
-  """One token a character, with a minimal chat template."""
+def scratch_tokenizer(alphabet: str | Sequence[str]) -> Tokenizer:
+  """One token a character, or a word if `alphabet` lists words, with a minimal chat template."""
   import transformers
 
   symbols = dict.fromkeys([*_SPECIAL, *alphabet])
   vocab = {symbol: index for index, symbol in enumerate(symbols)}
-  core = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges=[], unk_token=_UNKNOWN))
-  core.decoder = tokenizers.decoders.Fuse()
+  if isinstance(alphabet, str):
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges=[], unk_token=_UNKNOWN))
+    core.decoder = tokenizers.decoders.Fuse()
+  else:
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab, unk_token=_UNKNOWN))
+    word = tokenizers.Regex(r"\n|\S+")
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Split(word, "removed", invert=True)
   core.add_special_tokens(list(_SPECIAL))
   hf = transformers.PreTrainedTokenizerFast(
     tokenizer_object=core,

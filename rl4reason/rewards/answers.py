@@ -28,11 +28,13 @@ class CorrectAnswer:
 
   answer_format: AnswerFormat = "boxed"  # See `extract_answer`.
   tolerance: NonNegative = 0.0  # The share of the gold value by which a number may be off.
+  after: AnswerFormat | None = None  # Grades only what follows this, such as "</think>".
 
   concurrent = True
 
   def __call__(self, example: Example, response: Response) -> Grade:
-    answer = extract_answer(response.text, self.answer_format)
+    text = response.text if self.after is None else [*response.text.split(self.after), ""][1]
+    answer = extract_answer(text, self.answer_format)
     if answer is None:
       return Grade(0, "no_answer")
     grades = []
@@ -48,7 +50,7 @@ class CorrectAnswer:
     if form == "last-number":
       return as_number(gold) is not None or rational(normalise(gold[:MAX_CHARACTERS])) is not None
     written = f"\\boxed{{{gold}}}" if form == "boxed" else form + gold + _closing_tag(form)
-    return bool(self(example, Response(written)))
+    return bool(self(example, Response((self.after or "") + written)))
 
 
 def extract_answer(text: str, answer_format: str) -> str | None:
@@ -71,6 +73,12 @@ def extract_answer(text: str, answer_format: str) -> str | None:
   return answer.strip() or None
 
 
+def marker_of(reward: object) -> str | None:
+  """The text that announces the answer to `reward`, if it has such an `answer_format`."""
+  form = getattr(reward, "answer_format", None)
+  return None if form in ("boxed", "last-number") else form
+
+
 def answer_key(answer: str) -> str:
   """The same text for answers that differ only in notation, or are the same rational number."""
   text = normalise(answer[:MAX_CHARACTERS])
@@ -80,6 +88,7 @@ def answer_key(answer: str) -> str:
   )
 
 
+@functools.lru_cache(maxsize=8192)
 def compare(answer: str, gold: str, tolerance: float = 0.0) -> Grade:
   """Plain numbers and identical texts are settled here; the rest goes to a worker."""
   if max(len(answer), len(gold)) > MAX_CHARACTERS:
@@ -91,11 +100,6 @@ def compare(answer: str, gold: str, tolerance: float = 0.0) -> Grade:
   value, wanted = rational(answer), None if re.search(r"\d[-/]\d+[-/]", gold) else rational(gold)
   if value is not None and wanted is not None:
     return Grade(abs(value - wanted) <= exact(repr(float(tolerance))) * abs(wanted))
-  return _in_worker(answer, gold, tolerance)
-
-
-@functools.lru_cache(maxsize=8192)
-def _in_worker(answer: str, gold: str, tolerance: float) -> Grade:
   status, same = _POOL.call("equivalent", answer, gold, tolerance)
   return Grade(same) if status == "ok" else Grade(0, status)
 

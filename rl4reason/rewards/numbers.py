@@ -20,6 +20,11 @@ def numbers_in(text: str) -> list[Fraction | None]:
   return [_value(match) for match in _NUMBER.finditer(text)]
 
 
+def places_of(text: str, value: Fraction) -> list[int]:
+  """Where in `text` each number of that value starts."""
+  return [match.start() for match in _NUMBER.finditer(text) if _value(match) == value]
+
+
 def last_number(text: str) -> str | None:
   """The last decimal number in `text`, without its commas."""
   last = collections.deque(_NUMBER.finditer(text), maxlen=1)

@@ -8,6 +8,8 @@ import dataclasses
 import functools
 import math
 import numbers
+import random
+import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -23,6 +25,8 @@ from rl4reason.sampling.responses import Response
 
 Value = float | Mapping[str, float]
 Reward = Callable[[Example, Any], Any]
+
+_QUICK_SECONDS = 1e-3
 
 
 class RewardError(UserError):
@@ -75,7 +79,7 @@ def score(reward: Reward, example: Example, responses: Sequence[Response]) -> Sc
     if isinstance(reward, GroupReward):
       values = list(reward(example, responses))
     elif getattr(reward, "concurrent", False):
-      values = list(in_parallel(functools.partial(reward, example), responses, WORKERS))
+      values = _concurrently(functools.partial(reward, example), responses)
     else:
       values = [reward(example, response) for response in responses]
   except Exception as error:
@@ -100,6 +104,25 @@ def score(reward: Reward, example: Example, responses: Sequence[Response]) -> Sc
   total = np.array([math.fsum(map(float, row.values())) for row in rows])
   statuses = [x.status for row in rows for x in row.values() if isinstance(x, Grade)]
   return Scores(total, terms, statuses.count("timeout"), statuses.count("error"))
+
+
+def _concurrently(grade: Callable[[Response], Value], responses: Sequence[Response]) -> list[Value]:
+  """Threads cost more than a quick grade does, so they start only after a slow one."""
+  values: list[Value] = []
+  while len(values) < len(responses):
+    started = time.perf_counter()
+    values.append(grade(responses[len(values)]))
+    if time.perf_counter() - started > _QUICK_SECONDS:
+      values += in_parallel(grade, responses[len(values) :], WORKERS)
+  return values
+
+
+def script_of(
+  reward: Reward, example: Example, tokenizer: Any, rng: random.Random, *, every: bool = False
+) -> Any:
+  """The tokens that a task forces on its responses (see `Group.script`). Most force none."""
+  script = getattr(reward, "script", None)
+  return script(example, tokenizer, rng, every=every) if script else ()
 
 
 def _is_finite_number(value: Any) -> bool:

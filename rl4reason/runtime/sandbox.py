@@ -1,14 +1,95 @@
 """Isolation for code that a model's output can steer, by bubblewrap."""
 
+import contextlib
+import dataclasses
 import functools
+import json
+import math
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterable
+from pathlib import Path
+from typing import IO, Literal
 
-_SCRATCH_BYTES = 2**24
+from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.settings import Count, Positive
+
+_SCRATCH_BYTES, _OPEN_FILES = 2**24, 64
 _SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache")
+_CONFINED = str(Path(__file__).with_name("confined.py"))
+# None of our keys, and no library that starts threads.
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+  status: Literal["ok", "failed", "timeout", "too_much_output"]
+  output: str  # What it wrote to stdout and stderr. It is as untrusted as the program.
+
+
+@dataclasses.dataclass(slots=True)
+class Sandbox:
+  """Runs a Python program as one process with one thread, and with no network."""
+
+  seconds: Positive = 2.0  # Of wall time, with the interpreter's start.
+  memory_bytes: Count = 2**30
+  output_bytes: Count = 2**16  # Also the size of any file that it writes.
+  # Without bubblewrap, run anyway: under the limits, but with your network and your files.
+  allow_unisolated: bool = False
+
+  def check(self) -> None:
+    if not self.allow_unisolated and not sandbox_prefix([_CONFINED]):
+      raise UserError(
+        "A model's programs run in a sandbox, and bubblewrap is missing or may not make "
+        "namespaces here. Install it (apt install bubblewrap). To let the programs use your "
+        "network and files instead, set sandbox.allow_unisolated=true on the reward."
+      )
+
+  def run(self, source: str) -> Run:
+    self.check()
+    prefix = sandbox_prefix([_CONFINED])
+    limits = {
+      "RLIMIT_AS": self.memory_bytes,
+      "RLIMIT_FSIZE": self.output_bytes + 1,
+      "RLIMIT_CPU": math.ceil(self.seconds) + 1,  # Ends it even if we are killed first.
+      "RLIMIT_NOFILE": _OPEN_FILES,
+      "RLIMIT_CORE": 0,
+    }
+    command = [*prefix, "--die-with-parent"] if prefix else []
+    command += [sys.executable, "-P", "-s", "-B", _CONFINED, json.dumps(limits)]
+    # The output is a file, so the kernel enforces its limit, and nothing blocks on a full pipe.
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as output:
+      code = self._wait(command, source.encode(errors="replace"), folder, output)
+      output.seek(0)
+      written = output.read(self.output_bytes + 1)
+    text = written[: self.output_bytes].decode(errors="replace")
+    if len(written) > self.output_bytes:
+      return Run("too_much_output", text)
+    return Run("timeout" if code is None else "failed" if code else "ok", text)
+
+  def _wait(self, command: list[str], source: bytes, folder: str, output: IO[bytes]) -> int | None:
+    """The exit status, or None if the time ran out."""
+    inherited = {
+      name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ
+    }
+    with subprocess.Popen(
+      command,
+      stdin=subprocess.PIPE,
+      stdout=output,
+      stderr=output,
+      cwd=folder,
+      env=inherited | _ENVIRONMENT,
+      start_new_session=True,
+    ) as process:
+      try:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+          process.communicate(source, self.seconds)
+        return process.poll()
+      finally:
+        process.kill()
 
 
 def sandbox_prefix(readable: Iterable[str]) -> list[str] | None:

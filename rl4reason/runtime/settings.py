@@ -33,6 +33,7 @@ Seed = Annotated[int, Rule("from 0 to 2**32 - 1", lambda n: 0 <= n < 2**32)]
 Positive = Annotated[float, Rule("above 0", lambda x: x > 0)]
 NonNegative = Annotated[float, Rule("at least 0", lambda x: x >= 0)]
 Share = Annotated[float, Rule("above 0 and at most 1", lambda x: 0 < x <= 1)]
+Probability = Annotated[float, Rule("from 0 to 1", lambda x: 0 <= x <= 1)]
 Decay = Annotated[float, Rule("at least 0 and below 1", lambda x: 0 <= x < 1)]
 
 _TYPE_WORDS = {
@@ -121,7 +122,7 @@ def _hints(config: Any) -> dict[str, Any]:
   if not dataclasses.is_dataclass(config):
     return {}
   hints = typing.get_type_hints(type(config), include_extras=True)
-  return {field.name: hints[field.name] for field in dataclasses.fields(config)}
+  return {field.name: hints[field.name] for field in dataclasses.fields(config) if field.init}
 
 
 def _hint(owner: Any, name: str, key: str) -> Any:
@@ -133,7 +134,7 @@ def _hint(owner: Any, name: str, key: str) -> Any:
 
 def _parse(text: str, hint: Any) -> Any:
   """The first reading of `text` that fits `hint`; else the text, for `check` to refuse."""
-  if dataclasses.is_dataclass(hint) and hasattr(hint, "named"):
+  if isinstance(hint, type) and hasattr(hint, "named"):
     return hint.named(text)
   readings: list[Any] = [None] if text.lower() in ("none", "null") else []
   readings.append(text)

@@ -30,6 +30,7 @@ class Rows:
   last: Any  # [B, N], the token to read next
   live: Any  # [B, N]
   numbers: Any  # [B, N, 2], that of the row's group, and its place in the group
+  script: Any  # [B, N, S], tokens to take instead of drawing, or -1; step s reads place s mod S
 
 
 @flax.struct.dataclass
@@ -137,9 +138,11 @@ def end_step(
   temperature = jnp.where(rules.choice.temperature > 0, rules.choice.temperature, 1)
   log_probs = log_distribution(hidden, head_of(decoder, variables), temperature)
   token = choose(log_probs, jax.vmap(jax.vmap(key_of))(rows.numbers), rules.choice)
+  scripted = rows.script[..., step % rows.script.shape[-1]]
+  token = jnp.where(scripted < 0, token, scripted)
   drawn = Drawn(token, pick(log_probs, token), entropy_of(log_probs), rows.live)
   live = rows.live & ~(token[..., None] == rules.stop_ids).any(-1)
-  return _by_row(Rows(token, live, rows.numbers)), jax.tree.map(constrain, drawn)
+  return _by_row(dataclasses.replace(rows, last=token, live=live)), jax.tree.map(constrain, drawn)
 
 
 def _by_row(tree: Any) -> Any:

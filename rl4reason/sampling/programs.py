@@ -13,7 +13,7 @@ from rl4reason.sampling import decoding
 from rl4reason.sampling.caches import all_seats, masks_of
 from rl4reason.sampling.generator import SamplingConfig
 from rl4reason.sampling.rollouts import Group
-from rl4reason.sampling.sampler import batch_shape, layout_of, rules_of
+from rl4reason.sampling.sampler import batch_shape, first_rows, layout_of, rules_of
 
 
 class SamplerPrograms(NamedTuple):
@@ -32,7 +32,7 @@ def compile_sampler(
   shape = batch_shape(model, len(groups), len(groups[0].rollouts), config)
   layout = layout_of(model, groups[: shape[0] * shape[1]], shape, config)
   seats, slots = all_seats(layout), layout.own.shape[-1] + config.max_new_tokens
-  rows = decoding.Rows(layout.last, layout.open, np.zeros((*seats.shape, 2), np.int32))
+  rows = first_rows(layout)
   packs = layout.packs.tokens, layout.packs.forest, layout.levels()
   masks = masks_of(layout, seats, config.max_new_tokens)
   rows, packs, masks, seats = abstract_batch(mesh, (rows, packs, masks, seats))

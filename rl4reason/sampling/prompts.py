@@ -1,5 +1,6 @@
 """Questions to token ids, and rollouts back to text. Nothing else tokenises a prompt."""
 
+import functools
 import os
 
 import jinja2
@@ -11,12 +12,14 @@ from rl4reason.sampling.responses import Response
 from rl4reason.sampling.rollouts import Rollout
 from rl4reason.sampling.templates import PromptConfig
 
+_REMEMBERED = 8192  # Prompts. A chat template is slow beside a small model.
+
 
 class Prompter:
   """Applies one `PromptConfig` with one tokenizer."""
 
   def __init__(self, tokenizer: Tokenizer, config: PromptConfig) -> None:
-    self._tokenizer, self._config = tokenizer, config
+    self.tokenizer, self._config = tokenizer, config
     self._chat = config.template == "chat"
     if self._chat and not tokenizer.hf.chat_template:
       raise UserError(
@@ -25,6 +28,7 @@ class Prompter:
       )
     config.check()
     self._opening = (self._template_prefill() if self._chat else "") + config.prefill
+    self.encode = functools.lru_cache(_REMEMBERED)(self._encode)
 
   def render(self, question: str) -> str:
     """The prompt as text."""
@@ -34,16 +38,30 @@ class Prompter:
     turn = self._apply_chat([question + config.instruction], add_generation_prompt=True)
     return turn + config.prefill
 
-  def encode(self, question: str) -> np.ndarray:
+  def _encode(self, question: str) -> np.ndarray:
     """The prompt as ids, with a start token exactly where the model expects one."""
-    text, start = self.render(question), self._tokenizer.hf.bos_token
+    text, start = self.render(question), self.tokenizer.hf.bos_token
     written_out = self._chat or bool(start and text.startswith(start))
-    return self._tokenizer.encode(text, add_special_tokens=not written_out)
+    return self.tokenizer.encode(text, add_special_tokens=not written_out)
+
+  def answering(self, question: str, solution: str | None) -> str:
+    """A worked solution as a response, without first lines that the prompt already ends with."""
+    if not solution:
+      return ""
+    prompt, lines = self.render(question).rstrip(), solution.splitlines(keepends=True)
+    if (opening := self._opening.strip()) and solution.startswith(opening):
+      return solution.removeprefix(opening).removeprefix(self._opening.partition(opening)[2])
+    # Only the template's own lines count: a question may end as its solution starts.
+    if prompt.endswith((question.rstrip(), *question.split()[-1:])) or lines[0] not in prompt:
+      return solution
+    ends = range(len(lines), 0, -1)
+    given = next((n for n in ends if prompt.endswith("".join(lines[:n]).rstrip())), 0)
+    return "".join(lines[given:])
 
   def continuation(self, rollout: Rollout) -> str:
     """The text of a rollout, without its stop token."""
     stopped = rollout.finish == "stop_token"
-    return self._tokenizer.decode(rollout.tokens[:-1] if stopped else rollout.tokens)
+    return self.tokenizer.decode(rollout.tokens[:-1] if stopped else rollout.tokens)
 
   def response(self, rollout: Rollout) -> Response:
     return Response(
@@ -59,7 +77,7 @@ class Prompter:
 
   def _apply_chat(self, turns: list[str], *, add_generation_prompt: bool) -> str:
     try:
-      return self._tokenizer.hf.apply_chat_template(
+      return self.tokenizer.hf.apply_chat_template(
         self._config.messages(*turns),
         tokenize=False,
         add_generation_prompt=add_generation_prompt,

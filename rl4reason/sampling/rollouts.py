@@ -69,8 +69,11 @@ class Group:
 
   prompt: np.ndarray
   rollouts: tuple[Rollout, ...]
+  # Tokens that the task puts at fixed places after the prompt, in every row that gets that far.
+  # The policy chooses where it holds -1, and past its end.
+  script: Tokens = ()
 
   @classmethod
-  def start(cls, prompt: Tokens, prefixes: Sequence[Tokens]) -> "Group":
+  def start(cls, prompt: Tokens, prefixes: Sequence[Tokens], script: Tokens = ()) -> "Group":
     """A group yet to be sampled, with a row for each forced prefix (which may be empty)."""
-    return cls(np.asarray(prompt, np.int32), tuple(map(Rollout.given, prefixes)))
+    return cls(np.asarray(prompt, np.int32), tuple(map(Rollout.given, prefixes)), script)

@@ -95,6 +95,12 @@ def rules_of(model: Model, config: SamplingConfig, key: jax.Array) -> Rules:
   return Rules(np.asarray(jax.random.key_data(key)), choice, stop_ids)
 
 
+def first_rows(layout: Layout) -> Rows:
+  """With their numbers and scripts yet to be filled in."""
+  numbers, script = (np.zeros((*layout.open.shape, n), np.int32) for n in (2, _STEPS_PER_VISIT))
+  return Rows(layout.last.copy(), layout.open.copy(), numbers, script)
+
+
 class _Batch:
   """Groups that are decoded together. Arrays are [B, P x G, ...], by `layout.seat`."""
 
@@ -109,10 +115,15 @@ class _Batch:
     self._model, self._groups, self._shape, self._config = model, groups, shape, config
     self._layout = layout = layout_of(model, groups, shape, config)
     size = layout.open.shape
-    self._rows = Rows(layout.last.copy(), layout.open.copy(), np.zeros((*size, 2), np.int32))
-    for index, number in enumerate(numbers):
-      for g in range(shape[2]):
-        self._rows.numbers[seat(index, g, shape)] = number, g
+    self._rows = first_rows(layout)
+    self._script = np.full((*size, config.max_new_tokens + _STEPS_PER_VISIT), -1, np.int32)
+    for index, (number, group) in enumerate(zip(numbers, groups, strict=True)):
+      for g, row in enumerate(group.rollouts):
+        place, ahead = seat(index, g, shape), group.script[len(row.tokens) :]
+        self._rows.numbers[place] = number, g
+        self._script[place][: min(len(ahead), config.max_new_tokens)] = ahead[
+          : config.max_new_tokens
+        ]
     slots = (*size, config.max_new_tokens)
     self._drawn = Drawn(*(np.zeros(slots, x) for x in (np.int32, np.float32, np.float32, bool)))
     self._finishes: dict[tuple[int, int], Finish] = {}
@@ -130,6 +141,7 @@ class _Batch:
       if (count, slots) != (live.shape[1], caches.slots):
         caches.keep(np.argsort(~live, axis=1, stable=True)[:, :count].astype(np.int32), slots)
       held, steps = (shards, caches.seats), []
+      self._rows.script[:] = self._script[..., start : start + _STEPS_PER_VISIT]
       rows = put_batch(model.mesh, jax.tree.map(lambda x, held=held: x[held], self._rows))
       for step in range(start, end):
         rows, drawn = caches.step(weights, rows, rules, step)
@@ -163,13 +175,14 @@ class _Batch:
         if row.finish is None:
           place = seat(index, g, self._shape)
           length, finish = int(drawn.real[place].sum()), self._finishes.get(place, "length")
-          kept, source = (*place, slice(length)), np.full(length, Source.POLICY, np.int8)
-          new = Rollout(
-            drawn.tokens[kept], source, drawn.logprobs[kept], drawn.entropy[kept], finish
-          )
+          kept = (*place, slice(length))
+          own = self._script[kept] < 0
+          source = np.where(own, np.int8(Source.POLICY), np.int8(Source.OBSERVATION))
+          scores = drawn.logprobs[kept] * own, drawn.entropy[kept] * own
+          new = Rollout(drawn.tokens[kept], source, *scores, finish)
           rollouts[g] = row.then(new)
           seen += length * (len(group.prompt) + len(row.tokens)) + length * (length - 1) // 2
-      groups.append(Group(group.prompt, tuple(rollouts)))
+      groups.append(dataclasses.replace(group, rollouts=tuple(rollouts)))
     tokens = int(drawn.real.sum())
     flops = forward_flops(self._model.decoder.arch, packs.count + tokens, seen, tokens)
     return Sampled(groups, tokens, decoded, flops)
@@ -182,7 +195,7 @@ def _close_finished_rows(group: Group, tokenizer: Tokenizer) -> Group:
     ended = row.finish is None and len(row.tokens) and row.tokens[-1] in tokenizer.stop_ids
     return dataclasses.replace(row, finish="stop_token") if ended else row
 
-  return Group(group.prompt, tuple(map(close, group.rollouts)))
+  return dataclasses.replace(group, rollouts=tuple(map(close, group.rollouts)))
 
 
 def _check_fits(group: Group, model: Model, config: SamplingConfig) -> None:

@@ -4,16 +4,23 @@ import functools
 from collections.abc import Callable
 
 from rl4reason.data.example import Example
+from rl4reason.tasks.chains import chains
 from rl4reason.tasks.countdown import countdown
 from rl4reason.tasks.echo import echo
+from rl4reason.tasks.parity import parity
+from rl4reason.tasks.stories import stories
 from rl4reason.tasks.word_problems import word_problems
 
+_SPLITS: dict[str, tuple[Callable[..., list[Example]], tuple[str, ...]]] = {
+  "chains": (chains, ("warm_up", "train", "dev", "test")),
+  "countdown": (countdown, ("train", "test")),
+  "echo": (echo, ("train", "test")),
+  "parity": (parity, ("drills", "train", "dev", "test")),
+  "stories": (stories, ("train", "dev", "test")),
+  "word_problems": (word_problems, ("train", "dev", "test")),
+}
 BUILT_IN: dict[str, Callable[[], list[Example]]] = {
-  "countdown:train": functools.partial(countdown, "train"),
-  "countdown:test": functools.partial(countdown, "test"),
-  "echo:train": functools.partial(echo, held_out=False),
-  "echo:test": functools.partial(echo, held_out=True),
-  "word_problems:train": functools.partial(word_problems, "train"),
-  "word_problems:dev": functools.partial(word_problems, "dev"),
-  "word_problems:test": functools.partial(word_problems, "test"),
+  f"{name}:{split}": functools.partial(generate, split)
+  for name, (generate, splits) in _SPLITS.items()
+  for split in splits
 }

@@ -10,6 +10,7 @@ from rl4reason.data.formats import tfds
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError, suggest
 from rl4reason.tasks import BUILT_IN
+from rl4reason.tasks.gsm8k import REWRITES
 
 _One = str | os.PathLike[str] | Dataset | Callable[[], Sequence[Example]]
 Source = _One | Sequence[_One | Example]
@@ -37,6 +38,21 @@ def load_examples(source: Source) -> list[Example]:
 def stream_examples(dataset: Dataset) -> Iterator[Example]:
   """One data set's examples, read as they are asked for."""
   settings.check(dataset)
+  examples = _selected(dataset)
+  return _rewritten(examples, dataset) if dataset.rewrite else examples
+
+
+def _rewritten(examples: Iterator[Example], dataset: Dataset) -> Iterator[Example]:
+  rewritten = REWRITES[str(dataset.rewrite)](examples)
+  if (first := next(rewritten, None)) is None:
+    raise UserError(
+      f"rewrite={dataset.rewrite} is for GSM8K's form; it leaves nothing of {dataset.path}."
+    )
+  yield first
+  yield from rewritten
+
+
+def _selected(dataset: Dataset) -> Iterator[Example]:
   name = os.fspath(dataset.path)
   named = f"{name}:{dataset.split}" if dataset.split else name
   if named in BUILT_IN:

@@ -49,7 +49,7 @@ _TEMPLATES = {
     "{a} {people} split into {b} equal teams. How many {people} are in each team?",
   ),
 }
-_NAMES = (
+NAMES = (
   "Amy",
   "Ben",
   "Carla",
@@ -63,7 +63,7 @@ _NAMES = (
   "Lena",
   "Omar",
 )
-_THINGS = ("apples", "marbles", "pencils", "stickers", "cards", "shells", "buttons", "balloons")
+THINGS = ("apples", "marbles", "pencils", "stickers", "cards", "shells", "buttons", "balloons")
 _PEOPLE = ("children", "students", "people", "players")
 _SIZES = {"train": 4096, "dev": 256, "test": 256}
 
@@ -82,8 +82,8 @@ def word_problems(split: Split) -> list[Example]:
     if len(examples) == _SIZES[split]:
       break
     a, b, answer = rng.choice(calculations[op])
-    name, other = rng.sample(_NAMES, 2)
-    things, people = rng.choice(_THINGS), rng.choice(_PEOPLE)
+    name, other = rng.sample(NAMES, 2)
+    things, people = rng.choice(THINGS), rng.choice(_PEOPLE)
     question = template.format(a=a, b=b, name=name, other=other, things=things, people=people)
     solution = f"{_PLANS[op].format(a=a, b=b)} {a} {op} {b} = {answer}. The answer is {answer}."
     origin = f"word_problems:{split}, problem {len(examples) + 1}"

@@ -3,6 +3,8 @@
 import collections
 import copy
 import dataclasses
+import json
+import random
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -13,15 +15,18 @@ import numpy as np
 from rl4reason.data import order
 from rl4reason.data.example import Example
 from rl4reason.models.model import Model
-from rl4reason.rewards.scoring import Scores, score
+from rl4reason.rewards.answers import marker_of
+from rl4reason.rewards.scoring import Scores, score, script_of
 from rl4reason.runtime import hosts
 from rl4reason.runtime.errors import UserError
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.sampling.rollouts import Group
 from rl4reason.sampling.sampler import sample
 from rl4reason.training.config import Config
-from rl4reason.training.guide import Outcome, Proposal
+from rl4reason.training.guide import Outcome, Proposal, is_plain
 from rl4reason.training.objectives import overlong_penalty
+from rl4reason.training.step_metrics import describe_guidance, describe_samples
+from rl4reason.training.traces import Traces
 
 MAX_GUIDE_ROUNDS = 64
 
@@ -34,27 +39,33 @@ class Collected:
 
 
 class Collector:
-  """Holds the position in the data and the guide."""
+  """Holds the position in the data, the guide, and the traces that it has used."""
 
-  def __init__(self, config: Config, examples: Sequence[Example], prompter: Prompter) -> None:
-    self._config, self._examples, self._prompter = config, examples, prompter
+  def __init__(self, config: Config, examples: Sequence[Example], model: Model) -> None:
+    self._config, self._examples = config, examples
+    self._prompter = Prompter(model.tokenizer, config.prompt)
     self._guide = copy.deepcopy(config.guide)  # Its state belongs to the run, not the config.
+    room = model.decoder.arch.context - config.sampling.max_new_tokens
+    self._traces = Traces(examples, self._prompter, room, marker_of(config.reward))
     self._position = 0
     self._costs: dict[str, float] = collections.defaultdict(int)
+    self._tried: list[Outcome] = []
 
   @property
   def state(self) -> dict[str, Any]:
-    return {"position": self._position, "guide": copy.deepcopy(self._guide.get_state())}
+    guide = json.loads(json.dumps(self._guide.get_state()))
+    return {"position": self._position, "guide": guide, "traces_used": dict(self._traces.used)}
 
   @state.setter
   def state(self, state: dict[str, Any]) -> None:
-    self._position = state["position"]
-    self._guide.set_state(state["guide"])
+    self._position, self._traces.used = state["position"], dict(state["traces_used"])
+    self._guide.set_state(copy.deepcopy(state["guide"]))
 
   def collect(self, model: Model, step: int, key: jax.Array) -> Collected:
     """One batch. With DAPO's dynamic sampling, new prompts replace groups of equal correctness."""
     wanted, rounds = self._config.prompts_per_step, self._config.objective.sampling_rounds
     self._costs.clear()
+    self._tried.clear()
     kept: list[Outcome] = []
     drawn: list[Outcome] = []
     for number in range(rounds):
@@ -63,32 +74,49 @@ class Collector:
       kept += [o for o in outcomes if rounds == 1 or np.ptp(o.scores.correctness) > 0]
       if len(kept) >= wanted:
         break
+    metrics = describe_samples(drawn) | self._guidance(drawn) | {"groups": len(kept[:wanted])}
+    return Collected(kept[:wanted], drawn, metrics | self._speed())
+
+  def _guidance(self, drawn: Sequence[Outcome]) -> dict[str, float]:
+    if is_plain(self._guide):
+      return {}
+    for proposal in (outcome.proposal for outcome in drawn):
+      self._traces.note_use(proposal.index, max(proposal.revealed()))
+    own = {f"guide/{name}": float(x) for name, x in self._guide.metrics(drawn).items()}
+    return describe_guidance(drawn, self._tried) | self._traces.usage() | own
+
+  def _speed(self) -> dict[str, float]:
     costs = dict(self._costs)
-    costs["idle_slots"] = (
-      1 - costs["generated_tokens"] / slots if (slots := costs.pop("slots")) else 0
-    )
-    costs["tokens_per_second"] = costs["generated_tokens"] / costs["seconds_sample"]
-    costs["flops_per_second_sample"] = costs.pop("flops") / costs["seconds_sample"]
-    return Collected(
-      kept[:wanted], drawn, _describe(drawn) | {"groups": len(kept[:wanted])} | costs
-    )
+    slots, flops = costs.pop("slots"), costs.pop("flops")
+    if not slots:
+      return {"generated_tokens": 0}
+    return costs | {
+      "idle_slots": 1 - costs["generated_tokens"] / slots,
+      "tokens_per_second": costs["generated_tokens"] / costs["seconds_sample"],
+      "flops_per_second_sample": flops / costs["seconds_sample"],
+    }
+
+  def _draw(self) -> list[Proposal]:
+    """The next examples, as plain RL would propose them."""
+    config, size, first = self._config, len(self._examples), self._position
+    self._position += config.prompts_per_step
+    proposals, bare = [], ((),) * config.samples_per_prompt
+    for slot, index in enumerate(order.draw(size, config.seed, first, config.prompts_per_step)):
+      example, rng = self._examples[index], random.Random(f"{config.seed} {first + slot}")
+      trace = None if is_plain(self._guide) else self._traces.get(index)
+      visit = (first + slot) // size
+      proposals.append(Proposal(slot, index, visit, rng, example, trace, example.question, bare))
+    return proposals
 
   def _guided(self, model: Model, step: int, key: jax.Array) -> list[Outcome]:
     """Draws the next examples, and samples as many rounds on them as the guide asks for."""
-    config = self._config
-    indices = order.draw(len(self._examples), config.seed, self._position, config.prompts_per_step)
-    self._position += len(indices)
-    no_prefixes = ((),) * config.samples_per_prompt
-    unguided = [
-      Proposal(slot, i, self._examples[i], self._examples[i].question, no_prefixes)
-      for slot, i in enumerate(indices)
-    ]
-    proposals = self._guide.propose(unguided, model.tokenizer, step)
+    proposals = self._guide.propose(self._draw(), model.tokenizer, step)
     if not proposals:
       raise UserError("The guide's propose() returned no proposals.")
     by_slot = collections.defaultdict(list)
     for number in range(MAX_GUIDE_ROUNDS):
       outcomes = self._run(model, proposals, jax.random.fold_in(key, number))
+      self._tried += outcomes
       for outcome in outcomes:
         by_slot[outcome.proposal.slot].append(outcome)
       if not (proposals := self._guide.observe(outcomes, model.tokenizer)):
@@ -99,7 +127,14 @@ class Collector:
     config, started = self._config, time.perf_counter()
     if any(len(proposal.prefixes) != config.samples_per_prompt for proposal in proposals):
       raise UserError(f"A guide must give each group {config.samples_per_prompt} prefixes.")
-    starts = [Group.start(self._prompter.encode(p.question), p.prefixes) for p in proposals]
+    starts = [
+      Group.start(
+        self._prompter.encode(p.question),
+        p.prefixes,
+        script_of(config.reward, p.example, model.tokenizer, p.rng),
+      )
+      for p in proposals
+    ]
     sampled = sample(model, starts, config.sampling, key)
     sampled_at = time.perf_counter()
     responses = [list(map(self._prompter.response, group.rollouts)) for group in sampled.groups]
@@ -124,23 +159,3 @@ class Collector:
     penalty = overlong_penalty(lengths, self._config.sampling.max_new_tokens, buffer)
     terms = {**scores.terms, "correct": scores.correctness, "overlong": penalty}
     return dataclasses.replace(scores, total=scores.total + penalty, terms=terms)
-
-
-def _describe(outcomes: Sequence[Outcome]) -> dict[str, float]:
-  scores = [outcome.scores for outcome in outcomes]
-  rows = [row for outcome in outcomes for row in outcome.group.rollouts]
-  tokens = sum(int(row.sampled.sum()) for row in rows)
-  metrics = {
-    "reward": np.mean([s.total for s in scores]),
-    "accuracy": np.mean([s.right for s in scores]),
-    "entropy": sum(row.entropy.sum(dtype=float) for row in rows) / max(tokens, 1),
-    "length": tokens / len(rows),
-    "truncated": np.mean([row.finish == "length" for row in rows]),
-    "all_right": np.mean([s.right.all() for s in scores]),
-    "all_wrong": np.mean([not s.right.any() for s in scores]),
-    "grader_timeouts": sum(s.timeouts for s in scores),
-    "grader_errors": sum(s.errors for s in scores),
-  }
-  for name in sorted({name for s in scores for name in s.terms}):
-    metrics[f"reward/{name}"] = sum(np.sum(s.terms.get(name, 0)) for s in scores) / len(rows)
-  return {name: float(value) for name, value in metrics.items()}

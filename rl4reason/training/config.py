@@ -1,10 +1,10 @@
-"""The settings of a language-model RL experiment."""
+"""The settings of a language-model experiment."""
 
 import copy
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import field
-from typing import Any
+from typing import Any, Literal
 
 from rl4reason.models.loading import ModelConfig
 from rl4reason.rewards.answers import CorrectAnswer
@@ -16,17 +16,28 @@ from rl4reason.runtime.settings import Count, Natural, Seed
 from rl4reason.sampling.generator import SamplingConfig
 from rl4reason.sampling.templates import PromptConfig
 from rl4reason.tasks.sources import Source
-from rl4reason.training.guide import Guide
+from rl4reason.training.guide import Guide, is_plain
 from rl4reason.training.objectives import Objective
 from rl4reason.training.optimizer import OptimizerConfig
+from rl4reason.training.sft import supervised
 
 # Keys that leave the trained weights as they are, and so may change when a run resumes.
 RESUMABLE_KEYS = (
-  *("steps", "checkpoint_every", "mesh.*", "micro_batch_tokens", "logging.*"),
+  *(
+    "steps",
+    "max_generated_tokens",
+    "checkpoint_every",
+    "mesh.*",
+    "micro_batch_tokens",
+    "logging.*",
+  ),
   *("model.remat", "sampling.max_rows", "evaluation.every"),
 )
 LENIENT_TOKENS = 4  # The lenient baseline gets this many times the tokens.
-_FIXED_ACROSS_STAGES = ("steps", "seed", "stages", "model", "mesh", "data.eval", "evaluation")
+_FIXED_ACROSS_STAGES = (
+  *("steps", "max_generated_tokens", "seed", "stages"),
+  *("model", "mesh", "data.eval", "evaluation"),
+)
 
 
 @dataclasses.dataclass(slots=True)
@@ -34,6 +45,8 @@ class DataConfig:
   train: Source | None = None
   eval: Source | None = None
   max_prompt_tokens: Count = 1024  # Longer prompts are left out and counted, never cut.
+  max_trace_tokens: Count = 2048  # An example with a longer trace counts as having none.
+  use_system_message: bool = False  # Take prompt.system from the rows of `train`.
 
 
 @dataclasses.dataclass(slots=True)
@@ -61,6 +74,7 @@ class Stage:
 @dataclasses.dataclass(slots=True)
 class Config:
   steps: Natural = 100
+  max_generated_tokens: Count | None = None  # The run also ends once it has sampled so many.
   seed: Seed = 0
   checkpoint_every: Count = 50
   prompts_per_step: Count = 8  # Over all devices.
@@ -68,6 +82,7 @@ class Config:
   mini_batches: Count = 1  # Updates that a step's groups are split into.
   epochs: Count = 1  # Passes over those updates.
   micro_batch_tokens: Count = 2048  # In one pass on a data shard. Affects memory and speed only.
+  method: Literal["rl", "sft"] = "rl"
   reward: Reward = field(default_factory=CorrectAnswer)
   guide: Guide = field(default_factory=Guide)
   stages: Sequence[Stage] = ()
@@ -97,6 +112,10 @@ def stage_configs(config: Config) -> dict[str, Config]:
     settings.override(changed, stage.changes)
     changed.steps = min(config.steps, stage.steps or config.steps)
     settings.check(changed)
+    if changed.method == "sft":
+      if not config.stages and not is_plain(changed.guide):
+        raise UserError("method=sft samples nothing, so it has no use for a guide. Set guide=none.")
+      stages[stage.name] = changed = supervised(changed)
     _check_together(changed)
   return stages
 
@@ -117,6 +136,7 @@ def _check_together(config: Config) -> None:
   if config.data.train is None:
     raise UserError("data.train is not set. Pass --config.data.train=FILE.")
   config.prompt.check()
+  config.guide.check(config)
   if config.sampling.temperature == 0:
     raise UserError("sampling.temperature must be above 0: greedy samples would all be the same.")
   if config.prompts_per_step % config.mini_batches:

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 
 from rl4reason.models.decoder import Decoder, Variables, head_of, read
 from rl4reason.models.logprobs import token_logprobs
-from rl4reason.training import objectives
+from rl4reason.training import critic, objectives
+from rl4reason.training.guide import Imitation
 from rl4reason.training.micro_batches import MicroBatch
 from rl4reason.training.objectives import Objective
 
@@ -20,13 +21,15 @@ class Passes:
 
   decoder: Decoder
   objective: Objective
+  imitation: Imitation | None
   temperature: float
   chunk: int  # Tokens per device whose logits exist at one time,
   words: int | None  # and for how many words of the vocabulary, if not for all.
 
-  def logprobs(self, variables: Variables, micro: MicroBatch) -> jax.Array:
-    """Log-probabilities [B, N, L] of the trained tokens, and zero elsewhere."""
-    return self._score(variables, micro)[0]
+  def scores(self, variables: Variables, micro: MicroBatch) -> tuple[jax.Array, jax.Array]:
+    """Log-probabilities and values [B, N, L] of the trained tokens, and zero elsewhere."""
+    logprobs, _, values = self._score(variables, micro)
+    return logprobs, values
 
   def gradient(
     self, trained: Variables, frozen: Variables, micro: MicroBatch, fresh: jax.Array
@@ -41,30 +44,46 @@ class Passes:
     self, variables: Variables, micro: MicroBatch, fresh: jax.Array
   ) -> tuple[jax.Array, Sums]:
     objective, mask = self.objective, micro.places >= 0
-    logprobs, entropy = self._score(variables, micro)
-    old = jnp.where(fresh, jax.lax.stop_gradient(logprobs), micro.old)
-
-    loss, clipped = objectives.policy_loss(
-      objective, logprobs, old, micro.advantage[..., None], mask
-    )
-    sums = {"tokens": mask, "clipped": clipped, "logprob_gap": jnp.abs(old - micro.sampled)}
-    if objective.mismatch != "ignore":
-      loss *= objectives.mismatch_weights(old, micro.sampled, objective)
-    if objective.kl:
-      sums["kl"] = objectives.kl_estimate(logprobs, micro.reference, objective.kl_estimator)
-      loss += objective.kl * sums["kl"]
+    logprobs, entropy, values = self._score(variables, micro)
+    loss, sums = self._sampled_loss(logprobs, micro, fresh)
+    if self.imitation:
+      loss = jnp.where(micro.expert, -micro.advantage * self.imitation.gain(logprobs), loss)
+    if "critic" in variables:
+      sums["value_loss"] = critic.value_loss(
+        values, micro.values, micro.returns, objective.value_clip
+      )
+      loss += objective.value_weight * sums["value_loss"]
     if objective.entropy:
       loss -= objective.entropy * entropy
-    sums["loss"] = loss * micro.weight[..., None]
+    sums |= {"tokens": mask, "loss": loss * micro.weight}
     sums = {name: jnp.where(mask, x, 0).sum() for name, x in sums.items()}
     return sums["loss"], sums
 
-  def _score(self, variables: Variables, micro: MicroBatch) -> tuple[jax.Array, jax.Array]:
+  def _sampled_loss(
+    self, logprobs: jax.Array, micro: MicroBatch, fresh: jax.Array
+  ) -> tuple[jax.Array, Sums]:
+    """Each token's loss and metrics. Ratios and the KL term mean nothing on an expert's tokens."""
+    objective, mask = self.objective, (micro.places >= 0) & ~micro.expert
+    old = jnp.where(fresh, jax.lax.stop_gradient(logprobs), micro.old)
+    logprobs, old, reference = (jnp.where(mask, x, 0) for x in (logprobs, old, micro.reference))
+    loss, clipped = objectives.policy_loss(objective, logprobs, old, micro.advantage, mask)
+    sums = {"sampled": mask, "clipped": clipped & mask, "logprob_gap": jnp.abs(old - micro.sampled)}
+    if objective.mismatch != "ignore":
+      loss *= objectives.mismatch_weights(old, micro.sampled, objective)
+    if objective.kl:
+      sums["kl"] = objectives.kl_estimate(logprobs, reference, objective.kl_estimator)
+      loss += 0 if objective.advantage == "gae" else objective.kl * sums["kl"]
+    return loss, sums
+
+  def _score(self, variables: Variables, micro: MicroBatch) -> tuple[jax.Array, ...]:
     """Scores each token of the packs once, and hands the results to the rows that have it."""
     take = jax.vmap(lambda x, places: x[places])
     hidden = read(self.decoder, variables, micro.tokens[:, None], micro.forest)[0][:, 0]
+    hidden = take(hidden, micro.parents)
+    head = variables.get("critic")
+    values = critic.values_of(head, hidden) if head else jnp.zeros(micro.tokens.shape)
     scores = token_logprobs(
-      take(hidden, micro.parents),
+      hidden,
       head_of(self.decoder, variables),
       micro.tokens,
       micro.trained,
@@ -73,5 +92,4 @@ class Passes:
       chunk=self.chunk,
       words=self.words,
     )
-    logprobs, entropy = (jnp.where(micro.places >= 0, take(x, micro.places), 0) for x in scores)
-    return logprobs, entropy
+    return tuple(jnp.where(micro.places >= 0, take(x, micro.places), 0) for x in (*scores, values))

@@ -12,6 +12,7 @@ class History:
   stage_step: int = 0
   collector: dict[str, Any] | None = None
   skipped_updates: int = 0
+  generated_tokens: int = 0
   evaluations: list[dict[str, Any]] = dataclasses.field(default_factory=list)
   lenient: float | None = None
   best_step: int | None = None
@@ -28,9 +29,12 @@ class History:
     before, after, best = (by_step.get(step, {}) for step in (0, self.step, self.best_step))
     return {
       "steps": self.step,
+      "generated_tokens": self.generated_tokens,
       "accuracy_before": before.get("accuracy"),
       "accuracy_before_lenient": self.lenient,
       "accuracy_after": after.get("accuracy"),
+      "reward_after": after.get("reward"),
+      **({"forced_accuracy": after["forced_accuracy"]} if "forced_accuracy" in after else {}),
       "accuracy_best": best.get("accuracy"),
       "best_step": self.best_step,
       "skipped_updates": self.skipped_updates,

@@ -18,19 +18,23 @@ from rl4reason.models.model import Model
 from rl4reason.runtime.compiling import Compiled
 from rl4reason.runtime.mesh import Tree, abstract_batch, put_batch, sharding, shardings_of
 from rl4reason.runtime.process import release_free_memory
-from rl4reason.sampling.rollouts import Group, Rollout, Source
-from rl4reason.training import objectives
+from rl4reason.sampling.rollouts import Group
+from rl4reason.training import critic
 from rl4reason.training.config import Config
 from rl4reason.training.gradients import Passes
-from rl4reason.training.micro_batches import MicroBatch, Row, micro_batches
+from rl4reason.training.micro_batches import MicroBatch, micro_batches
 from rl4reason.training.optimizer import Optimizer
+from rl4reason.training.rows import rows_of
 
 # The tokens and the words whose logits exist at one time. On a CPU, these fit in its cache.
 _CPU_TILE, _TILE = (512, 2048), (1024, None)
 
+# The micro-batches of one update, each with the arithmetic of its forward pass.
+_Update = list[tuple[MicroBatch, float]]
+
 
 class Learner:
-  """Owns a model's trained weights (all, or its LoRA adapters) and their optimiser state.
+  """Owns a model's trained weights (all, or its LoRA adapters), any critic, and their optimiser.
 
   Updates reuse the weights' memory, so the model passed in is spent: use `learner.model`.
   """
@@ -42,19 +46,26 @@ class Learner:
     self._config = config
     self._collection = "lora" if "lora" in model.variables else "params"
     weights = model.variables[self._collection]
-    self._optimizer = Optimizer(config.optimizer, weights, model.mesh)
+    self.state: dict[str, Tree] = {"weights": weights}
+    if config.objective.advantage == "gae":
+      head = critic.head_shapes(model.decoder.arch.width, model.mesh)
+      zeros = jax.jit(lambda: optax.tree.zeros_like(head), out_shardings=shardings_of(head))
+      self.state["critic"] = head if restore else zeros()
+    self._optimizer = Optimizer(config.optimizer, self._trained, model.mesh)
     init = self._optimizer.init.eval_shape if restore else self._optimizer.init
-    state = {"weights": weights, "optimizer": init(weights)}
+    self.state["optimizer"] = init(self._trained)
     if config.objective.kl:
-      state["reference"] = weights if restore else jax.tree.map(jnp.copy, weights)
-    self.state: dict[str, Tree] = restore(state) if restore else state
+      self.state["reference"] = weights if restore else jax.tree.map(jnp.copy, weights)
+    if restore:
+      self.state = restore(self.state)
     self._untrained = model.with_variables(**{self._collection: None})
 
     tile = _CPU_TILE if model.mesh.devices.flat[0].platform == "cpu" else _TILE
-    passes = Passes(model.decoder, copy.copy(config.objective), config.sampling.temperature, *tile)
-    layout, whole = {self._collection: shardings_of(weights)}, sharding(model.mesh, (), ())
+    loss = copy.copy(config.objective), config.guide.imitation(), config.sampling.temperature
+    passes = Passes(model.decoder, *loss, *tile)
+    layout, whole = shardings_of(self._trained), sharding(model.mesh, (), ())
     by_shard = sharding(model.mesh, (0,), ["batch"])
-    self._logprobs = Compiled(passes.logprobs, out_shardings=by_shard)
+    self._scores = Compiled(passes.scores, out_shardings=by_shard)
     self._pass = Compiled(passes.gradient, out_shardings=(layout, whole))
     self._zeros = jax.jit(optax.tree.zeros_like, out_shardings=layout)
     self._add = jax.jit(optax.tree.add, donate_argnums=0, out_shardings=layout)
@@ -73,86 +84,83 @@ class Learner:
     bounds = np.linspace(
       0, len(groups), min(config.mini_batches, max(1, len(groups))) + 1, dtype=int
     )
-    # Old log-probabilities are all taken first. The first update needs none, unless it is repeated.
-    mini_batches = [
-      self._prepare(groups[start:end], rewards[start:end], need_old=start > 0 or config.epochs > 1)
-      for start, end in itertools.pairwise(bounds)
-    ]
+    parts = [(groups[start:end], rewards[start:end]) for start, end in itertools.pairwise(bounds)]
+    mini_batches = self._prepare(parts)
     totals: dict[str, float] = collections.defaultdict(float)
     norms = []
     for index, micros in enumerate(mini_batches * config.epochs):
       grads, sums = self._gradient(micros, fresh=index == 0)
-      state["weights"], state["optimizer"], norm = self._optimizer.apply(
-        state["weights"], state["optimizer"], grads, np.float32(rate)
+      trained, state["optimizer"], norm = self._optimizer.apply(
+        self._trained, state["optimizer"], grads, np.float32(rate)
       )
+      state.update(weights=trained.pop(self._collection), **trained)
       norms.append(float(norm))
       del grads
       for name, value in sums.items():
         totals[name] += value
 
     per_token = ["clipped", "logprob_gap", *(["kl"] if config.objective.kl else [])]
+    per_token += ["value_loss"] if "critic" in state else []
     return {
       "loss": totals["loss"] / len(norms),
       "grad_norm": sum(norms) / len(norms),
       "skipped_updates": sum(not math.isfinite(norm) for norm in norms),
       "trained_tokens": int(totals["tokens"]),
-      **{name: totals[name] / max(totals["tokens"], 1) for name in per_token},
+      **{name: totals[name] / max(totals["sampled"], 1) for name in per_token},
     }
 
   def gradient(self, groups: Sequence[Group], rewards: Sequence[np.ndarray]) -> Tree:
     """The gradient of one on-policy update on all of `groups`, which is not applied."""
-    return self._gradient(self._prepare(groups, rewards, need_old=False), fresh=True)[0]
+    return self._gradient(self._prepare([(groups, rewards)])[0], fresh=True)[0][self._collection]
 
   def compile(self, groups: Sequence[Group], rewards: Sequence[np.ndarray]) -> dict[str, Any]:
     """The programs of an update on `groups`, by name. The weights may be mere shapes."""
     model, state = self.model, self.state
-    micro, _ = next(micro_batches(self._rows(groups, rewards), model, self._config))
-    weights = state["weights"]
+    micro, _ = next(micro_batches(rows_of(groups, rewards, self._config), model, self._config))
+    trained = self._trained
     with jax.set_mesh(model.mesh):
-      inputs = *self._split_variables(), abstract_batch(model.mesh, micro), np.True_
-      apply = self._optimizer.apply.lower(weights, state["optimizer"], weights, np.float32(0))
+      inputs = trained, self._frozen, abstract_batch(model.mesh, micro), np.True_
+      apply = self._optimizer.apply.lower(trained, state["optimizer"], trained, np.float32(0))
       return {"gradient": self._pass.ahead_of_time(*inputs), "optimizer": apply.compile()}
 
+  @property
+  def _trained(self) -> Variables:
+    head = {"critic": self.state["critic"]} if "critic" in self.state else {}
+    return {self._collection: self.state["weights"], **head}
+
+  @property
+  def _frozen(self) -> Variables:
+    return {name: x for name, x in self._untrained.variables.items() if name != self._collection}
+
   def _prepare(
-    self, groups: Sequence[Group], rewards: Sequence[np.ndarray], *, need_old: bool
-  ) -> list[tuple[MicroBatch, float]]:
-    """The micro-batches of one update, each with the arithmetic of its forward pass."""
-    model, prepared = self.model, []
-    scorers = {"old": model.variables} if need_old else {}
+    self, parts: Sequence[tuple[Sequence[Group], Sequence[np.ndarray]]]
+  ) -> list[_Update]:
+    """An update for each part of a rollout, with all that needs the rollout weights."""
+    config, model, has_critic = self._config, self.model, "critic" in self.state
+    updates = []
+    with jax.set_mesh(model.mesh):
+      for index, (groups, rewards) in enumerate(parts):
+        # The first update needs no old log-probabilities, unless it is repeated or has a critic.
+        sampled = any(row.sampled.any() for group in groups for row in group.rollouts)
+        need_old = sampled and (index > 0 or config.epochs > 1 or has_critic)
+        micros = micro_batches(rows_of(groups, rewards, config), model, config)
+        updates.append([(self._scored(*x, need_old=need_old), x[1]) for x in micros])
+      if has_critic:
+        done = iter(critic.with_advantages([m for x in updates for m, _ in x], config.objective))
+        updates = [[(next(done), flops) for _, flops in update] for update in updates]
+    return updates
+
+  def _scored(self, micro: MicroBatch, flops: float, *, need_old: bool) -> MicroBatch:
+    micro, scores = put_batch(self.model.mesh, micro), {}
+    variables = self._frozen | self._trained
+    if need_old:
+      scores["old"], scores["values"] = self._scores(variables, micro)
+      self.flops += flops
     if "reference" in self.state:
-      scorers["reference"] = model.variables | {self._collection: self.state["reference"]}
-    for micro, flops in micro_batches(self._rows(groups, rewards), model, self._config):
-      micro = put_batch(model.mesh, micro)
-      with jax.set_mesh(model.mesh):
-        scores = {name: self._logprobs(variables, micro) for name, variables in scorers.items()}
-      self.flops += flops * len(scores)
-      prepared.append((dataclasses.replace(micro, **scores), flops))
-    return prepared
-
-  def _rows(self, groups: Sequence[Group], rewards: Sequence[np.ndarray]) -> list[Row]:
-    """The rows that can change the gradient, with their advantages and weights."""
-    objective = self._config.objective
-    lengths = np.zeros((len(groups), self._config.samples_per_prompt), int)
-    for p, group in enumerate(groups):
-      for g, row in enumerate(group.rollouts):
-        dropped = objective.drop_truncated and row.finish == "length"
-        lengths[p, g] = 0 if dropped else row.sampled.sum()
-    limit = self._config.sampling.max_new_tokens
-    weights = objectives.row_weights(lengths, objective.normalisation, limit)
-    rows = []
-    for p, (group, reward) in enumerate(zip(groups, rewards, strict=True)):
-      prompt = Rollout.given(group.prompt, Source.PROMPT)
-      for g, advantage in enumerate(objectives.advantages(reward, objective.advantage)):
-        # Zero times NaN is not zero: a diverged model must show as a skipped update.
-        broken = not np.isfinite(group.rollouts[g].logprobs).all()
-        if weights[p, g] and (advantage or broken or objective.kl or objective.entropy):
-          rows.append(Row(prompt.then(group.rollouts[g]), advantage, weights[p, g]))
-    return rows
-
-  def _split_variables(self) -> tuple[Variables, Variables]:
-    """Those that are trained, and the others."""
-    frozen = dict(self.model.variables)
-    return {self._collection: frozen.pop(self._collection)}, frozen
+      variables[self._collection] = self.state["reference"]
+      scores["reference"], _ = self._scores(variables, micro)
+      self.flops += flops
+    return dataclasses.replace(micro, **scores)
 
   def _make_room(self, shape: tuple[int, ...]) -> None:
     """On a CPU, passes of one shape soon settle in one part of the heap; the rest is let go."""
@@ -160,10 +168,8 @@ class Learner:
       release_free_memory()
     self._recent_shapes = [*self._recent_shapes[-1:], shape]
 
-  def _gradient(
-    self, micros: Sequence[tuple[MicroBatch, float]], *, fresh: bool
-  ) -> tuple[Tree, dict[str, float]]:
-    trained, frozen = self._split_variables()
+  def _gradient(self, micros: _Update, *, fresh: bool) -> tuple[Variables, dict[str, float]]:
+    trained, frozen = self._trained, self._frozen
     totals: dict[str, float] = collections.defaultdict(float)
     with jax.set_mesh(self.model.mesh):
       grads: Tree = None if micros else self._zeros(trained)
@@ -176,4 +182,4 @@ class Learner:
         self.flops += flops * (2 if frozen else 3)
         for name, value in jax.device_get(sums).items():
           totals[name] += float(value)
-    return grads[self._collection], totals
+    return grads, totals

@@ -4,7 +4,7 @@ Axes: B packs, T tokens of a pack, N rows in it, L trained tokens of a row.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import flax.struct
 import numpy as np
@@ -14,14 +14,9 @@ from rl4reason.models.model import Model
 from rl4reason.models.packed.forest import Forest
 from rl4reason.runtime.mesh import shard_count
 from rl4reason.sampling.packing import bucket, divide, pack
-from rl4reason.sampling.rollouts import Rollout
+from rl4reason.sampling.rollouts import Source
 from rl4reason.training.config import Config
-
-
-class Row(NamedTuple):
-  whole: Rollout  # From the start of the prompt.
-  advantage: float
-  weight: float  # From `objectives.row_weights`.
+from rl4reason.training.rows import Row
 
 
 @flax.struct.dataclass
@@ -30,12 +25,15 @@ class MicroBatch:
   parents: Any  # [B, T], the place of the token whose hidden state predicts this one
   trained: Any  # [B, T], whether any row has a loss on it
   forest: Forest
-  advantage: Any  # [B, N]
-  weight: Any  # [B, N]
   places: Any  # [B, N, L], where in the pack a row's trained tokens lie; -1 is padding
-  sampled: Any  # [B, N, L], log-probabilities by the sampler
-  old: Any  # [B, N, L], by the trainer at the rollout weights
-  reference: Any  # [B, N, L]
+  expert: Any  # [B, N, L], which of those the expert wrote
+  advantage: Any  # [B, N, L], as are all below
+  weight: Any
+  sampled: Any  # Log-probabilities by the sampler,
+  old: Any  # by the trainer at the rollout weights,
+  reference: Any  # and by the reference.
+  values: Any  # The critic's, at the rollout weights,
+  returns: Any  # and its targets.
 
 
 def micro_batches(
@@ -46,8 +44,8 @@ def micro_batches(
     return
   arch, shards = model.decoder.arch, shard_count(model.mesh, "batch")
   # N and L follow from the config, so that T alone tells one compiled shape from another.
-  longest = max(config.sampling.max_new_tokens, *(row.whole.sampled.sum() for row in rows))
-  width = bucket(int(longest))
+  longest = max(config.sampling.max_new_tokens, *(len(row.trained) for row in rows))
+  width = bucket(longest)
   in_update = config.prompts_per_step * config.samples_per_prompt // config.mini_batches
   count = min(in_update, max(64, 16 * config.micro_batch_tokens // width))
   sequences = [row.whole.tokens for row in rows]
@@ -58,15 +56,20 @@ def micro_batches(
     lanes = dealt[start : start + shards]
     packs = pack([[sequences[i] for i in lane] for lane in lanes], size, model.kernel)
     trained = np.zeros(packs.tokens.shape, bool)
-    advantage, weight = np.zeros((2, shards, count), np.float32)
-    sampled, zeros = np.zeros((2, shards, count, width), np.float32)
-    places = np.full(sampled.shape, -1, np.int32)
+    advantage, weight, sampled, zeros = np.zeros((4, shards, count, width), np.float32)
+    places, expert = np.full(zeros.shape, -1, np.int32), np.zeros(zeros.shape, bool)
     for b, lane in enumerate(lanes):
       for n, (index, path) in enumerate(zip(lane, packs.paths[b], strict=True)):
-        whole, advantage[b, n], weight[b, n] = rows[index]
-        own = path[whole.sampled]
-        trained[b, own], places[b, n, : len(own)] = True, own
-        sampled[b, n, : len(own)] = whole.logprobs[whole.sampled]
+        row = rows[index]
+        own, at = path[row.trained], np.s_[b, n, : len(row.trained)]
+        trained[b, own], places[at], advantage[at], weight[at] = (
+          True,
+          own,
+          row.advantage,
+          row.weight,
+        )
+        sampled[at] = row.whole.logprobs[row.trained]
+        expert[at] = row.whole.source[row.trained] == Source.EXPERT
     by_token = packs.tokens, packs.parents, trained, packs.forest
-    micro = MicroBatch(*by_token, advantage, weight, places, sampled, old=zeros, reference=zeros)
+    micro = MicroBatch(*by_token, places, expert, advantage, weight, sampled, *[zeros] * 4)
     yield micro, forward_flops(arch, packs.count, packs.seen, int(trained.sum()))

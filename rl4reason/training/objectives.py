@@ -1,6 +1,7 @@
-"""The maths of GRPO and its variants: an advantage, a per-token loss and a normalisation."""
+"""The maths of GRPO, its variants and PPO: an advantage, a per-token loss and a normalisation."""
 
 import dataclasses
+import math
 from typing import Annotated, Any, Literal
 
 import jax
@@ -8,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from rl4reason.runtime.errors import UserError, suggest
-from rl4reason.runtime.settings import Count, Natural, NonNegative, Positive, Rule
+from rl4reason.runtime.settings import Count, Natural, NonNegative, Positive, Probability, Rule
 
-Advantage = Literal["standardised", "centred", "leave_one_out"]
+Advantage = Literal["standardised", "centred", "leave_one_out", "gae"]
 Normalisation = Literal["sequence", "token", "constant", "sum"]
 KlEstimator = Literal["k1", "k2", "k3", "k3+"]
 
@@ -22,7 +23,7 @@ class Objective:
   """What an update minimises. The defaults are GRPO's, without its KL term."""
 
   advantage: Advantage = "standardised"
-  loss: Literal["clipped", "sequence_clipped", "reinforce"] = "clipped"
+  loss: Literal["clipped", "sequence_clipped", "unclipped", "reinforce"] = "clipped"
   normalisation: Normalisation = "sequence"
   clip_low: NonNegative = 0.2
   clip_high: NonNegative = 0.2
@@ -35,10 +36,16 @@ class Objective:
   sampling_rounds: Count = 1  # Above 1, groups of equal correctness are replaced by new prompts.
   overlong_buffer: Natural = 0  # The reward falls by up to 1 over this many last tokens.
   drop_truncated: bool = False  # Responses that hit the length limit get no loss.
+  shaping: Positive | None = None  # Ratios are taken of p / (p + shaping), not of p.
+  # With advantage="gae", which trains a value head and charges `kl` to each token's reward.
+  discount: Probability = 1.0
+  gae_lambda: Probability = 0.95
+  value_weight: NonNegative = 0.5
+  value_clip: NonNegative = 0.2
 
   @classmethod
   def named(cls, name: str, **changes: Any) -> "Objective":
-    """A published method: grpo, dr_grpo, dapo, gspo or rloo."""
+    """A published method: grpo, dr_grpo, dapo, gspo, rloo, ppo or luffy."""
     if name not in _METHODS:
       raise UserError(f"There is no objective '{name}'. {suggest(name, _METHODS)}")
     return cls(**_METHODS[name] | changes)
@@ -59,6 +66,9 @@ _METHODS: dict[str, dict[str, Any]] = {
     "loss": "reinforce",
     "normalisation": "sum",
   },
+  "ppo": {"advantage": "gae", "dual_clip": None},  # arXiv:1707.06347
+  # arXiv:2504.14945, for its sampled rows. The expert's row is the guide's.
+  "luffy": {"advantage": "centred", "loss": "unclipped", "normalisation": "constant"},
 }
 
 
@@ -114,6 +124,11 @@ def sequence_ratio(log_ratio: jax.Array, mask: jax.Array) -> jax.Array:
   return jnp.exp(jnp.minimum(own + jax.lax.stop_gradient(mean), 10))
 
 
+def log_shaped(logprobs: jax.Array, gamma: float) -> jax.Array:
+  """The log of p / (p + gamma), LUFFY's policy shaping."""
+  return jax.nn.log_sigmoid(logprobs - math.log(gamma))
+
+
 def kl_estimate(logprobs: jax.Array, reference: jax.Array, estimator: KlEstimator) -> jax.Array:
   """Per-token estimates of KL(policy, reference). "k3+" has k3's value and k2's gradient."""
   d = _bounded(reference - logprobs)
@@ -133,8 +148,12 @@ def policy_loss(
   objective: Objective, logprobs: jax.Array, old: jax.Array, advantage: jax.Array, mask: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
   """The loss of each token [..., T], and whether it was clipped. Inputs are zero outside `mask`."""
+  if gamma := objective.shaping:
+    logprobs, old = log_shaped(logprobs, gamma), log_shaped(old, gamma)
   if objective.loss == "reinforce":
     return -advantage * logprobs, jnp.zeros_like(mask)
+  if objective.loss == "unclipped":
+    return -advantage * jnp.exp(_bounded(logprobs - old)), jnp.zeros_like(mask)
   if objective.loss == "sequence_clipped":
     ratio, dual = sequence_ratio(logprobs - old, mask), None
   else:

@@ -70,7 +70,7 @@ class Optimizer:
     nu = optax.tree.bias_correction(state.nu, config.b2, state.count)
 
     def step(path: tuple[jax.tree_util.DictKey, ...], w: jax.Array, m: Tree, v: Tree) -> jax.Array:
-      is_matrix = w.ndim - (path[0].key == "layers") == 2
+      is_matrix = w.ndim - any(part.key == "layers" for part in path) == 2
       direction = m / (jnp.sqrt(v) + config.eps) + (config.weight_decay * w if is_matrix else 0)
       return jnp.where(finite, w - rate * direction, w)
 

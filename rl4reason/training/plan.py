@@ -12,7 +12,7 @@ import numpy as np
 from rl4reason.models.decoder import Decoder
 from rl4reason.models.loading import architecture_of
 from rl4reason.models.model import Model
-from rl4reason.models.tokenizer import character_tokenizer
+from rl4reason.models.tokenizer import scratch_tokenizer
 from rl4reason.models.weights import abstract_lora, abstract_params
 from rl4reason.runtime.devices import memory_bytes
 from rl4reason.runtime.errors import UserError
@@ -53,9 +53,7 @@ def _abstract_model(config: Config, devices: Sequence[Any]) -> Model:
     frozen = jax.tree.map(lambda x: x.update(dtype=dtype), variables["params"])
     variables = {"params": frozen, "lora": abstract_lora(arch, mesh, settings.lora_rank)}
   # No text is involved, so any tokenizer will do.
-  return Model(
-    Decoder(arch, dtype, settings.remat), variables, character_tokenizer(""), mesh, {}, {}
-  )
+  return Model(Decoder(arch, dtype, settings.remat), variables, scratch_tokenizer(""), mesh, {}, {})
 
 
 def _plan_stage(config: Config, model: Model) -> dict[str, Any]:

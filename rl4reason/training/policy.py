@@ -19,7 +19,7 @@ from rl4reason.runtime.workdir import Workdir
 def starting_model(config: ModelConfig, mesh: Mesh, key: jax.Array) -> Model:
   if config.path is None:
     return scratch_model(config.scratch, mesh, key)
-  return load_model(config.path, mesh)
+  return load_model(config.path, mesh, checkpoint=config.checkpoint)
 
 
 def store_base(model: Model, config: ModelConfig, workdir: Workdir) -> None:

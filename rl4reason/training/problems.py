@@ -12,6 +12,7 @@ from rl4reason.runtime.settings import digest
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.tasks.sources import Source, load_examples
 from rl4reason.training.config import LENIENT_TOKENS, Config
+from rl4reason.training.guide import is_plain
 
 _log = logging.getLogger(__name__)
 
@@ -25,6 +26,16 @@ class Problems:
   def read(cls, config: Config, stages: Mapping[str, Config]) -> "Problems":
     train = {name: _read(stage.data.train, "data.train") for name, stage in stages.items()}
     return cls(train, _read(config.data.eval, "data.eval")[: config.evaluation.problems])
+
+  def system_message(self) -> str:
+    """The one that all training rows have, as in LUFFY's Parquet files."""
+    found = {x.extra.get("system") for examples in self.train.values() for x in examples}
+    if len(found) > 1 or not isinstance(message := found.pop(), str):
+      raise UserError(
+        "data.use_system_message needs the same system message in every row of data.train. "
+        "Set it to false, and give one with prompt.system."
+      )
+    return message
 
   def digest(self) -> str:
     return digest(list(map(examples_digest, [*self.train.values(), self.held_out])))
@@ -45,6 +56,7 @@ class Problems:
       name: _usable(self.train[name], "data.train", stage, model, stage.sampling.max_new_tokens)
       for name, stage in stages.items()
     }
+    train = {name: _with_traces(train[name], stage, model) for name, stage in stages.items()}
     longer = LENIENT_TOKENS if config.evaluation.lenient_baseline and self.held_out else 1
     tokens = longer * config.sampling.max_new_tokens
     return Problems(train, _usable(self.held_out, "data.eval", config, model, tokens))
@@ -84,8 +96,35 @@ def _usable(
   return _keep(examples, (len(ids) <= limit for ids in prompts), key, fault)
 
 
+def _with_traces(examples: list[Example], config: Config, model: Model) -> list[Example]:
+  """Drops traces that are too long. SFT leaves an example without one out; a guide does not."""
+  if is_plain(config.guide):
+    return examples
+  prompter, most = Prompter(model.tokenizer, config.prompt), config.data.max_trace_tokens
+
+  def fits(example: Example) -> bool:
+    length = len(model.tokenizer.encode(prompter.answering(example.question, example.solution)))
+    room = model.decoder.arch.context - len(prompter.encode(example.question)) - 1
+    return 0 < length <= min(most, room)
+
+  passed = list(map(fits, examples))
+  fault = (
+    f"no worked solution (see solution_field), or one over {most} tokens (data.max_trace_tokens) "
+    "or the model's context"
+  )
+  if config.method == "sft":
+    return _keep(examples, passed, "data.train", fault)
+  _keep(examples, passed, "data.train", fault, "They get plain RL.")
+  verdicts = zip(examples, passed, strict=True)
+  return [x if ok else dataclasses.replace(x, solution=None) for x, ok in verdicts]
+
+
 def _keep(
-  examples: Sequence[Example], passed: Iterable[bool], key: str, fault: str
+  examples: Sequence[Example],
+  passed: Iterable[bool],
+  key: str,
+  fault: str,
+  fate: str = "They are left out.",
 ) -> list[Example]:
   verdicts = list(zip(examples, passed, strict=True))
   if faulty := [str(example) for example, ok in verdicts if not ok]:
@@ -94,5 +133,5 @@ def _keep(
     )
     if len(faulty) == len(examples):
       raise UserError(message)
-    _log.warning("%s They are left out.", message)
+    _log.warning("%s %s", message, fate)
   return [example for example, ok in verdicts if ok]

@@ -32,18 +32,27 @@ class Records:
     if config.tensorboard:
       earlier = [*read_rows(workdir.metrics), *map(_board_row, evaluations)]
       self._board = TensorBoardLog(workdir.tensorboard, earlier)
-    self._idle_steps = 0
+    self._idle_steps, self._warned_of_expert = 0, False
 
   def step(self, row: Mapping[str, Any], outcomes: Sequence[Outcome]) -> None:
     self._metrics.write(row)
     if self._board:
       self._board.write(row)
+    if row["skipped_updates"]:
+      _log.warning("Step %d: skipped an update whose gradient was not finite.", row["step"])
+    if "reward" not in row:  # Nothing was sampled.
+      return
     every = self._config.samples_every
     if every and (row["step"] == 1 or row["step"] % every == 0):
       self._show_samples(row["step"], outcomes[0])
-    if row["skipped_updates"]:
-      _log.warning("Step %d: skipped an update whose gradient was not finite.", row["step"])
     self._warn_if_idle(row, outcomes)
+    if row.get("reward_expert", 1) <= 0 and not self._warned_of_expert:
+      self._warned_of_expert = True
+      _log.warning(
+        "Step %d: the reward gives the expert's traces nothing, so they teach nothing. "
+        "Does reward.answer_format match the way that they end?",
+        row["step"],
+      )
 
   def evaluations(self, evaluations: Sequence[Mapping[str, Any]]) -> None:
     """Records the list after one more was added."""
@@ -66,15 +75,19 @@ class Records:
       self._board.close()
 
   def _show_samples(self, step: int, outcome: Outcome) -> None:
-    """Writes a whole group, and shows its best response."""
-    question, answer = outcome.proposal.question, outcome.proposal.example.answer
+    """Writes a whole group, and shows the best of the policy's responses."""
+    proposal = outcome.proposal
+    question, parts = proposal.question, (outcome.responses, outcome.scores.total)
     rows: list[dict[str, Any]] = [
-      {"step": step, "question": question, "answer": answer}
+      {"step": step, "question": question, "answer": proposal.example.answer, "revealed": revealed}
       | {"response": response.text, "finish": response.finish, "reward": float(reward)}
-      for response, reward in zip(outcome.responses, outcome.scores.total, strict=True)
+      | {"sampled": int(row.sampled.sum())}
+      for response, reward, revealed, row in zip(
+        *parts, proposal.revealed(), outcome.group.rollouts, strict=True
+      )
     ]
     self._samples.write(*rows)
-    best = max(rows, key=lambda row: row["reward"])
+    best = max(rows, key=lambda row: (row["sampled"] > 0, row["reward"]))
     _log.info("Sample: %.200r -> %.400r (reward %g)", question, best["response"], best["reward"])
 
   def _warn_if_idle(self, row: Mapping[str, Any], outcomes: Sequence[Outcome]) -> None:

@@ -1,4 +1,4 @@
-"""The RL loop: collect, update, record, evaluate, save. It never asks which method it runs."""
+"""The loop of RL and SFT: collect, update, record, evaluate, save, whatever the method."""
 
 import contextlib
 import dataclasses
@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from rl4reason.data.example import warn_of_overlap
-from rl4reason.evaluation.held_out import decode_greedily, held_out_figures
+from rl4reason.evaluation.held_out import decode_greedily, forced_figures, held_out_figures
 from rl4reason.models.model import Model
 from rl4reason.rewards.numbers import mentions_answer
 from rl4reason.rewards.scoring import RewardError
@@ -35,7 +35,8 @@ from rl4reason.training.problems import Problems
 from rl4reason.training.records import Records
 
 _log = logging.getLogger(__name__)
-_SHOWN = ("reward", "entropy", "length", "grad_norm")
+_SHOWN = ("reward", "revealed", "entropy", "length", "grad_norm")
+_SHOWN_WITHOUT_SAMPLES = ("loss", "grad_norm")
 
 
 def train(config: Config, workdir: PathLike) -> dict[str, Any]:
@@ -44,7 +45,12 @@ def train(config: Config, workdir: PathLike) -> dict[str, Any]:
   After `jax.distributed.initialize`, call it on every host.
   """
   stages, folder = stage_configs(config), Workdir(workdir)
-  problems, described = Problems.read(config, stages), describe(config)
+  problems = Problems.read(config, stages)
+  if config.data.use_system_message:
+    prompt = dataclasses.replace(config.prompt, system=problems.system_message())
+    config = dataclasses.replace(config, prompt=prompt)
+    stages = stage_configs(config)
+  described = describe(config)
   if len(set(hosts.gather((digest(described), problems.digest())))) > 1:
     raise UserError("The hosts differ in their configs or data. Give each the same.")
   with contextlib.ExitStack() as held:
@@ -102,7 +108,8 @@ class _Run:
         opened.callback(self._close_records)
       try:
         for name in names[names.index(self._history.stage) :]:
-          self._run_stage(name)
+          if not self._is_spent():
+            self._run_stage(name)
         self._evaluate()
       except (Stopped, RewardError):
         self._save()
@@ -129,7 +136,7 @@ class _Run:
     _log.info(
       "%d training problems. A prompt: %r", len(examples), prompter.render(examples[0].question)
     )
-    collector = Collector(config, examples, prompter)
+    collector = Collector(config, examples, self._model)
     if begun and history.collector is not None:
       collector.state = history.collector
 
@@ -139,11 +146,18 @@ class _Run:
       done, max(done, config.steps), f"{name}: step" if name else "step"
     ) as advance:
       for stage_step in range(done, config.steps):
+        if self._is_spent():
+          break
         row = self._step(name, stage_step, collector)
-        advance({figure: row[figure] for figure in _SHOWN})
+        shown = _SHOWN if "reward" in row else _SHOWN_WITHOUT_SAMPLES
+        advance({figure: row[figure] for figure in shown if figure in row})
         self._evaluate_if_due()
         if history.step % config.checkpoint_every == 0 or history.best_step == history.step:
           self._save()
+
+  def _is_spent(self) -> bool:
+    budget = self._config.max_generated_tokens
+    return budget is not None and self._history.generated_tokens >= budget
 
   def _step(self, stage: str, stage_step: int, collector: Collector) -> dict[str, Any]:
     history, started = self._history, time.perf_counter()
@@ -156,6 +170,7 @@ class _Run:
     history.step += 1
     history.stage, history.stage_step, history.collector = stage, stage_step + 1, collector.state
     history.skipped_updates += int(metrics["skipped_updates"])
+    history.generated_tokens += int(metrics["generated_tokens"])
     row = {"step": history.step, **({"stage": stage} if stage else {}), **metrics}
     row["seconds"] = time.perf_counter() - started
     self._write(lambda: self._records.step(row, collected.drawn))
@@ -181,6 +196,7 @@ class _Run:
       rows = decode_greedily(self._model, examples, prompter, sampling)
       responses = [prompter.response(row.cut(limit)) for row in rows]
       figures = held_out_figures(examples, responses, config.reward)
+      figures |= forced_figures(self._model, examples, prompter, config.sampling, config.reward)
     if lenient:
       responses = list(map(prompter.response, rows))
       history.lenient = held_out_figures(examples, responses, mentions_answer)["accuracy"]

@@ -14,7 +14,7 @@ import rl4reason
 from rl4reason import UserError
 from rl4reason.models.hf_weights import write_params
 from rl4reason.models.model import write_folder
-from rl4reason.models.tokenizer import character_tokenizer
+from rl4reason.models.tokenizer import scratch_tokenizer
 from rl4reason.models.weights import init_lora
 from rl4reason.runtime.mesh import bytes_per_device
 from tests import tiny
@@ -52,7 +52,7 @@ def save_random(folder, family, dtype=torch.float32, **options):
   for name, weight in model.named_parameters():  # Biases start at 0 and norms at 1, hiding slips.
     weight.data.normal_(1.0 if "norm" in name else 0.0, 0.25)
   model.to(dtype).save_pretrained(folder, **options)
-  character_tokenizer("0123456789").hf.save_pretrained(folder)
+  scratch_tokenizer("0123456789").hf.save_pretrained(folder)
   return folder
 
 

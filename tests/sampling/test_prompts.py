@@ -5,7 +5,7 @@ import tokenizers
 
 from rl4reason import UserError
 from rl4reason.models.scratch import ScratchConfig
-from rl4reason.models.tokenizer import character_tokenizer
+from rl4reason.models.tokenizer import scratch_tokenizer
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.sampling.rollouts import Rollout, Source
 from rl4reason.sampling.templates import PromptConfig
@@ -14,7 +14,7 @@ from rl4reason.sampling.templates import PromptConfig
 @pytest.fixture
 def tokenizer():
   """Like Llama's, it adds a start token, and its chat template writes one too."""
-  result = character_tokenizer(ScratchConfig().alphabet)
+  result = scratch_tokenizer(ScratchConfig().alphabet)
   result.hf.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
     single="<s> $A", special_tokens=[("<s>", result.hf.bos_token_id)]
   )

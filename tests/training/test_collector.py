@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from rl4reason import Example, GroupReward, Guide, UserError
-from rl4reason.sampling.prompts import Prompter
 from rl4reason.sampling.rollouts import Source
 from rl4reason.training.collector import Collector
 from tests import tiny
@@ -15,7 +14,7 @@ EXAMPLES = [Example(str(n), str(n)) for n in range(12)]
 
 def collect(model, **changes):
   config = tiny.config(prompts_per_step=4, samples_per_prompt=4, **changes)
-  collector = Collector(config, EXAMPLES, Prompter(model.tokenizer, config.prompt))
+  collector = Collector(config, EXAMPLES, model)
   return collector.collect(model, 0, jax.random.key(0)), collector
 
 

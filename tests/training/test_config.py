@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import json
 
@@ -9,6 +10,9 @@ from rl4reason.runtime import settings
 from rl4reason.training.config import stage_configs
 from rl4reason.training.config_files import shipped_configs
 from tests import tiny
+
+CHAT = [{"role": "system", "content": "Think."}, {"role": "user", "content": "1 + 1?"}]
+ROW = {"prompt": CHAT, "answer": "Add.\n1 + 1 = <<1+1=2>>2\n#### 2"}
 
 
 def test_flags_are_read_as_their_fields_types():
@@ -77,10 +81,18 @@ def test_a_shipped_config_runs_in_a_shrunken_form(tmp_path, name):
   config = rl4reason.load_config(name)
   config.model.path, config.steps, config.evaluation.problems = None, 1, 2
   config.sampling.max_new_tokens, config.mesh.fsdp, config.mesh.tensor = 4, 1, 1
-  if name in ("grpo_gsm8k", "grpo_math_7b"):
-    config.data.train = config.data.eval = tmp_path / "gsm8k.jsonl"
-    config.data.train.write_text(json.dumps({"question": "1 + 1?", "answer": "1 + 1 = 2\n#### 2"}))
-  assert rl4reason.train(config, tmp_path / "run")["steps"] == 1
+  config.prompts_per_step, config.model.scratch.context = 4, 4096
+  config.stages = [dataclasses.replace(x, changes=_unbatched(x.changes)) for x in config.stages]
+  (tmp_path / "rows.jsonl").write_text(f"{json.dumps(ROW)}\n" * 2)
+  for key in ("train", "eval"):
+    source = getattr(config.data, key)
+    if "/" in getattr(source, "path", str(source)) and not callable(source):
+      settings.override(config, {f"data.{key}.path": str(tmp_path / "rows.jsonl")})
+  assert rl4reason.train(config, tmp_path / "run")["steps"] == max(1, len(config.stages))
+
+
+def _unbatched(changes):
+  return {key: value for key, value in changes.items() if key != "prompts_per_step"}
 
 
 @pytest.mark.parametrize(

@@ -119,7 +119,7 @@ def test_lora_trains_only_its_adapters():
   tiny.assert_trees_close(learner.gradient(*batch), wanted)
   learner.update(*batch, 1e-2)
   assert learner.model.variables["params"] is model.variables["params"]
-  assert jax.tree.structure(learner.state["optimizer"].mu) == jax.tree.structure(lora)
+  assert jax.tree.structure(learner.state["optimizer"].mu["lora"]) == jax.tree.structure(lora)
 
 
 def test_groups_of_equal_rewards_are_skipped_but_still_counted_in_the_divisor():
@@ -162,7 +162,7 @@ def test_a_prompt_and_a_preamble_run_once(model):
     rows = tuple(Rollout.given([n], Source.POLICY) for n in range(4))
     groups = [Group(np.array([1] * 100 + [n] * 5), rows) for n in range(2, 2 + prompts)]
     learner = Learner(model, config(micro_batch_tokens=128))
-    ((micro, _),) = learner._prepare(groups, [np.arange(4) ** 2.0] * prompts, need_old=False)
+    [[(micro, _)]] = learner._prepare([(groups, [np.arange(4) ** 2.0] * prompts)])
     return micro
 
   assert micro(3).tokens.shape == (1, 128) and micro(3).trained.sum() == 12

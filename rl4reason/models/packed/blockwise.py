@@ -9,7 +9,10 @@ import jax.numpy as jnp
 from rl4reason.models.packed import blocks
 from rl4reason.models.packed.blocks import Triple
 
-_BLOCK, _KEYS = 128, 256  # Queries and keys at a time.
+
+def _block(head_width: int) -> int:
+  """Queries at a time, for twice as many keys. Narrow heads cost less than their masked scores."""
+  return 128 if head_width > 16 else 64
 
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array) -> jax.Array:
@@ -17,7 +20,7 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array) -> jax.Arr
 
   def blocked(x: jax.Array) -> jax.Array:
     """[T / block, K, block x R, H]: the heads that share keys make one tall matrix."""
-    return x.reshape(len(x), len(ends) // _BLOCK, -1, x.shape[-1]).swapaxes(0, 1)
+    return x.reshape(len(x), len(ends) // _block(x.shape[-1]), -1, x.shape[-1]).swapaxes(0, 1)
 
   out = _attend(*(x.astype(jnp.float32) for x in (blocked(q), k, v)), ends)
   return out.swapaxes(0, 1).reshape(q.shape).astype(q.dtype)
@@ -27,18 +30,19 @@ def _fold(
   visit: Callable[[Any, jax.Array, jax.Array], Any], state: Any, i: Any, q: Any, ends: jax.Array
 ) -> Any:
   """Folds `visit(state, j, visible)` over the places j of the keys that query block i sees."""
-  start, places = i * _BLOCK, jnp.arange(len(ends))
-  needed = (places < start + _BLOCK) & (ends > start)
+  block, keys = _block(q.shape[-1]), 2 * _block(q.shape[-1])
+  start, places = i * block, jnp.arange(len(ends))
+  needed = (places < start + block) & (ends > start)
   # The filling is the pack's last token, with an end that hides it.
-  size = len(ends) + -len(ends) % _KEYS
-  order = jnp.nonzero(needed, size=size, fill_value=len(ends) - 1)[0].reshape(-1, _KEYS)
-  queries, count = start + jnp.arange(_BLOCK).repeat(q.shape[-2] // _BLOCK)[:, None], needed.sum()
+  size = len(ends) + -len(ends) % keys
+  order = jnp.nonzero(needed, size=size, fill_value=len(ends) - 1)[0].reshape(-1, keys)
+  queries, count = start + jnp.arange(block).repeat(q.shape[-2] // block)[:, None], needed.sum()
 
   def step(n: jax.Array, state: Any) -> Any:
-    j, real = order[n], n * _KEYS + jnp.arange(_KEYS) < count
+    j, real = order[n], n * keys + jnp.arange(keys) < count
     return visit(state, j, blocks.visibility(queries, j, jnp.where(real, ends[j], 0)))
 
-  return jax.lax.fori_loop(0, -(-count // _KEYS), step, state)
+  return jax.lax.fori_loop(0, -(-count // keys), step, state)
 
 
 def _take(x: jax.Array, j: jax.Array) -> jax.Array:

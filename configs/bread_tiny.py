@@ -1,0 +1,9 @@
+"""BREAD on grpo_tiny's task. No download; seconds on a CPU."""
+
+import rl4reason
+
+
+def get_config() -> rl4reason.Config:
+  config = rl4reason.load_config("grpo_tiny")
+  config.guide = rl4reason.Bread(placement="answer")
+  return config

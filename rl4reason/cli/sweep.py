@@ -1,0 +1,48 @@
+"""Trains several configs with several seeds, and writes a report. Run again, it resumes.
+
+  rl4reason sweep --config=grpo_tiny --vary=objective=grpo,rloo --seeds=0,1,2 --workdir=runs/sweep
+
+Keys that all runs share can be set with --config.KEY=VALUE.
+"""
+
+from typing import Any
+
+from absl import flags
+
+from rl4reason.cli.output import print_rows
+from rl4reason.runtime.errors import UserError, abridge
+from rl4reason.runtime.files import as_path
+
+_PRINTED = ("steps", "generated_tokens", "accuracy_before", "accuracy_after", "error")
+
+
+def define_flags(values: flags.FlagValues) -> None:
+  flags.DEFINE_multi_string(
+    "config", None, "Shipped names or .py files: A,B. May be repeated.", values, required=True
+  )
+  flags.DEFINE_multi_string("vary", [], "A key and its values: KEY=A,B. May be repeated.", values)
+  flags.DEFINE_string("seeds", "0", "Such as 0,1,2.", values)
+  flags.DEFINE_string("workdir", None, "Gets NAME/seed-N and report.html.", values, required=True)
+
+
+def run(args: Any) -> None:
+  from rl4reason.evaluation.report import report
+  from rl4reason.training.sweep import planned_runs, sweep
+
+  if not all(seed.isdecimal() for seed in _listed(args.seeds)):
+    raise UserError(f"--seeds takes whole numbers such as 0,1,2, not '{args.seeds}'.")
+  varied = {key: _listed(values) for key, _, values in (x.partition("=") for x in args.vary)}
+  if len(varied) < len(args.vary) or not all(map(all, varied.values())):
+    raise UserError("Write each --vary as KEY=A,B, with a key of its own and no empty value.")
+  configs, seeds = _listed(",".join(args.config)), list(map(int, _listed(args.seeds)))
+  results = sweep(planned_runs(configs, seeds, varied, args.overrides), args.workdir)
+  print_rows({"run": run} | {k: x[k] for k in _PRINTED if k in x} for run, x in results.items())
+  folder, failed = as_path(args.workdir), [run for run in results if "error" in results[run]]
+  if finished := [folder / run for run in results if run not in failed]:
+    report(finished, folder / "report.html")
+  if failed:
+    raise UserError(f"{len(failed)} of {len(results)} runs failed: {abridge(failed)}.")
+
+
+def _listed(text: str) -> list[str]:
+  return [item.strip() for item in text.split(",")]

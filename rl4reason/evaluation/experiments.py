@@ -1,0 +1,97 @@
+"""Reads training workdirs, and groups the runs that differ only in their seed."""
+
+import collections
+import dataclasses
+import fnmatch
+import itertools
+import json
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.files import PathLike, absolute
+from rl4reason.runtime.metrics import read_rows
+from rl4reason.runtime.settings import flatten
+from rl4reason.runtime.workdir import Workdir
+
+_log = logging.getLogger(__name__)
+_DEPTH = 3
+_INCIDENTAL = ("seed", "checkpoint_every", "mesh.*", "logging.*", "micro_batch_tokens")
+
+Rows = list[dict[str, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+  path: Path
+  config: dict[str, Any]  # By dotted key.
+  metrics: Rows  # These and the evaluations also have `tokens`: all that were generated so far.
+  evaluations: Rows
+  samples: Rows  # The last group that was written down.
+  finished: bool
+
+
+def read_experiments(folders: Sequence[PathLike]) -> dict[str, list[Run]]:
+  """The runs in or under `folders`, by a name for each config."""
+  paths = []
+  for folder in map(absolute, folders):
+    if not (found := list(_workdirs(folder, _DEPTH))):
+      raise UserError(f"There is no training run in {folder}, or up to {_DEPTH} levels below it.")
+    paths += found
+  groups = collections.defaultdict(list)
+  for run in map(_read, dict.fromkeys(paths)):
+    groups[json.dumps(essentials(run.config), sort_keys=True)].append(run)
+  return dict(zip(_names(list(groups.values())), groups.values(), strict=True))
+
+
+def essentials(config: dict[str, Any]) -> dict[str, Any]:
+  """Without the seed, and the keys that change no result."""
+  return {
+    k: x for k, x in config.items() if not any(fnmatch.fnmatchcase(k, y) for y in _INCIDENTAL)
+  }
+
+
+def _workdirs(folder: Path, depth: int) -> Iterator[Path]:
+  if (workdir := Workdir(folder)).exists():
+    yield from [folder] if workdir.checkpoints.exists() or workdir.metrics.exists() else []
+  elif depth and folder.is_dir():
+    for inner in sorted(folder.iterdir()):
+      yield from _workdirs(inner, depth - 1) if not inner.name.startswith(".") else ()
+
+
+def _read(path: Path) -> Run:
+  workdir = Workdir(path)
+  config = flatten(workdir.read_config("train"))
+  try:
+    metrics, evaluations, samples = map(
+      read_rows, (workdir.metrics, workdir.evaluations, workdir.samples)
+    )
+    counts = itertools.accumulate(row.get("generated_tokens", 0) for row in metrics)
+    tokens = {0: 0} | {row["step"]: count for row, count in zip(metrics, counts, strict=True)}
+    metrics, evaluations = (
+      [row | {"tokens": tokens[row["step"]]} for row in rows if row["step"] in tokens]
+      for rows in (metrics, evaluations)
+    )
+    samples = [row for row in samples if row["step"] == samples[-1]["step"]]
+  except (ValueError, KeyError, TypeError, AttributeError) as error:
+    raise UserError(f"A .jsonl file in {path} is damaged ({error!r:.100}).") from None
+  if not (finished := workdir.results.exists()):
+    _log.warning("%s has not finished.", path)
+  return Run(path, config, metrics, evaluations, samples, finished)
+
+
+def _names(groups: Sequence[Sequence[Run]]) -> list[str]:
+  """Each group's folder, without the part that all have in common, and without a sweep's seed."""
+  homes = [
+    [str(run.path.parent if run.path.name.startswith("seed-") else run.path) for run in group]
+    for group in groups
+  ]
+  root = os.path.commonpath([Path(home).parent for group in homes for home in group])
+  names = [" + ".join(dict.fromkeys(os.path.relpath(x, root) for x in group)) for group in homes]
+  return [
+    name if names.count(name) == 1 else f"{name} ({names[: i + 1].count(name)})"
+    for i, name in enumerate(names)
+  ]

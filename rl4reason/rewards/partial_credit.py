@@ -1,0 +1,34 @@
+"""The reward of R3 (arXiv:2402.05808): a little for any number, and 1 for the right one."""
+
+import dataclasses
+from fractions import Fraction
+
+from rl4reason.data.example import Example
+from rl4reason.rewards.answers import AnswerFormat
+from rl4reason.rewards.numbers import as_number
+from rl4reason.runtime.settings import Probability
+from rl4reason.sampling.responses import Response
+
+_NEAR = Fraction(1, 100)
+
+
+@dataclasses.dataclass(slots=True)
+class PartialCredit:
+  """All that follows the last marker must be one number."""
+
+  answer_format: AnswerFormat = "####"
+  wrong_number: Probability = 0.2
+
+  def __call__(self, example: Example, response: Response) -> dict[str, float]:
+    _, marker, rest = response.text.rpartition(self.answer_format)
+    return credit(as_number(rest) if marker else None, example, self.wrong_number)
+
+  def can_grade(self, example: Example) -> bool:
+    return as_number(example.answer) is not None
+
+
+def credit(value: Fraction | None, example: Example, wrong_number: float) -> dict[str, float]:
+  """1 within 0.01 of the answer, `wrong_number` for another number, and 0 for none."""
+  gold = as_number(example.answer)
+  right = value is not None and gold is not None and abs(value - gold) <= _NEAR
+  return {"correct": float(right), "number": wrong_number * (value is not None and not right)}

@@ -1,0 +1,49 @@
+"""Reasoning as a Python function, which is run in the sandbox for its answer."""
+
+import contextlib
+import dataclasses
+import re
+from fractions import Fraction
+
+from rl4reason.data.example import Example
+from rl4reason.rewards.numbers import as_number
+from rl4reason.rewards.partial_credit import credit
+from rl4reason.rewards.scoring import Grade
+from rl4reason.runtime.sandbox import Sandbox
+from rl4reason.runtime.settings import Probability
+from rl4reason.sampling.responses import Response
+
+_HEADER = "def solution():"
+
+
+@dataclasses.dataclass(slots=True)
+class ProgramAnswer:
+  """`PartialCredit` for what `solution()` returns. A response may be the function's body alone."""
+
+  wrong_number: Probability = 0.2
+  sandbox: Sandbox = dataclasses.field(default_factory=Sandbox)
+
+  concurrent = True
+
+  def __call__(self, example: Example, response: Response) -> dict[str, float]:
+    # The program never sees the gold answer, so it gains nothing by writing the output itself.
+    run, value = self.sandbox.run(_script(response.text)), None
+    if run.status == "timeout":
+      return {"correct": Grade(0, "timeout")}
+    with contextlib.suppress(ValueError, OverflowError):  # No number, NaN or infinity.
+      value = Fraction(repr(float(run.output.rstrip().rpartition("\n")[2])))
+    return credit(value if run.status == "ok" else None, example, self.wrong_number)
+
+  def can_grade(self, example: Example) -> bool:
+    self.sandbox.check()
+    return as_number(example.answer) is not None
+
+
+def _script(response: str) -> str:
+  """The function up to its first blank line, and a call that prints its result last."""
+  _, header, body = response.partition(_HEADER)
+  function = re.split(r"\n\s*\n|\n```", (body if header else response).lstrip("\n"))[0]
+  # Importing sympy takes much of the time limit.
+  imports = "import math, sympy" if "sympy" in function else "import math"
+  joint = "" if header and not body.startswith("\n") else "\n"
+  return f"{imports}\n{_HEADER}{joint}{function}\nprint('\\n', float(solution()))\n"

@@ -1,0 +1,52 @@
+"""Runs one Python program under limits: `python confined.py LIMITS`, with its text on stdin.
+
+This file is run by its path, inside the sandbox, so it imports nothing of the package.
+"""
+
+import contextlib
+import ctypes
+import errno
+import json
+import platform
+import resource
+import struct
+import sys
+
+# For each machine: its audit number, and the system calls that start a process or thread.
+_SPAWNING = {
+  "x86_64": (0xC000003E, (56, 57, 58, 435)),
+  "aarch64": (0xC00000B7, (220, 435)),
+}
+_LOAD, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x15, 0x35, 0x06  # Classic BPF.
+_ALLOW, _REFUSE = 0x7FFF0000, 0x00050000 | errno.EAGAIN
+_OTHER_ABI = 0x40000000  # x32's calls have this bit.
+_NO_NEW_PRIVS, _SET_SECCOMP, _FILTER = 38, 22, 2
+
+
+def forbid_spawning() -> bool:
+  """Has the kernel refuse new processes and threads. RLIMIT_NPROC would not bind root."""
+  if sys.platform != "linux" or platform.machine() not in _SPAWNING:
+    return False
+  machine, calls = _SPAWNING[platform.machine()]
+  refusal = (_RETURN, 0, 0, _REFUSE)
+  steps = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, machine), refusal, (_LOAD, 0, 0, 0)]
+  for test, number in [(_IF_AT_LEAST, _OTHER_ABI), *((_IF_EQUAL, call) for call in calls)]:
+    steps += [(test, 0, 1, number), refusal]
+  steps.append((_RETURN, 0, 0, _ALLOW))
+  code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+  program, prctl = struct.pack("HP", len(steps), ctypes.addressof(code)), ctypes.CDLL(None).prctl
+  return prctl(_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 and prctl(_SET_SECCOMP, _FILTER, program, 0, 0) == 0
+
+
+def main(limits: dict[str, int]) -> None:
+  source = sys.stdin.buffer.read()
+  for name, most in limits.items():
+    with contextlib.suppress(ValueError, OSError):  # macOS has no limit on memory.
+      resource.setrlimit(getattr(resource, name), (most, most))
+  if not forbid_spawning():
+    resource.setrlimit(resource.RLIMIT_NPROC, (0, 0))
+  exec(compile(source, "<program>", "exec"), {"__name__": "__main__"})
+
+
+if __name__ == "__main__":
+  main(json.loads(sys.argv[1]))

@@ -1,0 +1,42 @@
+"""Coded arithmetic for a small model: each letter stands for an operation modulo 23.
+
+A guess is right 4% of the time, and one wrong step leaves nothing better than a guess.
+"""
+
+import hashlib
+import random
+from typing import Literal
+
+from rl4reason.data.example import Example
+
+Split = Literal["warm_up", "train", "dev", "test"]
+
+_MODULUS, _STEPS = 23, 6
+# Each is x -> factor * x + offset.
+_OPERATIONS = {"+1": (1, 1), "+5": (1, 5), "-3": (1, -3), "*2": (2, 0), "*3": (3, 0), "*5": (5, 0)}
+_CODE = dict(zip("abcdefghijkl", [*_OPERATIONS] * 2, strict=True))
+_SIZES = {"warm_up": 16384, "train": 4096, "dev": 256, "test": 256}
+
+WORDS = ("\n", *_CODE, *_OPERATIONS, *map(str, range(_MODULUS)))
+
+
+def chains(split: Split) -> list[Example]:
+  """A start and six letters, such as "17 d b ...". The trace has a line for each: "d *2 11".
+
+  In the "warm_up" split a random operation follows each letter, so it teaches the form and the
+  arithmetic, and nothing of the code.
+  """
+  rng, examples = random.Random(split), dict[str, Example]()
+  while len(examples) < _SIZES[split]:
+    values, letters, lines = [rng.randrange(_MODULUS)], rng.choices(list(_CODE), k=_STEPS), []
+    for letter in letters:
+      name = rng.choice(list(_OPERATIONS)) if split == "warm_up" else _CODE[letter]
+      factor, offset = _OPERATIONS[name]
+      values.append((factor * values[-1] + offset) % _MODULUS)
+      lines.append(f"{letter} {name} {values[-1]}")
+    question = " ".join([str(values[0]), *letters])
+    home = {0: "dev", 1: "test"}.get(hashlib.sha256(question.encode()).digest()[0] % 10, "train")
+    if home == {"warm_up": "train"}.get(split, split):
+      origin = f"chains:{split}, problem {len(examples) + 1}"
+      examples[question] = Example(question, str(values[-1]), "\n".join(lines), origin=origin)
+  return list(examples.values())

@@ -1,0 +1,66 @@
+"""The figures that describe a step's groups."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rl4reason.training.guide import Outcome
+
+
+def describe_samples(outcomes: Sequence[Outcome]) -> dict[str, float]:
+  """Of the rows that the policy had a part in. An expert's whole row would inflate them."""
+  own = [(o, mask) for o in outcomes if (mask := _has_samples(o)).any()]
+  rows = [row for o, mask in own for row, ours in zip(o.group.rollouts, mask, strict=True) if ours]
+  if not rows:
+    return {}
+  tokens = sum(int(row.sampled.sum()) for row in rows)
+  right = [o.scores.right[mask] for o, mask in own]
+  metrics = {
+    "reward": sum(o.scores.total[mask].sum() for o, mask in own) / len(rows),
+    "accuracy": sum(x.sum() for x in right) / len(rows),
+    "entropy": sum(row.entropy.sum(dtype=float) for row in rows) / tokens,
+    "length": tokens / len(rows),
+    "truncated": np.mean([row.finish == "length" for row in rows]),
+    "all_right": np.mean([x.all() for x in right]),
+    "all_wrong": np.mean([not x.any() for x in right]),
+    "grader_timeouts": sum(o.scores.timeouts for o in outcomes),
+    "grader_errors": sum(o.scores.errors for o in outcomes),
+  }
+  for name in sorted({name for o, _ in own for name in o.scores.terms}):
+    sums = [o.scores.terms[name][mask].sum() for o, mask in own if name in o.scores.terms]
+    metrics[f"reward/{name}"] = sum(sums) / len(rows)
+  return {name: float(value) for name, value in metrics.items()}
+
+
+def describe_guidance(chosen: Sequence[Outcome], tried: Sequence[Outcome]) -> dict[str, float]:
+  """`tried` has every round, so the unaided reward counts groups that a hint then replaced.
+
+  A reward is left out of a step that has no such row.
+  """
+  proposals = [outcome.proposal for outcome in chosen]
+  metrics = {
+    "revealed": _mean(np.divide(p.revealed(), len(p.trace.tokens)) for p in proposals if p.trace),
+    "no_trace": sum(p.trace is None for p in proposals),
+    "trace_tokens": sum(max(p.revealed()) for p in proposals),
+  }
+  if any(_has_samples(outcome).any() for outcome in chosen):
+    metrics |= {
+      "reward_unaided": _mean(o.scores.total[~_is_hinted(o)] for o in tried),
+      "reward_guided": _mean(o.scores.total[_is_hinted(o) & _has_samples(o)] for o in chosen),
+      "reward_expert": _mean(o.scores.total[~_has_samples(o)] for o in chosen),
+    }
+  return {name: value for name, value in metrics.items() if value is not None}
+
+
+def _has_samples(outcome: Outcome) -> np.ndarray:
+  return np.array([row.sampled.any() for row in outcome.group.rollouts])
+
+
+def _is_hinted(outcome: Outcome) -> np.ndarray:
+  return np.array(outcome.proposal.revealed()) > 0
+
+
+def _mean(parts: Iterable[np.ndarray]) -> Any:
+  values = np.concatenate([[], *parts])
+  return float(values.mean()) if len(values) else None

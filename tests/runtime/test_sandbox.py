@@ -1,0 +1,94 @@
+import socket
+import sys
+
+import pytest
+
+from rl4reason import Example, ProgramAnswer, Response, UserError
+from rl4reason.runtime import sandbox
+from rl4reason.runtime.sandbox import Sandbox
+
+isolated = pytest.mark.skipif(not sandbox.sandbox_prefix([]), reason="bubblewrap does not run here")
+PATIENT = {"seconds": 20.0}  # For programs that end by themselves, on a busy machine.
+
+
+@isolated
+@pytest.mark.parametrize(
+  ("source", "status", "output"),
+  [
+    ("print(6 * 7)", "ok", "42\n"),
+    ("1 / 0", "failed", "ZeroDivisionError"),
+    ("x = bytearray(2**31)", "failed", "MemoryError"),
+    ("while True: print('x' * 999)", "too_much_output", "x" * 999),
+    ("import os; os.fork()", "failed", "BlockingIOError"),
+    ("import subprocess; subprocess.run('true')", "failed", "BlockingIOError"),
+    ("import threading; threading.Thread().start()", "failed", "can't start new thread"),
+    ("open('/tmp/x', 'wb', 0).writelines([bytes(2**16)] * 9)", "failed", "File too large"),
+    ("import sys; open(sys.prefix + '/x', 'w')", "failed", "Read-only"),
+    ("import resource as r; r.setrlimit(r.RLIMIT_AS, (-1, -1))", "failed", "ValueError"),
+    ("input()", "failed", "EOFError"),
+  ],
+)
+def test_a_program_keeps_to_its_limits(source, status, output):
+  run = Sandbox(**PATIENT).run(source)
+  assert run.status == status and output in run.output and len(run.output) <= 2**16
+
+
+@isolated
+@pytest.mark.parametrize("source", ["while True: pass", "import time; time.sleep(3600)"])
+def test_a_program_that_runs_on_is_killed(source):
+  assert Sandbox(seconds=0.3).run(source).status == "timeout"
+
+
+def reach(box, tmp_path, monkeypatch):
+  """Whether a program gets at our file, at our server on loopback, and at our environment."""
+  monkeypatch.setenv("A_KEY", "secret")
+  (tmp_path / "mine").touch()
+  with socket.create_server(("127.0.0.1", 0)) as server:
+    sources = [
+      f"open({str(tmp_path / 'mine')!r})",
+      f"import socket; socket.create_connection({server.getsockname()})",
+      "import os; os.environ['A_KEY']",
+    ]
+    return [box.run(source).status == "ok" for source in sources]
+
+
+@isolated
+def test_a_program_reaches_nothing_of_ours(tmp_path, monkeypatch):
+  assert reach(Sandbox(**PATIENT), tmp_path, monkeypatch) == [False] * 3
+
+
+def test_without_isolation_it_refuses_unless_allowed(tmp_path, monkeypatch):
+  monkeypatch.setattr(sandbox.shutil, "which", lambda name: None)
+  with pytest.raises(UserError, match="allow_unisolated"):
+    ProgramAnswer().can_grade(Example("?", "1"))
+  with pytest.raises(UserError, match="bubblewrap"):
+    Sandbox().run(f"open({str(tmp_path / 'ran')!r}, 'w')")
+  assert not (tmp_path / "ran").exists()
+  box = Sandbox(allow_unisolated=True, **PATIENT)
+  assert reach(box, tmp_path, monkeypatch) == [True, True, False]
+  assert sys.platform != "linux" or box.run("import os; os.fork()").status == "failed"
+
+
+@isolated
+@pytest.mark.parametrize(
+  ("response", "reward"),
+  [
+    ('def solution():\n    """How many?"""\n    result = 36/2\n    return result', 1),
+    ("    return 1/0", 0),
+    ("    return 17", 0.2),
+    ("    print(18, end='')\n    return 'eggs'", 0),
+    ("    return float('nan')", 0),
+    ("    return math.sqrt(324)\n\nThat is all!", 1),
+    ("Here:\n```python\ndef solution(): return sympy.Rational(36, 2)\n```", 1),
+    ("no program \x00 \ud800", 0),
+  ],
+)
+def test_a_program_is_graded_by_what_it_returns(response, reward):
+  terms = ProgramAnswer(sandbox=Sandbox(**PATIENT))(Example("?", "18"), Response(response))
+  assert sum(terms.values()) == reward
+
+
+@isolated
+def test_a_program_that_times_out_is_counted_apart():
+  grade = ProgramAnswer(sandbox=Sandbox(0.3))(Example("?", "18"), Response("  while 1: pass"))
+  assert (grade["correct"], grade["correct"].status) == (0, "timeout")

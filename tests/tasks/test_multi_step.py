@@ -1,0 +1,30 @@
+import pytest
+
+from rl4reason import CorrectAnswer, Response, load_examples
+from rl4reason.rewards.arithmetic import calculate
+
+
+@pytest.mark.parametrize("task", ["chains", "stories"])
+def test_the_splits_are_apart_and_each_trace_ends_in_its_answer(task):
+  splits = [load_examples(f"{task}:{split}") for split in ("train", "dev", "test")]
+  examples = [example for split in splits for example in split]
+  assert len({example.solution for example in examples}) > 0.99 * len(examples)
+  assert not {x.solution for x in splits[0]} & {x.solution for x in splits[2]}
+  assert all(CorrectAnswer("last-number")(x, Response(x.solution)) for x in examples)
+
+
+def test_a_story_is_worked_out_rightly():
+  for example in load_examples("stories:test"):
+    for sum_, result in (line.split("=") for line in example.solution.splitlines()):
+      assert calculate(sum_) == int(result)
+
+
+@pytest.mark.parametrize(("split", "meanings"), [("train", 12), ("warm_up", 72)])
+def test_the_warm_up_has_the_arithmetic_of_the_chains_but_not_their_code(split, meanings):
+  pairs = set()
+  for example in load_examples(f"chains:{split}")[:500]:
+    value = example.question.split()[0]
+    for letter, operation, result in map(str.split, example.solution.splitlines()):
+      assert calculate(value + operation) % 23 == int(value := result)
+      pairs.add((letter, operation))
+  assert len(pairs) == meanings
