@@ -48,10 +48,13 @@ def read_experiments(folders: Sequence[PathLike]) -> dict[str, list[Run]]:
 
 
 def essentials(config: dict[str, Any]) -> dict[str, Any]:
-  """Without the seed, and the keys that change no result."""
-  return {
+  """Without the seed and the keys that change no result. Each seed may start from its own run."""
+  kept = {
     k: x for k, x in config.items() if not any(fnmatch.fnmatchcase(k, y) for y in _INCIDENTAL)
   }
+  if start := kept.get("model.path"):
+    kept["model.path"] = start.removesuffix(f"/seed-{config['seed']}")
+  return kept
 
 
 def _workdirs(folder: Path, depth: int) -> Iterator[Path]:

@@ -29,7 +29,9 @@ def safe_length(text: str, example: Example, marker: str | None = None) -> int:
   working = text[:end].rstrip()
   last, places = max((x.end() for x in _BREAK.finditer(working)), default=0), []
   option = (example.options or {}).get(example.answer)
-  for answer in filter(None, [example.answer, *example.alternatives, option]):
+  # Of "a and b", a hint must pass the first to get anywhere, and keeps back the second.
+  own = example.answer.rpartition(" and ")[2]
+  for answer in filter(None, {example.answer, own, *example.alternatives, option}):
     given = bool(_mentions(example.question, answer))
     places += [
       place

@@ -48,11 +48,11 @@ class Prompter:
     """A worked solution as a response, without first lines that the prompt already ends with."""
     if not solution:
       return ""
-    prompt, lines = self.render(question).rstrip(), solution.splitlines(keepends=True)
     if (opening := self._opening.strip()) and solution.startswith(opening):
       return solution.removeprefix(opening).removeprefix(self._opening.partition(opening)[2])
+    prompt, lines = self.render(question).rstrip(), solution.splitlines(keepends=True)
     # Only the template's own lines count: a question may end as its solution starts.
-    if prompt.endswith((question.rstrip(), *question.split()[-1:])) or lines[0] not in prompt:
+    if prompt.endswith(question.rstrip()) or lines[0].strip() not in prompt:
       return solution
     ends = range(len(lines), 0, -1)
     given = next((n for n in ends if prompt.endswith("".join(lines[:n]).rstrip())), 0)

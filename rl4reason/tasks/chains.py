@@ -14,23 +14,25 @@ Split = Literal["warm_up", "train", "dev", "test"]
 _MODULUS, _STEPS = 23, 6
 # Each is x -> factor * x + offset.
 _OPERATIONS = {"+1": (1, 1), "+5": (1, 5), "-3": (1, -3), "*2": (2, 0), "*3": (3, 0), "*5": (5, 0)}
-_CODE = dict(zip("abcdefghijkl", [*_OPERATIONS] * 2, strict=True))
+_CODE = dict(zip("abcdef", _OPERATIONS, strict=True))
+_KNOWN = dict(zip("uvwxyz", _OPERATIONS, strict=True))
 _SIZES = {"warm_up": 16384, "train": 4096, "dev": 256, "test": 256}
 
-WORDS = ("\n", *_CODE, *_OPERATIONS, *map(str, range(_MODULUS)))
+WORDS = ("\n", *_CODE, *_KNOWN, *_OPERATIONS, *map(str, range(_MODULUS)))
 
 
 def chains(split: Split) -> list[Example]:
   """A start and six letters, such as "17 d b ...". The trace has a line for each: "d *2 11".
 
-  In the "warm_up" split a random operation follows each letter, so it teaches the form and the
-  arithmetic, and nothing of the code.
+  The "warm_up" split has six other letters that keep their meaning, while a random operation
+  follows each of the task's own. So it teaches the form and the arithmetic, but not the code.
   """
   rng, examples = random.Random(split), dict[str, Example]()
+  code = _KNOWN if split == "warm_up" else _CODE
   while len(examples) < _SIZES[split]:
-    values, letters, lines = [rng.randrange(_MODULUS)], rng.choices(list(_CODE), k=_STEPS), []
+    values, letters, lines = [rng.randrange(_MODULUS)], rng.choices([*_CODE | code], k=_STEPS), []
     for letter in letters:
-      name = rng.choice(list(_OPERATIONS)) if split == "warm_up" else _CODE[letter]
+      name = code.get(letter) or rng.choice(list(_OPERATIONS))
       factor, offset = _OPERATIONS[name]
       values.append((factor * values[-1] + offset) % _MODULUS)
       lines.append(f"{letter} {name} {values[-1]}")

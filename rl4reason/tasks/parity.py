@@ -62,18 +62,24 @@ def parity(split: Split, length: int = 16) -> list[Example]:
     x, y = _bits(rng, length), _bits(rng, length)
     home = {0: "dev", 1: "test"}.get(random.Random(str(x)).getrandbits(3), "train")
     if home == {"drills": "train"}.get(split, split):
-      name, trace = _drill(rng, x, y) if split == "drills" else ("", chain(x, y))
-      question = " ".join([name, *map(str, x)]).lstrip()
+      question, trace = (
+        " ".join(map(str, x)),
+        _drill(rng, x, y) if split == "drills" else chain(x, y),
+      )
       origin = f"parity:{split}, problem {len(examples) + 1}"
       examples.append(Example(question, "any valid chain", trace, origin=origin))
   return examples
 
 
-def _drill(rng: random.Random, x: Sequence[int], y: Sequence[int]) -> tuple[str, str]:
-  """What a pretrained model can already do: write Z_i = X_i, or Z_i = Z_(i-1) xor Y_i."""
-  if rng.getrandbits(1):
-    return "copy", " ".join(str(bit) for pair in zip(y, x, strict=True) for bit in pair)
-  return "tally", chain([0] * len(x), y)
+def _drill(rng: random.Random, x: Sequence[int], y: Sequence[int]) -> str:
+  """Each Z is X_i or Z_(i-1) xor Y_i, at random. Neither tells anything of the right Z alone.
+
+  So a model learns to find the bits that a step needs, as a pretrained one can, but not the rule.
+  """
+  bits = [0]
+  for x_i, y_i in zip(x, y, strict=True):
+    bits += [y_i, rng.choice([x_i, bits[-1] ^ y_i])]
+  return " ".join(map(str, bits[1:]))
 
 
 def _bits(rng: random.Random, count: int) -> list[int]:

@@ -38,7 +38,7 @@ def test_joined_problems(rewritten, text, reward):
   (pair,) = rewritten("joined")
   assert pair.answer == "8000 and 9" and all(row["question"] in pair.question for row in ROWS[:2])
   assert sum(JoinedAnswers()(pair, Response(text or pair.solution)).values()) == reward
-  assert "####" not in pair.solution[: safe_length(pair.solution, pair)]
+  assert pair.solution[: safe_length(pair.solution, pair)].endswith("<<4.5*2=")
 
 
 def test_programs_reuse_their_results(rewritten):

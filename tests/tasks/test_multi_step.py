@@ -19,7 +19,7 @@ def test_a_story_is_worked_out_rightly():
       assert calculate(sum_) == int(result)
 
 
-@pytest.mark.parametrize(("split", "meanings"), [("train", 12), ("warm_up", 72)])
+@pytest.mark.parametrize(("split", "meanings"), [("train", 6), ("warm_up", 6 + 36)])
 def test_the_warm_up_has_the_arithmetic_of_the_chains_but_not_their_code(split, meanings):
   pairs = set()
   for example in load_examples(f"chains:{split}")[:500]:

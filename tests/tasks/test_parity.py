@@ -38,10 +38,18 @@ def test_the_published_reward(text, reward):
 def test_the_splits_are_apart_and_their_traces_right():
   train, test, drills = (load_examples(f"parity:{x}") for x in ("train", "test", "drills"))
   assert (len(train), len(test), len(train[0].solution.split())) == (1024, 512, 32)
-  assert not {x.question[-31:] for x in train + drills} & {x.question for x in test}
+  assert not {x.question for x in train + drills} & {x.question for x in test}
   assert all(Parity()(x, Response(x.solution))["correct"] for x in train)
-  unnamed = [Example(x.question[-31:], "", x.solution) for x in drills[:500]]
-  assert not any(Parity()(x, Response(x.solution))["correct"] for x in unnamed)
+
+
+def test_the_drills_are_right_at_each_step_only_by_chance():
+  drills = load_examples("parity:drills")[:4000]
+  x, bits = (
+    np.array([getattr(d, k).split() for d in drills], int) for k in ("question", "solution")
+  )
+  y, z = bits[:, ::2], bits[:, 1::2]
+  right = z == x ^ y ^ np.pad(z[:, :-1], [(0, 0), (1, 0)])
+  assert right.mean() == pytest.approx(0.5, abs=0.01)
 
 
 @pytest.mark.parametrize(("share", "low", "high"), [(0, 1, 1), (0.5, 0, 0.04)])

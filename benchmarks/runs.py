@@ -1,0 +1,77 @@
+"""Many small training runs, one to a core, and their figures over seeds. Finished runs are kept."""
+
+import copy
+import multiprocessing
+import os
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import rl4reason
+from benchmarks.record import RESULTS
+from rl4reason.runtime import settings
+from rl4reason.runtime.metrics import read_rows
+from rl4reason.runtime.process import configure_process
+
+Figures = dict[str, float]
+
+
+def on_every_core(function: Callable[..., Any], jobs: Sequence[tuple[Any, ...]]) -> list[Any]:
+  """`starmap` in processes that each keep to one core, which is quicker for a small model."""
+  cores, context = os.sched_getaffinity(0), multiprocessing.get_context("spawn")
+  free = context.SimpleQueue()
+  for core in cores:
+    free.put(core)
+  with context.Pool(min(len(cores), len(jobs)), _take_a_core, (free,)) as pool:
+    return pool.starmap(function, jobs, chunksize=1)
+
+
+def _take_a_core(free: Any) -> None:
+  os.sched_setaffinity(0, [free.get()])
+  configure_process()
+
+
+def part_of(name: str, stages: Sequence[str], changes: Mapping[str, Any]) -> "rl4reason.Config":
+  """A shipped recipe with only some of its stages, so that runs can share a warm-up."""
+  config = rl4reason.load_config(name)
+  config.stages = [stage for stage in config.stages if stage.name in stages]
+  config.logging.tensorboard = False
+  settings.override(config, copy.deepcopy(changes))
+  return config
+
+
+def costs(workdir: Path) -> Figures:
+  """The shares count a trace once, however often it was shown. Seconds leave evaluations out."""
+  rows = read_rows(workdir / "metrics.jsonl")
+  return {
+    "steps": len(rows),
+    "generated_tokens": sum(row["generated_tokens"] for row in rows),
+    "trace_tokens_shown": sum(row.get("trace_tokens", 0) for row in rows),
+    "traces_used": max(row.get("traces_used", 0) for row in rows),
+    "trace_tokens_used": max(row.get("trace_tokens_used", 0) for row in rows),
+    "seconds": sum(row["seconds"] for row in rows),
+  }
+
+
+def over_seeds(names: Sequence[str], figures: Sequence[Figures]) -> dict[str, Any]:
+  """For each name and figure, the mean and every seed's value."""
+  table = {}
+  for name in dict.fromkeys(names):
+    runs = [found for own, found in zip(names, figures, strict=True) if own == name]
+    table[name] = {
+      key: {
+        "mean": round(statistics.fmean(run[key] for run in runs), 4),
+        "seeds": [round(run[key], 4) for run in runs],
+      }
+      for key in runs[0]
+    }
+  return table
+
+
+def draw(name: str, workdirs: Sequence[Path]) -> None:
+  """Writes the picture of `rl4reason report` as results/`name`.png."""
+  from rl4reason.evaluation.comparison_plot import plot_comparison
+  from rl4reason.evaluation.experiments import read_experiments
+
+  (RESULTS / f"{name}.png").write_bytes(plot_comparison(read_experiments(workdirs)) or b"")
