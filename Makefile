@@ -9,6 +9,7 @@ PACKAGES_tunix := google-tunix==0.1.7
 
 .PHONY: run test test-slow test-hosts test-tpu lint bench bench-g bench-scaling bench-accelerator
 .PHONY: bench-quickstart bench-grading bench-reading bench-pass-at-k
+.PHONY: bench-parity bench-guided bench-guided-real bench-real-traces
 
 run: .venv/.run
 	$(BIN)/rl4reason train --config=grpo_quickstart --workdir=$(WORKDIR)
@@ -57,6 +58,18 @@ bench-reading: .venv/.run
 
 bench-pass-at-k: run
 	$(BIN)/python -m benchmarks.pass_at_k --trained=$(WORKDIR) --svamp=$(DATA)/math/svamp/SVAMP.json
+
+bench-parity: .venv/.run
+	$(BIN)/python -m benchmarks.parity
+
+bench-guided: .venv/.run
+	$(BIN)/python -m benchmarks.guided_table
+
+bench-guided-real: .venv/.run
+	$(BIN)/python -m benchmarks.guided_real
+
+bench-real-traces: .venv/.run
+	$(BIN)/python -m benchmarks.real_traces --data=$(DATA)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \
