@@ -15,11 +15,12 @@ _AXES = {"step": "steps", "tokens": "generated tokens"}
 
 def panels_of(run: Run) -> dict[str, tuple[Rows, str]]:
   """By title, the rows that a panel draws and the name of its figure in them."""
-  guided = any("revealed" in row for row in run.metrics)
+  # In a stage with no guide, every row is unaided.
+  unaided = [x if "revealed" in x else x | {"reward_unaided": x.get("reward")} for x in run.metrics]
   return {
     "Held-out accuracy (greedy)": (run.evaluations, "accuracy"),
     "Held-out accuracy, forced": (run.evaluations, "forced_accuracy"),
-    "Training reward, unaided": (run.metrics, "reward_unaided" if guided else "reward"),
+    "Training reward, unaided": (unaided, "reward_unaided"),
     "Training reward, guided": (run.metrics, "reward_guided"),
     "Share of the trace revealed": (run.metrics, "revealed"),
     "Entropy": (run.metrics, "entropy"),

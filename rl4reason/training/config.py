@@ -23,15 +23,8 @@ from rl4reason.training.sft import supervised
 
 # Keys that leave the trained weights as they are, and so may change when a run resumes.
 RESUMABLE_KEYS = (
-  *(
-    "steps",
-    "max_generated_tokens",
-    "checkpoint_every",
-    "mesh.*",
-    "micro_batch_tokens",
-    "logging.*",
-  ),
-  *("model.remat", "sampling.max_rows", "evaluation.every"),
+  *("steps", "max_generated_tokens", "checkpoint_every", "mesh.*", "micro_batch_tokens"),
+  *("logging.*", "model.remat", "sampling.max_rows", "evaluation.every"),
 )
 LENIENT_TOKENS = 4  # The lenient baseline gets this many times the tokens.
 _FIXED_ACROSS_STAGES = (

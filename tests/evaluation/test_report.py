@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from rl4reason import UserError
-from rl4reason.evaluation.comparison_plot import curve, spread
+from rl4reason.evaluation.comparison_plot import curve, panels_of, spread
+from rl4reason.evaluation.experiments import Run
 from rl4reason.runtime.metrics import write_rows
 from rl4reason.runtime.workdir import Workdir
 from rl4reason.training.sweep import planned_runs
@@ -44,6 +45,14 @@ def test_curves_are_compared_where_every_seed_has_been():
   rows = [{"tokens": x, "y": y} for x, y in [(0, 9), (0, 0), (10, None), (20, 4)]]
   found = spread([curve(rows, "tokens", "y"), np.array([[0, 10], [2, 6]])])
   assert found.tolist() == [[0, 10], [1, 4], [0, 2], [2, 6]]
+
+
+def test_the_unaided_curve_runs_through_stages_with_and_without_a_guide():
+  sft, plain = {"step": 1, "revealed": 1.0}, {"step": 2, "reward": 0.25}
+  guided = {"step": 3, "revealed": 0.5, "reward": 0.75, "reward_unaided": 0.5}
+  panels = panels_of(Run(None, {}, [sft, plain, guided], [], [], finished=True))
+  rows, figure = panels["Training reward, unaided"]
+  assert curve(rows, "step", figure).tolist() == [[2, 3], [0.25, 0.5]]
 
 
 def test_a_report_refuses_what_is_no_run(tmp_path, run):
