@@ -10,7 +10,7 @@ _WARM_UP = {"method": "sft", "data.train": "parity:drills", "optimizer.learning_
 
 
 def get_config() -> rl4reason.Config:
-  config = rl4reason.Config(steps=600, checkpoint_every=200, prompts_per_step=32)
+  config = rl4reason.Config(steps=1500, checkpoint_every=500, prompts_per_step=32)
   config.stages = [
     rl4reason.Stage("warm_up", _WARM_UP | {"optimizer.warmup_steps": 30}),
     rl4reason.Stage("sft", {"method": "sft", "prompts_per_step": 256}, steps=12),
