@@ -77,7 +77,7 @@ class Linear(nn.Module):
   """x W^T + bias, plus a low-rank delta wherever the "lora" collection holds one.
 
   The weight is [out, in], as Hugging Face stores it. The delta is `lora_scale` x A^T B^T with
-  A [rank, in] and B [out, rank]; given x's leading axes too, each row has a delta of its own.
+  A [rank, in] and B [out, rank]; given x's leading axes too, each token has its own.
   """
 
   features: int
@@ -91,14 +91,20 @@ class Linear(nn.Module):
     weight: Any = self.param("weight", init, (self.features, x.shape[-1]))
     y = project(x, weight.astype(x.dtype))
     if self.has_variable("lora", "a"):
-      lora = self.variables["lora"]
-      low = jnp.einsum("...ti,...ri->...tr", x, lora["a"].astype(x.dtype)) * self.lora_scale
-      y += jnp.einsum("...tr,...or->...to", low, lora["b"].astype(x.dtype))
+      a, b = (self.variables["lora"][name].astype(x.dtype) for name in "ab")
+      y += _times(b, _times(a, x) * self.lora_scale)
     if self.use_bias:
       zeros = nn.with_partitioning(nn.initializers.zeros, self.axes[:1])
       bias: Any = self.param("bias", zeros, (self.features,))
       y += bias.astype(x.dtype)
     return y
+
+
+def _times(matrix: jax.Array, x: jax.Array) -> jax.Array:
+  """One matrix [out, in] times each x [..., in], or each x times its own [..., out, in]."""
+  if matrix.ndim == 2:
+    return jnp.einsum("...i,oi->...o", x, matrix)
+  return (matrix * x[..., None, :]).sum(-1)
 
 
 class RMSNorm(nn.Module):

@@ -32,6 +32,11 @@ class Model:
     """What attends over this model's packs."""
     return best_kernel(self.mesh, self.decoder.arch, self.decoder.dtype)
 
+  @property
+  def trained_collection(self) -> str:
+    """The variables that training changes."""
+    return "lora" if "lora" in self.variables else "params"
+
   def with_variables(self, **collections: Any) -> "Model":
     return dataclasses.replace(self, variables={**self.variables, **collections})
 

@@ -2,8 +2,10 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
+import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,12 +13,45 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rl4reason.models.decoder import Decoder, Variables
 from rl4reason.runtime.devices import memory_bytes
-from rl4reason.runtime.mesh import Tree
+from rl4reason.runtime.mesh import RULES, Tree
+
+
+@flax.struct.dataclass
+class Part:
+  """The variables of one block, or of the decoder without its blocks.
+
+  They may vary by "shard": every array has a leading axis [B] of data shards. Or by "row": the
+  "lora" arrays have leading axes [B, N], for the N rows of each shard.
+  """
+
+  variables: Variables
+  varies: Literal["shard", "row"] | None = flax.struct.field(pytree_node=False, default=None)
+
+  def run(self, function: Callable[..., Tree], *inputs: Tree, owners: Any = None) -> Tree:
+    """`function(variables, *inputs)`, whose other inputs and whose outputs are all [B, ...].
+
+    `owners` [B, G, T] says which of its shard's rows each token belongs to.
+    """
+    if self.varies == "row":
+      lora = jax.tree.map(lambda x: jax.vmap(lambda x, n: x[n])(x, owners), self.variables["lora"])
+      return function(self.variables | {"lora": lora}, *inputs)
+    if self.varies is None:
+      return function(self.variables, *inputs)
+
+    def one(variables: Variables, *inputs: Tree) -> Tree:
+      outputs = function(variables, *jax.tree.map(lambda x: x[None], inputs))
+      return jax.tree.map(lambda x: x[0], outputs)
+
+    return jax.vmap(one, spmd_axis_name=RULES["batch"])(self.variables, *inputs)
 
 
 class Unrolled(NamedTuple):
-  outside: Variables  # Of the decoder, without its layers.
-  layers: list[Variables]  # Of each block.
+  outside: Part
+  layers: list[Part]
+
+  @property
+  def varies(self) -> Literal["shard", "row"] | None:
+    return self.layers[0].varies
 
 
 def unroll(decoder: Decoder, variables: Variables, mesh: Mesh) -> Unrolled:
@@ -26,20 +61,20 @@ def unroll(decoder: Decoder, variables: Variables, mesh: Mesh) -> Unrolled:
   since otherwise every token would fetch them over the `fsdp` axis again.
   """
   leaves = jax.tree.leaves(variables)
-  gathered = sum(math.prod(_gathered(x.sharding).shard_shape(x.shape)) for x in leaves)
-  gather = gathered * jnp.dtype(decoder.dtype).itemsize <= memory_bytes(mesh) / 3
+  size = sum(math.prod(gathered(x.sharding).shard_shape(x.shape)) for x in leaves)
+  gather = size * jnp.dtype(decoder.dtype).itemsize <= memory_bytes(mesh) / 3
 
-  def converted(tree: Tree, layer: int | None = None) -> Tree:
+  def converted(tree: Tree, layer: int | None = None) -> Part:
     arrays, structure = jax.tree.flatten(tree)
-    targets = tuple(_gathered(x.sharding) if gather else x.sharding for x in arrays)
+    targets = tuple(gathered(x.sharding) if gather else x.sharding for x in arrays)
     pairs = list(zip(arrays, targets, strict=True))
     as_is = all(
       x.dtype == decoder.dtype and x.sharding.is_equivalent_to(to, x.ndim) for x, to in pairs
     )
     if layer is None and as_is:
-      return tree
+      return Part(tree)
     if layer is not None:
-      targets = tuple(map(_of_one_layer, targets))
+      targets = tuple(map(of_one_layer, targets))
     if not isinstance(arrays[0], jax.Array):
       shapes = _convert.eval_shape(arrays, layer, decoder.dtype, targets)
       arrays = [x.update(sharding=to) for x, to in zip(shapes, targets, strict=True)]
@@ -48,22 +83,27 @@ def unroll(decoder: Decoder, variables: Variables, mesh: Mesh) -> Unrolled:
       arrays = jax.device_put([np.asarray(x)[layer] for x in arrays], list(targets))
     else:
       arrays = _convert(arrays, layer, decoder.dtype, targets)
-    return jax.tree.unflatten(structure, arrays)
+    return Part(jax.tree.unflatten(structure, arrays))
 
-  stacked = {name: collection["layers"] for name, collection in variables.items()}
+  outside, stacked = split(variables)
+  return Unrolled(converted(outside), [converted(stacked, i) for i in range(decoder.arch.layers)])
+
+
+def split(variables: Variables) -> tuple[Variables, Variables]:
+  """Those outside the layers, and the layers' stacks."""
   outside = {key: tree for key, tree in variables["params"].items() if key != "layers"}
-  layers = [converted(stacked, i) for i in range(decoder.arch.layers)]
-  return Unrolled(converted({"params": outside}), layers)
+  return {"params": outside}, {name: collection["layers"] for name, collection in variables.items()}
 
 
-def _gathered(sharding: Tree) -> Tree:
+def gathered(sharding: Tree) -> Tree:
+  """`sharding`, whole along the `fsdp` axis."""
   if not isinstance(sharding, NamedSharding):
     return sharding
   spec = (None if axes in ("fsdp", ("fsdp",)) else axes for axes in sharding.spec)
   return sharding.update(spec=PartitionSpec(*spec))
 
 
-def _of_one_layer(sharding: Tree) -> Tree:
+def of_one_layer(sharding: Tree) -> Tree:
   if not isinstance(sharding, NamedSharding):
     return sharding
   return sharding.update(spec=PartitionSpec(*sharding.spec[1:]))

@@ -38,6 +38,21 @@ class Compiled:
     return jax.jit(self._function, compiler_options=settings, **self._options)
 
 
+class Rehearsal:
+  """Stands in for calling programs: it compiles them, and gives the shapes of their outputs."""
+
+  def __init__(self) -> None:
+    self.programs: list[Any] = []
+
+  def __call__(self, function: Compiled, *inputs: Any) -> Any:
+    self.programs.append(program := function.ahead_of_time(*inputs))
+    return jax.tree.map(
+      lambda x, to: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=to),
+      program.out_info,
+      program.output_shardings,
+    )
+
+
 def compiled(**options: Any) -> Callable[[Callable[..., Any]], Compiled]:
   """A decorator that takes the options of `Compiled` and `jax.jit`."""
   return functools.partial(Compiled, **options)

@@ -7,21 +7,23 @@ from rl4reason.models.model import Model
 from rl4reason.models.unrolling import Unrolled
 from rl4reason.runtime.mesh import put_batch
 from rl4reason.sampling import decoding
-from rl4reason.sampling.decoding import Drawn, Rows, Rules
+from rl4reason.sampling.decoding import Drawn, Given, Rows, Rules
 from rl4reason.sampling.layout import Layout
 
 
 class Caches:
   """`seats` [B, N] says which of the layout's rows are held, and in what order."""
 
-  def __init__(self, model: Model, layout: Layout) -> None:
+  def __init__(self, model: Model, weights: Unrolled, layout: Layout) -> None:
     """Reads the given tokens. Call `keep` before the first step."""
-    self._model, self._layout, self._block = model, layout, model.decoder.block()
-    inputs = put_batch(model.mesh, (layout.packs.tokens, layout.packs.forest, layout.levels()))
-    stacks = decoding.prefill(model.decoder, model.variables, *inputs)
-    self._layers = [decoding.layer_of(stacks, i) for i in range(model.decoder.arch.layers)]
+    self._model, self._weights, self._layout = model, weights, layout
+    self._block, given = model.decoder.block(), put_batch(model.mesh, given_of(layout))
+    x, rotary = decoding.begin_prefill(model.decoder, weights.outside, given)
+    self._layers = []
+    for layer in weights.layers:
+      x, levels = decoding.prefill_layer(self._block, layer, x, rotary, given)
+      self._layers.append(levels)
     self.seats, self.slots = all_seats(layout), 0
-    self._masks: list[Cache] = []
 
   def keep(self, kept: np.ndarray, slots: int) -> None:
     """Holds on to the rows `kept` [B, N'] of those held now, with room for `slots` new tokens."""
@@ -30,15 +32,21 @@ class Caches:
     for levels in self._layers:
       levels[-1] = decoding.resize(levels[-1], rows, given + slots)
     self.seats, self.slots = np.take_along_axis(self.seats, kept, 1), slots
-    self._masks = put_batch(self._model.mesh, masks_of(self._layout, self.seats, slots))
+    masks = masks_of(self._layout, self.seats, slots)
+    self._seating = put_batch(self._model.mesh, (masks, self.seats))
 
-  def step(self, weights: Unrolled, rows: Rows, rules: Rules, step: int) -> tuple[Rows, Drawn]:
+  def step(self, rows: Rows, rules: Rules, step: int) -> tuple[Rows, Drawn]:
     """Queues one step on the devices, without waiting for it."""
     decoder, slot = self._model.decoder, np.int32(self._layout.own.shape[-1] + step)
-    x, context = decoding.begin_step(decoder, weights.outside, self._masks, rows, slot)
-    for layer, levels in zip(weights.layers, self._layers, strict=True):
+    outside, layers = self._weights
+    x, context = decoding.begin_step(decoder, outside, *self._seating, rows, slot)
+    for layer, levels in zip(layers, self._layers, strict=True):
       x, levels[-1] = decoding.run_layer(self._block, layer, x, levels[:-1], levels[-1], context)
-    return decoding.end_step(decoder, weights.outside, x, rows, rules, np.int32(step))
+    return decoding.end_step(decoder, outside, x, rows, rules, np.int32(step))
+
+
+def given_of(layout: Layout) -> Given:
+  return Given(layout.packs.tokens, layout.packs.forest, layout.levels(), layout.owners)
 
 
 def all_seats(layout: Layout) -> np.ndarray:

@@ -1,10 +1,10 @@
 """The sampler's device code: prefill, then a token at a time.
 
-A step is a program for each layer, between one that starts it and one that draws. A scan over the
-layers would copy their weights and caches out of their stacks for every token, and one program for
-all of them takes too long to compile for every shape that a batch goes through.
+Each is a program for every layer, after one that starts it; a step ends with one that draws. A scan
+over the layers would copy their weights and caches out of their stacks for every token, and one
+program for all of them takes too long to compile for every shape that a batch goes through.
 
-Axes: B data shards, each with N rows; L layers; S slots of a cache; K and H as in attention.
+Axes: B data shards, each with N rows; T tokens of a pack; S slots of a cache; K, H as in attention.
 """
 
 import dataclasses
@@ -16,10 +16,11 @@ import jax
 import jax.numpy as jnp
 
 from rl4reason.models.attention import Cache, Pair, View
-from rl4reason.models.decoder import Block, Decoder, Variables, head_of, read
+from rl4reason.models.decoder import Block, Decoder, Variables, head_of
 from rl4reason.models.layers import rotary_tables
 from rl4reason.models.logprobs import entropy_of, log_distribution, pick
 from rl4reason.models.packed.forest import Forest
+from rl4reason.models.unrolling import Part
 from rl4reason.runtime.compiling import compiled
 from rl4reason.runtime.mesh import constrain
 from rl4reason.sampling.choice import Choice, choose
@@ -41,12 +42,23 @@ class Rules:
 
 
 @flax.struct.dataclass
+class Given:
+  """The tokens that a batch starts from."""
+
+  tokens: Any  # [B, T]
+  forest: Forest
+  places: list[Any]  # For each level of the caches, [B, G, S]
+  owners: Any  # [B, T], the row of each token, if none is shared
+
+
+@flax.struct.dataclass
 class Context:
   """What every layer of a step is told."""
 
   views: list[View]  # Of the shared caches, then of the rows' own.
   rotary: Pair
   slot: Any
+  seats: Any  # [B, N], the place that each row had before any was dropped
 
 
 @flax.struct.dataclass
@@ -60,25 +72,23 @@ class Drawn:
 
 
 @compiled(static_argnums=0)
-def prefill(
-  decoder: Decoder, variables: Variables, tokens: jax.Array, forest: Forest, places: list[jax.Array]
-) -> list[Pair]:
-  """Reads packs [B, T]. Each of `places` [B, G, S] gets keys and values [L, B, G, K, S, H]."""
-  cache = read(decoder, variables, tokens[:, None], forest)[1]
-
-  def gather(stack: jax.Array, places: jax.Array) -> jax.Array:
-    def one(pack: jax.Array, places: jax.Array) -> jax.Array:
-      return jnp.moveaxis(pack[:, 0][:, :, places], 2, 1)
-
-    return constrain(jax.vmap(one, (1, 0), 1)(stack, places), None, "batch", None, "heads")
-
-  return [(gather(cache.keys, x), gather(cache.values, x)) for x in places]
+def begin_prefill(decoder: Decoder, outside: Part, given: Given) -> tuple[jax.Array, Pair]:
+  """The embeddings [B, 1, T, D] of the packs, and their rotary tables."""
+  return _by_row(_embed(decoder, outside, given.tokens[:, None], given.forest.depths[:, None]))
 
 
-@compiled()
-def layer_of(stacks: list[Pair], layer: jax.Array) -> list[Pair]:
-  """One layer of what `prefill` returned."""
-  return jax.tree.map(lambda x: _by_row_and_head(x[layer]), stacks)
+@compiled(static_argnums=0, fused_sums=True)
+def prefill_layer(
+  block: Block, layer: Part, x: jax.Array, rotary: Pair, given: Given
+) -> tuple[jax.Array, list[Pair]]:
+  """The layer's output, and for each level its keys and values [B, G, K, S, H]."""
+
+  def gather(packs: jax.Array, places: jax.Array) -> jax.Array:
+    return _by_row_and_head(jax.vmap(lambda x, at: x[0][:, at].swapaxes(0, 1))(packs, places))
+
+  inputs: Any = x, [], given.forest, rotary
+  x, (keys, values) = layer.run(block.apply, *inputs, owners=given.owners[:, None])
+  return _by_row(x), [(gather(keys, at), gather(values, at)) for at in given.places]
 
 
 @compiled(static_argnums=2)
@@ -94,7 +104,7 @@ def resize(cache: Pair, kept: jax.Array, slots: int) -> Pair:
 
 @compiled(static_argnums=0)
 def begin_step(
-  decoder: Decoder, variables: Variables, masks: list[Cache], rows: Rows, slot: jax.Array
+  decoder: Decoder, outside: Part, masks: list[Cache], seats: jax.Array, rows: Rows, slot: jax.Array
 ) -> tuple[jax.Array, Context]:
   """The embeddings of the rows' last tokens, which go in `slot` of their own caches.
 
@@ -103,26 +113,25 @@ def begin_step(
   *shared, own = masks
   own = dataclasses.replace(own, mask=own.mask & (jnp.arange(own.mask.shape[-1]) <= slot))
   positions: Any = sum(cache.mask.sum(-1, keepdims=True) for cache in (*shared, own)) - 1
-  x: Any = decoder.apply(variables, rows.last[..., None], method=Decoder.embed)
-  rotary = rotary_tables(decoder.on_every_axis(positions), decoder.arch)
+  x, rotary = _embed(decoder, outside, rows.last[..., None], positions)
   x, views, rotary = _by_row((x, [cache.view() for cache in (*shared, own)], rotary))
-  return x, Context(views, rotary, constrain(slot))
+  return x, Context(views, rotary, constrain(slot), _by_row(seats))
 
 
 @compiled(static_argnums=0, donate_argnums=4, fused_sums=True)
 def run_layer(
-  block: Block, variables: Variables, x: jax.Array, shared: list[Pair], own: Pair, context: Context
+  block: Block, layer: Part, x: jax.Array, shared: list[Pair], own: Pair, context: Context
 ) -> tuple[jax.Array, Pair]:
   """The layer's output, and the rows' own keys and values with the new token's."""
-  outputs: Any = block.apply(
-    variables, x, [*shared, own], context.views, context.rotary, context.slot
-  )
-  return outputs[0], jax.tree.map(_by_row_and_head, outputs[1])
+  inputs = x, [*shared, own], context.views, context.rotary
+  apply = functools.partial(block.apply, slot=context.slot)
+  x, own = layer.run(apply, *inputs, owners=context.seats[..., None])
+  return _by_row(x), jax.tree.map(_by_row_and_head, own)
 
 
 @compiled(static_argnums=0)
 def end_step(
-  decoder: Decoder, variables: Variables, x: jax.Array, rows: Rows, rules: Rules, step: jax.Array
+  decoder: Decoder, outside: Part, x: jax.Array, rows: Rows, rules: Rules, step: jax.Array
 ) -> tuple[Rows, Drawn]:
   """Draws each row's next token.
 
@@ -134,15 +143,25 @@ def end_step(
     key = jax.random.wrap_key_data(rules.key)
     return functools.reduce(jax.random.fold_in, (*numbers, step), key)
 
-  hidden: Any = decoder.apply(variables, x[:, :, 0], method=Decoder.normalise)
-  temperature = jnp.where(rules.choice.temperature > 0, rules.choice.temperature, 1)
-  log_probs = log_distribution(hidden, head_of(decoder, variables), temperature)
+  def distribution(variables: Variables, x: jax.Array) -> jax.Array:
+    hidden: Any = decoder.apply(variables, x[:, :, 0], method=Decoder.normalise)
+    temperature = jnp.where(rules.choice.temperature > 0, rules.choice.temperature, 1)
+    return log_distribution(hidden, head_of(decoder, variables), temperature)
+
+  log_probs = outside.run(distribution, x)
   token = choose(log_probs, jax.vmap(jax.vmap(key_of))(rows.numbers), rules.choice)
   scripted = rows.script[..., step % rows.script.shape[-1]]
   token = jnp.where(scripted < 0, token, scripted)
   drawn = Drawn(token, pick(log_probs, token), entropy_of(log_probs), rows.live)
   live = rows.live & ~(token[..., None] == rules.stop_ids).any(-1)
   return _by_row(dataclasses.replace(rows, last=token, live=live)), jax.tree.map(constrain, drawn)
+
+
+def _embed(
+  decoder: Decoder, outside: Part, tokens: jax.Array, positions: jax.Array
+) -> tuple[jax.Array, Pair]:
+  x = outside.run(functools.partial(decoder.apply, method=Decoder.embed), tokens)
+  return x, rotary_tables(decoder.on_every_axis(positions), decoder.arch)
 
 
 def _by_row(tree: Any) -> Any:

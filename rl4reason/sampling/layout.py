@@ -25,6 +25,7 @@ class Layout:
   preamble: np.ndarray  # [B, 1, S]
   grouped: np.ndarray  # [B, P, S]
   own: np.ndarray  # [B, P x G, S]
+  owners: np.ndarray  # [B, T], a row that each token of `packs` belongs to
   last: np.ndarray  # [B, P x G], each row's last given token, which the first step reads
   open: np.ndarray  # [B, P x G], whether there is a row to sample
 
@@ -44,8 +45,13 @@ def lay_out(
   arch: Architecture,
   kernel: Kernel,
   unit: int,
+  *,
+  apart: bool = False,
 ) -> Layout:
-  """Lays out the unfinished rows of `groups`, as `shape` (B, P, G), padding lengths to `unit`s."""
+  """Lays out the unfinished rows of `groups`, as `shape` (B, P, G), padding lengths to `unit`s.
+
+  Groups that are kept `apart` share no token, even where their prompts are the same.
+  """
   shards, count, rows = shape
   last = np.zeros((shards, count * rows), np.int32)
   given: dict[tuple[int, int], np.ndarray] = {}
@@ -59,7 +65,8 @@ def lay_out(
     for place, tokens in sequences.items():
       given[place], last[place] = tokens[:-1], tokens[-1]
     shared.append(_common_start([tokens[:-1] for tokens in sequences.values()]))
-  preamble = len(_common_start(shared)) // _PREAMBLE_UNIT * _PREAMBLE_UNIT if count > 1 else 0
+  common = len(_common_start(shared)) if count > 1 and not apart else 0
+  preamble = common // _PREAMBLE_UNIT * _PREAMBLE_UNIT
   cuts = {(b, n): len(shared[n // rows * shards + b]) for b, n in given}
   longest_own = max(len(given[place]) - cut for place, cut in cuts.items())
   widths = (
@@ -70,18 +77,21 @@ def lay_out(
 
   lanes = [[tokens for (b, _), tokens in given.items() if b == shard] for shard in range(shards)]
   most = widths[0] + count * (widths[1] + rows * widths[2])
-  packs = pack(lanes, pack_size(arch, max(map(packed_length, lanes)), most), kernel)
+  longest = max(packed_length(lane, apart=apart) for lane in lanes)
+  packs = pack(lanes, pack_size(arch, longest, most), kernel, apart=apart)
   first, second, third = (
     np.full((shards, size, width), -1, np.int32)
     for size, width in zip((1, count, count * rows), widths, strict=True)
   )
   is_open, paths = np.zeros(last.shape, bool), list(map(iter, packs.paths))
+  owners = np.zeros_like(packs.tokens)
   for (b, n), cut in cuts.items():
     path, is_open[b, n] = next(paths[b]), True
+    owners[b, path] = n
     first[b, 0] = path[:preamble]
     second[b, n // rows, : cut - preamble] = path[preamble:cut]
     third[b, n, : len(path) - cut] = path[cut:]
-  return Layout(packs, first, second, third, last, is_open)
+  return Layout(packs, first, second, third, owners, last, is_open)
 
 
 def _common_start(sequences: Sequence[np.ndarray]) -> np.ndarray:

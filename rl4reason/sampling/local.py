@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from rl4reason.models.model import Model
-from rl4reason.runtime.mesh import shard_count
+from rl4reason.runtime.mesh import shard_count, sharding
 from rl4reason.sampling.generator import SamplingConfig
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.sampling.responses import Response
@@ -66,5 +66,6 @@ class LocalGenerator:
     """The cache may take 2 GiB on a CPU, and a third of an accelerator's memory."""
     decoder, stats = self._model.decoder, jax.local_devices()[0].memory_stats() or {}
     arch, budget = decoder.arch, stats.get("bytes_limit", 0) // 3 or _CPU_CACHE_BYTES
-    per_token = 2 * arch.layers * arch.kv_heads * arch.head_width * np.dtype(decoder.dtype).itemsize
+    (heads,) = sharding(self._model.mesh, (arch.kv_heads,), ["heads"]).shard_shape((arch.kv_heads,))
+    per_token = 2 * arch.layers * heads * arch.head_width * np.dtype(decoder.dtype).itemsize
     return max(1, min(self._sampling.max_rows, budget // (per_token * tokens)))

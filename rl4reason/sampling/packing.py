@@ -49,15 +49,17 @@ class Packs:
   seen: int  # The keys that those see between them.
 
 
-def pack(lanes: Sequence[Sequence[np.ndarray]], size: int, kernel: Kernel) -> Packs:
-  """One pack of `size` tokens for each list of sequences."""
+def pack(
+  lanes: Sequence[Sequence[np.ndarray]], size: int, kernel: Kernel, *, apart: bool = False
+) -> Packs:
+  """One pack of `size` tokens for each list of sequences. Those kept `apart` share nothing."""
   tokens, parents, depths = np.zeros((3, len(lanes), size), np.int32)
   ends = np.tile(np.arange(1, size + 1, dtype=np.int32), (len(lanes), 1))
   paths: list[list[Any]] = [[None] * len(sequences) for sequences in lanes]
   count = 0
   for b, sequences in enumerate(lanes):
     path, used = np.zeros(0, np.int32), 0
-    for index, shared in _depth_first(sequences):
+    for index, shared in _depth_first(sequences, apart):
       sequence = sequences[index]
       new = np.arange(used, used + len(sequence) - shared, dtype=np.int32)
       paths[b][index] = path = np.concatenate([path[:shared], new])
@@ -69,8 +71,8 @@ def pack(lanes: Sequence[Sequence[np.ndarray]], size: int, kernel: Kernel) -> Pa
   return Packs(tokens, parents, forest, paths, count, count + int(depths.sum(dtype=np.int64)))
 
 
-def packed_length(sequences: Sequence[np.ndarray]) -> int:
-  return sum(len(sequences[index]) - shared for index, shared in _depth_first(sequences))
+def packed_length(sequences: Sequence[np.ndarray], *, apart: bool = False) -> int:
+  return sum(len(sequences[index]) - shared for index, shared in _depth_first(sequences, apart))
 
 
 def divide(
@@ -110,11 +112,11 @@ def divide(
   return packs + [[]] * (count - len(packs)), size
 
 
-def _depth_first(sequences: Sequence[np.ndarray]) -> list[tuple[int, int]]:
+def _depth_first(sequences: Sequence[np.ndarray], apart: bool = False) -> list[tuple[int, int]]:
   """Indices in sorted order, each with how many tokens it shares with the one before."""
   order = sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">i4").tobytes())
   return [
-    (i, common_length(sequences[order[n - 1]], sequences[i]) if n else 0)
+    (i, common_length(sequences[order[n - 1]], sequences[i]) if n and not apart else 0)
     for n, i in enumerate(order)
   ]
 

@@ -54,21 +54,38 @@ def sample(
   if not waiting:
     return Sampled(groups)
   for index in waiting:
-    _check_fits(groups[index], model, config)
+    check_fits(groups[index], model, config)
   waiting.sort(key=lambda index: len(groups[index].prompt))
-  shape = batch_shape(model, len(waiting), max(len(groups[i].rollouts) for i in waiting), config)
-
-  done = []
   with jax.set_mesh(model.mesh):
-    unrolled = unroll(model.decoder, model.variables, model.mesh)
+    weights = unroll(model.decoder, model.variables, model.mesh)
+  numbers = [numbers[i] for i in waiting] if numbers else waiting
+  done = sample_with(weights, model, [groups[i] for i in waiting], config, key, numbers)
+  for index, group in zip(waiting, done.groups, strict=True):
+    groups[index] = group
+  return dataclasses.replace(done, groups=groups)
+
+
+def sample_with(
+  weights: Unrolled,
+  model: Model,
+  groups: Sequence[Group],
+  config: SamplingConfig,
+  key: jax.Array,
+  numbers: Sequence[int],
+) -> Sampled:
+  """`sample` from `weights`, for groups that pass `check_fits` and each have an unfinished row.
+
+  Of B data shards, group i goes to shard i mod B. If the weights vary by row, it is one row, number
+  i // B of its shard, and there are at most `config.max_rows` of those.
+  """
+  shape = batch_shape(model, len(groups), max(len(group.rollouts) for group in groups), config)
+  size, done = shape[0] * shape[1], []
+  with jax.set_mesh(model.mesh):
     rules = rules_of(model, config, key)
-    for start in range(0, len(waiting), shape[0] * shape[1]):
-      ids = waiting[start : start + shape[0] * shape[1]]
-      batch, own_numbers = [groups[i] for i in ids], [numbers[i] for i in ids] if numbers else ids
-      done.append(_Batch(model, batch, own_numbers, shape, config).finish(unrolled, rules))
-      for index, group in zip(ids, done[-1].groups, strict=True):
-        groups[index] = group
+    for part in (slice(start, start + size) for start in range(0, len(groups), size)):
+      done.append(_Batch(model, weights, groups[part], numbers[part], shape, config).finish(rules))
   tokens, slots = sum(part.tokens for part in done), sum(part.slots for part in done)
+  groups = [group for part in done for group in part.groups]
   return Sampled(groups, tokens, slots, sum(part.flops for part in done))
 
 
@@ -81,11 +98,17 @@ def batch_shape(
 
 
 def layout_of(
-  model: Model, groups: Sequence[Group], shape: tuple[int, int, int], config: SamplingConfig
+  model: Model,
+  weights: Unrolled,
+  groups: Sequence[Group],
+  shape: tuple[int, int, int],
+  config: SamplingConfig,
 ) -> Layout:
   # Beside long responses, some padding of the prompts costs less than more shapes would.
   unit = bucket(config.max_new_tokens // 4, _SLOT_UNIT, per_doubling=1)
-  return lay_out(groups, shape, model.decoder.arch, model.kernel, unit)
+  return lay_out(
+    groups, shape, model.decoder.arch, model.kernel, unit, apart=weights.varies == "row"
+  )
 
 
 def rules_of(model: Model, config: SamplingConfig, key: jax.Array) -> Rules:
@@ -107,30 +130,32 @@ class _Batch:
   def __init__(
     self,
     model: Model,
+    weights: Unrolled,
     groups: Sequence[Group],
     numbers: Sequence[int],
     shape: tuple[int, int, int],
     config: SamplingConfig,
   ) -> None:
     self._model, self._groups, self._shape, self._config = model, groups, shape, config
-    self._layout = layout = layout_of(model, groups, shape, config)
+    self._weights = weights
+    self._layout = layout = layout_of(model, weights, groups, shape, config)
     size = layout.open.shape
     self._rows = first_rows(layout)
     self._script = np.full((*size, config.max_new_tokens + _STEPS_PER_VISIT), -1, np.int32)
     for index, (number, group) in enumerate(zip(numbers, groups, strict=True)):
       for g, row in enumerate(group.rollouts):
-        place, ahead = seat(index, g, shape), group.script[len(row.tokens) :]
+        place = seat(index, g, shape)
+        ahead = group.script[len(row.tokens) :][: config.max_new_tokens]
         self._rows.numbers[place] = number, g
-        self._script[place][: min(len(ahead), config.max_new_tokens)] = ahead[
-          : config.max_new_tokens
-        ]
+        self._script[place][: len(ahead)] = ahead
     slots = (*size, config.max_new_tokens)
     self._drawn = Drawn(*(np.zeros(slots, x) for x in (np.int32, np.float32, np.float32, bool)))
     self._finishes: dict[tuple[int, int], Finish] = {}
 
-  def finish(self, weights: Unrolled, rules: Rules) -> Sampled:
+  def finish(self, rules: Rules) -> Sampled:
     model, limit = self._model, self._config.max_new_tokens
-    caches, shards, decoded = Caches(model, self._layout), np.arange(self._shape[0])[:, None], 0
+    caches = Caches(model, self._weights, self._layout)
+    shards, decoded = np.arange(self._shape[0])[:, None], 0
     row_unit = max(_ROW_UNIT, tokens_worth(model.decoder.arch, _WORTH_A_SHAPE))
     for start in range(0, limit, _STEPS_PER_VISIT):
       live, end = self._rows.live[shards, caches.seats], min(start + _STEPS_PER_VISIT, limit)
@@ -144,7 +169,7 @@ class _Batch:
       self._rows.script[:] = self._script[..., start : start + _STEPS_PER_VISIT]
       rows = put_batch(model.mesh, jax.tree.map(lambda x, held=held: x[held], self._rows))
       for step in range(start, end):
-        rows, drawn = caches.step(weights, rows, rules, step)
+        rows, drawn = caches.step(rows, rules, step)
         steps.append(drawn)
       drawn = jax.tree.map(lambda *xs: np.stack(xs, -1), *jax.device_get(steps))
       decoded += drawn.tokens.size
@@ -198,7 +223,7 @@ def _close_finished_rows(group: Group, tokenizer: Tokenizer) -> Group:
   return dataclasses.replace(group, rollouts=tuple(map(close, group.rollouts)))
 
 
-def _check_fits(group: Group, model: Model, config: SamplingConfig) -> None:
+def check_fits(group: Group, model: Model, config: SamplingConfig) -> None:
   """The devices would clamp a bad id or position in silence."""
   arch = model.decoder.arch
   if not len(group.prompt):

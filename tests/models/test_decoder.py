@@ -54,10 +54,10 @@ def test_each_row_can_have_its_own_low_rank_delta(model):
     np.random.default_rng(0),
     init_lora(model.decoder.arch, model.mesh, 1, jax.random.key(0)),
   )
-  per_row = jax.tree.map(lambda x: 0.2 * rng.normal(size=(len(x), 2, 3, *x.shape[1:])), shared)
+  per_row = jax.tree.map(lambda x: 0.2 * rng.normal(size=(len(x), 2, 3, 1, *x.shape[1:])), shared)
   together = run(model.decoder, model.variables | {"lora": per_row}, TOKENS, ALL)[0]
   for p, g in [(0, 1), (1, 2)]:
-    own = jax.tree.map(lambda x, p=p, g=g: x[:, p, g], per_row)
+    own = jax.tree.map(lambda x, p=p, g=g: x[:, p, g, 0], per_row)
     alone = run(model.decoder, model.variables | {"lora": own}, TOKENS, ALL)[0]
     assert_allclose(together[p, g], alone[p, g], atol=1e-4)
 
