@@ -9,7 +9,7 @@ PACKAGES_tunix := google-tunix==0.1.7
 
 .PHONY: run test test-slow test-hosts test-tpu lint bench bench-g bench-scaling bench-accelerator
 .PHONY: bench-quickstart bench-grading bench-reading bench-pass-at-k
-.PHONY: bench-parity bench-guided bench-guided-real bench-real-traces
+.PHONY: bench-parity bench-guided bench-guided-real bench-real-traces bench-es-speed
 
 run: .venv/.run
 	$(BIN)/rl4reason train --config=grpo_quickstart --workdir=$(WORKDIR)
@@ -70,6 +70,9 @@ bench-guided-real: .venv/.run
 
 bench-real-traces: .venv/.run
 	$(BIN)/python -m benchmarks.real_traces --data=$(DATA)
+
+bench-es-speed: .venv/.run
+	$(BIN)/python -m benchmarks.evolution_speed
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \

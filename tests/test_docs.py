@@ -41,6 +41,7 @@ def test_every_config_key_is_documented():
   keys = settings.flatten(settings.describe(rl4reason.Config()))
   manual = "".join(PAGES.values())
   public = [key for key in keys if not key.endswith("class") and not key.startswith("reward.")]
+  public = [key.replace("evaluation.sampling.", "sampling.") for key in public]
   assert [key for key in public if f"`{key}`" not in manual] == []
 
 

@@ -7,6 +7,7 @@ Any key of the config can be set with --config.KEY=VALUE.
 
 import contextlib
 import logging
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,9 @@ def run(args: Any) -> None:
     return
   if results["eval_problems"]:
     _print_comparison(results, config.sampling.max_new_tokens)
+  for name, value in results.get("pass_at_k", {}).items():
+    if re.fullmatch(r"pass@\d+", name):
+      print(f"  {value:6.1%}  after, {name} of sampled responses")
   print(f"{results['steps']} steps are saved in {workdir}.")
 
 

@@ -30,6 +30,7 @@ class Workdir:
     self.plot = self.path / "reward.png"
     self.train_questions = self.path / "train_questions.txt"
     self.responses = self.path / "responses.jsonl"
+    self.generations = self.path / "generations"
     self.pass_plot = self.path / "pass_at_k.png"
     self.base_model = self.path / "base_model"
     self.checkpoints = self.path / "checkpoints"

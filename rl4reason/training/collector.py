@@ -21,11 +21,15 @@ from rl4reason.runtime import hosts
 from rl4reason.runtime.errors import UserError
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.sampling.rollouts import Group
-from rl4reason.sampling.sampler import sample
+from rl4reason.sampling.sampler import Sampled, sample
 from rl4reason.training.config import Config
 from rl4reason.training.guide import Outcome, Proposal, is_plain
 from rl4reason.training.objectives import overlong_penalty
-from rl4reason.training.step_metrics import describe_guidance, describe_samples
+from rl4reason.training.step_metrics import (
+  describe_guided_rewards,
+  describe_hints,
+  describe_samples,
+)
 from rl4reason.training.traces import Traces
 
 MAX_GUIDE_ROUNDS = 64
@@ -36,6 +40,7 @@ class Collected:
   kept: list[Outcome]  # To train on.
   drawn: list[Outcome]  # Before dynamic sampling dropped any. The metrics describe these.
   metrics: dict[str, float]
+  all_equal: bool  # Whether no reward differs from those that it is compared with.
 
 
 class Collector:
@@ -75,15 +80,20 @@ class Collector:
       if len(kept) >= wanted:
         break
     metrics = describe_samples(drawn) | self._guidance(drawn) | {"groups": len(kept[:wanted])}
-    return Collected(kept[:wanted], drawn, metrics | self._speed())
+    all_equal = all(np.ptp(outcome.scores.total) == 0 for outcome in drawn)
+    return Collected(kept[:wanted], drawn, metrics | self._speed(), all_equal)
 
   def _guidance(self, drawn: Sequence[Outcome]) -> dict[str, float]:
     if is_plain(self._guide):
       return {}
-    for proposal in (outcome.proposal for outcome in drawn):
-      self._traces.note_use(proposal.index, max(proposal.revealed()))
     own = {f"guide/{name}": float(x) for name, x in self._guide.metrics(drawn).items()}
-    return describe_guidance(drawn, self._tried) | self._traces.usage() | own
+    hints = self._hints([outcome.proposal for outcome in drawn])
+    return hints | describe_guided_rewards(drawn, self._tried) | own
+
+  def _hints(self, proposals: Sequence[Proposal]) -> dict[str, float]:
+    for proposal in proposals:
+      self._traces.note_use(proposal.index, max(proposal.revealed()))
+    return describe_hints(proposals) | self._traces.usage()
 
   def _speed(self) -> dict[str, float]:
     costs = dict(self._costs)
@@ -108,11 +118,14 @@ class Collector:
       proposals.append(Proposal(slot, index, visit, rng, example, trace, example.question, bare))
     return proposals
 
+  def _propose(self, model: Model, step: int) -> list[Proposal]:
+    if not (proposals := self._guide.propose(self._draw(), model.tokenizer, step)):
+      raise UserError("The guide's propose() returned no proposals.")
+    return proposals
+
   def _guided(self, model: Model, step: int, key: jax.Array) -> list[Outcome]:
     """Draws the next examples, and samples as many rounds on them as the guide asks for."""
-    proposals = self._guide.propose(self._draw(), model.tokenizer, step)
-    if not proposals:
-      raise UserError("The guide's propose() returned no proposals.")
+    proposals = self._propose(model, step)
     by_slot = collections.defaultdict(list)
     for number in range(MAX_GUIDE_ROUNDS):
       outcomes = self._run(model, proposals, jax.random.fold_in(key, number))
@@ -124,10 +137,15 @@ class Collector:
     raise UserError(f"The guide asked for more than {MAX_GUIDE_ROUNDS} rounds in one step.")
 
   def _run(self, model: Model, proposals: Sequence[Proposal], key: jax.Array) -> list[Outcome]:
-    config, started = self._config, time.perf_counter()
+    started = time.perf_counter()
+    sampled = sample(model, self._starts(model, proposals), self._config.sampling, key)
+    return self._outcomes(proposals, sampled, started)
+
+  def _starts(self, model: Model, proposals: Sequence[Proposal]) -> list[Group]:
+    config = self._config
     if any(len(proposal.prefixes) != config.samples_per_prompt for proposal in proposals):
       raise UserError(f"A guide must give each group {config.samples_per_prompt} prefixes.")
-    starts = [
+    return [
       Group.start(
         self._prompter.encode(p.question),
         p.prefixes,
@@ -135,12 +153,16 @@ class Collector:
       )
       for p in proposals
     ]
-    sampled = sample(model, starts, config.sampling, key)
+
+  def _outcomes(
+    self, proposals: Sequence[Proposal], sampled: Sampled, started: float
+  ) -> list[Outcome]:
+    """Scores the groups, whose sampling began at the time `started`."""
     sampled_at = time.perf_counter()
     responses = [list(map(self._prompter.response, group.rollouts)) for group in sampled.groups]
 
     def scored(i: int) -> Scores:
-      scores = score(config.reward, proposals[i].example, responses[i])
+      scores = score(self._config.reward, proposals[i].example, responses[i])
       return self._penalised(scores, sampled.groups[i])
 
     scores = hosts.spread(scored, range(len(proposals)))

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from rl4reason.models.loading import ModelConfig
 from rl4reason.rewards.answers import CorrectAnswer
-from rl4reason.rewards.scoring import Reward
+from rl4reason.rewards.scoring import GroupReward, Reward
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.mesh import MeshConfig
@@ -16,6 +16,7 @@ from rl4reason.runtime.settings import Count, Natural, Seed
 from rl4reason.sampling.generator import SamplingConfig
 from rl4reason.sampling.templates import PromptConfig
 from rl4reason.tasks.sources import Source
+from rl4reason.training.evolution.rule import EvolutionConfig
 from rl4reason.training.guide import Guide, is_plain
 from rl4reason.training.objectives import Objective
 from rl4reason.training.optimizer import OptimizerConfig
@@ -25,6 +26,7 @@ from rl4reason.training.sft import supervised
 RESUMABLE_KEYS = (
   *("steps", "max_generated_tokens", "checkpoint_every", "mesh.*", "micro_batch_tokens"),
   *("logging.*", "model.remat", "sampling.max_rows", "evaluation.every"),
+  *("evaluation.k", "evaluation.sampling.*"),
 )
 LENIENT_TOKENS = 4  # The lenient baseline gets this many times the tokens.
 _FIXED_ACROSS_STAGES = (
@@ -47,6 +49,8 @@ class EvaluationConfig:
   every: Natural = 100  # 0 evaluates only before and after training.
   problems: Count | None = None  # The first so many of `data.eval`; None takes all.
   lenient_baseline: bool = False  # Also grade the untrained model leniently, with 4x the tokens.
+  k: Natural = 0  # After training, also sample so many responses to each problem, for pass@k.
+  sampling: SamplingConfig = field(default_factory=lambda: SamplingConfig(1024, 0.6, top_p=0.95))
 
 
 @dataclasses.dataclass(slots=True)
@@ -75,7 +79,7 @@ class Config:
   mini_batches: Count = 1  # Updates that a step's groups are split into.
   epochs: Count = 1  # Passes over those updates.
   micro_batch_tokens: Count = 2048  # In one pass on a data shard. Affects memory and speed only.
-  method: Literal["rl", "sft"] = "rl"
+  method: Literal["rl", "sft", "es"] = "rl"
   reward: Reward = field(default_factory=CorrectAnswer)
   guide: Guide = field(default_factory=Guide)
   stages: Sequence[Stage] = ()
@@ -85,6 +89,7 @@ class Config:
   sampling: SamplingConfig = field(default_factory=SamplingConfig)
   objective: Objective = field(default_factory=Objective)
   optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+  es: EvolutionConfig = field(default_factory=EvolutionConfig)
   evaluation: EvaluationConfig = field(default_factory=EvaluationConfig)
   logging: LoggingConfig = field(default_factory=LoggingConfig)
   mesh: MeshConfig = field(default_factory=MeshConfig)
@@ -109,7 +114,12 @@ def stage_configs(config: Config) -> dict[str, Config]:
       if not config.stages and not is_plain(changed.guide):
         raise UserError("method=sft samples nothing, so it has no use for a guide. Set guide=none.")
       stages[stage.name] = changed = supervised(changed)
+    elif changed.method == "es":
+      _check_evolution(changed)
+      changed.samples_per_prompt, changed.objective, changed.mini_batches = 1, Objective(), 1
     _check_together(changed)
+  if config.evaluation.k and not (config.data.eval and isinstance(config.reward, CorrectAnswer)):
+    raise UserError("evaluation.k needs data.eval, and CorrectAnswer as the reward.")
   return stages
 
 
@@ -123,6 +133,22 @@ def _copy_sections(config: Any) -> Any:
   return twin
 
 
+def _check_evolution(config: Config) -> None:
+  config.es.check(config.prompts_per_step)
+  if type(config.guide).observe is not Guide.observe or config.guide.imitation():
+    raise UserError(
+      "method=es gives every member the same prompts and has no loss, so it cannot use a guide "
+      "that adapts to rewards or imitates traces. Set guide to none or r3."
+    )
+  if isinstance(config.reward, GroupReward):
+    raise UserError("method=es scores each response alone, so it cannot use a GroupReward.")
+  if config.es.noise_rank and config.model.lora_rank:
+    raise UserError(
+      "Low-rank noise updates the weights themselves, which LoRA freezes. "
+      "Set es.noise_rank or model.lora_rank to 0."
+    )
+
+
 def _check_together(config: Config) -> None:
   """Refuses values that are each valid but make no sense together."""
   objective, optimizer = config.objective, config.optimizer
@@ -130,7 +156,7 @@ def _check_together(config: Config) -> None:
     raise UserError("data.train is not set. Pass --config.data.train=FILE.")
   config.prompt.check()
   config.guide.check(config)
-  if config.sampling.temperature == 0:
+  if config.sampling.temperature == 0 and config.method != "es":
     raise UserError("sampling.temperature must be above 0: greedy samples would all be the same.")
   if config.prompts_per_step % config.mini_batches:
     raise UserError(

@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import itertools
 import math
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,10 +21,11 @@ from rl4reason.runtime.mesh import Tree, abstract_batch, put_batch, sharding, sh
 from rl4reason.runtime.process import release_free_memory
 from rl4reason.sampling.rollouts import Group
 from rl4reason.training import critic
+from rl4reason.training.collector import Collected
 from rl4reason.training.config import Config
 from rl4reason.training.gradients import Passes
 from rl4reason.training.micro_batches import MicroBatch, micro_batches
-from rl4reason.training.optimizer import Optimizer
+from rl4reason.training.optimizer import Optimizer, learning_rate
 from rl4reason.training.rows import rows_of
 
 # The tokens and the words whose logits exist at one time. On a CPU, these fit in its cache.
@@ -44,7 +46,7 @@ class Learner:
   ) -> None:
     """`restore`, if given, is shown the shapes of `state` and returns its saved values."""
     self._config = config
-    self._collection = "lora" if "lora" in model.variables else "params"
+    self._collection = model.trained_collection
     weights = model.variables[self._collection]
     self.state: dict[str, Tree] = {"weights": weights}
     if config.objective.advantage == "gae":
@@ -75,6 +77,19 @@ class Learner:
   @property
   def model(self) -> Model:
     return self._untrained.with_variables(**{self._collection: self.state["weights"]})
+
+  def learn(self, collected: Collected, step: int) -> dict[str, float]:
+    """The second half of a stage's step, and its metrics."""
+    started, flops, rate = (
+      time.perf_counter(),
+      self.flops,
+      learning_rate(self._config.optimizer, step),
+    )
+    groups, rewards = [o.group for o in collected.kept], [o.scores.total for o in collected.kept]
+    metrics = self.update(groups, rewards, rate)
+    seconds = time.perf_counter() - started
+    speed = {"seconds_update": seconds, "flops_per_second_update": (self.flops - flops) / seconds}
+    return metrics | {"learning_rate": rate} | speed
 
   def update(
     self, groups: Sequence[Group], rewards: Sequence[np.ndarray], rate: float

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,16 +13,32 @@ from rl4reason.models.decoder import Decoder
 from rl4reason.models.loading import architecture_of
 from rl4reason.models.model import Model
 from rl4reason.models.tokenizer import scratch_tokenizer
+from rl4reason.models.unrolling import Unrolled, unroll
 from rl4reason.models.weights import abstract_lora, abstract_params
+from rl4reason.runtime.compiling import Rehearsal
 from rl4reason.runtime.devices import memory_bytes
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.mesh import Tree, bytes_per_device, make_mesh
 from rl4reason.sampling.programs import compile_sampler
 from rl4reason.sampling.rollouts import Group, Rollout, Source
 from rl4reason.training.config import Config, stage_configs
+from rl4reason.training.evolution.evolver import Evolver
+from rl4reason.training.evolution.members import weights_of
+from rl4reason.training.evolution.noise import seed_of
+from rl4reason.training.evolution.population import waves
 from rl4reason.training.learner import Learner
 
 _TOO_LARGE = re.compile(r"([\d.]+)([GT])(?: of [\d.]+G hbm|\) exceeds available HBM)")
+
+
+class _Parts(NamedTuple):
+  """What a method brings to the plan."""
+
+  starts: list[Group]
+  sampler_weights: Unrolled
+  arrays: dict[str, Tree]
+  update: dict[str, Any]  # Programs, by name.
+  noise: list[Any]  # The programs that make the sampler's weights.
 
 
 def plan(config: Config, devices: Sequence[Any]) -> dict[str, Any]:
@@ -58,25 +74,24 @@ def _abstract_model(config: Config, devices: Sequence[Any]) -> Model:
 
 def _plan_stage(config: Config, model: Model) -> dict[str, Any]:
   starts, finished = _longest_groups(config, model)
-  sampler = compile_sampler(model, starts, config.sampling)
-  learner = Learner(model, config, restore=lambda shapes: shapes)
-  rewards = [np.arange(config.samples_per_prompt) ** 2 + 1.0] * len(finished)
-  update = learner.compile(finished, rewards)
-  arrays = {
-    "weights": model.variables,
-    "optimizer": {name: x for name, x in learner.state.items() if name != "weights"},
-    "gradient": learner.state["weights"],
-    "sampler_weights": sampler.weights,
-    "cache": sampler.cache,
-  }
+  parts = (
+    _evolution(config, model, starts)
+    if config.method == "es"
+    else _descent(config, model, starts, finished)
+  )
+  sampler = compile_sampler(model, parts.sampler_weights, parts.starts, config.sampling)
+  arrays = {"weights": model.variables, **parts.arrays}
+  arrays |= {"sampler_weights": parts.sampler_weights, "cache": sampler.cache}
   size = {name: bytes_per_device(tree) for name, tree in arrays.items()}
-  resident = size["weights"] + size["optimizer"]
+  resident = size["weights"] + size.get("optimizer", 0)
   sampling = resident + size["sampler_weights"]
   phases = {
-    "prefill": sampling + _added(sampler.prefill),
+    "prefill": sampling
+    + bytes_per_device(sampler.prompt_cache)
+    + max(map(_added, sampler.prefill)),
     "decode": sampling + size["cache"] + max(map(_added, sampler.decode)),
-    "gradient": resident + size["gradient"] + _added(update["gradient"]),
-    "optimizer": resident + size["gradient"] + _added(update["optimizer"]),
+    **({"noise": sampling + max(map(_added, parts.noise))} if parts.noise else {}),
+    **{name: resident + size.get("gradient", 0) + _added(x) for name, x in parts.update.items()},
   }
   return {
     "bytes_per_device": max(phases.values()),
@@ -87,6 +102,27 @@ def _plan_stage(config: Config, model: Model) -> dict[str, Any]:
       for name, tree in arrays.items()
     },
   }
+
+
+def _descent(config: Config, model: Model, starts: list[Group], finished: list[Group]) -> _Parts:
+  learner = Learner(model, config, restore=lambda shapes: shapes)
+  rewards = [np.arange(config.samples_per_prompt) ** 2 + 1.0] * len(finished)
+  arrays = {
+    "optimizer": {name: x for name, x in learner.state.items() if name != "weights"},
+    "gradient": learner.state["weights"],
+  }
+  with jax.set_mesh(model.mesh):
+    weights = unroll(model.decoder, model.variables, model.mesh)
+  return _Parts(starts, weights, arrays, learner.compile(finished, rewards), [])
+
+
+def _evolution(config: Config, model: Model, starts: list[Group]) -> _Parts:
+  members, trials = next(waves(config, model, starts))
+  seed, noise, update = seed_of(jax.random.key(0)), Rehearsal(), Rehearsal()
+  weights = weights_of(np.array(members), model, seed, config.es, noise)
+  Evolver(model, config).moved(seed, np.arange(config.es.population), update)
+  wave = [starts[slot] for _, slot in trials]
+  return _Parts(wave, weights, {}, {"update": update.programs[0]}, noise.programs)
 
 
 def _longest_groups(config: Config, model: Model) -> tuple[list[Group], list[Group]]:

@@ -4,11 +4,10 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from rl4reason.evaluation.curve import plot_curve
 from rl4reason.runtime.metrics import Log, TensorBoardLog, read_rows, write_rows
 from rl4reason.runtime.workdir import Workdir
+from rl4reason.training.collector import Collected
 from rl4reason.training.config import LoggingConfig
 from rl4reason.training.guide import Outcome
 
@@ -34,18 +33,18 @@ class Records:
       self._board = TensorBoardLog(workdir.tensorboard, earlier)
     self._idle_steps, self._warned_of_expert = 0, False
 
-  def step(self, row: Mapping[str, Any], outcomes: Sequence[Outcome]) -> None:
+  def step(self, row: Mapping[str, Any], collected: Collected) -> None:
     self._metrics.write(row)
     if self._board:
       self._board.write(row)
-    if row["skipped_updates"]:
+    if row.get("skipped_updates"):
       _log.warning("Step %d: skipped an update whose gradient was not finite.", row["step"])
     if "reward" not in row:  # Nothing was sampled.
       return
     every = self._config.samples_every
     if every and (row["step"] == 1 or row["step"] % every == 0):
-      self._show_samples(row["step"], outcomes[0])
-    self._warn_if_idle(row, outcomes)
+      self._show_samples(row["step"], collected.drawn[0])
+    self._warn_if_idle(row, collected.all_equal and not row.get("trained_tokens"))
     if row.get("reward_expert", 1) <= 0 and not self._warned_of_expert:
       self._warned_of_expert = True
       _log.warning(
@@ -90,9 +89,8 @@ class Records:
     best = max(rows, key=lambda row: (row["sampled"] > 0, row["reward"]))
     _log.info("Sample: %.200r -> %.400r (reward %g)", question, best["response"], best["reward"])
 
-  def _warn_if_idle(self, row: Mapping[str, Any], outcomes: Sequence[Outcome]) -> None:
-    idle = all(np.ptp(outcome.scores.total) == 0 for outcome in outcomes)
-    self._idle_steps = self._idle_steps + 1 if idle and not row["trained_tokens"] else 0
+  def _warn_if_idle(self, row: Mapping[str, Any], idle: bool) -> None:
+    self._idle_steps = self._idle_steps + 1 if idle else 0
     if self._idle_steps % 50 == 3 or (self._idle_steps and row["step"] == 1):
       _log.warning(
         "Step %d: no group has a learning signal, since each one's rewards are all equal "

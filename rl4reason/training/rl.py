@@ -1,4 +1,4 @@
-"""The loop of RL and SFT: collect, update, record, evaluate, save, whatever the method."""
+"""The loop of RL, SFT and ES: collect, update, record, evaluate, save, whatever the method."""
 
 import contextlib
 import dataclasses
@@ -11,8 +11,10 @@ from typing import Any
 import jax
 
 from rl4reason.data.example import warn_of_overlap
+from rl4reason.evaluation.final import final_pass_at_k
 from rl4reason.evaluation.held_out import decode_greedily, forced_figures, held_out_figures
 from rl4reason.models.model import Model
+from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.rewards.numbers import mentions_answer
 from rl4reason.rewards.scoring import RewardError
 from rl4reason.runtime import hosts
@@ -24,19 +26,24 @@ from rl4reason.runtime.progress import progress_bar
 from rl4reason.runtime.settings import describe, digest
 from rl4reason.runtime.stopping import Stopped, StopRequest
 from rl4reason.runtime.workdir import Workdir
+from rl4reason.sampling.local import LocalGenerator
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.training import policy
-from rl4reason.training.collector import Collected, Collector
+from rl4reason.training.collector import Collector
 from rl4reason.training.config import LENIENT_TOKENS, RESUMABLE_KEYS, Config, stage_configs
+from rl4reason.training.evolution.evolver import Evolver
+from rl4reason.training.evolution.population import Population
 from rl4reason.training.history import History
 from rl4reason.training.learner import Learner
-from rl4reason.training.optimizer import learning_rate
 from rl4reason.training.problems import Problems
 from rl4reason.training.records import Records
 
 _log = logging.getLogger(__name__)
-_SHOWN = ("reward", "revealed", "entropy", "length", "grad_norm")
+_SHOWN = ("reward", "revealed", "entropy", "length", "grad_norm", "fitness_std")
 _SHOWN_WITHOUT_SAMPLES = ("loss", "grad_norm")
+# What does each half of a method's step.
+_COLLECTORS = {"rl": Collector, "sft": Collector, "es": Population}
+_LEARNERS: dict[str, Any] = {"rl": Learner, "sft": Learner, "es": Evolver}
 
 
 def train(config: Config, workdir: PathLike) -> dict[str, Any]:
@@ -56,16 +63,6 @@ def train(config: Config, workdir: PathLike) -> dict[str, Any]:
   with contextlib.ExitStack() as held:
     hosts.on_writer(lambda: held.enter_context(folder.claim(described, RESUMABLE_KEYS)))
     return _Run(config, stages, problems, folder).finish()
-
-
-def learn(learner: Learner, collected: Collected, rate: float) -> dict[str, float]:
-  """The second half of a step. Returns the whole step's metrics."""
-  started, flops = time.perf_counter(), learner.flops
-  groups, rewards = [o.group for o in collected.kept], [o.scores.total for o in collected.kept]
-  metrics = collected.metrics | learner.update(groups, rewards, rate)
-  seconds = time.perf_counter() - started
-  speed = {"seconds_update": seconds, "flops_per_second_update": (learner.flops - flops) / seconds}
-  return metrics | {"learning_rate": rate} | speed
 
 
 class _Run:
@@ -98,7 +95,8 @@ class _Run:
       self._write(workdir.train_questions.write_text, "\n".join(sorted(trained_on)))
     restore = None if saved is None else functools.partial(self._checkpoints.load, saved)
     model = policy.trainable(model, config.model, lora_key)
-    self._learner = Learner(model, stages[self._history.stage], restore)
+    stage = stages[self._history.stage]
+    self._learner = _LEARNERS[stage.method](model, stage, restore)
     self._write(self._open_records)
 
   def finish(self) -> dict[str, Any]:
@@ -111,15 +109,20 @@ class _Run:
           if not self._is_spent():
             self._run_stage(name)
         self._evaluate()
+        self._save()
+        sampled = self._pass_at_k()
       except (Stopped, RewardError):
         self._save()
         _log.info("Saved step %d. The same command resumes from it.", self._history.step)
         raise
-      self._save()
-      results = self._history.results() | {
-        "eval_problems": len(self._problems.held_out),
-        "param_bytes_per_device": bytes_per_device(self._learner.model.variables),
-      }
+      results = (
+        self._history.results()
+        | sampled
+        | {
+          "eval_problems": len(self._problems.held_out),
+          "param_bytes_per_device": bytes_per_device(self._learner.model.variables),
+        }
+      )
       self._write(write_json, self._workdir.results, results)
     return results
 
@@ -129,14 +132,14 @@ class _Run:
     if not begun:
       # A stage starts from the weights of the one before, with a new optimiser and reference.
       self._save()
-      self._learner.state.pop("optimizer")
-      self._learner = Learner(self._learner.model, config)
+      self._learner.state.pop("optimizer", None)
+      self._learner = _LEARNERS[config.method](self._learner.model, config)
     prompter = Prompter(self._model.tokenizer, config.prompt)
     examples = self._problems.train[name]
     _log.info(
       "%d training problems. A prompt: %r", len(examples), prompter.render(examples[0].question)
     )
-    collector = Collector(config, examples, self._model)
+    collector = _COLLECTORS[config.method](config, examples, self._model)
     if begun and history.collector is not None:
       collector.state = history.collector
 
@@ -164,16 +167,15 @@ class _Run:
     with self._stop.interruptible():
       key = jax.random.fold_in(self._key, history.step)
       collected = collector.collect(self._model, stage_step, key)
-    rate = learning_rate(self._stages[stage].optimizer, stage_step)
-    metrics = learn(self._learner, collected, rate)
+    metrics = collected.metrics | self._learner.learn(collected, stage_step)
 
     history.step += 1
     history.stage, history.stage_step, history.collector = stage, stage_step + 1, collector.state
-    history.skipped_updates += int(metrics["skipped_updates"])
+    history.skipped_updates += int(metrics.get("skipped_updates", 0))
     history.generated_tokens += int(metrics["generated_tokens"])
     row = {"step": history.step, **({"stage": stage} if stage else {}), **metrics}
     row["seconds"] = time.perf_counter() - started
-    self._write(lambda: self._records.step(row, collected.drawn))
+    self._write(lambda: self._records.step(row, collected))
     return row
 
   def _evaluate_if_due(self) -> None:
@@ -202,6 +204,18 @@ class _Run:
       history.lenient = held_out_figures(examples, responses, mentions_answer)["accuracy"]
     history.add_evaluation(figures)
     self._write(lambda: self._records.evaluations(history.evaluations))
+
+  def _pass_at_k(self) -> dict[str, Any]:
+    config, k, workdir = self._config, self._config.evaluation.k, self._workdir
+    if not k:
+      return {}
+    assert isinstance(config.reward, CorrectAnswer)
+    sampling = config.evaluation.sampling
+    mark = digest([k, describe(dataclasses.replace(sampling, max_rows=1))])[:8]
+    path = workdir.generations / f"step-{self._history.step}-{mark}.jsonl"
+    inputs = LocalGenerator(self._model, config.prompt, sampling), self._problems.held_out
+    with self._stop.interruptible():
+      return {"pass_at_k": final_pass_at_k(*inputs, config.reward, k, path, workdir.check_held)}
 
   def _save(self) -> None:
     history = self._history

@@ -1,11 +1,12 @@
 """The figures that describe a step's groups."""
 
-from collections.abc import Iterable, Sequence
+import collections
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from rl4reason.training.guide import Outcome
+from rl4reason.training.guide import Outcome, Proposal
 
 
 def describe_samples(outcomes: Sequence[Outcome]) -> dict[str, float]:
@@ -33,24 +34,53 @@ def describe_samples(outcomes: Sequence[Outcome]) -> dict[str, float]:
   return {name: float(value) for name, value in metrics.items()}
 
 
-def describe_guidance(chosen: Sequence[Outcome], tried: Sequence[Outcome]) -> dict[str, float]:
-  """`tried` has every round, so the unaided reward counts groups that a hint then replaced.
+class Running:
+  """`describe_samples` of rows that come in parts."""
 
-  A reward is left out of a step that has no such row.
-  """
-  proposals = [outcome.proposal for outcome in chosen]
+  def __init__(self) -> None:
+    self._sums: dict[str, float] = collections.defaultdict(float)
+    self._totals: dict[str, float] = collections.defaultdict(float)
+
+  def add(self, metrics: Mapping[str, float], rows: int) -> None:
+    weights = {"rows": rows, "tokens": rows * metrics.get("length", 0), "sum": 1}
+    for name, value in metrics.items():
+      self._sums[name] += value * weights[_counted_by(name)]
+    for name, weight in weights.items():
+      self._totals[name] += weight
+
+  def metrics(self) -> dict[str, float]:
+    totals = self._totals | {"sum": 1}
+    return {name: x / totals[_counted_by(name)] for name, x in self._sums.items()}
+
+
+def describe_hints(proposals: Sequence[Proposal]) -> dict[str, float]:
   metrics = {
     "revealed": _mean(np.divide(p.revealed(), len(p.trace.tokens)) for p in proposals if p.trace),
     "no_trace": sum(p.trace is None for p in proposals),
     "trace_tokens": sum(max(p.revealed()) for p in proposals),
   }
-  if any(_has_samples(outcome).any() for outcome in chosen):
-    metrics |= {
-      "reward_unaided": _mean(o.scores.total[~_is_hinted(o)] for o in tried),
-      "reward_guided": _mean(o.scores.total[_is_hinted(o) & _has_samples(o)] for o in chosen),
-      "reward_expert": _mean(o.scores.total[~_has_samples(o)] for o in chosen),
-    }
   return {name: value for name, value in metrics.items() if value is not None}
+
+
+def describe_guided_rewards(
+  chosen: Sequence[Outcome], tried: Sequence[Outcome]
+) -> dict[str, float]:
+  """`tried` has every round, so the unaided reward counts groups that a hint then replaced.
+
+  A reward is left out of a step that has no such row.
+  """
+  if not any(_has_samples(outcome).any() for outcome in chosen):
+    return {}
+  metrics = {
+    "reward_unaided": _mean(o.scores.total[~_is_hinted(o)] for o in tried),
+    "reward_guided": _mean(o.scores.total[_is_hinted(o) & _has_samples(o)] for o in chosen),
+    "reward_expert": _mean(o.scores.total[~_has_samples(o)] for o in chosen),
+  }
+  return {name: value for name, value in metrics.items() if value is not None}
+
+
+def _counted_by(name: str) -> str:
+  return "sum" if name.startswith("grader_") else "tokens" if name == "entropy" else "rows"
 
 
 def _has_samples(outcome: Outcome) -> np.ndarray:

@@ -142,3 +142,15 @@ def test_lora_on_a_tensor_mesh_in_a_bucket(start, alone, bucket, tmp_path):
   finish(start("gs://bucket/hosts", "--config.model.lora_rank=2", *mesh))
   changes = {"steps": 6, "model.lora_rank": 2}
   assert_same(alone("gs://bucket/hosts", **changes), alone(tmp_path, **changes))
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_es_takes_the_same_steps_on_two_hosts(start, alone, tmp_path, rank):
+  changes = {"method": "es", "steps": 2, "sampling.temperature": 0, "es.noise_rank": rank}
+  changes |= {"es.population": 6, "es.sigma": 0.05, "es.alpha": 0.05, "prompts_per_step": 32}
+  finish(start(tmp_path / "two", *(f"--config.{key}={x}" for key, x in changes.items())))
+  expected = alone(tmp_path / "one", **changes)
+  assert_same(tiny.metrics(tmp_path / "two"), expected)
+  assert all(row["fitness_std"] > 0 for row in expected)
+  two, one = (rl4reason.load_model(tmp_path / name).variables for name in ("two", "one"))
+  tiny.assert_trees_close(two, one, 1e-5)

@@ -12,7 +12,7 @@ from rl4reason.training.config_files import shipped_configs
 from tests import tiny
 
 CHAT = [{"role": "system", "content": "Think."}, {"role": "user", "content": "1 + 1?"}]
-ROW = {"prompt": CHAT, "answer": "Add.\n1 + 1 = <<1+1=2>>2\n#### 2"}
+ROW = {"prompt": CHAT, "level": 3, "answer": "Add.\n1 + 1 = <<1+1=2>>2\n#### 2"}
 
 
 def test_flags_are_read_as_their_fields_types():
@@ -82,6 +82,7 @@ def test_a_shipped_config_runs_in_a_shrunken_form(tmp_path, name):
   config.model.path, config.steps, config.evaluation.problems = None, 1, 2
   config.sampling.max_new_tokens, config.mesh.fsdp, config.mesh.tensor = 4, 1, 1
   config.prompts_per_step, config.model.scratch.context = 4, 4096
+  config.es.population, config.evaluation.sampling.max_new_tokens = 2, 4
   config.stages = [dataclasses.replace(x, changes=_unbatched(x.changes)) for x in config.stages]
   (tmp_path / "rows.jsonl").write_text(f"{json.dumps(ROW)}\n" * 2)
   for key in ("train", "eval"):

@@ -18,10 +18,10 @@ def small(**changes):
   return tiny.config(mesh__fsdp=4, mesh__tensor=2, data__max_prompt_tokens=32, **changes)
 
 
-def on_v5e(*flags):
+def on_v5e(*flags, config="grpo_math_7b"):
   if not importlib.util.find_spec("libtpu"):
     pytest.skip("It needs libtpu. Run `make test-tpu`.")
-  command = [sys.executable, "-m", "rl4reason", "plan", "--config=grpo_math_7b", *flags]
+  command = [sys.executable, "-m", "rl4reason", "plan", f"--config={config}", *flags]
   return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
@@ -57,6 +57,13 @@ def test_the_7b_config_fits_a_v5e_pod_with_nothing_held_twice():
   copies = {name: array["copies"] for name, array in found["arrays"].items()}
   assert copies.pop("sampler_weights") == pytest.approx(found["mesh"]["fsdp"], rel=0.01)
   assert copies == pytest.approx(dict.fromkeys(copies, 1), rel=0.01)
+
+
+@pytest.mark.tpu
+def test_the_32b_config_fits_with_a_member_on_every_eight_chips():
+  found = on_v5e("--topology=v5e:16x16", config="es_math_32b")
+  assert found["fits"] and found["arrays"]["weights"]["copies"] == pytest.approx(1, rel=0.01)
+  assert found["arrays"]["sampler_weights"]["bytes"] == pytest.approx(32.8e9 * 2 / 8, rel=0.01)
 
 
 @pytest.mark.tpu

@@ -1,0 +1,54 @@
+"""pass@k of a run's last weights on its held-out examples. Every host takes part."""
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from rl4reason.data.example import Example
+from rl4reason.evaluation.regrade import evaluate_stored
+from rl4reason.evaluation.stored import Generations
+from rl4reason.rewards.answers import CorrectAnswer
+from rl4reason.runtime import hosts
+from rl4reason.runtime.files import make_folder
+from rl4reason.runtime.metrics import Log
+from rl4reason.runtime.progress import progress_bar
+from rl4reason.sampling.generator import Generator
+
+_log = logging.getLogger(__name__)
+
+
+def final_pass_at_k(
+  generator: Generator,
+  examples: Sequence[Example],
+  reward: CorrectAnswer,
+  k: int,
+  path: Path,
+  check_held: Callable[[], None],
+) -> dict[str, Any]:
+  """The figures of `eval`. Responses go to `path` as they come, and a second call goes on there."""
+  log: Any = None
+
+  def begin() -> int:
+    nonlocal log
+    make_folder(path.parent)
+    log = Log(path)
+    return log.count
+
+  def store(row: Generations) -> None:
+    check_held()
+    log.write(row.as_row())
+
+  def grade() -> dict[str, Any]:
+    log.close()
+    return evaluate_stored(path, reward)
+
+  done = hosts.on_writer(begin)
+  _log.info("Storing %d responses to each held-out problem in %s.", k, path)
+  stream = generator.generate([example.question for example in examples], k, 0, done)
+  with progress_bar(done, len(examples), "problem") as advance:
+    for example, responses in zip(examples[done:], stream, strict=True):
+      hosts.on_writer(functools.partial(store, Generations(example, responses, "held_out")))
+      advance({})
+  return hosts.on_writer(grade)

@@ -1,0 +1,1 @@
+"""Evolution strategies: training from the rewards of perturbed copies, with no gradient."""

@@ -1,0 +1,57 @@
+"""Members, as the sampler runs them, against the same perturbations written out."""
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from rl4reason.sampling.generator import SamplingConfig
+from rl4reason.sampling.rollouts import Group
+from rl4reason.sampling.sampler import sample_with
+from rl4reason.training.evolution import noise
+from rl4reason.training.evolution.members import weights_of
+from rl4reason.training.evolution.rule import EvolutionConfig
+from tests import tiny
+
+SEED = noise.seed_of(jax.random.key(0))
+SAMPLING = SamplingConfig(max_new_tokens=6, temperature=0.0)
+
+
+def written_out(weights, member, config):
+  """The update that adds just this member's noise, so the two must also agree."""
+  (direction,), (distance,) = config.noise_of(np.array([member]))
+  steps, copy = np.eye(8, dtype=np.float32)[direction] * distance, jax.tree.map(np.array, weights)
+  layout = tuple(x.sharding for x in jax.tree.leaves(weights))
+  return noise.moved(copy, SEED, steps, config.noise_rank, layout)
+
+
+@pytest.mark.parametrize(
+  ("rank", "shape"),
+  [(0, (2, 2, 2)), (2, (1, 1, 1)), pytest.param(1, (2, 2, 2), marks=pytest.mark.slow)],
+)
+def test_each_row_decodes_as_its_member_would_alone(model, rank, shape):
+  config = EvolutionConfig(sigma=0.05, noise_rank=rank, mirrored=True)
+  spread = tiny.model(tiny.mesh(*shape))
+  before = jax.tree.map(np.array, spread.variables)
+  # Members share prompts, or their starts, and must still not share what is computed from them.
+  prompts, members = [[5, 6, 7, 8]] * 4 + [[5, 6, 7, 9, 4], [5], [5, 6], [5, 6]], [0, 1, 2, 5] * 2
+  weights = weights_of(np.array(members if rank else members[:4]), spread, SEED, config)
+  starts = [Group.start(prompt, [()]) for prompt in prompts]
+  groups = sample_with(weights, spread, starts, SAMPLING, jax.random.key(0), range(8)).groups
+
+  for member, group in zip(members, groups, strict=True):
+    own = {"params": written_out(model.variables["params"], member, config)}
+    tokens, sampled = tiny.whole_sequences([group])
+    wanted, _ = tiny.plain_logprobs(model.decoder, own, tokens)
+    assert_allclose(group.rollouts[0].logprobs, wanted[sampled[:, 1:]], atol=1e-4)
+  assert np.diff(np.sort([group.rollouts[0].logprobs[0] for group in groups[:4]])).min() > 1e-3
+  jax.tree.map(np.testing.assert_array_equal, spread.variables, before)
+
+
+def test_low_rank_members_hold_no_copy_of_the_weights(model):
+  config = EvolutionConfig(noise_rank=1)
+  outside, layers = weights_of(np.arange(8), model, SEED, config)
+  assert outside.variables["params"]["head"] is model.variables["params"]["head"]
+  for name, pair in layers[0].variables["lora"].items():
+    outputs, inputs = layers[0].variables["params"][name]["weight"].shape
+    assert (pair["a"].shape, pair["b"].shape) == ((1, 8, 1, inputs), (1, 8, outputs, 1))
