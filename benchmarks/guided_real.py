@@ -11,12 +11,19 @@ from benchmarks import runs
 from benchmarks.record import record
 
 _WORKDIR = flags.DEFINE_string("workdir", "runs/stories", "Keeps the runs, so that it can resume.")
-_GUIDES = {"luffy": "luffy", "adaback": "adaback", "r3": "r3", "grpo": "none"}
-_LONG = 160  # Tokens. The untrained model is wordy.
+_GUIDES: dict[str, dict[str, Any]] = {
+  "r3": {"guide": "r3"},
+  # This model's arithmetic seldom reaches the default threshold, even on a last step.
+  "adaback": {"guide": "adaback", "guide.threshold": 0.25},
+  "luffy": {"guide": "luffy"},
+  "grpo": {},
+  "bread": {"guide": "bread", "guide.placement": "answer"},
+}
+_LONG = 96  # Tokens, which leave the untrained model room to finish.
 
 
 def _run(root: Path, method: str) -> runs.Figures:
-  config = runs.part_of("grpo_stories", [], {"guide": _GUIDES[method]})
+  config = runs.part_of("grpo_stories", [], _GUIDES[method])
   results = rl4reason.train(config, root / method)
   return {x: results[x] for x in ("accuracy_before", "accuracy_after")} | runs.costs(root / method)
 
@@ -28,9 +35,8 @@ def _untrained(root: Path) -> dict[str, Any]:
   for tokens, k in ((config.sampling.max_new_tokens, 4), (_LONG, 2)):
     sampling = dataclasses.replace(config.sampling, max_new_tokens=tokens)
     problems = [rl4reason.Dataset(config.data.train, limit=64)]
-    asked = rl4reason.EvalConfig(
-      config.model.path, problems, k=k, reward=config.reward, sampling=sampling
-    )
+    asked = rl4reason.EvalConfig(config.model.path, problems, k=k, sampling=sampling)
+    asked.reward, asked.prompt = config.reward, config.prompt
     found = rl4reason.evaluate(asked, root / f"untrained-{tokens}")
     figures[f"{tokens}_tokens"] = {x: found[x] for x in ("pass@1", "truncated", "n", "problems")}
   return figures
