@@ -61,10 +61,10 @@ def ragged_groups(seed=0, count=3, rows=4):
   groups = []
   for index in range(count):
     common = given(3, 3, Source.EXPERT) if index % 3 == 1 else Rollout.given()
-    rollouts = []
-    for _ in range(rows):
-      own = given(0, 2, Source.EXPERT) if index % 3 == 2 else Rollout.given()
-      rollouts.append(common.then(own).then(given(1, 6, Source.POLICY)))
+    # Rows have their prefixes in pairs, since a row with no peer has no advantage.
+    own = [given(n % 3, n % 3, Source.EXPERT) for n in range(0, rows, 2)]
+    prefixes = [common.then(own[g // 2]) if index % 3 == 2 else common for g in range(rows)]
+    rollouts = [prefix.then(given(1, 6, Source.POLICY)) for prefix in prefixes]
     groups.append(Group(rng.integers(0, VOCAB, 1 + 5 * (index % 3)), tuple(rollouts)))
   return groups, [rng.normal(size=rows) for _ in groups]
 

@@ -25,7 +25,12 @@ def plain_gradient(model, groups, rewards, objective, reference=None, collection
   """The on-policy gradient written out, with every row a whole sequence of its own."""
   tokens, sampled = tiny.whole_sequences(groups)
   mask = sampled[:, 1:]
-  advantage = np.concatenate([objectives.advantages(r, objective.advantage) for r in rewards])
+  advantage = []
+  for group, reward in zip(groups, rewards, strict=True):
+    hints = np.array([str(row.tokens[row.source == Source.EXPERT]) for row in group.rollouts])
+    for g, hint in enumerate(hints):
+      among_peers = objectives.advantages(reward[hints == hint], objective.advantage)
+      advantage.append([among_peers[np.sum(hints[:g] == hint)]])
   divisor = {
     "sequence": len(mask) * mask.sum(1, keepdims=True),
     "token": mask.sum(),
@@ -36,7 +41,7 @@ def plain_gradient(model, groups, rewards, objective, reference=None, collection
   def loss(weights):
     variables = model.variables | {collection: weights}
     logprobs, entropy = tiny.plain_logprobs(model.decoder, variables, tokens, TEMPERATURE)
-    per_token = -advantage[:, None] * logprobs - objective.entropy * entropy
+    per_token = -np.array(advantage) * logprobs - objective.entropy * entropy
     if reference:
       d = tiny.plain_logprobs(model.decoder, reference.variables, tokens, TEMPERATURE)[0] - logprobs
       per_token += objective.kl * (jnp.exp(d) - d - 1)
@@ -171,7 +176,7 @@ def test_a_prompt_and_a_preamble_run_once(model):
 @pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-5), ("bfloat16", 0.05)])
 def test_the_trainer_scores_as_the_sampler_did_and_keeps_float32_state(dtype, bound):
   model, settings = tiny.model().with_decoder(dtype=dtype), config(sampling__top_k=4)
-  starts = [Group.start([5] * n, [(), (), (6,), (7, 8)]) for n in (1, 4, 9)]
+  starts = [Group.start([5] * n, [(), (), (7, 8), (7, 8)]) for n in (1, 4, 9)]
   groups = sample(model, starts, settings.sampling, jax.random.key(0)).groups
   before, learner = jax.device_get(model.variables["params"]), Learner(model, settings)
   dtypes = jax.tree.map(lambda x: x.dtype, learner.state)
