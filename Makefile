@@ -9,7 +9,7 @@ PACKAGES_tunix := google-tunix==0.1.7
 
 .PHONY: run test test-slow test-hosts test-tpu lint bench bench-g bench-scaling bench-accelerator
 .PHONY: bench-quickstart bench-grading bench-reading bench-pass-at-k
-.PHONY: bench-parity bench-guided bench-guided-real bench-real-traces bench-es-speed
+.PHONY: bench-parity bench-parity-24 bench-guided bench-guided-real bench-real-traces bench-es-speed
 
 run: .venv/.run
 	$(BIN)/rl4reason train --config=grpo_quickstart --workdir=$(WORKDIR)
@@ -61,6 +61,9 @@ bench-pass-at-k: run
 
 bench-parity: .venv/.run
 	$(BIN)/python -m benchmarks.parity
+
+bench-parity-24: .venv/.run
+	$(BIN)/python -m benchmarks.parity --longer
 
 bench-guided: .venv/.run
 	$(BIN)/python -m benchmarks.guided_table
