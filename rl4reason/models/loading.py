@@ -118,7 +118,8 @@ def _download(name: str, files: Sequence[str] = _HUB_FILES) -> Path:
     # The config comes first, so that an unsupported model is refused before gigabytes arrive.
     config_file = Path(huggingface_hub.hf_hub_download(name, "config.json"))
     read_architecture(read_json(config_file), name)
-    return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(files)))
+    commit = config_file.parent.name  # The rest must match it, even if the branch has moved on.
+    return Path(huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=[*files]))
   except UserError:
     raise
   except Exception as error:  # Which errors the hub raises depends on its HTTP library.
