@@ -62,7 +62,7 @@ def test_the_7b_config_fits_a_v5e_pod_with_nothing_held_twice():
 @pytest.mark.tpu
 def test_the_32b_config_fits_with_a_member_on_every_eight_chips():
   found = on_v5e("--topology=v5e:16x16", config="es_math_32b")
-  assert found["fits"] and found["arrays"]["weights"]["copies"] == pytest.approx(1, rel=0.01)
+  assert found["fits"] and 1 <= found["arrays"]["weights"]["copies"] <= 1.01
   assert found["arrays"]["sampler_weights"]["bytes"] == pytest.approx(32.8e9 * 2 / 8, rel=0.01)
 
 
