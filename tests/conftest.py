@@ -1,3 +1,4 @@
+import importlib.metadata
 import logging
 import os
 
@@ -5,6 +6,8 @@ import os
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # An unknown flag would abort.
+  os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"  # Compiles a third sooner.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import jax

@@ -15,6 +15,7 @@ def test_train_generate_and_export(run, tmp_path):
   status, out, err = run(*TINY, "--workdir", workdir)
   results = json.loads((workdir / "results.json").read_text())
   assert status == 0 and f"{results['accuracy_after']:.1%}  after" in out
+  assert results["accuracy_after"] > results["accuracy_before"] + 0.4
   assert "step 60/60" in err and "left, reward" in err and "Sample: " in err
 
   sample = results["samples_after"][0]

@@ -74,15 +74,14 @@ def test_a_shipped_config_is_valid(name):
   assert stage_configs(rl4reason.load_config(name))
 
 
-@pytest.mark.parametrize(
-  "name", ["grpo_quickstart", *tiny.slow(*sorted({*shipped_configs()} - {"grpo_quickstart"}))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", shipped_configs())
 def test_a_shipped_config_runs_in_a_shrunken_form(tmp_path, name):
   config = rl4reason.load_config(name)
   config.model.path, config.steps, config.evaluation.problems = None, 1, 2
   config.sampling.max_new_tokens, config.mesh.fsdp, config.mesh.tensor = 4, 1, 1
   config.prompts_per_step, config.model.scratch.context = 4, 4096
-  config.es.population, config.evaluation.sampling.max_new_tokens = 2, 4
+  config.es.population, config.es.teams, config.evaluation.sampling.max_new_tokens = 2, 1, 4
   config.stages = [dataclasses.replace(x, changes=_unbatched(x.changes)) for x in config.stages]
   (tmp_path / "rows.jsonl").write_text(f"{json.dumps(ROW)}\n" * 2)
   for key in ("train", "eval"):

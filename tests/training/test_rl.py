@@ -65,7 +65,8 @@ def finished(tmp_path_factory):
   return workdir
 
 
-@pytest.mark.parametrize("objective", ["grpo", *slow("dr_grpo", "dapo", "gspo", "rloo")])
+@pytest.mark.slow  # tests/cli/test_commands.py sees GRPO learn.
+@pytest.mark.parametrize("objective", ["grpo", "dr_grpo", "dapo", "gspo", "rloo"])
 def test_each_objective_learns(tmp_path, objective):
   config = rl4reason.load_config("grpo_tiny")
   config.objective, config.mesh.fsdp = rl4reason.Objective.named(objective), 1
@@ -250,6 +251,7 @@ def test_non_finite_updates_are_counted_and_leave_valid_json(tmp_path):
   assert all(np.isfinite(x).all() for x in jax.tree.leaves(weights(tmp_path)))
 
 
+@pytest.mark.slow  # test_guidance.py resumes a recipe too.
 def test_a_recipe_resumes_inside_any_stage(finished, tmp_path):
   second = Stage(
     "polish", {"objective": "dr_grpo", "objective.kl": 0.1, "optimizer.learning_rate": 1e-3}
