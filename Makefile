@@ -9,7 +9,8 @@ PACKAGES_tunix := google-tunix==0.1.7
 
 .PHONY: run test test-slow test-hosts test-tpu lint bench bench-g bench-scaling bench-accelerator
 .PHONY: bench-quickstart bench-grading bench-reading bench-pass-at-k
-.PHONY: bench-parity bench-parity-24 bench-guided bench-guided-real bench-real-traces bench-es-speed
+.PHONY: bench-parity bench-parity-24 bench-guided bench-guided-real bench-real-traces
+.PHONY: bench-es-small bench-es-real bench-es-speed
 
 run: .venv/.run
 	$(BIN)/rl4reason train --config=grpo_quickstart --workdir=$(WORKDIR)
@@ -73,6 +74,12 @@ bench-guided-real: .venv/.run
 
 bench-real-traces: .venv/.run
 	$(BIN)/python -m benchmarks.real_traces --data=$(DATA)
+
+bench-es-small: .venv/.run
+	$(BIN)/python -m benchmarks.evolution_small
+
+bench-es-real: .venv/.run
+	$(BIN)/python -m benchmarks.evolution_real
 
 bench-es-speed: .venv/.run
 	$(BIN)/python -m benchmarks.evolution_speed
