@@ -7,10 +7,10 @@ from absl import app, flags
 
 import rl4reason
 from benchmarks import against_base, runs
-from benchmarks.record import RESULTS, record
-from rl4reason.evaluation.pass_plot import plot_pass_at_k
+from benchmarks.record import record
 
 _WORKDIR = flags.DEFINE_string("workdir", "runs/es", "Keeps the runs, so that it can resume.")
+_METHODS = flags.DEFINE_list("methods", "grpo,es", "Each gets a record of its own.")
 _PROBLEMS = 64
 
 
@@ -33,18 +33,19 @@ def _train(root: Path, method: str) -> runs.Figures:
 
 
 def main(_: list[str]) -> None:
-  root, methods = Path(_WORKDIR.value), ("grpo", "es")
+  root, methods = Path(_WORKDIR.value), _METHODS.value
   trained = runs.on_every_core(_train, [(root, method) for method in methods])
   config = rl4reason.load_config("es_quickstart")
   config.reward = rl4reason.CorrectAnswer("last-number")
   models = {"base": config.model.path} | {method: root / method for method in methods}
   problems = rl4reason.Dataset("word_problems:test", limit=_PROBLEMS)
   results = against_base.evaluate_all(config, models, problems, root / "evaluations")
-  plot_pass_at_k(RESULTS / "evolution_real.png", results)
-  table = {name: against_base.figures_of(found) for name, found in results.items()}
   for method, figures in zip(methods, trained, strict=True):
+    table = {name: against_base.figures_of(results[name]) for name in ("base", method)}
     table[method] |= figures
-  record("evolution_real", "make bench-es-real", {"seed": 0, "problems": _PROBLEMS, **table})
+    record(
+      f"evolution_real_{method}", "make bench-es-real", {"seed": 0, "problems": _PROBLEMS} | table
+    )
 
 
 if __name__ == "__main__":
