@@ -84,10 +84,12 @@ class Linear(nn.Module):
   axes: tuple[str, str]  # Logical names of (out, in).
   use_bias: bool = False
   lora_scale: float = 1.0
+  silent: bool = False  # The weight starts at zero.
 
   @nn.compact
   def __call__(self, x: jax.Array) -> jax.Array:
-    init = nn.with_partitioning(nn.initializers.lecun_normal(in_axis=1, out_axis=0), self.axes)
+    random = nn.initializers.lecun_normal(in_axis=1, out_axis=0)
+    init = nn.with_partitioning(nn.initializers.zeros if self.silent else random, self.axes)
     weight: Any = self.param("weight", init, (self.features, x.shape[-1]))
     y = project(x, weight.astype(x.dtype))
     if self.has_variable("lora", "a"):

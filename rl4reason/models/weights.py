@@ -14,23 +14,28 @@ from rl4reason.runtime.mesh import Axes, Tree, sharding, shardings_of
 
 def abstract_params(arch: Architecture, mesh: Mesh) -> Tree:
   """The float32 weights as shapes with shardings; nothing is allocated."""
+  return placed(mesh, _boxed_shapes(arch))
+
+
+def placed(mesh: Mesh, boxed: Tree) -> Tree:
+  """Shapes with shardings, for variables that Flax has boxed with their logical axes."""
 
   def place(leaf: nn.Partitioned | jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     if isinstance(leaf, nn.Partitioned):
       return _abstract(mesh, leaf.value.shape, leaf.names)
     return _abstract(mesh, leaf.shape, ())
 
-  return jax.tree.map(place, _boxed_shapes(arch), is_leaf=lambda x: isinstance(x, nn.Partitioned))
+  return jax.tree.map(place, boxed, is_leaf=lambda x: isinstance(x, nn.Partitioned))
+
+
+def unboxed(boxed: Tree) -> Tree:
+  return jax.tree.map(_unbox, boxed, is_leaf=lambda x: isinstance(x, nn.Partitioned))
 
 
 def init_params(arch: Architecture, mesh: Mesh, key: jax.Array) -> Tree:
   """Random weights, drawn straight into their shards and the same on any mesh."""
-
-  def init(key: jax.Array) -> Tree:
-    boxed = _init(arch, key)
-    return jax.tree.map(_unbox, boxed, is_leaf=lambda x: isinstance(x, nn.Partitioned))
-
-  return jax.jit(init, out_shardings=shardings_of(abstract_params(arch, mesh)))(key)
+  layout = shardings_of(abstract_params(arch, mesh))
+  return jax.jit(lambda key: unboxed(_init(arch, key)), out_shardings=layout)(key)
 
 
 def abstract_lora(arch: Architecture, mesh: Mesh, rank: int) -> Tree:

@@ -151,7 +151,7 @@ def _check_evolution(config: Config) -> None:
 
 def _check_together(config: Config) -> None:
   """Refuses values that are each valid but make no sense together."""
-  objective, optimizer = config.objective, config.optimizer
+  objective = config.objective
   if config.data.train is None:
     raise UserError("data.train is not set. Pass --config.data.train=FILE.")
   config.prompt.check()
@@ -171,8 +171,4 @@ def _check_together(config: Config) -> None:
     raise UserError("objective.sampling_rounds above 1 would drop every group of one sample.")
   if objective.overlong_buffer > config.sampling.max_new_tokens:
     raise UserError("objective.overlong_buffer cannot exceed sampling.max_new_tokens.")
-  if optimizer.schedule != "constant" and (optimizer.decay_steps or 0) <= optimizer.warmup_steps:
-    raise UserError(
-      f"optimizer.schedule={optimizer.schedule} needs optimizer.decay_steps, the step at which "
-      "the rate reaches zero, to be above optimizer.warmup_steps."
-    )
+  config.optimizer.check("optimizer")

@@ -1,6 +1,7 @@
 """AdamW with clipping, a learning-rate schedule, and a guard against non-finite updates."""
 
 import dataclasses
+import functools
 import math
 from typing import Literal
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 
+from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.mesh import Tree, sharding, shardings_of
 from rl4reason.runtime.settings import Count, Decay, Natural, NonNegative, Positive
 
@@ -26,6 +28,13 @@ class OptimizerConfig:
   weight_decay: NonNegative = 0.0  # On matrices only.
   max_grad_norm: Positive | None = 1.0
 
+  def check(self, key: str) -> None:
+    if self.schedule != "constant" and (self.decay_steps or 0) <= self.warmup_steps:
+      raise UserError(
+        f"{key}.schedule={self.schedule} needs {key}.decay_steps, the step at which the rate "
+        f"reaches zero, to be above {key}.warmup_steps."
+      )
+
 
 def learning_rate(config: OptimizerConfig, step: int) -> float:
   """The rate for a step, counted from 0. All updates of a step share it."""
@@ -42,36 +51,37 @@ class Optimizer:
   """Updates one tree of float32 weights. Its state is split over the mesh as they are."""
 
   def __init__(self, config: OptimizerConfig, weights: Tree, mesh: Mesh) -> None:
-    self._config = config
     layout, whole = shardings_of(weights), sharding(mesh, (), ())
     state_layout = optax.ScaleByAdamState(count=whole, mu=layout, nu=layout)
     self.init = jax.jit(optax.scale_by_adam().init, out_shardings=state_layout)
     self.apply = jax.jit(
-      self._apply, donate_argnums=(0, 1), out_shardings=(layout, state_layout, whole)
+      functools.partial(adam_step, config),
+      donate_argnums=(0, 1),
+      out_shardings=(layout, state_layout, whole),
     )
 
-  def _apply(
-    self, weights: Tree, state: Tree, grads: Tree, rate: jax.Array
-  ) -> tuple[Tree, Tree, jax.Array]:
-    """New weights and state, and the gradient's norm. If that is not finite, nothing changes."""
-    config = self._config
-    norm = optax.tree.norm(grads)
-    finite = jnp.isfinite(norm)
-    if config.max_grad_norm is not None:
-      grads = optax.tree.scale(jnp.minimum(1, config.max_grad_norm / norm), grads)
-    moved = optax.ScaleByAdamState(
-      state.count + 1,
-      optax.tree.update_moment(grads, state.mu, config.b1, 1),
-      optax.tree.update_moment(grads, state.nu, config.b2, 2),
-    )
-    # If the step could read the old moments, XLA would copy them before it overwrote them.
-    state = jax.lax.optimization_barrier(optax.tree.where(finite, moved, state))
-    mu = optax.tree.bias_correction(state.mu, config.b1, state.count)
-    nu = optax.tree.bias_correction(state.nu, config.b2, state.count)
 
-    def step(path: tuple[jax.tree_util.DictKey, ...], w: jax.Array, m: Tree, v: Tree) -> jax.Array:
-      is_matrix = w.ndim - any(part.key == "layers" for part in path) == 2
-      direction = m / (jnp.sqrt(v) + config.eps) + (config.weight_decay * w if is_matrix else 0)
-      return jnp.where(finite, w - rate * direction, w)
+def adam_step(
+  config: OptimizerConfig, weights: Tree, state: Tree, grads: Tree, rate: jax.Array
+) -> tuple[Tree, Tree, jax.Array]:
+  """New weights and state, and the gradient's norm. If that is not finite, nothing changes."""
+  norm = optax.tree.norm(grads)
+  finite = jnp.isfinite(norm)
+  if config.max_grad_norm is not None:
+    grads = optax.tree.scale(jnp.minimum(1, config.max_grad_norm / norm), grads)
+  moved = optax.ScaleByAdamState(
+    state.count + 1,
+    optax.tree.update_moment(grads, state.mu, config.b1, 1),
+    optax.tree.update_moment(grads, state.nu, config.b2, 2),
+  )
+  # If the step could read the old moments, XLA would copy them before it overwrote them.
+  state = jax.lax.optimization_barrier(optax.tree.where(finite, moved, state))
+  mu = optax.tree.bias_correction(state.mu, config.b1, state.count)
+  nu = optax.tree.bias_correction(state.nu, config.b2, state.count)
 
-    return jax.tree.map_with_path(step, weights, mu, nu), state, norm
+  def step(path: tuple[jax.tree_util.DictKey, ...], w: jax.Array, m: Tree, v: Tree) -> jax.Array:
+    is_matrix = w.ndim - any(part.key == "layers" for part in path) == 2
+    direction = m / (jnp.sqrt(v) + config.eps) + (config.weight_decay * w if is_matrix else 0)
+    return jnp.where(finite, w - rate * direction, w)
+
+  return jax.tree.map_with_path(step, weights, mu, nu), state, norm

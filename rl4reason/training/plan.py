@@ -1,8 +1,6 @@
 """How much memory an experiment takes on some devices, by compiling its real programs for them."""
 
 import dataclasses
-import math
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,8 +14,8 @@ from rl4reason.models.tokenizer import scratch_tokenizer
 from rl4reason.models.unrolling import Unrolled, unroll
 from rl4reason.models.weights import abstract_lora, abstract_params
 from rl4reason.runtime.compiling import Rehearsal
-from rl4reason.runtime.devices import memory_bytes
 from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.fitting import added_bytes, census, verdict
 from rl4reason.runtime.mesh import Tree, bytes_per_device, make_mesh
 from rl4reason.sampling.programs import compile_sampler
 from rl4reason.sampling.rollouts import Group, Rollout, Source
@@ -27,8 +25,6 @@ from rl4reason.training.evolution.members import weights_of
 from rl4reason.training.evolution.noise import seed_of
 from rl4reason.training.evolution.population import waves
 from rl4reason.training.learner import Learner
-
-_TOO_LARGE = re.compile(r"([\d.]+)([GT])(?: of [\d.]+G hbm|\) exceeds available HBM)")
 
 
 class _Parts(NamedTuple):
@@ -44,19 +40,7 @@ class _Parts(NamedTuple):
 def plan(config: Config, devices: Sequence[Any]) -> dict[str, Any]:
   """The worst case: every prompt and response at its limit, in the recipe's largest stage."""
   stages, model = stage_configs(config), _abstract_model(config, devices)
-  limit = memory_bytes(model.mesh)
-  try:
-    plans = [_plan_stage(stage, model) for stage in stages.values()]
-  except jax.errors.JaxRuntimeError as error:
-    # The compiler refuses a program that alone is too large, and says how large.
-    if not (used := _TOO_LARGE.search(str(error))):
-      raise
-    size = int(float(used[1]) * 2 ** (30 if used[2] == "G" else 40))
-    reason = str(error).partition("\n")[0][:300]
-    plans = [{"bytes_per_device": size, "concurrent_rows": None, "refused": reason}]
-  worst = max(plans, key=lambda found: found["bytes_per_device"])
-  fits = worst["bytes_per_device"] <= limit and "refused" not in worst
-  return {"fits": fits, "mesh": dict(model.mesh.shape), "device_bytes": limit} | worst
+  return verdict(model.mesh, lambda: [_plan_stage(stage, model) for stage in stages.values()])
 
 
 def _abstract_model(config: Config, devices: Sequence[Any]) -> Model:
@@ -88,19 +72,18 @@ def _plan_stage(config: Config, model: Model) -> dict[str, Any]:
   phases = {
     "prefill": sampling
     + bytes_per_device(sampler.prompt_cache)
-    + max(map(_added, sampler.prefill)),
-    "decode": sampling + size["cache"] + max(map(_added, sampler.decode)),
-    **({"noise": sampling + max(map(_added, parts.noise))} if parts.noise else {}),
-    **{name: resident + size.get("gradient", 0) + _added(x) for name, x in parts.update.items()},
+    + max(map(added_bytes, sampler.prefill)),
+    "decode": sampling + size["cache"] + max(map(added_bytes, sampler.decode)),
+    **({"noise": sampling + max(map(added_bytes, parts.noise))} if parts.noise else {}),
+    **{
+      name: resident + size.get("gradient", 0) + added_bytes(x) for name, x in parts.update.items()
+    },
   }
   return {
     "bytes_per_device": max(phases.values()),
     "concurrent_rows": sampler.rows,
     "phases": phases,
-    "arrays": {
-      name: {"bytes": size[name], "copies": round(size[name] * model.mesh.size / _bytes(tree), 2)}
-      for name, tree in arrays.items()
-    },
+    "arrays": census(model.mesh, arrays),
   }
 
 
@@ -140,14 +123,3 @@ def _longest_groups(config: Config, model: Model) -> tuple[list[Group], list[Gro
 
   update = starts[: config.prompts_per_step // config.mini_batches]
   return starts, [dataclasses.replace(g, rollouts=tuple(map(sampled, g.rollouts))) for g in update]
-
-
-def _added(program: Any) -> int:
-  """The bytes that a program needs beyond its inputs."""
-  stats = program.memory_analysis()
-  outputs = stats.output_size_in_bytes - stats.alias_size_in_bytes
-  return stats.temp_size_in_bytes + stats.generated_code_size_in_bytes + outputs
-
-
-def _bytes(tree: Tree) -> int:
-  return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
