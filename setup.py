@@ -7,6 +7,7 @@ from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
 VERSION = re.findall(r'__version__ = "(.+)"', (HERE / "rl4reason/__init__.py").read_text())[0]
+MARL = ["jaxmarl>=0.2", "mpe2>=1.2", "pettingzoo[butterfly]>=1.28"]
 
 setup(
   name="rl4reason",
@@ -34,6 +35,7 @@ setup(
     "numpy>=2.0",
     "optax>=0.2.6",
     "orbax-checkpoint>=0.12.13",
+    "pillow>=10.4",
     "pyarrow>=15",
     "safetensors>=0.8",
     "sympy>=1.13",
@@ -46,9 +48,10 @@ setup(
   extras_require={
     "cuda": ["jax[cuda13]"],
     "gym": ["reasoning-gym>=0.1.25"],
+    "marl": MARL,
     "tpu": ["jax[tpu]"],
     # torch is the reference that logits are checked against; the library never imports it.
-    "test": ["pytest>=8", "pytest-xdist>=3.5", "reasoning-gym>=0.1.25", "torch==2.13.0"],
+    "test": ["pytest>=8", "pytest-xdist>=3.5", "reasoning-gym>=0.1.25", "torch==2.13.0", *MARL],
     "lint": ["import-linter>=2.1", "mypy>=1.11", "ruff>=0.12"],
   },
 )

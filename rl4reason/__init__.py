@@ -14,6 +14,8 @@ if TYPE_CHECKING:
   from rl4reason.evaluation.report import report as report
   from rl4reason.evaluation.run import EvalConfig as EvalConfig
   from rl4reason.evaluation.run import evaluate as evaluate
+  from rl4reason.experiments.config_files import load_config as load_config
+  from rl4reason.experiments.kinds import train as train
   from rl4reason.models.loading import export as export
   from rl4reason.models.loading import load_model as load_model
   from rl4reason.rewards.answers import CorrectAnswer as CorrectAnswer
@@ -31,14 +33,14 @@ if TYPE_CHECKING:
   from rl4reason.tasks.sources import load_examples as load_examples
   from rl4reason.training.config import Config as Config
   from rl4reason.training.config import Stage as Stage
-  from rl4reason.training.config_files import load_config as load_config
   from rl4reason.training.guide import Guide as Guide
   from rl4reason.training.guides.adaback import AdaBack as AdaBack
   from rl4reason.training.guides.bread import Bread as Bread
   from rl4reason.training.guides.luffy import Luffy as Luffy
   from rl4reason.training.guides.reverse_curriculum import ReverseCurriculum as ReverseCurriculum
   from rl4reason.training.objectives import Objective as Objective
-  from rl4reason.training.rl import train as train
+  from rl4reason.world_model.config import MatwmConfig as MatwmConfig
+  from rl4reason.world_model.team import load_team as load_team
 
 __version__ = "0.1.0"
 
@@ -55,6 +57,7 @@ _HOMES = {
   "Guide": "training.guide",
   "JoinedAnswers": "tasks.gsm8k",
   "Luffy": "training.guides.luffy",
+  "MatwmConfig": "world_model.config",
   "Objective": "training.objectives",
   "Parity": "tasks.parity",
   "PartialCredit": "rewards.partial_credit",
@@ -69,11 +72,12 @@ _HOMES = {
   "evaluate_stored": "evaluation.regrade",
   "export": "models.loading",
   "generate": "sampling.generation",
-  "load_config": "training.config_files",
+  "load_config": "experiments.config_files",
   "load_examples": "tasks.sources",
   "load_model": "models.loading",
+  "load_team": "world_model.team",
   "report": "evaluation.report",
-  "train": "training.rl",
+  "train": "experiments.kinds",
 }
 __all__ = list(_HOMES)
 

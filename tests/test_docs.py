@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import rl4reason
+from rl4reason.experiments.kinds import check
 from rl4reason.runtime import settings
-from rl4reason.training.config import stage_configs
 
 ROOT = Path(__file__).parent.parent
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -15,6 +15,7 @@ CONFIGS = [
   pytest.param(code, id=f"{path.stem}-{number}")
   for path, text in PAGES.items()
   for number, code in enumerate(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+  if "def get_config" in code
 ]
 
 
@@ -25,7 +26,7 @@ def load(code, folder):
 
 @pytest.mark.parametrize("code", CONFIGS)
 def test_an_example_is_a_valid_config(code, tmp_path):
-  assert stage_configs(load(code, tmp_path))
+  check(load(code, tmp_path))  # Raises if it is not.
 
 
 @pytest.mark.slow
@@ -37,11 +38,12 @@ def test_an_example_trains(code, tmp_path):
   assert rl4reason.train(config, tmp_path / "run")["steps"] >= 1
 
 
-def test_every_config_key_is_documented():
-  keys = settings.flatten(settings.describe(rl4reason.Config()))
+@pytest.mark.parametrize("kind", ["Config", "MatwmConfig"])
+def test_every_config_key_is_documented(kind):
+  keys = settings.flatten(settings.describe(getattr(rl4reason, kind)()))
   manual = "".join(PAGES.values())
   public = [key for key in keys if not key.endswith("class") and not key.startswith("reward.")]
-  public = [key.replace("evaluation.sampling.", "sampling.") for key in public]
+  public = [re.sub(r"\w+\.(?=sampling\.|optimizer\.)", "", key) for key in public]
   assert [key for key in public if f"`{key}`" not in manual] == []
 
 

@@ -25,8 +25,8 @@ def define_flags(values: flags.FlagValues) -> None:
 def run(args: Any) -> None:
   # Before JAX is imported, or it would look for real chips.
   os.environ["JAX_PLATFORMS"] = "cpu"
+  from rl4reason.experiments.kinds import plan
   from rl4reason.runtime.topology import compile_only_devices
-  from rl4reason.training.plan import plan
 
   config = rl4reason.load_config(args.config)
   settings.override(config, args.overrides)

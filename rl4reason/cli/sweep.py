@@ -13,7 +13,8 @@ from rl4reason.cli.output import print_rows
 from rl4reason.runtime.errors import UserError, abridge
 from rl4reason.runtime.files import as_path
 
-_PRINTED = ("steps", "generated_tokens", "accuracy_before", "accuracy_after", "error")
+_PRINTED: tuple[str, ...] = ("steps", "generated_tokens", "accuracy_before", "accuracy_after")
+_PRINTED += ("env_steps", "return", "win_rate", "error")
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -27,7 +28,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(args: Any) -> None:
   from rl4reason.evaluation.report import report
-  from rl4reason.training.sweep import planned_runs, sweep
+  from rl4reason.experiments.sweep import planned_runs, sweep
 
   if not all(seed.isdecimal() for seed in _listed(args.seeds)):
     raise UserError(f"--seeds takes whole numbers such as 0,1,2, not '{args.seeds}'.")

@@ -38,7 +38,9 @@ def run(args: Any) -> None:
     results = rl4reason.train(config, workdir)
   if args.host_id:
     return
-  if results["eval_problems"]:
+  if "return" in results:
+    _print_play(results)
+  elif results["eval_problems"]:
     _print_comparison(results, config.sampling.max_new_tokens)
   for name, value in results.get("pass_at_k", {}).items():
     if re.fullmatch(r"pass@\d+", name):
@@ -54,6 +56,16 @@ def _cluster(args: Any) -> contextlib.AbstractContextManager[None]:
   if args.host_id:  # The others would repeat host 0's log.
     logging.getLogger("rl4reason").setLevel(logging.ERROR)
   return joined(args.coordinator, args.hosts, args.host_id)
+
+
+def _print_play(results: Mapping[str, Any]) -> None:
+  print(
+    f"In {results['episodes']} episodes after {results['env_steps']:,} environment steps, "
+    "with 95% intervals:"
+  )
+  for name, (low, high) in results["intervals"].items():
+    form = ".1%" if name == "win_rate" else ".2f"
+    print(f"  {name.replace('_', ' ')} {results[name]:{form}} ({low:{form}} to {high:{form}})")
 
 
 def _print_comparison(results: Mapping[str, Any], tokens: int) -> None:

@@ -11,10 +11,18 @@ from rl4reason.evaluation.pass_plot import literal
 
 _POINTS = 60  # Training figures are noisy, so they are averaged in at most this many stretches.
 _AXES = {"step": "steps", "tokens": "generated tokens"}
+_AXES_OF_PLAY = {"step": "steps", "env_steps": "environment steps"}
 
 
 def panels_of(run: Run) -> dict[str, tuple[Rows, str]]:
   """By title, the rows that a panel draws and the name of its figure in them."""
+  if run.plays:
+    return {
+      "Return in evaluation": (run.evaluations, "return"),
+      "Win rate in evaluation": (run.evaluations, "win_rate"),
+      "Return in training": (run.metrics, "return"),
+      "The world model's loss": (run.metrics, "loss"),
+    }
   # In a stage with no guide, every row is unaided.
   unaided = [x if "revealed" in x else x | {"reward_unaided": x.get("reward")} for x in run.metrics]
   return {
@@ -62,11 +70,12 @@ def plot_comparison(experiments: Mapping[str, Sequence[Run]]) -> bytes | None:
     name: {"color": f"C{i}", "linestyle": ("-", "--", ":", "-.")[i // 10 % 4]}
     for i, name in enumerate(experiments)
   }
+  axes = _AXES_OF_PLAY if next(iter(experiments.values()))[0].plays else _AXES
   height = 2.6 * len(titles) + 0.25 * -(-len(styles) // 2)
   figure = Figure(figsize=(10, height), dpi=110, layout="constrained")
   grid = figure.subplots(len(titles), 2, squeeze=False, sharey="row", sharex="col")
   for title, panels in zip(titles, grid, strict=True):
-    for panel, (axis, label) in zip(panels, _AXES.items(), strict=True):
+    for panel, (axis, label) in zip(panels, axes.items(), strict=True):
       for name, seeds in found[title].items():
         if seeds:
           xs, mean, low, high = spread([curve(rows, axis, key) for rows, key in seeds])

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.files import PathLike, absolute
+from rl4reason.runtime.files import PathLike, absolute, read_json
 from rl4reason.runtime.metrics import read_rows
 from rl4reason.runtime.settings import flatten
 from rl4reason.runtime.workdir import Workdir
@@ -33,6 +33,11 @@ class Run:
   samples: Rows  # The last group that was written down.
   finished: bool
 
+  @property
+  def plays(self) -> bool:
+    """Whether this is a team's run, which has environment steps and returns in place of text."""
+    return self.config.get("kind") == "matwm"
+
 
 def read_experiments(folders: Sequence[PathLike]) -> dict[str, list[Run]]:
   """The runs in or under `folders`, by a name for each config."""
@@ -44,6 +49,8 @@ def read_experiments(folders: Sequence[PathLike]) -> dict[str, list[Run]]:
   groups = collections.defaultdict(list)
   for run in map(_read, dict.fromkeys(paths)):
     groups[json.dumps(essentials(run.config), sort_keys=True)].append(run)
+  if len({runs[0].plays for runs in groups.values()}) > 1:
+    raise UserError("Runs of MATWM and of language models share no figure. Report them apart.")
   return dict(zip(_names(list(groups.values())), groups.values(), strict=True))
 
 
@@ -67,11 +74,16 @@ def _workdirs(folder: Path, depth: int) -> Iterator[Path]:
 
 def _read(path: Path) -> Run:
   workdir = Workdir(path)
-  config = flatten(workdir.read_config("train"))
+  config = flatten(workdir.read_config("train", "matwm"))
   try:
     metrics, evaluations, samples = map(
       read_rows, (workdir.metrics, workdir.evaluations, workdir.samples)
     )
+    if config.get("kind") == "matwm" and workdir.results.exists():
+      final = read_json(workdir.results)
+      evaluations = sorted(
+        [*evaluations, final | {"step": final["steps"]}], key=lambda x: x["step"]
+      )
     counts = itertools.accumulate(row.get("generated_tokens", 0) for row in metrics)
     tokens = {0: 0} | {row["step"]: count for row, count in zip(metrics, counts, strict=True)}
     metrics, evaluations = (

@@ -36,12 +36,12 @@ _PAGE = """<!doctype html>
 <p>Each figure is the mean over seeds; brackets and bands give the lowest and the highest.</p>
 {{ table(summary) }}
 {% if picture %}<h2>Curves</h2>
-<img alt="Each figure by steps and by generated tokens" src="data:image/png;base64,{{ picture }}">
+<img alt="Each figure as training went on" src="data:image/png;base64,{{ picture }}">
 {% endif %}
 {% if differences %}<h2>Settings that differ</h2>
 {{ table(differences) }}{% endif %}
-<h2>Sample completions</h2>
-<p>Of the first seed. A training response starts with any hint that it was given.</p>
+{% if samples %}<h2>Sample completions</h2>
+<p>Of the first seed. A training response starts with any hint that it was given.</p>{% endif %}
 {% for name, parts in samples.items() %}<details open><summary>{{ name }}</summary>
 {% for title, rows in parts.items() if rows %}<p>{{ title }}</p>{{ table(rows) }}{% endfor %}
 </details>
@@ -63,7 +63,7 @@ def report(workdirs: Sequence[PathLike], output: PathLike) -> None:
     summary=[_summary(name, runs) for name, runs in experiments.items()],
     picture=base64.b64encode(plot_comparison(experiments) or b"").decode(),
     differences=_differences(experiments),
-    samples={name: _samples(runs[0]) for name, runs in experiments.items()},
+    samples={name: _samples(runs[0]) for name, runs in experiments.items() if not runs[0].plays},
   )
   make_folder(path.parent)
   with replacing(path) as scratch:
@@ -78,14 +78,24 @@ def _summary(name: str, runs: Sequence[Run]) -> dict[str, Any]:
     return mean if low == high else f"{mean}\n({low} to {high})"
 
   unfinished = sum(not run.finished for run in runs)
+  if runs[0].plays:
+    figures = {
+      "Return": over_seeds(lambda x: _last(x.evaluations, "return"), ".2f"),
+      "Win rate": over_seeds(lambda x: _last(x.evaluations, "win_rate"), ".1%"),
+      "Environment steps": over_seeds(lambda x: _last(x.metrics, "env_steps"), ",.0f"),
+    }
+  else:
+    figures = {
+      "Held-out accuracy before": over_seeds(lambda x: _last(x.evaluations[:1], "accuracy"), ".1%"),
+      "After": over_seeds(lambda x: _last(x.evaluations[1:], "accuracy"), ".1%"),
+      "Generated tokens": over_seeds(lambda x: _last(x.metrics, "tokens"), ",.0f"),
+      "Trace tokens used": over_seeds(lambda x: _last(x.metrics, "trace_tokens_used"), ".0%"),
+    }
   return {
     "Runs": name,
     "Seeds": f"{len(runs)}, {unfinished} unfinished" if unfinished else len(runs),
-    "Held-out accuracy before": over_seeds(lambda x: _last(x.evaluations[:1], "accuracy"), ".1%"),
-    "After": over_seeds(lambda x: _last(x.evaluations[1:], "accuracy"), ".1%"),
+    **figures,
     "Steps": over_seeds(lambda x: _last(x.metrics, "step"), ",.0f"),
-    "Generated tokens": over_seeds(lambda x: _last(x.metrics, "tokens"), ",.0f"),
-    "Trace tokens used": over_seeds(lambda x: _last(x.metrics, "trace_tokens_used"), ".0%"),
     "Seconds in steps": over_seeds(lambda x: sum(row["seconds"] for row in x.metrics), ",.0f"),
   }
 

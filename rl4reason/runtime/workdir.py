@@ -32,6 +32,8 @@ class Workdir:
     self.responses = self.path / "responses.jsonl"
     self.generations = self.path / "generations"
     self.pass_plot = self.path / "pass_at_k.png"
+    self.film = self.path / "team.gif"
+    self.forecast = self.path / "imagined.png"
     self.base_model = self.path / "base_model"
     self.checkpoints = self.path / "checkpoints"
     self.tensorboard = self.path / "tensorboard"
@@ -40,8 +42,8 @@ class Workdir:
     """Whether a run was started here. A Hugging Face folder's config.json has no version."""
     return self.config.is_file() and "format_version" in read_json(self.config)
 
-  def read_config(self, kind: str) -> dict[str, Any]:
-    """The stored config, which must be that of a `kind` ("train" or "eval") run."""
+  def read_config(self, *kinds: str) -> dict[str, Any]:
+    """The stored config, whose run must be of one of the `kinds`: "train", "eval" or "matwm"."""
     if not self.exists():
       raise UserError(f"{self.path} is not a workdir: no run has written its config.json there.")
     config = read_json(self.config)
@@ -50,8 +52,10 @@ class Workdir:
         f"{self.path} has format version {version}, and this rl4reason reads version "
         f"{FORMAT_VERSION}. Upgrade rl4reason."
       )
-    if (found := config.get("kind", "train")) != kind:
-      raise UserError(f"{self.path} is a workdir of `{found}`, and one of `{kind}` is needed here.")
+    if (found := config.get("kind", "train")) not in kinds:
+      raise UserError(
+        f"{self.path} is a workdir of `{found}`, and one of `{kinds[0]}` is needed here."
+      )
     return config
 
   def write_config(self, described: dict[str, Any]) -> None:

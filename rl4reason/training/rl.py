@@ -47,10 +47,6 @@ _LEARNERS: dict[str, Any] = {"rl": Learner, "sft": Learner, "es": Evolver}
 
 
 def train(config: Config, workdir: PathLike) -> dict[str, Any]:
-  """Runs an experiment, or resumes it, and returns what it writes to results.json.
-
-  After `jax.distributed.initialize`, call it on every host.
-  """
   stages, folder = stage_configs(config), Workdir(workdir)
   problems = Problems.read(config, stages)
   if config.data.use_system_message:

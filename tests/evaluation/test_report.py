@@ -9,9 +9,9 @@ import pytest
 from rl4reason import UserError
 from rl4reason.evaluation.comparison_plot import curve, panels_of, spread
 from rl4reason.evaluation.experiments import Run
+from rl4reason.experiments.sweep import planned_runs
 from rl4reason.runtime.metrics import write_rows
 from rl4reason.runtime.workdir import Workdir
-from rl4reason.training.sweep import planned_runs
 
 HOSTILE = "</td><script>alert('$x^$')</script>{{ 7 * 7 }}"
 

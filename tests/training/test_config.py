@@ -6,12 +6,13 @@ import pytest
 
 import rl4reason
 from rl4reason import Objective, Stage, UserError
+from rl4reason.experiments.config_files import shipped_configs
 from rl4reason.runtime import settings
 from rl4reason.training.config import stage_configs
-from rl4reason.training.config_files import shipped_configs
 from tests import tiny
 
 CHAT = [{"role": "system", "content": "Think."}, {"role": "user", "content": "1 + 1?"}]
+LANGUAGE_CONFIGS = [name for name in shipped_configs() if not name.startswith("matwm_")]
 ROW = {"prompt": CHAT, "level": 3, "answer": "Add.\n1 + 1 = <<1+1=2>>2\n#### 2"}
 
 
@@ -69,13 +70,13 @@ def test_a_bad_config_is_refused_before_anything_is_written(tmp_path, changes, m
   assert [path.name for path in tmp_path.iterdir()] in ([], [".lock"])
 
 
-@pytest.mark.parametrize("name", shipped_configs())
+@pytest.mark.parametrize("name", LANGUAGE_CONFIGS)
 def test_a_shipped_config_is_valid(name):
   assert stage_configs(rl4reason.load_config(name))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", shipped_configs())
+@pytest.mark.parametrize("name", LANGUAGE_CONFIGS)
 def test_a_shipped_config_runs_in_a_shrunken_form(tmp_path, name):
   config = rl4reason.load_config(name)
   config.model.path, config.steps, config.evaluation.problems = None, 1, 2

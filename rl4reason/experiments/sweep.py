@@ -8,12 +8,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from rl4reason.experiments.config_files import load_config
+from rl4reason.experiments.kinds import AnyConfig, check, train
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, as_path
-from rl4reason.training.config import Config, stage_configs
-from rl4reason.training.config_files import load_config
-from rl4reason.training.rl import train
 
 MAX_RUNS = 1000
 
@@ -25,7 +24,7 @@ def planned_runs(
   seeds: Sequence[int],
   varied: Mapping[str, Sequence[str]],
   changes: Mapping[str, Any],
-) -> dict[str, Config]:
+) -> dict[str, AnyConfig]:
   """Checked configs by their folders, NAME/seed-N. All run with one seed before any has two."""
   if clash := varied.keys() & changes.keys() or {"seed"} & {*varied, *changes}:
     raise UserError(f"{min(clash)} is set twice. Seeds go in --seeds, and a key is varied or set.")
@@ -38,7 +37,7 @@ def planned_runs(
     label = ",".join([Path(name).stem, *(f"{key}={value}" for key, value in own.items())])
     try:
       settings.override(config, {**changes, **own, "seed": seed})
-      stage_configs(config)
+      check(config)
     except UserError as error:
       raise UserError(f"{label}: {error}") from None
     runs.append((re.sub(r"[^\w.,=+-]", "_", label) + f"/seed-{seed}", config))
@@ -48,7 +47,7 @@ def planned_runs(
   return dict(runs)
 
 
-def sweep(runs: Mapping[str, Config], workdir: PathLike) -> dict[str, dict[str, Any]]:
+def sweep(runs: Mapping[str, AnyConfig], workdir: PathLike) -> dict[str, dict[str, Any]]:
   """Each run's results, or its `error`: one that fails does not keep the others from running."""
   results = {}
   for number, (folder, config) in enumerate(runs.items(), 1):

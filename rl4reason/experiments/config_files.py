@@ -6,10 +6,11 @@ import os
 import sys
 import traceback
 from pathlib import Path
+from typing import Any
 
+from rl4reason.experiments.kinds import AnyConfig
 from rl4reason.runtime.errors import UserError, suggest
 from rl4reason.runtime.settings import digest
-from rl4reason.training.config import Config
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -17,8 +18,11 @@ def shipped_configs() -> dict[str, Path]:
   return {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
 
 
-def load_config(name_or_file: str | os.PathLike[str]) -> Config:
-  """A new copy of a shipped config such as "grpo_tiny", or of the config in a file."""
+def load_config(name_or_file: str | os.PathLike[str]) -> Any:
+  """A new copy of a shipped config such as "grpo_tiny", or of the config in a file.
+
+  That is a `Config`, or a `MatwmConfig`.
+  """
   name, shipped = os.fspath(name_or_file), shipped_configs()
   path = shipped.get(name, Path(name).expanduser())
   if path.suffix != ".py":
@@ -33,8 +37,10 @@ def load_config(name_or_file: str | os.PathLike[str]) -> Config:
     frames = traceback.extract_tb(error.__traceback__)
     lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path.resolve())]
     raise UserError(f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}") from error
-  if not isinstance(config, Config):
-    raise UserError(f"{path} must define get_config(), returning an rl4reason.Config.")
+  if not isinstance(config, AnyConfig):
+    raise UserError(
+      f"{path} must define get_config(), returning an rl4reason.Config or MatwmConfig."
+    )
   return config
 
 

@@ -1,0 +1,1 @@
+"""MATWM (arXiv:2506.18537): a team that learns inside a transformer model of its world."""

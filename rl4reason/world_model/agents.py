@@ -1,0 +1,79 @@
+"""A team's networks together, and how they choose actions in play."""
+
+import functools
+from typing import Any
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from rl4reason.models.weights import placed, unboxed
+from rl4reason.runtime.mesh import Tree
+from rl4reason.world_model import distributions as dist
+from rl4reason.world_model.actor_critic import ActorCritic
+from rl4reason.world_model.config import MatwmConfig
+from rl4reason.world_model.envs.interface import Spec
+from rl4reason.world_model.imagination import method_of
+from rl4reason.world_model.replay import Replay, Steps
+from rl4reason.world_model.world import World
+
+
+class Past(flax.struct.PyTreeNode):
+  """Each agent's last few steps, [N, context]. They are read again with each step's weights."""
+
+  latents: jax.Array
+  actions: jax.Array
+  known: jax.Array  # False before the episode began.
+
+
+class Agents:
+  """Their weights are {"world": its variables, "agents": {"actor", "critic"}}."""
+
+  def __init__(self, config: MatwmConfig, spec: Spec) -> None:
+    self.config, self.spec = config, spec
+    self.world, self.actor_critic = World(config.world, spec), ActorCritic(config, spec)
+
+  def init(self, key: jax.Array) -> Tree:
+    return unboxed(self._boxed(key))
+
+  def abstract_weights(self, mesh: Mesh) -> Tree:
+    return placed(mesh, jax.eval_shape(lambda: self._boxed(jax.random.key(0))))
+
+  def no_past(self) -> Past:
+    world, shape = self.config.world, (self.spec.size, self.config.imagination.context)
+    latents = jnp.zeros((*shape, world.latents * world.classes))
+    return Past(latents, jnp.zeros(shape, jnp.int32), jnp.zeros(shape, bool))
+
+  def choose(
+    self, weights: Tree, past: Past, first: Any, observations: Any, legal: Any, key: Any
+  ) -> tuple[Past, jax.Array]:
+    """The team's actions [N]. Row i depends on agent i's stream alone. No key means greedy."""
+    call = functools.partial(method_of, self.world, weights["world"])
+    latent_key, action_key = (None, None) if key is None else jax.random.split(key)
+    known, who = past.known & ~jnp.asarray(first), np.arange(self.spec.size)
+    latents = dist.sample_latent(call("posterior", observations), latent_key)
+    memory = call("recall", past.latents, past.actions, who, known, 1)
+    states = call("perceive", memory, latents)[1]
+    log_probs = self.actor_critic.log_probs(weights["agents"], states, legal)
+    if action_key is None:
+      actions = log_probs.argmax(-1)
+    else:
+      actions = jax.random.categorical(action_key, log_probs)
+    now = Past(latents, actions, jnp.ones(len(who), bool))
+    return jax.tree.map(_shifted, past.replace(known=known), now), actions
+
+  def _boxed(self, key: jax.Array) -> Tree:
+    world_key, agents_key = jax.random.split(key)
+    who, past = np.arange(self.spec.size), self.no_past()
+    batch = Replay(Steps.zeros(self.spec, 2), 2).windows(0 * who, who, 2)
+    world = self.world.init(world_key, batch, key, method="losses")
+    call = functools.partial(method_of, self.world, world)
+    memory = call("recall", past.latents, past.actions, who, past.known, 1)
+    states = call("perceive", memory, past.latents[:, 0])[1]
+    return {"world": world, "agents": self.actor_critic.init(agents_key, states)}
+
+
+def _shifted(earlier: jax.Array, latest: jax.Array) -> jax.Array:
+  return jnp.concatenate([earlier[:, 1:], latest[:, None]], 1)

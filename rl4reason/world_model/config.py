@@ -1,0 +1,159 @@
+"""The settings of a MATWM experiment. The defaults are the paper's, and else those of STORM."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import field
+from typing import Annotated, Any, Literal
+
+from rl4reason.runtime import settings
+from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.mesh import MeshConfig
+from rl4reason.runtime.settings import (
+  Count,
+  Decay,
+  Natural,
+  NonNegative,
+  Positive,
+  Probability,
+  Rule,
+  Seed,
+  Share,
+)
+from rl4reason.training.optimizer import OptimizerConfig
+
+# Keys that leave the trained weights as they are, and so may change when a run resumes.
+RESUMABLE_KEYS = ("steps", "checkpoint_every", "mesh.*", "logging.*", "evaluation.*")
+
+_Several = Annotated[int, Rule("at least 2", lambda n: n >= 2)]
+_ImageSize = Annotated[int, Rule("a multiple of 16 up to 256", lambda n: n in range(16, 257, 16))]
+
+
+@dataclasses.dataclass(slots=True)
+class EnvConfig:
+  # "FAMILY:NAME", or a function that makes a PettingZoo parallel environment.
+  name: str | Callable[..., Any] = "smax:3m"
+  options: dict[str, Any] = field(default_factory=dict)  # For the environment's constructor.
+  image_size: _ImageSize = 64  # Pixels are scaled to a square of this side.
+  reward_scale: Positive = 1.0  # For learning only. Returns are reported unscaled.
+
+
+@dataclasses.dataclass(slots=True)
+class WorldConfig:
+  latents: Count = 32
+  classes: _Several = 32
+  width: Count = 512
+  layers: Count = 2
+  heads: Count = 8
+  coder_layers: Count = 3  # Of the encoder and the decoder of vectors.
+  channels: Count = 32  # Of the first convolution. Each of the next three doubles it.
+  head_layers: Count = 2  # Of the reward and continuation heads.
+  teammate_width: Count = 512
+  teammate_layers: Count = 2
+  bins: _Several = 255  # Of rewards and values,
+  bin_limit: Positive = 20.0  # evenly from minus to plus this, in symlog space.
+  teammate_predictor: bool = True
+  action_scaling: bool = True
+  reconstruction_weight: Positive = 1.0
+  standardize: bool = False
+  optimizer: OptimizerConfig = field(
+    default_factory=lambda: OptimizerConfig(3e-5, max_grad_norm=1000.0)
+  )
+
+
+@dataclasses.dataclass(slots=True)
+class ReplayConfig:
+  capacity: Count = 50_000  # In steps of the whole team.
+  decay: Share = 0.9998  # A window's weight is this to the power of its age. 1 is uniform replay.
+  batch: Count = 16
+  window: _Several = 64
+
+
+@dataclasses.dataclass(slots=True)
+class ImaginationConfig:
+  batch: Count = 512  # Over all agents.
+  context: Count = 8
+  horizon: Count = 16
+
+  def per_agent(self, agents: int) -> int:
+    """A multiple of 8, so that the same batch splits over 1, 2, 4 or 8 data shards."""
+    return 8 * -(-self.batch // (8 * agents))
+
+
+@dataclasses.dataclass(slots=True)
+class ActorCriticConfig:
+  width: Count = 512
+  layers: Count = 2
+  shared: bool = False  # One actor and one critic, which are told whose turn it is.
+  critic: Literal["two_hot", "squared"] = "two_hot"
+  discount: Probability = 0.985
+  return_lambda: Probability = 0.95
+  entropy: NonNegative = 3e-4
+  slow_decay: Decay = 0.98  # Of the critic's moving average.
+  scale_decay: Decay = 0.99  # Of the spread of returns. 0 takes each batch's own.
+  optimizer: OptimizerConfig = field(
+    default_factory=lambda: OptimizerConfig(3e-4, eps=1e-5, max_grad_norm=100.0)
+  )
+
+
+@dataclasses.dataclass(slots=True)
+class PlayConfig:
+  every: Natural = 10  # 0 evaluates only after training.
+  episodes: Count = 50
+  final_episodes: Count = 200
+  greedy: bool = True
+
+
+@dataclasses.dataclass(slots=True)
+class OutputConfig:
+  tensorboard: bool = True
+  pictures: bool = True
+
+
+@dataclasses.dataclass(slots=True)
+class MatwmConfig:
+  steps: Natural = 98
+  seed: Seed = 0
+  checkpoint_every: Count = 10
+  random_env_steps: Count = 1000  # Played before the first step.
+  env_steps_per_step: Count = 500
+  env_steps_per_update: Count = 1
+  env: EnvConfig = field(default_factory=EnvConfig)
+  world: WorldConfig = field(default_factory=WorldConfig)
+  replay: ReplayConfig = field(default_factory=ReplayConfig)
+  imagination: ImaginationConfig = field(default_factory=ImaginationConfig)
+  actor_critic: ActorCriticConfig = field(default_factory=ActorCriticConfig)
+  evaluation: PlayConfig = field(default_factory=PlayConfig)
+  logging: OutputConfig = field(default_factory=OutputConfig)
+  mesh: MeshConfig = field(default_factory=MeshConfig)
+
+
+def check(config: MatwmConfig) -> None:
+  """Refuses whatever can be seen to be wrong without the environment."""
+  settings.check(config)
+  world, window, dream = config.world, config.replay.window, config.imagination
+  world.optimizer.check("world.optimizer")
+  config.actor_critic.optimizer.check("actor_critic.optimizer")
+  for name in ("width", "teammate_width"):
+    if getattr(world, name) % (2 * world.heads):
+      raise UserError(f"world.{name} must be a multiple of twice world.heads={world.heads}.")
+  if config.env_steps_per_step % config.env_steps_per_update:
+    raise UserError(
+      f"env_steps_per_update={config.env_steps_per_update} must divide "
+      f"env_steps_per_step={config.env_steps_per_step}."
+    )
+  if dream.context + dream.horizon >= window:
+    raise UserError(
+      f"imagination.context + imagination.horizon must be below replay.window={window}, "
+      "the longest history that the world model is trained on."
+    )
+  if config.random_env_steps > config.replay.capacity:
+    raise UserError("random_env_steps cannot exceed replay.capacity.")
+
+
+def check_for_team(config: MatwmConfig, agents: int) -> None:
+  windows = -(-config.replay.batch // agents)
+  if config.random_env_steps < (needed := (windows + 1) * config.replay.window):
+    raise UserError(
+      f"The first batch needs {windows} windows of {config.replay.window} steps from each agent, "
+      f"with none overlapping. Raise random_env_steps to {needed}, or lower replay.batch."
+    )

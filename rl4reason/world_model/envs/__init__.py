@@ -1,0 +1,39 @@
+"""Environments by name. Each family's package is imported only when it is used."""
+
+import importlib
+
+from rl4reason.runtime.errors import UserError, suggest
+from rl4reason.world_model.config import EnvConfig
+from rl4reason.world_model.envs.interface import Env
+
+_MARL = "Install it with: pip install 'rl4reason[marl]'"
+# The module and class of each family, and how to get what it imports.
+_FAMILIES = {
+  "toy": ("meeting", "Meeting", ""),
+  "smax": ("jax_marl", "Smax", _MARL),
+  "mpe": ("jax_marl", "Particles", _MARL),
+  "pettingzoo": ("petting_zoo", "PettingZoo", _MARL),
+  "meltingpot": ("melting_pot", "MeltingPot", "Install it with: pip install dm-meltingpot"),
+  "smac": ("starcraft", "StarCraft", "Install it from https://github.com/oxwhirl/smac"),
+}
+
+
+def make_env(config: EnvConfig) -> Env:
+  if callable(config.name):
+    family, name = "pettingzoo", ""
+  else:
+    family, _, name = config.name.partition(":")
+    if family not in _FAMILIES or not name:
+      raise UserError(
+        f"env.name must be FAMILY:NAME, such as smax:3m, not '{config.name}'. "
+        + suggest(family, _FAMILIES)
+      )
+  module, kind, mend = _FAMILIES[family]
+  try:
+    return getattr(importlib.import_module(f"{__name__}.{module}"), kind)(name, config)
+  except ImportError as error:
+    raise UserError(f"The family {family} lacks a package ({error}). {mend}") from error
+  except (TypeError, ValueError, AssertionError) as error:
+    if not config.options:
+      raise
+    raise UserError(f"The environment refuses env.options={config.options}: {error}") from error

@@ -1,0 +1,77 @@
+"""Any PettingZoo parallel environment with discrete actions."""
+
+import importlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import pettingzoo
+
+from rl4reason.runtime.errors import UserError, suggest
+from rl4reason.world_model.config import EnvConfig
+from rl4reason.world_model.envs.interface import Env, Outcome, Spec, seed_of, unwrapped
+
+
+class PettingZoo(Env):
+  """The episode is over when no agent is left. It continues if any of the last was cut short."""
+
+  def __init__(self, name: str, config: EnvConfig) -> None:
+    self._config, self._name = config, name
+    self._env = env = self._made()
+    if not isinstance(env, pettingzoo.ParallelEnv):
+      raise UserError(
+        f"env.name gave a {type(env).__name__}, not a PettingZoo ParallelEnv. "
+        "pettingzoo.utils.aec_to_parallel converts most others."
+      )
+    seen = {x: unwrapped(env.observation_space(x))[0] for x in env.possible_agents}
+    if other := next((space for space in seen.values() if type(space).__name__ != "Box"), None):
+      raise UserError(f"MATWM needs observations that are a Box, not a {type(other).__name__}.")
+    spaces = {agent: env.action_space(agent) for agent in seen}
+    pixels = all(_is_image(space) for space in seen.values())
+    shapes = {agent: space.shape for agent, space in seen.items()}
+    self.spec = Spec.of(shapes, spaces, config.image_size if pixels else None)
+    if any(space.start for space in spaces.values()):
+      raise UserError("MATWM needs actions that are numbered from 0.")
+
+  def reset(self, key: jax.Array) -> tuple[None, Outcome]:
+    seen, infos = self._env.reset(seed=seed_of(key))
+    return None, Outcome(*self._view(seen, infos), np.zeros(self.spec.size, np.float32))
+
+  def step(self, key: jax.Array, state: None, actions: Any) -> tuple[None, Outcome]:
+    moves = dict(zip(self.spec.agents, np.asarray(actions).tolist(), strict=True))
+    seen, rewards, ended, cut, infos = self._env.step({x: moves[x] for x in self._env.agents})
+    earned = np.array([rewards.get(agent, 0) for agent in self.spec.agents], np.float32)
+    over = not self._env.agents
+    continues = not over or any(cut[agent] and not ended[agent] for agent in cut)
+    return None, Outcome(*self._view(seen, infos), earned, over, continues)
+
+  def render(self, state: None) -> np.ndarray | None:
+    shows = getattr(self._env, "render_mode", None) == "rgb_array"
+    return self._env.render() if shows else None
+
+  def close(self) -> None:
+    self._env.close()
+
+  def _made(self) -> Any:
+    config, name = self._config, self._name
+    if callable(config.name):
+      return config.name(**config.options)
+    if name.startswith("mpe/"):
+      importlib.import_module("mpe2")  # Registers its environments.
+    if name not in (known := pettingzoo.parallel_registry):
+      raise UserError(f"PettingZoo has no '{name}'. {suggest(name, known)}")
+    try:
+      return pettingzoo.make("parallel", name, **{"render_mode": "rgb_array"} | config.options)
+    except pettingzoo.env_registry.exceptions.FailedToImport as error:
+      raise UserError(str(error)) from error
+
+  def _view(
+    self, seen: Mapping[str, Any], infos: Mapping[str, Any]
+  ) -> tuple[np.ndarray, np.ndarray]:
+    legal = {agent: info.get("action_mask") for agent, info in infos.items()}
+    return self.spec.stack({x: seen[x] for x in self._env.agents if x in seen}, legal)
+
+
+def _is_image(space: Any) -> bool:
+  return space.dtype == np.uint8 and space.shape[2:] in ((1,), (3,))

@@ -1,0 +1,102 @@
+"""The small networks that the world model and the agents are built from."""
+
+import math
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from rl4reason.models.architecture import Architecture
+from rl4reason.models.attention import Pair
+from rl4reason.models.decoder import Block
+from rl4reason.models.layers import Linear, RMSNorm, rotary_tables
+
+_EPS = 1e-4
+_CONVOLUTIONS = 4
+_ROPE_THETA = 100.0  # Histories are at most a window long.
+
+
+class MLP(nn.Module):
+  width: int
+  layers: int
+  outputs: int
+  silent: bool = False  # Starts with all outputs at zero.
+
+  @nn.compact
+  def __call__(self, x: jax.Array) -> jax.Array:
+    for _ in range(self.layers):
+      x = nn.relu(RMSNorm(_EPS)(Linear(self.width, ("mlp", "embed"), use_bias=True)(x)))
+    return Linear(self.outputs, ("embed", "mlp"), use_bias=True, silent=self.silent)(x)
+
+
+class ImageEncoder(nn.Module):
+  channels: int
+  outputs: int
+
+  @nn.compact
+  def __call__(self, images: jax.Array) -> jax.Array:
+    x = images.reshape(-1, *images.shape[-3:])
+    for level in range(_CONVOLUTIONS):
+      x = nn.relu(RMSNorm(_EPS)(nn.Conv(self.channels << level, (4, 4), strides=2)(x)))
+    return MLP(0, 0, self.outputs)(x.reshape(*images.shape[:-3], -1))
+
+
+class ImageDecoder(nn.Module):
+  channels: int
+  shape: tuple[int, ...]
+
+  @nn.compact
+  def __call__(self, latents: jax.Array) -> jax.Array:
+    *sides, colours = self.shape
+    widths = [self.channels << level for level in reversed(range(_CONVOLUTIONS))]
+    seed = (*(side >> _CONVOLUTIONS for side in sides), widths[0])
+    x = MLP(0, 0, math.prod(seed))(latents).reshape(-1, *seed)
+    for width in (*widths[1:], colours):
+      x = _doubled(nn.Conv(4 * width, (2, 2), padding=1)(nn.relu(RMSNorm(_EPS)(x))))
+    return x.reshape(*latents.shape[:-1], *self.shape)
+
+
+def _doubled(x: jax.Array) -> jax.Array:
+  """Spreads [B, H + 1, W + 1, 4 C] over [B, 2 H, 2 W, C].
+
+  After a 2 x 2 convolution, that is a transposed one of kernel 4 and stride 2, without the zeros
+  that a CPU would multiply by.
+  """
+  rows, height, width, _ = x.shape
+  x = x.reshape(rows, height, width, 2, 2, -1).swapaxes(2, 3)
+  return x.reshape(rows, 2 * height, 2 * width, -1)[:, 1:-1, 1:-1]
+
+
+class Transformer(nn.Module):
+  """The language models' blocks, over steps of an episode in place of tokens."""
+
+  width: int
+  layers: int
+  heads: int
+
+  @nn.compact
+  def __call__(
+    self, inputs: jax.Array, sees: jax.Array, cache: list[Pair] | None = None, slot: Any = None
+  ) -> tuple[jax.Array, list[Pair]]:
+    """Outputs [B, T, width] and each layer's keys and values. `sees` is [B, T, keys].
+
+    With a `cache`, the inputs are written into it at `slot`, and the whole of it is returned.
+    """
+    width, heads = self.width, self.heads
+    sizes = width, width, self.layers, heads, heads, width // heads
+    arch = Architecture(0, *sizes, context=0, rope_theta=_ROPE_THETA)
+    positions = jnp.arange(inputs.shape[1]) + (slot if cache else 0)
+    rotary = rotary_tables(positions, arch)
+    x, written = RMSNorm(_EPS)(MLP(0, 0, width)(inputs))[:, None], []
+    for layer in range(self.layers):
+      past = [cache[layer]] if cache else []
+      x, pair = Block(arch, lora_scale=1.0)(x, past, [(sees[:, None], None)], rotary, slot)
+      written.append(pair)
+    return RMSNorm(_EPS)(x[:, 0]), written
+
+
+def causal_within(episodes: jax.Array) -> jax.Array:
+  """[B, T, T]: a step sees those of its own episode, up to itself."""
+  same = episodes[:, :, None] == episodes[:, None]
+  return same & jnp.tri(episodes.shape[1], dtype=bool)

@@ -1,0 +1,199 @@
+"""The loop of MATWM: step, record, evaluate, save."""
+
+import contextlib
+import dataclasses
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from rl4reason.runtime import hosts
+from rl4reason.runtime.checkpoints import Checkpoints
+from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.files import PathLike, write_json
+from rl4reason.runtime.mesh import Tree, bytes_per_device, make_mesh, sharding
+from rl4reason.runtime.metrics import Log, TensorBoardLog, read_rows, write_rows
+from rl4reason.runtime.progress import progress_bar
+from rl4reason.runtime.settings import describe, digest
+from rl4reason.runtime.stopping import Stopped, StopRequest
+from rl4reason.runtime.workdir import Workdir
+from rl4reason.world_model import evaluation, pictures
+from rl4reason.world_model.agents import Agents
+from rl4reason.world_model.config import RESUMABLE_KEYS, MatwmConfig, check, check_for_team
+from rl4reason.world_model.envs import make_env
+from rl4reason.world_model.envs.interface import Env
+from rl4reason.world_model.games import Table
+from rl4reason.world_model.learner import Learner
+from rl4reason.world_model.team import KIND
+
+_log = logging.getLogger(__name__)
+_SHOWN = ("return", "win_rate", "loss", "entropy")
+
+
+def train(config: MatwmConfig, workdir: PathLike) -> dict[str, Any]:
+  check(config)
+  folder, described = Workdir(workdir), {"kind": KIND} | describe(config)
+  if len(set(hosts.gather(digest(described)))) > 1:
+    raise UserError("The hosts differ in their configs. Give each the same.")
+  with contextlib.ExitStack() as held:
+    env = held.enter_context(contextlib.closing(make_env(config.env)))
+    check_for_team(config, env.spec.size)
+    if hosts.count() > 1 and not env.compiles:
+      raise UserError("Only an environment written in JAX can be played on several hosts.")
+    # Evaluation must not disturb the episode under way.
+    twin = env if env.compiles else held.enter_context(contextlib.closing(make_env(config.env)))
+    hosts.on_writer(lambda: held.enter_context(folder.claim(described, RESUMABLE_KEYS)))
+    return _Run(config, env, twin, folder, described).finish()
+
+
+class _Run:
+  def __init__(
+    self, config: MatwmConfig, env: Env, twin: Env, workdir: Workdir, described: dict[str, Any]
+  ) -> None:
+    self._config, self._workdir, self._spec = config, workdir, env.spec
+    self._checkpoints, self._stop = Checkpoints(workdir.checkpoints), StopRequest()
+    self._mesh, agents, table = make_mesh(config.mesh), Agents(config, env.spec), Table(env)
+    self._learner = Learner(agents, table, self._mesh)
+    self._referee = evaluation.Referee(agents, table if twin is env else Table(twin))
+    keys = jax.random.split(jax.random.key(config.seed), 4)
+    start_key, self._key, self._interim_key, self._final_key = keys
+    self._step, self._evaluations = 0, list[dict[str, Any]]()
+    if (saved := hosts.on_writer(self._checkpoints.latest)) is None:
+      _log.info("Playing %d steps at random.", config.random_env_steps)
+      self._learner.start(start_key)
+    else:
+      _log.info("Resuming from step %d.", saved)
+      host = self._checkpoints.load_host(saved)
+      if digest(host["spec"]) != digest(dataclasses.asdict(env.spec)):
+        raise UserError(f"The environment has changed since this run began with {host['spec']}.")
+      self._step, self._evaluations = saved, host["evaluations"]
+      self._learner.state = self._checkpoints.load(saved, self._learner.state)
+    self._write(workdir.write_config, described)
+    self._write(self._open_logs)
+
+  def finish(self) -> dict[str, Any]:
+    config, every = self._config, self._config.evaluation.every
+    with contextlib.ExitStack() as opened, self._stop.listening():
+      if hosts.index() == 0:
+        opened.callback(self._close_logs)
+      try:
+        with progress_bar(self._step, max(self._step, config.steps), "step") as advance:
+          while self._step < config.steps:
+            row = self._take_step()
+            advance({name: row[name] for name in _SHOWN if name in row})
+            if every and self._step % every == 0:
+              self._evaluate()
+            if self._step % config.checkpoint_every == 0:
+              self._save()
+      except Stopped:
+        self._save()
+        _log.info("Saved step %d. The same command resumes from it.", self._step)
+        raise
+      self._save()
+      with self._stop.interruptible():
+        return self._conclude()
+
+  def _take_step(self) -> dict[str, Any]:
+    with self._stop.interruptible():  # A step changes the state as it goes, so it is never cut.
+      started = time.perf_counter()
+    metrics = self._learner.step(self._step, jax.random.fold_in(self._key, self._step))
+    self._step += 1
+    row = self._place() | metrics | {"seconds": time.perf_counter() - started}
+    if row["skipped_updates"]:
+      _log.warning("Step %d: skipped updates whose gradient was not finite.", self._step)
+    self._write(self._record, row)
+    return row
+
+  def _evaluate(self) -> None:
+    match = self._referee.match(
+      self._local_weights(), self._config.evaluation.episodes, self._interim_key
+    )
+    self._evaluations.append(row := self._scores(match))
+    self._write(self._record_evaluation, row)
+
+  def _conclude(self) -> dict[str, Any]:
+    """On other episodes than the evaluations along the way."""
+    config, weights, workdir = self._config, self._local_weights(), self._workdir
+    episodes, draws = config.evaluation.final_episodes, config.logging.pictures
+    match = self._referee.match(weights, episodes, self._final_key, film=draws)
+    forecast = self._referee.forecast(weights, match.steps, self._final_key)
+    results = self._scores(match) | (evaluation.foresight(forecast) if forecast else {})
+    if draws:
+      self._write(self._plot, [*self._evaluations, results])
+    results["steps"] = results.pop("step")
+    results["param_bytes_per_device"] = bytes_per_device(self._learner.state["weights"])
+    if draws and match.frames:
+      self._write(pictures.write_film, workdir.film, match.frames)
+    if draws and forecast:
+      self._write(pictures.plot_forecast, workdir.forecast, forecast, self._spec)
+    self._write(write_json, workdir.results, results)
+    return results
+
+  def _scores(self, match: evaluation.Match) -> dict[str, Any]:
+    row = self._place() | evaluation.scores(match.endings, self._spec.has_wins)
+    wins = "" if row["win_rate"] is None else f", {row['win_rate']:.0%} won"
+    _log.info(
+      "Step %d: return %.3g%s, in %d episodes.", self._step, row["return"], wins, row["episodes"]
+    )
+    return row
+
+  def _place(self) -> dict[str, Any]:
+    played = self._config.random_env_steps + self._step * self._config.env_steps_per_step
+    return {"step": self._step, "env_steps": played}
+
+  def _local_weights(self) -> Tree:
+    whole = jax.device_put(self._learner.state["weights"], sharding(self._mesh, (), ()))
+    return jax.device_put(jax.device_get(whole))
+
+  def _save(self) -> None:
+    hosts.on_writer(self._workdir.check_held)
+    spec = dataclasses.asdict(self._spec)
+    host = {"spec": spec, "evaluations": self._evaluations, "best_step": None}
+    self._checkpoints.save(self._step, self._learner.state, host)
+    self._write(self._publish)
+
+  def _open_logs(self) -> None:
+    workdir = self._workdir
+    self._metrics, self._board = Log(workdir.metrics, self._step), None
+    write_rows(workdir.evaluations, self._evaluations)
+    if self._config.logging.tensorboard:
+      earlier = [*read_rows(workdir.metrics), *map(_board_row, self._evaluations)]
+      self._board = TensorBoardLog(workdir.tensorboard, earlier)
+
+  def _record(self, row: dict[str, Any]) -> None:
+    self._metrics.write(row)
+    if self._board:
+      self._board.write(row)
+
+  def _record_evaluation(self, row: dict[str, Any]) -> None:
+    write_rows(self._workdir.evaluations, self._evaluations)
+    if self._board:
+      self._board.write(_board_row(row))
+
+  def _publish(self) -> None:
+    if self._board:
+      self._board.publish()
+    if self._config.logging.pictures:
+      self._plot(self._evaluations)
+
+  def _plot(self, evaluations: list[dict[str, Any]]) -> None:
+    pictures.plot_returns(self._workdir.plot, read_rows(self._workdir.metrics), evaluations)
+
+  def _close_logs(self) -> None:
+    self._workdir.check_held()
+    self._metrics.close()
+    if self._board:
+      self._board.close()
+
+  def _write(self, function: Callable[..., Any], *args: Any) -> None:
+    def write() -> None:
+      self._workdir.check_held()
+      function(*args)
+
+    hosts.on_writer(write)
+
+
+def _board_row(row: dict[str, Any]) -> dict[str, Any]:
+  return {f"eval/{name}": x for name, x in row.items() if name != "step"} | {"step": row["step"]}

@@ -1,0 +1,76 @@
+"""One update of the world model on replayed steps, then one of the agents on its dreams."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from rl4reason.runtime.mesh import Tree
+from rl4reason.training.optimizer import adam_step
+from rl4reason.world_model.agents import Agents
+from rl4reason.world_model.imagination import imagine, method_of
+
+Metrics = dict[str, jax.Array]
+
+
+def fresh_optimizer(agents: Agents, weights: Tree) -> Tree:
+  adam = optax.scale_by_adam()
+  return {
+    "world": adam.init(weights["world"]["params"]),
+    "agents": adam.init(weights["agents"]),
+    "slow_critic": weights["agents"]["critic"],
+    "spread": jnp.zeros(agents.spec.size),
+  }
+
+
+def update(agents: Agents, state: Tree, rates: Tree, key: jax.Array) -> tuple[Tree, Metrics]:
+  """`state` has the weights, the optimizer and the replay; `rates` the two learning rates."""
+  world_key, dream_key = jax.random.split(key)
+  state, of_world = _update_world(agents, state, rates["world"], world_key)
+  state, of_agents = _update_agents(agents, state, rates["agents"], dream_key)
+  finite = jnp.isfinite(jnp.stack([of_world["grad_norm"], of_agents["grad_norm_agents"]]))
+  return state, of_world | of_agents | {"skipped_updates": (~finite).sum()}
+
+
+def _update_world(agents: Agents, state: Tree, rate: Any, key: jax.Array) -> tuple[Tree, Metrics]:
+  config, variables, moments = agents.config, state["weights"]["world"], state["optimizer"]["world"]
+  batch_key, latent_key = jax.random.split(key)
+  batch = state["replay"].recent(config.replay, batch_key, moments.count)
+  batch = batch.replace(rewards=config.env.reward_scale * batch.rewards)
+
+  def loss(params: Tree) -> tuple[jax.Array, Metrics]:
+    return method_of(agents.world, variables | {"params": params}, "losses", batch, latent_key)
+
+  (total, terms), grads = jax.value_and_grad(loss, has_aux=True)(variables["params"])
+  params, moments, norm = adam_step(
+    config.world.optimizer, variables["params"], moments, grads, rate
+  )
+  metrics = {"loss": total, "grad_norm": norm} | {f"loss_{name}": x for name, x in terms.items()}
+  return _with(state, {"world": variables | {"params": params}}, {"world": moments}), metrics
+
+
+def _update_agents(agents: Agents, state: Tree, rate: Any, key: jax.Array) -> tuple[Tree, Metrics]:
+  config, dream = agents.config.actor_critic, agents.config.imagination
+  weights, kept = state["weights"]["agents"], state["optimizer"]
+  past_key, dream_key = jax.random.split(key)
+  past = state["replay"].uniform(dream.per_agent(agents.spec.size), dream.context + 1, past_key)
+
+  def policy(states: jax.Array, legal: jax.Array, _: jax.Array, key: jax.Array) -> jax.Array:
+    return jax.random.categorical(key, agents.actor_critic.log_probs(weights, states, legal))
+
+  dreamt = imagine(agents.world, state["weights"]["world"], policy, past, dream.horizon, dream_key)
+  gradient = jax.grad(agents.actor_critic.losses, has_aux=True)
+  grads, (spread, metrics) = gradient(weights, kept["slow_critic"], kept["spread"], dreamt)
+  weights, moments, norm = adam_step(config.optimizer, weights, kept["agents"], grads, rate)
+  slow = optax.incremental_update(weights["critic"], kept["slow_critic"], 1 - config.slow_decay)
+  spread = jnp.where(jnp.isfinite(spread), spread, kept["spread"])
+  kept = {"agents": moments, "slow_critic": slow, "spread": spread}
+  return _with(state, {"agents": weights}, kept), metrics | {"grad_norm_agents": norm}
+
+
+def _with(state: Tree, weights: Tree, optimizer: Tree) -> Tree:
+  return state | {
+    "weights": state["weights"] | weights,
+    "optimizer": state["optimizer"] | optimizer,
+  }

@@ -1,0 +1,176 @@
+"""The world model. It sees one agent's stream at a time, and is the same for all of them.
+
+The reward r_t and the continuation c_t follow the action a_t; the legal actions belong to the
+observation o_t. h_t has seen (z, a) up to t, so the policy at t gets h_{t-1}.
+"""
+
+import functools
+from typing import Any
+
+import flax.linen as nn
+import flax.struct
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from rl4reason.models.attention import Pair
+from rl4reason.world_model import distributions as dist
+from rl4reason.world_model.config import WorldConfig
+from rl4reason.world_model.envs.interface import Spec
+from rl4reason.world_model.networks import (
+  MLP,
+  ImageDecoder,
+  ImageEncoder,
+  Transformer,
+  causal_within,
+)
+from rl4reason.world_model.replay import Windows
+
+_FREE_NATS = 1.0
+_WEIGHTS = {"legal": 0.5, "dynamics": 0.5, "representation": 0.1}  # The other losses have 1.
+_stop = jax.lax.stop_gradient
+
+
+class Memory(flax.struct.PyTreeNode):
+  """What B agents remember, with room for the steps that they will imagine."""
+
+  dynamics: list[Pair]
+  teammates: list[Pair]
+  known: jax.Array  # [B, slots], false for an earlier episode's steps
+  length: Any  # The slot of the present step.
+  hidden: jax.Array  # [B, width]: h_{t-1}, which is zero at an episode's first step
+
+  def sees(self) -> jax.Array:
+    return (self.known & (jnp.arange(self.known.shape[1]) <= self.length))[:, None]
+
+
+class World(nn.Module):
+  config: WorldConfig
+  spec: Spec
+
+  def setup(self) -> None:
+    config, spec = self.config, self.spec
+    latent, mlp = config.latents * config.classes, functools.partial(MLP, config.width)
+    self.encoder: Any
+    self.decoder: Any
+    if spec.is_image:
+      self.encoder = ImageEncoder(config.channels, latent)
+      self.decoder = ImageDecoder(config.channels, spec.observation)
+    else:
+      self.encoder = mlp(config.coder_layers, latent)
+      self.decoder = mlp(config.coder_layers, spec.observation[0])
+    self.dynamics = Transformer(config.width, config.layers, config.heads)
+    self.prior_head = mlp(0, latent)
+    self.reward_head = mlp(config.head_layers, config.bins, silent=True)
+    self.continuation_head = mlp(config.head_layers, 1)
+    self.legal_head = mlp(1, spec.actions)
+    self.teammates = Transformer(config.teammate_width, config.teammate_layers, config.heads)
+    self.teammate_head = mlp(0, (spec.size - 1) * spec.actions)
+    self.centre = self.variable("statistics", "centre", jnp.zeros, spec.observation[-1:])
+    self.spread = self.variable("statistics", "spread", jnp.ones, spec.observation[-1:])
+
+  @property
+  def predicts_teammates(self) -> bool:
+    return self.config.teammate_predictor and self.spec.size > 1
+
+  def scaled(self, observations: jax.Array) -> jax.Array:
+    """Flat observations, as the encoder reads and the decoder writes them."""
+    shaped = observations.reshape(*observations.shape[:-1], *self.spec.observation)
+    return (shaped - self.centre.value) / self.spread.value
+
+  def posterior(self, observations: jax.Array) -> jax.Array:
+    return dist.latent_probs(self.encoder(self.scaled(observations)), self.config.classes)
+
+  def prior(self, hidden: jax.Array) -> jax.Array:
+    return dist.latent_probs(self.prior_head(hidden), self.config.classes)
+
+  def decode(self, latents: jax.Array) -> jax.Array:
+    observations = self.decoder(latents) * self.spread.value + self.centre.value
+    return observations.reshape(*latents.shape[:-1], -1)
+
+  def legal(self, latents: jax.Array, agents: jax.Array) -> jax.Array:
+    return dist.predicted_legal(self.legal_head(latents), jnp.asarray(self.spec.exists)[agents])
+
+  def outcome(self, hidden: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The expected reward, and the chance that the episode goes on."""
+    reward = dist.two_hot_mean(self.reward_head(hidden), self.config.bin_limit)
+    return reward, nn.sigmoid(self.continuation_head(hidden)[..., 0])
+
+  def losses(self, batch: Windows, key: jax.Array) -> tuple[jax.Array, dict[str, jax.Array]]:
+    """The paper's loss, and its terms."""
+    posterior = self.posterior(batch.observations)
+    latents, sees = dist.sample_latent(posterior, key), causal_within(batch.episodes)
+    hidden, _ = self.dynamics(self._mixed(latents, batch.actions, batch.agents[:, None]), sees)
+    errors = self.decoder(latents) - self.scaled(batch.observations)
+    next_latent, prior = posterior[:, 1:], self.prior(hidden[:, :-1])
+    linked = batch.episodes[:, 1:] == batch.episodes[:, :-1]
+    binary = optax.sigmoid_binary_cross_entropy
+    reward = dist.two_hot_loss(self.reward_head(hidden), batch.rewards, self.config.bin_limit)
+
+    def clipped(kl: jax.Array) -> jax.Array:
+      return (jnp.maximum(_FREE_NATS, kl) * linked).sum() / jnp.maximum(1, linked.sum())
+
+    terms = {
+      "reconstruction": jnp.square(errors).sum() / batch.actions.size,
+      "reward": reward.mean(),
+      "continuation": binary(self.continuation_head(hidden)[..., 0], batch.continues).mean(),
+      "legal": binary(self.legal_head(latents), batch.legal).sum(-1).mean(),
+      "dynamics": clipped(dist.latent_kl(_stop(next_latent), prior)),
+      "representation": clipped(dist.latent_kl(next_latent, _stop(prior))),
+    }
+    if self.predicts_teammates:
+      logits = self._by_teammate(self.teammates(_stop(latents), sees)[0])
+      wrong = optax.softmax_cross_entropy_with_integer_labels(logits, batch.teammates)
+      terms["teammates"] = wrong.sum(-1).mean()
+    weights = _WEIGHTS | {"reconstruction": self.config.reconstruction_weight}
+    return sum((weights.get(name, 1) * x for name, x in terms.items()), jnp.zeros(())), terms
+
+  def recall(
+    self, latents: jax.Array, actions: jax.Array, agents: jax.Array, known: jax.Array, room: int
+  ) -> Memory:
+    """The memory of [B, T] real steps. Those that are `known` are of the present episode."""
+    sees = causal_within(known)
+    hidden, dynamics = self.dynamics(self._mixed(latents, actions, agents[:, None]), sees)
+    teammates = self.teammates(latents, sees)[1] if self.predicts_teammates else []
+    padding = [(0, 0)] * 3 + [(0, room), (0, 0)]
+    dynamics, teammates = jax.tree.map(lambda x: jnp.pad(x, padding), (dynamics, teammates))
+    slots = jnp.pad(known, [(0, 0), (0, room)], constant_values=True)
+    return Memory(dynamics, teammates, slots, known.shape[1], hidden[:, -1] * known[:, -1:])
+
+  def perceive(self, memory: Memory, latents: jax.Array) -> tuple[Memory, jax.Array]:
+    """s_t = [z_t, h_{t-1}, the chances of each teammate's actions], for the actor and critic."""
+    parts = [latents, memory.hidden]
+    if self.predicts_teammates:
+      x, cache = self.teammates(latents[:, None], memory.sees(), memory.teammates, memory.length)
+      parts.append(nn.softmax(self._by_teammate(x)).reshape(len(x), -1))
+      memory = memory.replace(teammates=cache)
+    return memory, jnp.concatenate(parts, -1)
+
+  def advance(
+    self, memory: Memory, latents: jax.Array, actions: jax.Array, agents: jax.Array
+  ) -> Memory:
+    inputs = self._mixed(latents, actions, agents)[:, None]
+    hidden, cache = self.dynamics(inputs, memory.sees(), memory.dynamics, memory.length)
+    return memory.replace(dynamics=cache, length=memory.length + 1, hidden=hidden[:, 0])
+
+  def _mixed(self, latents: jax.Array, actions: jax.Array, agents: jax.Array) -> jax.Array:
+    """Under action scaling, agent i's action a is i A + a. Nothing else says who the agent is."""
+    count, scaled = self.spec.actions, self.config.action_scaling
+    codes = jax.nn.one_hot(actions + scaled * agents * count, count * self.spec.size**scaled)
+    return jnp.concatenate([latents, codes], -1)
+
+  def _by_teammate(self, x: jax.Array) -> jax.Array:
+    return self.teammate_head(x).reshape(*x.shape[:-1], -1, self.spec.actions)
+
+
+def statistics_of(observations: np.ndarray, spec: Spec, config: WorldConfig) -> dict[str, Any]:
+  """The fixed centre and spread by which observations [..., flat] are scaled."""
+  centre, spread = np.zeros(spec.observation[-1], np.float32), np.float32(1)
+  if spec.is_image:
+    spread = np.float32(255)
+  elif config.standardize:
+    rows = observations.reshape(-1, len(centre))
+    # A feature that hardly varies in random play must not be blown up.
+    centre, spread = rows.mean(0), np.maximum(rows.std(0), 0.5 * rows.std(0).mean() + 1e-6)
+  return {"centre": centre, "spread": np.broadcast_to(spread, centre.shape)}

@@ -1,0 +1,165 @@
+import itertools
+import json
+
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+
+import rl4reason
+from rl4reason import UserError
+from rl4reason.experiments.config_files import shipped_configs
+from rl4reason.experiments.kinds import check, plan
+from rl4reason.runtime import settings
+from rl4reason.runtime.mesh import make_mesh
+from rl4reason.world_model.agents import Agents
+from rl4reason.world_model.envs import make_env
+from rl4reason.world_model.games import Table
+from rl4reason.world_model.learner import Learner
+from tests import teams, tiny
+
+SHIPPED = [name for name in shipped_configs() if name.startswith("matwm_")]
+WRAPS = {"replay__capacity": 136, "evaluation__every": 2, "evaluation__episodes": 2}
+
+
+def stored(workdir):
+  from orbax.checkpoint import v1 as ocp
+
+  (path,) = workdir.glob("checkpoints/*/arrays")
+  return jax.device_get(ocp.load_checkpointables(path))
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+  rl4reason.train(teams.config(**WRAPS), workdir := tmp_path_factory.mktemp("team"))
+  return workdir
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Sharding info not provided")
+def test_a_resumed_run_ends_in_the_same_state_with_the_same_replay(finished, tmp_path):
+  rl4reason.train(teams.config(**WRAPS, steps=1, logging__pictures=False), tmp_path)
+  rl4reason.train(teams.config(**WRAPS), tmp_path)
+  assert tiny.metrics(tmp_path) == tiny.metrics(finished)
+  assert stored(finished).keys() == {"weights", "optimizer", "replay", "play"}
+  jax.tree.map(np.testing.assert_array_equal, stored(tmp_path), stored(finished))
+  for name in ("results.json", "evaluations.jsonl"):
+    assert (tmp_path / name).read_text() == (finished / name).read_text()
+
+
+def test_a_workdir_holds_the_whole_record(finished, tmp_path):
+  results = json.loads((finished / "results.json").read_text())
+  assert (results["steps"], results["env_steps"], results["episodes"]) == (3, 128 + 3 * 8, 5)
+  assert all(a <= results[name] <= b for name, (a, b) in results["intervals"].items())
+  assert all(row["grad_norm"] > 0 < row["grad_norm_agents"] for row in tiny.metrics(finished))
+  assert Image.open(finished / "team.gif").n_frames > 1
+  assert all(np.std(Image.open(finished / name)) > 0 for name in ("imagined.png", "reward.png"))
+  rl4reason.report([finished], tmp_path / "page.html")
+  assert f"<td>{results['return']:.2f}</td>" in (tmp_path / "page.html").read_text()
+  with pytest.raises(UserError, match="workdir of `matwm`"):
+    rl4reason.load_model(finished)
+  with pytest.raises(UserError, match=r"replay\.decay: 0.9998 -> 1"):
+    rl4reason.train(teams.config(**WRAPS, replay__decay=1.0), finished)
+
+
+def test_a_loaded_team_acts_within_its_masks(finished):
+  team, seen = rl4reason.load_team(finished, greedy=False), np.zeros(10)
+  moves = [team.act({"agent_1": seen}, {"agent_1": [1, 0, 1]}) for _ in range(30)]
+  assert {tuple(move.items()) for move in moves} == {(("agent_1", 0),), (("agent_1", 2),)}
+  for wrong, message in [([seen], "agents' names"), ({"agent_0": np.zeros(11)}, "up to 10 finite")]:
+    with pytest.raises(UserError, match=message):
+      team.act(wrong)
+
+
+@pytest.mark.parametrize(
+  ("changes", "message"),
+  [
+    ({"env_steps_per_update": 3}, "must divide"),
+    ({"imagination__horizon": 6}, "below replay.window=8"),
+    ({"random_env_steps": 20}, "Raise random_env_steps to 72"),
+    ({"replay__capacity": 100}, "cannot exceed"),
+    ({"world__heads": 3}, "multiple of twice"),
+    ({"world__optimizer__schedule": "linear"}, "world.optimizer.decay_steps"),
+    ({"env__image_size": 50}, "multiple of 16"),
+    ({"env__options": {"agents": 0}}, "at least 1"),
+  ],
+)
+def test_a_bad_config_is_refused_before_anything_is_written(tmp_path, changes, message):
+  with pytest.raises(UserError, match=message):
+    rl4reason.train(teams.config(**changes), tmp_path)
+  assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_a_shipped_config_is_valid(name):
+  check(config := rl4reason.load_config(name))
+  assert isinstance(config, rl4reason.MatwmConfig)
+
+
+@pytest.mark.slow
+def test_the_tiny_config_learns_and_its_loaded_team_wins(run, tmp_path):
+  status, out, _ = run(
+    "train", "--config=matwm_tiny", "--config.mesh.fsdp=1", "--workdir", tmp_path
+  )
+  results = json.loads((tmp_path / "results.json").read_text())
+  assert status == 0 and f"win rate {results['win_rate']:.1%}" in out and results["win_rate"] > 0.8
+  errors = results["prediction_error"]
+  assert errors["imagined"][0] < errors["repeated"][0]
+  team, cells, closer = rl4reason.load_team(tmp_path), np.eye(5), []
+  for cell, mark in itertools.permutations(range(5), 2):
+    team.reset()
+    seen, legal = np.r_[cells[cell], cells[mark]], [cell > 0, True, cell < 4]
+    moves = team.act(dict.fromkeys(team.agents, seen), dict.fromkeys(team.agents, legal))
+    closer += [move - 1 == np.sign(mark - cell) for move in moves.values()]
+  assert np.mean(closer) > 0.75
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mesh", [{"fsdp": 8}, {"data": 2, "fsdp": 2, "tensor": 2}])
+def test_eight_devices_resume_one_and_give_its_metrics(finished, tmp_path, mesh):
+  alone = rl4reason.train(teams.config(**WRAPS, steps=1), tmp_path)
+  config = teams.config(**WRAPS, **{f"mesh__{axis}": size for axis, size in mesh.items()})
+  results = rl4reason.train(config, tmp_path)
+  assert results["param_bytes_per_device"] < alone["param_bytes_per_device"] / 2
+  assert tiny.metrics(tmp_path) == [pytest.approx(x, rel=2e-3) for x in tiny.metrics(finished)]
+
+
+@pytest.mark.slow
+def test_a_warm_step_compiles_nothing():
+  config = teams.config()
+  env, key = make_env(config.env), jax.random.key(0)
+  learner = Learner(Agents(config, env.spec), Table(env), make_mesh(config.mesh))
+  learner.start(key)
+  learner.step(0, key)
+  with jax.no_tracing():
+    assert learner.step(1, key)["grad_norm"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Sharding info not provided")
+@pytest.mark.parametrize("devices", [1, 8])
+def test_a_pettingzoo_game_trains_and_resumes_in_a_new_episode(tmp_path, devices):
+  changes = {"env__name": teams.Relay, "env_steps_per_step": 6, "mesh__fsdp": devices}
+  rl4reason.train(teams.config(**changes, steps=1), tmp_path)
+  results = rl4reason.train(teams.config(**changes, steps=2), tmp_path)
+  assert (results["return"], results["win_rate"]) == (3, None)
+  episodes = stored(tmp_path)["replay"]["steps"]["episodes"][128:140]
+  assert np.unique(episodes, return_counts=True)[1].tolist() == [4, 2, 4, 2]
+  assert rl4reason.load_team(tmp_path).act(teams.Relay().reset()[0])["long"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [x for x in SHIPPED if not x.endswith(("smac", "pot", "tiny"))])
+def test_a_shipped_config_runs_in_a_shrunken_form(tmp_path, name):
+  config, small = rl4reason.load_config(name), teams.config(steps=1, evaluation__final_episodes=1)
+  small.env, small.actor_critic.shared = config.env, config.actor_critic.shared
+  settings.override(small, {"env.image_size": 16, "world.channels": 2, "imagination.batch": 1})
+  assert rl4reason.train(small, tmp_path)["steps"] == 1
+  assert tiny.metrics(tmp_path)[0]["grad_norm"] > 0
+
+
+@pytest.mark.slow
+def test_a_plan_counts_a_replay_that_is_split_over_the_devices():
+  found = plan(teams.config(mesh__fsdp=8), jax.devices())
+  assert found["fits"] and found["concurrent_rows"] == 64
+  assert found["arrays"]["replay"]["bytes"] == 1024 // 8 * (2 * (40 + 3 + 4 + 4) + 1 + 4) + 4
