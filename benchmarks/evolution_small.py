@@ -62,7 +62,7 @@ def _run(root: Path, seed: int) -> dict[str, Any]:
 def main(_: list[str]) -> None:
   write_problems(root := Path(_WORKDIR.value))
   by_seed = runs.on_every_core(_run, [(root, seed) for seed in _SEEDS])
-  names, figures, panels = [], [], {}
+  names, figures, panels = [], [], dict[str, Any]()
   for seed, results in zip(_SEEDS, by_seed, strict=True):
     for name, found in results.items():
       names.append(name)

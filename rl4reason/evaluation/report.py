@@ -78,16 +78,19 @@ def _summary(name: str, runs: Sequence[Run]) -> dict[str, Any]:
     return mean if low == high else f"{mean}\n({low} to {high})"
 
   unfinished = sum(not run.finished for run in runs)
+  steps = over_seeds(lambda x: _last(x.metrics, "step"), ",.0f")
   if runs[0].plays:
     figures = {
       "Return": over_seeds(lambda x: _last(x.evaluations, "return"), ".2f"),
       "Win rate": over_seeds(lambda x: _last(x.evaluations, "win_rate"), ".1%"),
+      "Steps": steps,
       "Environment steps": over_seeds(lambda x: _last(x.metrics, "env_steps"), ",.0f"),
     }
   else:
     figures = {
       "Held-out accuracy before": over_seeds(lambda x: _last(x.evaluations[:1], "accuracy"), ".1%"),
       "After": over_seeds(lambda x: _last(x.evaluations[1:], "accuracy"), ".1%"),
+      "Steps": steps,
       "Generated tokens": over_seeds(lambda x: _last(x.metrics, "tokens"), ",.0f"),
       "Trace tokens used": over_seeds(lambda x: _last(x.metrics, "trace_tokens_used"), ".0%"),
     }
@@ -95,7 +98,6 @@ def _summary(name: str, runs: Sequence[Run]) -> dict[str, Any]:
     "Runs": name,
     "Seeds": f"{len(runs)}, {unfinished} unfinished" if unfinished else len(runs),
     **figures,
-    "Steps": over_seeds(lambda x: _last(x.metrics, "step"), ",.0f"),
     "Seconds in steps": over_seeds(lambda x: sum(row["seconds"] for row in x.metrics), ",.0f"),
   }
 
