@@ -3,12 +3,13 @@
 import contextlib
 import fnmatch
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import PurePath
 from typing import Any
 
 import filelock
 
+from rl4reason.runtime import hosts
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, absolute, in_bucket, read_json, write_json
 from rl4reason.runtime.lease import Lease, Taken
@@ -86,6 +87,15 @@ class Workdir:
     """Raises if another run has taken the folder since `claim`, as it may in a bucket."""
     if self._lease:
       self._lease.check()
+
+  def write(self, function: Callable[..., Any], *args: Any) -> None:
+    """Every host calls this. Host 0 runs `function`, if the folder is still this run's."""
+
+    def write() -> None:
+      self.check_held()
+      function(*args)
+
+    hosts.on_writer(write)
 
   def _lock(self) -> filelock.BaseFileLock | Lease:
     if in_bucket(self.path):

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rl4reason.evaluation.curve import plot_curve
-from rl4reason.runtime.metrics import Log, TensorBoardLog, read_rows, write_rows
+from rl4reason.runtime.figures import FigureLog
+from rl4reason.runtime.metrics import Log, read_rows
 from rl4reason.runtime.workdir import Workdir
 from rl4reason.training.collector import Collected
 from rl4reason.training.config import LoggingConfig
@@ -25,18 +26,12 @@ class Records:
     evaluations: Sequence[Mapping[str, Any]],
   ) -> None:
     self._workdir, self._config = workdir, config
-    self._metrics, self._samples = Log(workdir.metrics, step), Log(workdir.samples, step)
-    write_rows(workdir.evaluations, evaluations)
-    self._board = None
-    if config.tensorboard:
-      earlier = [*read_rows(workdir.metrics), *map(_board_row, evaluations)]
-      self._board = TensorBoardLog(workdir.tensorboard, earlier)
+    self._figures = FigureLog(workdir, step, evaluations, config.tensorboard)
+    self._samples = Log(workdir.samples, step)
     self._idle_steps, self._warned_of_expert = 0, False
 
   def step(self, row: Mapping[str, Any], collected: Collected) -> None:
-    self._metrics.write(row)
-    if self._board:
-      self._board.write(row)
+    self._figures.step(row)
     if row.get("skipped_updates"):
       _log.warning("Step %d: skipped an update whose gradient was not finite.", row["step"])
     if "reward" not in row:  # Nothing was sampled.
@@ -56,22 +51,17 @@ class Records:
   def evaluations(self, evaluations: Sequence[Mapping[str, Any]]) -> None:
     """Records the list after one more was added."""
     latest = evaluations[-1]
-    write_rows(self._workdir.evaluations, evaluations)
-    if self._board:
-      self._board.write(_board_row(latest))
+    self._figures.evaluations(evaluations)
     _log.info("Step %d: held-out accuracy %.1f%%.", latest["step"], 100 * latest["accuracy"])
 
   def plot(self, evaluations: Sequence[Mapping[str, Any]], lenient: float | None) -> None:
-    if self._board:
-      self._board.publish()
+    self._figures.publish()
     accuracies = {row["step"]: row["accuracy"] for row in evaluations}
     plot_curve(self._workdir.plot, read_rows(self._workdir.metrics), accuracies, lenient)
 
   def close(self) -> None:
-    self._metrics.close()
+    self._figures.close()
     self._samples.close()
-    if self._board:
-      self._board.close()
 
   def _show_samples(self, step: int, outcome: Outcome) -> None:
     """Writes a whole group, and shows the best of the policy's responses."""
@@ -97,9 +87,3 @@ class Records:
         "(%.0f%% of responses right, %.0f%% cut off at sampling.max_new_tokens).",
         *(row["step"], 100 * row["accuracy"], 100 * row["truncated"]),
       )
-
-
-def _board_row(evaluation: Mapping[str, Any]) -> dict[str, Any]:
-  return {f"eval/{name}": x for name, x in evaluation.items() if name != "step"} | {
-    "step": evaluation["step"]
-  }

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -85,15 +84,15 @@ class _Run:
     warn_of_overlap(self._problems.held_out, trained_on)
 
     # Only input that has passed every check may bind the workdir to a config.
-    self._write(workdir.write_config, describe(config))
+    self._workdir.write(workdir.write_config, describe(config))
     if saved is None:
       policy.store_base(model, config.model, workdir)
-      self._write(workdir.train_questions.write_text, "\n".join(sorted(trained_on)))
+      self._workdir.write(workdir.train_questions.write_text, "\n".join(sorted(trained_on)))
     restore = None if saved is None else functools.partial(self._checkpoints.load, saved)
     model = policy.trainable(model, config.model, lora_key)
     stage = stages[self._history.stage]
     self._learner = _LEARNERS[stage.method](model, stage, restore)
-    self._write(self._open_records)
+    self._workdir.write(self._open_records)
 
   def finish(self) -> dict[str, Any]:
     names = list(self._stages)
@@ -119,7 +118,7 @@ class _Run:
           "param_bytes_per_device": bytes_per_device(self._learner.model.variables),
         }
       )
-      self._write(write_json, self._workdir.results, results)
+      self._workdir.write(write_json, self._workdir.results, results)
     return results
 
   def _run_stage(self, name: str) -> None:
@@ -171,7 +170,7 @@ class _Run:
     history.generated_tokens += int(metrics["generated_tokens"])
     row = {"step": history.step, **({"stage": stage} if stage else {}), **metrics}
     row["seconds"] = time.perf_counter() - started
-    self._write(lambda: self._records.step(row, collected))
+    self._workdir.write(lambda: self._records.step(row, collected))
     return row
 
   def _evaluate_if_due(self) -> None:
@@ -199,7 +198,7 @@ class _Run:
       responses = list(map(prompter.response, rows))
       history.lenient = held_out_figures(examples, responses, mentions_answer)["accuracy"]
     history.add_evaluation(figures)
-    self._write(lambda: self._records.evaluations(history.evaluations))
+    self._workdir.write(lambda: self._records.evaluations(history.evaluations))
 
   def _pass_at_k(self) -> dict[str, Any]:
     config, k, workdir = self._config, self._config.evaluation.k, self._workdir
@@ -217,24 +216,16 @@ class _Run:
     history = self._history
     hosts.on_writer(self._workdir.check_held)
     self._checkpoints.save(history.step, self._learner.state, dataclasses.asdict(history))
-    self._write(lambda: self._records.plot(history.evaluations, history.lenient))
+    self._workdir.write(lambda: self._records.plot(history.evaluations, history.lenient))
 
   def _open_records(self) -> None:
+    """Only host 0 has them."""
     history = self._history
     self._records = Records(self._workdir, self._config.logging, history.step, history.evaluations)
 
   def _close_records(self) -> None:
     self._workdir.check_held()
     self._records.close()
-
-  def _write(self, function: Callable[..., Any], *args: Any) -> None:
-    """Only host 0 writes, and only it has `_records`."""
-
-    def write() -> None:
-      self._workdir.check_held()
-      function(*args)
-
-    hosts.on_writer(write)
 
   @property
   def _model(self) -> Model:

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import logging
 import time
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,9 +11,10 @@ import jax
 from rl4reason.runtime import hosts
 from rl4reason.runtime.checkpoints import Checkpoints
 from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.figures import FigureLog
 from rl4reason.runtime.files import PathLike, write_json
 from rl4reason.runtime.mesh import Tree, bytes_per_device, make_mesh, sharding
-from rl4reason.runtime.metrics import Log, TensorBoardLog, read_rows, write_rows
+from rl4reason.runtime.metrics import read_rows
 from rl4reason.runtime.progress import progress_bar
 from rl4reason.runtime.settings import describe, digest
 from rl4reason.runtime.stopping import Stopped, StopRequest
@@ -70,8 +70,8 @@ class _Run:
         raise UserError(f"The environment has changed since this run began with {host['spec']}.")
       self._step, self._evaluations = saved, host["evaluations"]
       self._learner.state = self._checkpoints.load(saved, self._learner.state)
-    self._write(workdir.write_config, described)
-    self._write(self._open_logs)
+    self._workdir.write(workdir.write_config, described)
+    self._workdir.write(self._open_logs)
 
   def finish(self) -> dict[str, Any]:
     config, every = self._config, self._config.evaluation.every
@@ -103,15 +103,15 @@ class _Run:
     row = self._place() | metrics | {"seconds": time.perf_counter() - started}
     if row["skipped_updates"]:
       _log.warning("Step %d: skipped updates whose gradient was not finite.", self._step)
-    self._write(self._record, row)
+    self._workdir.write(lambda: self._figures.step(row))
     return row
 
   def _evaluate(self) -> None:
     match = self._referee.match(
       self._local_weights(), self._config.evaluation.episodes, self._interim_key
     )
-    self._evaluations.append(row := self._scores(match))
-    self._write(self._record_evaluation, row)
+    self._evaluations.append(self._scores(match))
+    self._workdir.write(lambda: self._figures.evaluations(self._evaluations))
 
   def _conclude(self) -> dict[str, Any]:
     """On other episodes than the evaluations along the way."""
@@ -121,14 +121,14 @@ class _Run:
     forecast = self._referee.forecast(weights, match.steps, self._final_key)
     results = self._scores(match) | (evaluation.foresight(forecast) if forecast else {})
     if draws:
-      self._write(self._plot, [*self._evaluations, results])
+      self._workdir.write(self._plot, [*self._evaluations, results])
     results["steps"] = results.pop("step")
     results["param_bytes_per_device"] = bytes_per_device(self._learner.state["weights"])
     if draws and match.frames:
-      self._write(pictures.write_film, workdir.film, match.frames)
+      self._workdir.write(pictures.write_film, workdir.film, match.frames)
     if draws and forecast:
-      self._write(pictures.plot_forecast, workdir.forecast, forecast, self._spec)
-    self._write(write_json, workdir.results, results)
+      self._workdir.write(pictures.plot_forecast, workdir.forecast, forecast, self._spec)
+    self._workdir.write(write_json, workdir.results, results)
     return results
 
   def _scores(self, match: evaluation.Match) -> dict[str, Any]:
@@ -152,29 +152,15 @@ class _Run:
     spec = dataclasses.asdict(self._spec)
     host = {"spec": spec, "evaluations": self._evaluations, "best_step": None}
     self._checkpoints.save(self._step, self._learner.state, host)
-    self._write(self._publish)
+    self._workdir.write(self._publish)
 
   def _open_logs(self) -> None:
-    workdir = self._workdir
-    self._metrics, self._board = Log(workdir.metrics, self._step), None
-    write_rows(workdir.evaluations, self._evaluations)
-    if self._config.logging.tensorboard:
-      earlier = [*read_rows(workdir.metrics), *map(_board_row, self._evaluations)]
-      self._board = TensorBoardLog(workdir.tensorboard, earlier)
-
-  def _record(self, row: dict[str, Any]) -> None:
-    self._metrics.write(row)
-    if self._board:
-      self._board.write(row)
-
-  def _record_evaluation(self, row: dict[str, Any]) -> None:
-    write_rows(self._workdir.evaluations, self._evaluations)
-    if self._board:
-      self._board.write(_board_row(row))
+    """Only host 0 has them."""
+    tensorboard = self._config.logging.tensorboard
+    self._figures = FigureLog(self._workdir, self._step, self._evaluations, tensorboard)
 
   def _publish(self) -> None:
-    if self._board:
-      self._board.publish()
+    self._figures.publish()
     if self._config.logging.pictures:
       self._plot(self._evaluations)
 
@@ -183,17 +169,4 @@ class _Run:
 
   def _close_logs(self) -> None:
     self._workdir.check_held()
-    self._metrics.close()
-    if self._board:
-      self._board.close()
-
-  def _write(self, function: Callable[..., Any], *args: Any) -> None:
-    def write() -> None:
-      self._workdir.check_held()
-      function(*args)
-
-    hosts.on_writer(write)
-
-
-def _board_row(row: dict[str, Any]) -> dict[str, Any]:
-  return {f"eval/{name}": x for name, x in row.items() if name != "step"} | {"step": row["step"]}
+    self._figures.close()
