@@ -59,9 +59,11 @@ def test_eight_devices_take_the_steps_of_one(tmp_path, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+  "kind", [{}, LOW_RANK | {"es.teams": 1, "es.sigma": 0.05, "es.alpha": 0.2}]
+)
 def test_es_learns(tmp_path, kind):
-  changes = {"steps": 40, "es.population": 32, "prompts_per_step": 32, "evaluation.problems": None}
+  changes = {"steps": 20, "es.population": 64, "prompts_per_step": 32, "evaluation.problems": None}
   results = rl4reason.train(config(**changes, **kind), tmp_path)
   assert results["accuracy_after"] > results["accuracy_before"] + 0.3
 
