@@ -1,5 +1,6 @@
 """The small networks that the world model and the agents are built from."""
 
+import functools
 import math
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from rl4reason.models.architecture import Architecture
-from rl4reason.models.attention import Pair
+from rl4reason.models.attention import Pair, View
 from rl4reason.models.decoder import Block
 from rl4reason.models.layers import Linear, RMSNorm, rotary_tables
 
@@ -81,19 +82,26 @@ class Transformer(nn.Module):
   ) -> tuple[jax.Array, list[Pair]]:
     """Outputs [B, T, width] and each layer's keys and values. `sees` is [B, T, keys].
 
-    With a `cache`, the inputs are written into it at `slot`, and the whole of it is returned.
+    With a `cache`, one step reads what it `sees` of that, and itself. It is then written at `slot`,
+    and the whole cache is returned.
     """
     width, heads = self.width, self.heads
     sizes = width, width, self.layers, heads, heads, width // heads
     arch = Architecture(0, *sizes, context=0, rope_theta=_ROPE_THETA)
-    positions = jnp.arange(inputs.shape[1]) + (slot if cache else 0)
-    rotary = rotary_tables(positions, arch)
-    x, written = RMSNorm(_EPS)(MLP(0, 0, width)(inputs))[:, None], []
+    with jax.ensure_compile_time_eval():  # Or a CPU would take a sine for every term of a score.
+      rotary: Any = rotary_tables(jnp.arange(sees.shape[-1]), arch)
+    views: list[View] = [(sees[:, None], None)]
+    if cache:
+      rotary = jax.tree.map(lambda table: jax.lax.dynamic_slice_in_dim(table, slot, 1), rotary)
+      views.append((jnp.ones((len(inputs), 1, 1, 1), bool), None))
+    x, pairs = RMSNorm(_EPS)(MLP(0, 0, width)(inputs))[:, None], []
     for layer in range(self.layers):
-      past = [cache[layer]] if cache else []
-      x, pair = Block(arch, lora_scale=1.0)(x, past, [(sees[:, None], None)], rotary, slot)
-      written.append(pair)
-    return RMSNorm(_EPS)(x[:, 0]), written
+      x, pair = Block(arch, lora_scale=1.0)(x, [cache[layer]] if cache else [], views, rotary)
+      pairs.append(pair)
+    if cache:  # Written before it is read, the cache would be copied for each reader.
+      put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=slot, axis=-2)
+      pairs = jax.tree.map(put, cache, pairs)
+    return RMSNorm(_EPS)(x[:, 0]), pairs
 
 
 def causal_within(episodes: jax.Array) -> jax.Array:

@@ -42,7 +42,7 @@ class Memory(flax.struct.PyTreeNode):
   hidden: jax.Array  # [B, width]: h_{t-1}, which is zero at an episode's first step
 
   def sees(self) -> jax.Array:
-    return (self.known & (jnp.arange(self.known.shape[1]) <= self.length))[:, None]
+    return (self.known & (jnp.arange(self.known.shape[1]) < self.length))[:, None]
 
 
 class World(nn.Module):
