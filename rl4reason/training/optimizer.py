@@ -62,9 +62,17 @@ class Optimizer:
 
 
 def adam_step(
-  config: OptimizerConfig, weights: Tree, state: Tree, grads: Tree, rate: jax.Array
+  config: OptimizerConfig,
+  weights: Tree,
+  state: Tree,
+  grads: Tree,
+  rate: jax.Array,
+  stacked: bool = False,
 ) -> tuple[Tree, Tree, jax.Array]:
-  """New weights and state, and the gradient's norm. If that is not finite, nothing changes."""
+  """New weights and state, and the gradient's norm. If that is not finite, nothing changes.
+
+  `stacked` says that each tensor has a leading axis of copies, as those under "layers" always do.
+  """
   norm = optax.tree.norm(grads)
   finite = jnp.isfinite(norm)
   if config.max_grad_norm is not None:
@@ -80,7 +88,7 @@ def adam_step(
   nu = optax.tree.bias_correction(state.nu, config.b2, state.count)
 
   def step(path: tuple[jax.tree_util.DictKey, ...], w: jax.Array, m: Tree, v: Tree) -> jax.Array:
-    is_matrix = w.ndim - any(part.key == "layers" for part in path) == 2
+    is_matrix = w.ndim - (stacked or any(part.key == "layers" for part in path)) >= 2
     direction = m / (jnp.sqrt(v) + config.eps) + (config.weight_decay * w if is_matrix else 0)
     return jnp.where(finite, w - rate * direction, w)
 

@@ -62,7 +62,9 @@ def _update_agents(agents: Agents, state: Tree, rate: Any, key: jax.Array) -> tu
   dreamt = imagine(agents.world, state["weights"]["world"], policy, past, dream.horizon, dream_key)
   gradient = jax.grad(agents.actor_critic.losses, has_aux=True)
   grads, (spread, metrics) = gradient(weights, kept["slow_critic"], kept["spread"], dreamt)
-  weights, moments, norm = adam_step(config.optimizer, weights, kept["agents"], grads, rate)
+  weights, moments, norm = adam_step(
+    config.optimizer, weights, kept["agents"], grads, rate, stacked=not config.shared
+  )
   slow = optax.incremental_update(weights["critic"], kept["slow_critic"], 1 - config.slow_decay)
   spread = jnp.where(jnp.isfinite(spread), spread, kept["spread"])
   kept = {"agents": moments, "slow_critic": slow, "spread": spread}

@@ -4,7 +4,7 @@ import numpy as np
 import optax
 import pytest
 
-from rl4reason.training.optimizer import Optimizer, OptimizerConfig, learning_rate
+from rl4reason.training.optimizer import Optimizer, OptimizerConfig, adam_step, learning_rate
 from tests import tiny
 
 
@@ -38,3 +38,11 @@ def test_it_is_clipped_adamw_that_decays_matrices_only():
     expected = optax.apply_updates(expected, updates)
     assert float(norm) == pytest.approx(float(optax.tree.norm(grads)), rel=1e-5)
   tiny.assert_trees_close(weights, expected, 1e-5)
+
+
+@pytest.mark.parametrize(("stacked", "kept"), [(False, [1, 0.5, 0.5]), (True, [1, 1, 0.5])])
+def test_a_stack_of_vectors_is_no_matrix_and_a_kernel_is_one(stacked, kept):
+  weights = {str(n): np.ones((1,) * n, "f") for n in (1, 2, 4)}
+  state, still = optax.scale_by_adam().init(weights), jax.tree.map(np.zeros_like, weights)
+  moved, *_ = adam_step(OptimizerConfig(weight_decay=0.5), weights, state, still, 1.0, stacked)
+  assert [x.item() for x in moved.values()] == kept
