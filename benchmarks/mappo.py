@@ -78,8 +78,7 @@ class Ppo:
 
   def _turn(self, params: Any, game: games.Game, key: jax.Array) -> tuple[games.Game, Any]:
     begin_key, choice_key, move_key = jax.random.split(key, 3)
-    anew = functools.partial(games.begin, self._env, game.episode + 1, begin_key)
-    game = jax.lax.cond(game.outcome.over, anew, lambda: game)
+    game = games.ongoing(self._env, game, begin_key)
     log_probs = self._log_probs(params, game.outcome.observations, game.outcome.legal)
     game, turn = games.move(
       self._env, game, jax.random.categorical(choice_key, log_probs), move_key

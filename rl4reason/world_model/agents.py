@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from rl4reason.models.weights import placed, unboxed
+from rl4reason.runtime.compiling import Compiled
 from rl4reason.runtime.mesh import Tree
 from rl4reason.world_model import distributions as dist
 from rl4reason.world_model.actor_critic import ActorCritic
@@ -73,6 +74,17 @@ class Agents:
     memory = call("recall", past.latents, past.actions, who, past.known, 1)
     states = call("perceive", memory, past.latents[:, 0])[1]
     return {"world": world, "agents": self.actor_critic.init(agents_key, states)}
+
+
+class Chooser:
+  """`Agents.choose` for a loop in Python. It keeps the past from one call to the next."""
+
+  def __init__(self, agents: Agents) -> None:
+    self._choose, self._past = Compiled(agents.choose), agents.no_past()
+
+  def __call__(self, weights: Tree, first: Any, observations: Any, legal: Any, key: Any) -> Any:
+    self._past, actions = self._choose(weights, self._past, first, observations, legal, key)
+    return actions
 
 
 def _shifted(earlier: jax.Array, latest: jax.Array) -> jax.Array:

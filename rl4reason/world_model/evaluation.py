@@ -13,7 +13,7 @@ from rl4reason.evaluation.estimators import bootstrap
 from rl4reason.runtime.compiling import Compiled
 from rl4reason.runtime.mesh import Tree
 from rl4reason.world_model import games
-from rl4reason.world_model.agents import Agents
+from rl4reason.world_model.agents import Agents, Chooser
 from rl4reason.world_model.games import Game, Table, Turn
 from rl4reason.world_model.imagination import imagine, method_of
 from rl4reason.world_model.replay import Replay, Steps, Windows
@@ -53,10 +53,10 @@ class Referee:
   """Works on one device, with a copy of the weights."""
 
   def __init__(self, agents: Agents, table: Table) -> None:
-    self._agents, self._table, self._choose = agents, table, Compiled(agents.choose)
+    self._agents, self._table, self._choose = agents, table, Chooser(agents)
 
   def match(self, weights: Tree, episodes: int, key: jax.Array, film: bool = False) -> Match:
-    past, greedy = self._agents.no_past(), self._agents.config.evaluation.greedy
+    greedy = self._agents.config.evaluation.greedy
     endings, steps, frames = list[Turn](), list[Steps](), list[Any]()
 
     def shoot(game: Game) -> None:
@@ -64,11 +64,8 @@ class Referee:
         frames.append(self._table.env.render(game.state))
 
     def player(game: Game, key: jax.Array) -> jax.Array:
-      nonlocal past
       shoot(game)
-      view = np.asarray(game.length) == 0, game.outcome.observations, game.outcome.legal
-      past, actions = self._choose(weights, past, *view, None if greedy else key)
-      return actions
+      return self._choose(weights, *game.view(), None if greedy else key)
 
     for game, turn in self._table.play(player, key):
       steps += [turn.step] if len(steps) < _STEPS_KEPT else []

@@ -23,6 +23,10 @@ class Game(flax.struct.PyTreeNode):
   length: Any
   earned: Any  # The return so far, as a mean over the agents.
 
+  def view(self) -> tuple[Any, Any, Any]:
+    """Whether the episode has just begun, the observations and the legal actions."""
+    return self.length == 0, self.outcome.observations, self.outcome.legal
+
 
 class Turn(flax.struct.PyTreeNode):
   """A step for the replay, and where it left its episode."""
@@ -39,6 +43,11 @@ Player = Callable[[Game, jax.Array], Any]  # From a game and a key to the team's
 
 def begin(env: Env, episode: Any, key: jax.Array) -> Game:
   return _typed(env, Game(*env.reset(key), episode, np.int32(0), np.float32(0)))
+
+
+def ongoing(env: Env, game: Game, key: jax.Array) -> Game:
+  """The game, or the next one if it is over. For an environment that compiles."""
+  return jax.lax.cond(game.outcome.over, lambda: begin(env, game.episode + 1, key), lambda: game)
 
 
 def move(env: Env, game: Game, actions: Any, key: jax.Array) -> tuple[Game, Turn]:

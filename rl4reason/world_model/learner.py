@@ -15,7 +15,7 @@ from rl4reason.runtime.compiling import Compiled
 from rl4reason.runtime.mesh import Tree, abstract_batch, sharding, shardings_of
 from rl4reason.training.optimizer import learning_rate
 from rl4reason.world_model import games
-from rl4reason.world_model.agents import Agents
+from rl4reason.world_model.agents import Agents, Chooser
 from rl4reason.world_model.games import Game, Table, Turn
 from rl4reason.world_model.replay import Replay, Steps
 from rl4reason.world_model.update import Metrics, fresh_optimizer, update
@@ -75,10 +75,9 @@ class Learner:
     config, env = self._config, self._table.env
 
     def turn(weights: Tree, play: Tree, key: jax.Array) -> tuple[Tree, Turn]:
-      game, (begin_key, choice_key, move_key) = play["game"], jax.random.split(key, 3)
-      anew = functools.partial(games.begin, env, game.episode + 1, begin_key)
-      game = jax.lax.cond(game.outcome.over, anew, lambda: game)
-      past, actions = self._choice(weights, play["past"], game, choice_key)
+      begin_key, choice_key, move_key = jax.random.split(key, 3)
+      game = games.ongoing(env, play["game"], begin_key)
+      past, actions = self._agents.choose(weights, play["past"], *game.view(), choice_key)
       game, taken = games.move(env, game, actions, move_key)
       return {"game": game, "past": past}, taken
 
@@ -96,7 +95,8 @@ class Learner:
     config, (key, play_key) = self._config, jax.random.split(key)
     if self._turns is None:
       episode = int(self.state["replay"].steps.episodes.max()) + 1
-      self._turns = self._table.play(self._player(), play_key, episode)
+      player = functools.partial(self._player, Chooser(self._agents))
+      self._turns = self._table.play(player, play_key, episode)
     turns, metrics = [], []
     for own in jax.random.split(key, config.env_steps_per_step // config.env_steps_per_update):
       latest = [turn for _, turn in itertools.islice(self._turns, config.env_steps_per_update)]
@@ -107,20 +107,9 @@ class Learner:
       metrics.append(found)
     return games.stacked(turns), games.stacked(metrics)
 
-  def _player(self) -> games.Player:
-    choose, past = Compiled(self._choice), self._agents.no_past()
-
-    def player(game: Game, key: jax.Array) -> jax.Array:
-      nonlocal past
-      with jax.set_mesh(self._mesh):
-        past, actions = choose(self.state["weights"], past, game, _plain(key))
-      return actions
-
-    return player
-
-  def _choice(self, weights: Tree, past: Any, game: Game, key: Any) -> tuple[Any, jax.Array]:
-    seen = game.outcome
-    return self._agents.choose(weights, past, game.length == 0, seen.observations, seen.legal, key)
+  def _player(self, choose: Chooser, game: Game, key: jax.Array) -> jax.Array:
+    with jax.set_mesh(self._mesh):
+      return choose(self.state["weights"], *game.view(), _plain(key))
 
   def _round(self, state: Tree, rates: Tree, key: Any, steps: Steps) -> tuple[Tree, Metrics]:
     return update(self._agents, state | {"replay": state["replay"].add(steps)}, rates, key)

@@ -8,12 +8,11 @@ import numpy as np
 
 from rl4reason.runtime import settings
 from rl4reason.runtime.checkpoints import Checkpoints
-from rl4reason.runtime.compiling import Compiled
 from rl4reason.runtime.errors import UserError, abridge
 from rl4reason.runtime.files import PathLike
 from rl4reason.runtime.mesh import MeshConfig, Tree, make_mesh
 from rl4reason.runtime.workdir import Workdir
-from rl4reason.world_model.agents import Agents
+from rl4reason.world_model.agents import Agents, Chooser
 from rl4reason.world_model.config import MatwmConfig
 from rl4reason.world_model.envs.interface import Spec
 
@@ -25,8 +24,8 @@ class Team:
   """Agents that each remember their own last steps. Call `reset` before each episode."""
 
   def __init__(self, agents: Agents, weights: Tree, greedy: bool, seed: int) -> None:
-    self._spec, self._weights, self._past = agents.spec, weights, agents.no_past()
-    self._choose, self._first = Compiled(agents.choose), True
+    self._spec, self._weights = agents.spec, weights
+    self._choose, self._first = Chooser(agents), True
     self._key = None if greedy else jax.random.key(seed)
 
   @property
@@ -49,7 +48,7 @@ class Team:
     if self._key is not None:
       self._key, key = jax.random.split(self._key)
     view = self._spec.stack(observations, legal or {})
-    self._past, actions = self._choose(self._weights, self._past, self._first, *view, key)
+    actions = self._choose(self._weights, self._first, *view, key)
     self._first = False
     chosen = zip(self.agents, np.asarray(actions).tolist(), strict=True)
     return {agent: action for agent, action in chosen if agent in observations}

@@ -10,6 +10,7 @@ from rl4reason.world_model.envs.interface import Spec
 from rl4reason.world_model.imagination import Dream, method_of
 from rl4reason.world_model.networks import causal_within
 from rl4reason.world_model.replay import Replay, Steps
+from rl4reason.world_model.world import statistics_of
 from tests import teams
 
 SPEC, KEY = Spec(("a", "b", "c"), (5,), (4, 4, 4)), jax.random.key(0)
@@ -113,6 +114,15 @@ def test_action_scaling_is_an_offset(scaled, places):
   inputs = np.zeros((3, 0)), np.array([1, 1, 3]), WHO
   codes = method_of(agents.world, weights["world"], "_mixed", *inputs)
   assert codes.shape == (3, 12 if scaled else 4) and codes.argmax(-1).tolist() == places
+
+
+def test_standardizing_evens_out_features_but_spares_one_that_never_varies():
+  agents, weights = made(world__standardize=True)
+  seen = np.random.default_rng(0).normal(50, [20, 30, 30, 40, 0], (400, 5)).astype("f")
+  weights["world"]["statistics"] = statistics_of(seen, SPEC, agents.config.world)
+  scaled = method_of(agents.world, weights["world"], "scaled", seen)
+  np.testing.assert_allclose([scaled.mean(0), scaled.std(0)], [[0] * 5, [1] * 4 + [0]], atol=1e-3)
+  assert method_of(agents.world, weights["world"], "scaled", seen[0] + 1)[-1] < 0.1
 
 
 def test_without_the_teammate_predictor_the_actor_sees_less(team):
