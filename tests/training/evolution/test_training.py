@@ -17,6 +17,7 @@ KINDS = [pytest.param({}, id="full"), pytest.param(LOW_RANK, id="low_rank")]
 def config(**changes):
   result = rl4reason.load_config("es_tiny")
   small = {"steps": 3, "mesh.fsdp": 1, "es.population": 12, "prompts_per_step": 16}
+  small |= {"model.scratch.layers": 2, "sampling.max_new_tokens": 2, "es.sigma": 0.05}
   settings.override(result, small | {"evaluation.problems": 16} | changes)
   return result
 
@@ -63,8 +64,9 @@ def test_eight_devices_take_the_steps_of_one(tmp_path, kind):
   "kind", [{}, LOW_RANK | {"es.teams": 1, "es.sigma": 0.05, "es.alpha": 0.2}]
 )
 def test_es_learns(tmp_path, kind):
-  changes = {"steps": 20, "es.population": 64, "prompts_per_step": 32, "evaluation.problems": None}
-  results = rl4reason.train(config(**changes, **kind), tmp_path)
+  shipped = rl4reason.load_config("es_tiny")
+  settings.override(shipped, {"mesh.fsdp": 1} | kind)
+  results = rl4reason.train(shipped, tmp_path)
   assert results["accuracy_after"] > results["accuracy_before"] + 0.3
 
 
