@@ -6,5 +6,9 @@ import rl4reason
 def get_config() -> rl4reason.MatwmConfig:
   config = rl4reason.load_config("matwm_smax_3m")
   config.env.name, config.env.reward_scale = "mpe:simple_spread_v3", 1.0
-  config.actor_critic.discount = 0.9
+  # An action moves an agent only a little, so the latent must hold positions finely.
+  world = config.world
+  world.latents, world.classes, world.coder_layers, world.reconstruction_weight = 64, 4, 1, 30.0
+  world.bin_limit = 3.5
+  config.actor_critic.discount, config.actor_critic.entropy = 0.9, 2e-3
   return config

@@ -4,15 +4,20 @@ import rl4reason
 
 
 def get_config() -> rl4reason.MatwmConfig:
-  config = rl4reason.MatwmConfig(env_steps_per_update=4)
-  config.env.name, config.env.reward_scale = "smax:3m", 10.0
+  config = rl4reason.MatwmConfig(env_steps_per_update=10)
+  # A mean taken in symlog space shrinks a rare, large reward, so the one for a win is kept small.
+  config.env.name, config.env.reward_scale = "smax:3m", 2.0
   world, agents = config.world, config.actor_critic
-  world.latents, world.classes, world.bins, world.bin_limit = 16, 16, 63, 5.0
-  world.width, world.heads, world.coder_layers, world.head_layers = 128, 4, 2, 1
+  # Many latents of few classes hold a position more finely than 16 x 16 do.
+  world.latents, world.classes, world.bins, world.bin_limit = 32, 8, 63, 2.0
+  world.width, world.layers, world.heads, world.coder_layers, world.head_layers = 128, 2, 4, 2, 1
   world.teammate_width, world.teammate_layers = 64, 1
   world.reconstruction_weight = 10.0
-  world.optimizer.learning_rate = 1e-3
-  config.replay.batch, config.replay.window = 24, 16
-  config.imagination.batch, config.imagination.context, config.imagination.horizon = 96, 4, 8
-  agents.width, agents.shared, agents.entropy = 128, True, 3e-3
+  config.replay.batch, config.replay.window = 36, 16
+  config.imagination.batch, config.imagination.context, config.imagination.horizon = 120, 3, 5
+  agents.width, agents.shared, agents.entropy = 128, True, 5e-3
+  agents.return_lambda = 0.7  # In a dream, most of what follows an action is the teammates' doing.
+  for optimizer, rate in ((world.optimizer, 3e-3), (agents.optimizer, 8e-4)):
+    optimizer.learning_rate, optimizer.schedule, optimizer.decay_steps = rate, "linear", 110
+  config.evaluation.every = 20
   return config

@@ -158,7 +158,8 @@ class World(nn.Module):
     """Under action scaling, agent i's action a is i A + a. Nothing else says who the agent is."""
     count, scaled = self.spec.actions, self.config.action_scaling
     codes = jax.nn.one_hot(actions + scaled * agents * count, count * self.spec.size**scaled)
-    return jnp.concatenate([latents, codes], -1)
+    # As long as the latent, so that the dynamics do not overlook it among so many ones.
+    return jnp.concatenate([latents, codes * self.config.latents**0.5], -1)
 
   def _by_teammate(self, x: jax.Array) -> jax.Array:
     return self.teammate_head(x).reshape(*x.shape[:-1], -1, self.spec.actions)
