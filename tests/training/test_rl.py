@@ -150,6 +150,7 @@ def test_a_warm_step_compiles_nothing(tmp_path, mesh):
   assert seen[0] < seen[ROWS] == seen[-1]
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_is_kept_beside_the_latest(tmp_path):
   held_out = Example("123", "3")
 
@@ -170,6 +171,7 @@ def test_the_best_checkpoint_is_kept_beside_the_latest(tmp_path):
   assert_same_weights(weights(tmp_path / "long", checkpoint="best"), weights(tmp_path / "short"))
 
 
+@pytest.mark.slow
 def test_the_lenient_baseline_gets_four_times_the_tokens(tmp_path):
   def results(tokens, **changes):
     config = tiny.config(
@@ -295,6 +297,7 @@ class EveryOtherStep(rl4reason.Guide):
     self.calls = state
 
 
+@pytest.mark.slow
 def test_a_guides_state_is_saved(finished, tmp_path):
   for name, steps in (("whole", 2), ("parts", 1), ("parts", 2)):
     rl4reason.train(tiny.config(steps=steps, guide=EveryOtherStep()), tmp_path / name)
