@@ -11,6 +11,7 @@ PACKAGES_tunix := google-tunix==0.1.7
 .PHONY: bench-quickstart bench-grading bench-reading bench-pass-at-k
 .PHONY: bench-parity bench-parity-24 bench-guided bench-guided-real bench-real-traces
 .PHONY: bench-es-small bench-es-real bench-es-speed
+.PHONY: bench-matwm bench-mappo bench-matwm-pong
 
 run: .venv/.run
 	$(BIN)/rl4reason train --config=grpo_quickstart --workdir=$(WORKDIR)
@@ -84,6 +85,15 @@ bench-es-real: .venv/.run
 bench-es-speed: .venv/.run
 	$(BIN)/python -m benchmarks.evolution_speed
 
+bench-matwm: .venv/.marl
+	$(BIN)/python -m benchmarks.matwm
+
+bench-matwm-pong: .venv/.marl
+	$(BIN)/python -m benchmarks.matwm_pong
+
+bench-mappo: .venv/.marl
+	$(BIN)/python -m benchmarks.mappo_search
+
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \
 	  "rl4reason needs Python 3.11 or newer. Try: make PYTHON=python3.11")'
@@ -93,7 +103,7 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
-.venv/.test .venv/.lint: .venv/.%: setup.py | $(BIN)/python
+.venv/.test .venv/.lint .venv/.marl: .venv/.%: setup.py | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	@touch $@ .venv/.run
 

@@ -69,6 +69,11 @@ def over_seeds(names: Sequence[str], figures: Sequence[Figures]) -> dict[str, An
   return table
 
 
+def median_scores(teams: Sequence[Mapping[str, Any]]) -> Figures:
+  scored = [key for key in ("return", "win_rate") if teams[0][key] is not None]
+  return {key: statistics.median(team[key] for team in teams) for key in scored}
+
+
 def draw(name: str, workdirs: Sequence[Path]) -> None:
   """Writes the picture of `rl4reason report` as results/`name`.png."""
   from rl4reason.evaluation.comparison_plot import plot_comparison

@@ -1,0 +1,46 @@
+"""MATWM's CPU presets as they are shipped, and the paper's three ablations."""
+
+from pathlib import Path
+from typing import Any
+
+from absl import app, flags
+
+import rl4reason
+from benchmarks import runs
+from benchmarks.record import record
+from rl4reason.runtime import settings
+from rl4reason.runtime.metrics import read_rows
+
+_EXPERIMENTS: dict[str, tuple[str, dict[str, Any]]] = {
+  "smax_3m": ("matwm_smax_3m", {}),
+  "simple_spread": ("matwm_simple_spread", {}),
+  "no_teammate_predictor": ("matwm_smax_3m", {"world.teammate_predictor": False}),
+  "uniform_replay": ("matwm_smax_3m", {"replay.decay": 1.0}),
+  "no_action_scaling": ("matwm_smax_3m", {"world.action_scaling": False}),
+}
+_SEEDS = (1, 2, 3)  # The presets were tuned with seed 0.
+_WORKDIR = flags.DEFINE_string("workdir", "runs/matwm", "Keeps the runs, so that it can resume.")
+_CHOSEN = flags.DEFINE_list("experiments", list(_EXPERIMENTS), "Each gets a record of its own.")
+
+
+def _run(root: Path, experiment: str, seed: int) -> dict[str, Any]:
+  name, changes = _EXPERIMENTS[experiment]
+  config, workdir = rl4reason.load_config(name), root / experiment / f"seed-{seed}"
+  settings.override(config, changes | {"seed": seed, "logging.tensorboard": False})
+  results = rl4reason.train(config, workdir)
+  seconds = sum(row["seconds"] for row in read_rows(workdir / "metrics.jsonl"))
+  return {"seed": seed, "training_minutes": round(seconds / 60, 1)} | results
+
+
+def main(_: list[str]) -> None:
+  jobs = [(Path(_WORKDIR.value), name, seed) for name in _CHOSEN.value for seed in _SEEDS]
+  found = iter(runs.on_every_core(_run, jobs))
+  for name in _CHOSEN.value:
+    seeds = [next(found) for _ in _SEEDS]
+    record(
+      f"matwm_{name}", "make bench-matwm", {"median": runs.median_scores(seeds), "runs": seeds}
+    )
+
+
+if __name__ == "__main__":
+  app.run(main)
