@@ -1,4 +1,4 @@
-"""Cooperative Pong from pixels, small enough for a CPU. It learns to see, but not to play."""
+"""Cooperative Pong from pixels, small enough for a CPU. That is too small to learn to play."""
 
 import rl4reason
 
