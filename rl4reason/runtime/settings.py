@@ -28,6 +28,7 @@ class Rule:
 
 
 Count = Annotated[int, Rule("at least 1", lambda n: n >= 1)]
+Several = Annotated[int, Rule("at least 2", lambda n: n >= 2)]
 Natural = Annotated[int, Rule("at least 0", lambda n: n >= 0)]
 Seed = Annotated[int, Rule("from 0 to 2**32 - 1", lambda n: 0 <= n < 2**32)]
 Positive = Annotated[float, Rule("above 0", lambda x: x > 0)]

@@ -17,6 +17,7 @@ from rl4reason.runtime.settings import (
   Probability,
   Rule,
   Seed,
+  Several,
   Share,
 )
 from rl4reason.training.optimizer import OptimizerConfig
@@ -24,7 +25,6 @@ from rl4reason.training.optimizer import OptimizerConfig
 # Keys that leave the trained weights as they are, and so may change when a run resumes.
 RESUMABLE_KEYS = ("steps", "checkpoint_every", "mesh.*", "logging.*", "evaluation.*")
 
-_Several = Annotated[int, Rule("at least 2", lambda n: n >= 2)]
 _ImageSize = Annotated[int, Rule("a multiple of 16 up to 256", lambda n: n in range(16, 257, 16))]
 
 
@@ -40,7 +40,7 @@ class EnvConfig:
 @dataclasses.dataclass(slots=True)
 class WorldConfig:
   latents: Count = 32
-  classes: _Several = 32
+  classes: Several = 32
   width: Count = 512
   layers: Count = 2
   heads: Count = 8
@@ -49,7 +49,7 @@ class WorldConfig:
   head_layers: Count = 2  # Of the reward and continuation heads.
   teammate_width: Count = 512
   teammate_layers: Count = 2
-  bins: _Several = 255  # Of rewards and values,
+  bins: Several = 255  # Of rewards and values,
   bin_limit: Positive = 20.0  # evenly from minus to plus this, in symlog space.
   teammate_predictor: bool = True
   action_scaling: bool = True
@@ -65,7 +65,7 @@ class ReplayConfig:
   capacity: Count = 50_000  # In steps of the whole team.
   decay: Share = 0.9998  # A window's weight is this to the power of its age. 1 is uniform replay.
   batch: Count = 16
-  window: _Several = 64
+  window: Several = 64
 
 
 @dataclasses.dataclass(slots=True)

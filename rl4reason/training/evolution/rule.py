@@ -5,17 +5,16 @@ Full-parameter ES is that of arXiv:2509.24372, and low-rank ES is EGGROLL (arXiv
 
 import dataclasses
 import math
-from typing import Annotated
 
 import numpy as np
 
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.settings import Count, Natural, NonNegative, Positive, Rule
+from rl4reason.runtime.settings import Count, Natural, NonNegative, Positive, Several
 
 
 @dataclasses.dataclass(slots=True)
 class EvolutionConfig:
-  population: Annotated[int, Rule("at least 2", lambda n: n >= 2)] = 32
+  population: Several = 32
   sigma: Positive = 1e-3
   alpha: NonNegative | None = None  # None is each paper's own; see `step_size`.
   noise_rank: Natural = 0  # 0 perturbs every weight on its own.
