@@ -11,12 +11,17 @@ from benchmarks.record import record
 from rl4reason.runtime import settings
 from rl4reason.runtime.metrics import read_rows
 
+# The ablations and their baseline get under half of the preset's time.
+_QUICK = {"env_steps_per_update": 10, "imagination.batch": 120, "actor_critic.entropy": 5e-3}
+_QUICK |= {"actor_critic.discount": 0.985, "actor_critic.return_lambda": 0.7}
+_QUICK |= {"actor_critic.optimizer.learning_rate": 8e-4}
 _EXPERIMENTS: dict[str, tuple[str, dict[str, Any]]] = {
   "smax_3m": ("matwm_smax_3m", {}),
   "simple_spread": ("matwm_simple_spread", {}),
-  "no_teammate_predictor": ("matwm_smax_3m", {"world.teammate_predictor": False}),
-  "uniform_replay": ("matwm_smax_3m", {"replay.decay": 1.0}),
-  "no_action_scaling": ("matwm_smax_3m", {"world.action_scaling": False}),
+  "nothing_ablated": ("matwm_smax_3m", _QUICK),
+  "no_teammate_predictor": ("matwm_smax_3m", _QUICK | {"world.teammate_predictor": False}),
+  "uniform_replay": ("matwm_smax_3m", _QUICK | {"replay.decay": 1.0}),
+  "no_action_scaling": ("matwm_smax_3m", _QUICK | {"world.action_scaling": False}),
 }
 _SEEDS = (1, 2, 3)  # The presets were tuned with seed 0.
 _WORKDIR = flags.DEFINE_string("workdir", "runs/matwm", "Keeps the runs, so that it can resume.")

@@ -10,5 +10,6 @@ def get_config() -> rl4reason.MatwmConfig:
   world = config.world
   world.latents, world.classes, world.coder_layers, world.reconstruction_weight = 64, 4, 1, 30.0
   world.bin_limit = 3.5
-  config.actor_critic.discount, config.actor_critic.entropy = 0.9, 2e-3
+  config.env_steps_per_update, config.imagination.batch = 5, 120
+  config.actor_critic.entropy, config.actor_critic.return_lambda = 2e-3, 0.7
   return config

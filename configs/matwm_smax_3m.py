@@ -4,7 +4,7 @@ import rl4reason
 
 
 def get_config() -> rl4reason.MatwmConfig:
-  config = rl4reason.MatwmConfig(env_steps_per_update=10)
+  config = rl4reason.MatwmConfig(env_steps_per_update=4)
   # A mean taken in symlog space shrinks a rare, large reward, so the one for a win is kept small.
   config.env.name, config.env.reward_scale = "smax:3m", 2.0
   world, agents = config.world, config.actor_critic
@@ -14,10 +14,12 @@ def get_config() -> rl4reason.MatwmConfig:
   world.teammate_width, world.teammate_layers = 64, 1
   world.reconstruction_weight = 10.0
   config.replay.batch, config.replay.window = 36, 16
-  config.imagination.batch, config.imagination.context, config.imagination.horizon = 120, 3, 5
-  agents.width, agents.shared, agents.entropy = 128, True, 5e-3
-  agents.return_lambda = 0.7  # In a dream, most of what follows an action is the teammates' doing.
-  for optimizer, rate in ((world.optimizer, 3e-3), (agents.optimizer, 8e-4)):
+  config.imagination.batch, config.imagination.context, config.imagination.horizon = 240, 3, 5
+  # With less entropy or larger steps, the team settles on a poor habit before the model is good.
+  agents.width, agents.shared, agents.entropy = 128, True, 8e-3
+  # In a dream, most of what follows an action is the teammates' doing.
+  agents.discount, agents.return_lambda = 0.9, 0.5
+  for optimizer, rate in ((world.optimizer, 3e-3), (agents.optimizer, 4e-4)):
     optimizer.learning_rate, optimizer.schedule, optimizer.decay_steps = rate, "linear", 110
   config.evaluation.every = 20
   return config
