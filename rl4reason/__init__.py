@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
   from rl4reason.data.dataset import Dataset as Dataset
   from rl4reason.data.example import Example as Example
+  from rl4reason.data.example import Turn as Turn
   from rl4reason.evaluation.regrade import evaluate_stored as evaluate_stored
   from rl4reason.evaluation.report import report as report
   from rl4reason.evaluation.run import EvalConfig as EvalConfig
@@ -24,9 +25,14 @@ if TYPE_CHECKING:
   from rl4reason.rewards.scoring import GroupReward as GroupReward
   from rl4reason.rewards.tags import TagFormat as TagFormat
   from rl4reason.runtime.errors import UserError as UserError
+  from rl4reason.sampling.environments import Environment as Environment
   from rl4reason.sampling.generation import generate as generate
   from rl4reason.sampling.responses import Response as Response
   from rl4reason.tasks.countdown import Countdown as Countdown
+  from rl4reason.tasks.drawing.environment import Drawing as Drawing
+  from rl4reason.tasks.drawing.mazes import Mazes as Mazes
+  from rl4reason.tasks.drawing.reward import DrawingReward as DrawingReward
+  from rl4reason.tasks.drawing.scenes import Scenes as Scenes
   from rl4reason.tasks.gsm8k import JoinedAnswers as JoinedAnswers
   from rl4reason.tasks.gym import ReasoningGym as ReasoningGym
   from rl4reason.tasks.parity import Parity as Parity
@@ -51,6 +57,9 @@ _HOMES = {
   "CorrectAnswer": "rewards.answers",
   "Countdown": "tasks.countdown",
   "Dataset": "data.dataset",
+  "Drawing": "tasks.drawing.environment",
+  "DrawingReward": "tasks.drawing.reward",
+  "Environment": "sampling.environments",
   "EvalConfig": "evaluation.run",
   "Example": "data.example",
   "GroupReward": "rewards.scoring",
@@ -58,6 +67,7 @@ _HOMES = {
   "JoinedAnswers": "tasks.gsm8k",
   "Luffy": "training.guides.luffy",
   "MatwmConfig": "world_model.config",
+  "Mazes": "tasks.drawing.mazes",
   "Objective": "training.objectives",
   "Parity": "tasks.parity",
   "PartialCredit": "rewards.partial_credit",
@@ -65,8 +75,10 @@ _HOMES = {
   "ReasoningGym": "tasks.gym",
   "Response": "sampling.responses",
   "ReverseCurriculum": "training.guides.reverse_curriculum",
+  "Scenes": "tasks.drawing.scenes",
   "Stage": "training.config",
   "TagFormat": "rewards.tags",
+  "Turn": "data.example",
   "UserError": "runtime.errors",
   "evaluate": "evaluation.run",
   "evaluate_stored": "evaluation.regrade",

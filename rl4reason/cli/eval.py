@@ -75,6 +75,7 @@ def _config(args: Any, reward: "rl4reason.CorrectAnswer") -> "rl4reason.EvalConf
     seed=args.seed,
     checkpoint=args.checkpoint,
     dtype=args.dtype,
+    image_tokens=args.image_tokens,
     train_data=args.train_dataset,
     reward=reward,
   )

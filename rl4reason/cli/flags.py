@@ -7,7 +7,7 @@ from absl import flags
 import rl4reason
 from rl4reason.runtime import settings
 
-_ROLES = ("question", "answer", "solution", "options", "level", "subject")
+_ROLES = ("question", "answer", "solution", "options", "images", "level", "subject")
 
 
 def define_data_flags(values: flags.FlagValues) -> None:
@@ -62,3 +62,4 @@ def define_sampling_flags(
   flags.DEFINE_integer("seed", 0, "Seeds the draws.", 0, 2**32 - 1, values)
   flags.DEFINE_enum("dtype", "auto", ["auto", "float32", "bfloat16"], "Of computation.", values)
   flags.DEFINE_enum("checkpoint", "latest", ["latest", "best"], "Of a workdir.", values)
+  flags.DEFINE_integer("image-tokens", None, "The most tokens for an image.", 1, None, values)

@@ -18,14 +18,19 @@ def define_flags(values: flags.FlagValues) -> None:
     "model-path", None, "A hub name, a Hugging Face folder or a workdir.", values, required=True
   )
   flags.DEFINE_string("prompt", None, "The text to answer or continue.", values, required=True)
+  flags.DEFINE_multi_string("image", [], "An image file to show. May be repeated.", values)
   define_sampling_flags(values, tokens=256, temperature=0.0, top_p=1.0)
 
 
 def run(args: Any) -> None:
-  model = rl4reason.load_model(args.model_path, dtype=args.dtype, checkpoint=args.checkpoint)
+  images = rl4reason.Example(args.prompt, "", images=args.image).images  # Before the slow load.
+  model = rl4reason.load_model(
+    args.model_path, dtype=args.dtype, checkpoint=args.checkpoint, image_tokens=args.image_tokens
+  )
   (text,) = rl4reason.generate(
     model,
     [args.prompt],
+    images=[images],
     template=args.template,
     system=args.system,
     max_new_tokens=args.max_tokens,

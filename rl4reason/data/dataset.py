@@ -42,8 +42,9 @@ Entry = tuple[Example, dict[str, Any]]  # An example, and the row that it came f
 def read_entries(dataset: Dataset) -> Iterator[Entry]:
   """Every row of the chosen splits. Several splits are told apart by `data_source`."""
   name = os.fspath(dataset.path)
-  splits = open_splits(name if name.startswith(tfds.PREFIX) else Path(name).expanduser(), dataset)
-  chosen, reader = _choose(splits, dataset), ExampleReader(dataset)
+  path = Path(name).expanduser()
+  chosen = _choose(open_splits(name if name.startswith(tfds.PREFIX) else path, dataset), dataset)
+  reader = ExampleReader(dataset, path if path.is_dir() else path.parent)
   for split, rows in chosen.items():
     for origin, row in rows:
       if len(chosen) > 1:

@@ -13,7 +13,7 @@ _NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
   "question": (
     ("question", "problem"),
     ("prompt", "query"),
-    ("messages",),
+    ("messages", "conversations"),
     ("instruction",),
     ("input",),
     ("context",),
@@ -35,8 +35,12 @@ _NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
   ),
   "alternatives": (("alternatives",),),
   "options": (("options", "choices"),),
+  "images": (("decoded_image",), ("images", "image"), ("image_path", "image_paths", "frames")),
   "level": (("level",), ("difficulty",), ("extra_info.level",)),
-  "subject": (("subject",), ("subfield",), ("category",), ("topic",), ("type",)),
+  "subject": (
+    *(("subject",), ("subfield",), ("category",), ("topic",), ("type",)),
+    *(("original_question_type",), ("data_type",)),
+  ),
 }
 
 # For each role, tiers of the keys that may hold it, each with the name to seek inside it.
@@ -51,6 +55,7 @@ class FieldNames:
   answer_field: str | None = None
   solution_field: str | None = None
   options_field: str | None = None
+  images_field: str | None = None  # "" leaves the images out.
   level_field: str | None = None
   subject_field: str | None = None
   decimal: Literal[".", ","] | None = None  # The decimal mark of a CSV file.
@@ -96,6 +101,8 @@ def make_plan(names: FieldNames, keys: tuple[str, ...]) -> Plan:
 
 def _tiers(role: str, names: FieldNames) -> tuple[tuple[str, ...], ...]:
   given = getattr(names, f"{role}_field", None)
+  if role == "images" and given == "":
+    return ()
   return ((plain_name(given),),) if given else _NAMES[role]
 
 

@@ -3,10 +3,14 @@
 import functools
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from rl4reason.data.example import Example
+from rl4reason.data import chats
+from rl4reason.data.chats import is_chat, said
+from rl4reason.data.example import Example, Turn
 from rl4reason.data.fields import FieldNames, Plan, look_up, make_plan, plain_name
+from rl4reason.data.images import Picture, as_picture
 from rl4reason.data.options import label_of, listed_in, read_options, with_options
 from rl4reason.data.values import BOX, MARKER, as_text, final_answer, read_answers, read_level
 from rl4reason.runtime.errors import UserError, abridge
@@ -18,15 +22,18 @@ _LABEL, _LONGEST_LABEL = re.compile(r"\s### ?([^#\n]+)\Z"), 200  # How R3's rati
 class ExampleReader:
   """Rows with the same keys share one plan."""
 
-  def __init__(self, names: FieldNames, *, needs_question: bool = True) -> None:
-    self._names, self._needs_question = names, needs_question
+  def __init__(
+    self, names: FieldNames, folder: Path | None = None, *, needs_question: bool = True
+  ) -> None:
+    """`folder` is where images' paths start from. Without one, no image is read."""
+    self._names, self._folder, self._needs_question = names, folder, needs_question
     self._plan = functools.lru_cache(maxsize=256)(functools.partial(make_plan, names))
 
   def __call__(self, origin: str, row: dict[str, Any]) -> Example:
     try:
       return self._example(origin, _Row(row, self._plan(tuple(row))))
     except UserError as error:
-      raise UserError(f"{origin}: {error}.") from None
+      raise UserError(f"{origin}: {str(error).removesuffix('.')}.") from None
 
   def _example(self, origin: str, row: "_Row") -> Example:
     turns, golds = row.take("question"), row.take("answer")
@@ -39,13 +46,16 @@ class ExampleReader:
     elif len(answer) == 1:
       options = listed_in(question, answer)
     level, subject = read_level(row.first("level")), as_text(row.first("subject")) or None
+    images, earlier_turns = _shared_out(self._images(row), question, prompt)
     extra = row.rest()
-    if _is_chat(prompt) and (system := _said(prompt, "system")):
+    if is_chat(prompt) and (system := said(prompt, "system")):
       extra["system"] = system
     return Example(
       question,
       answer,
       solution,
+      images=tuple(images),
+      earlier_turns=tuple(earlier_turns),
       alternatives=tuple(alternatives),
       options=options,
       level=level,
@@ -54,8 +64,14 @@ class ExampleReader:
       origin=origin,
     )
 
+  def _images(self, row: "_Row") -> list[Picture]:
+    if self._folder is None or (found := row.first("images")) is None:
+      return []
+    listed = found if isinstance(found, list) else [found]
+    return [as_picture(x, [self._folder, self._folder.parent]) for x in listed]
+
   def _question(self, row: "_Row", turns: _Found) -> str:
-    question = _agreed("question", [(name, _said(value, "user")) for name, value in turns]) or ""
+    question = _agreed("question", [(name, said(value, "user")) for name, value in turns]) or ""
     if not question and self._needs_question:
       if row.has("question"):
         raise UserError("the question is empty. Fill it in, or delete the row")
@@ -115,11 +131,11 @@ class _Row:
 def _solution(row: _Row, golds: _Found, prompt: Any) -> str | None:
   """Its own field, or the working in the answer's, or an assistant's turn."""
   own = row.first("solution")
-  if isinstance(own, list) and not _is_chat(own):
+  if isinstance(own, list) and not is_chat(own):
     own = own[0]
   working = [x for _, x in golds if isinstance(x, str) and (MARKER in x or BOX in x[2:])]
-  chats = [chat for chat in (row.fields.get("target"), prompt) if _is_chat(chat)]
-  return _said(next(filter(None, [own, *working, *chats]), None), "assistant") or None
+  talks = [chat for chat in (row.fields.get("target"), prompt) if is_chat(chat)]
+  return said(next(filter(None, [own, *working, *talks]), None), "assistant") or None
 
 
 def _answers(row: _Row, golds: _Found, solution: str | None) -> list[str]:
@@ -131,6 +147,8 @@ def _answers(row: _Row, golds: _Found, solution: str | None) -> list[str]:
     answers[0] = final_answer(solution) or answers[0]
   elif not golds and (label := _LABEL.search((solution or "")[-_LONGEST_LABEL:])):
     answers[0] = label[1]
+  elif not golds and solution and solution.endswith("</answer>") and "<answer>" in solution:
+    answers[0] = solution.rpartition("<answer>")[2].removesuffix("</answer>").strip()
   elif not row.has("answer"):
     raise UserError(
       f"there is no answer among {row.names()}, and no solution with a boxed one. "
@@ -140,13 +158,9 @@ def _answers(row: _Row, golds: _Found, solution: str | None) -> list[str]:
   return [*answers, *read_answers(others)] if others else answers
 
 
-def _is_chat(value: Any) -> bool:
-  return isinstance(value, list) and all(isinstance(x, dict) and "role" in x for x in value)
-
-
 def _is_struct(value: Any) -> bool:
   """Whether a field that could be an answer is verl's ground truth, or LUFFY's expert turn."""
-  return (isinstance(value, dict) and "target" in value) or _is_chat(value)
+  return (isinstance(value, dict) and "target" in value) or is_chat(value)
 
 
 def _agreed(role: str, values: Sequence[tuple[str, Any]]) -> Any:
@@ -159,11 +173,16 @@ def _agreed(role: str, values: Sequence[tuple[str, Any]]) -> Any:
   return values[0][1] if values else None
 
 
-def _said(value: Any, role: str) -> str:
-  """Text as it is; of a list of chat messages, what `role` says."""
-  if not _is_chat(value):
-    return as_text(value)
-  turns = [as_text(turn.get("content")) for turn in value if turn["role"] == role]
-  if len(turns) > 1:
-    raise UserError(f"the chat has {len(turns)} {role} turns, and only one is supported")
-  return turns[0] if turns else ""
+def _shared_out(
+  images: list[Picture], question: str, prompt: Any
+) -> tuple[list[Picture], list[Turn]]:
+  """The question's images, and a chat's earlier turns with the images that their replies mark."""
+  exchanges = chats.exchanges(prompt) if is_chat(prompt) else []
+  counts = [reply.count(chats.MARKER) if images else 0 for _, reply in exchanges]
+  if sum(counts) and (marked := sum(counts) + question.count(chats.MARKER)) > len(images):
+    raise UserError(f"the chat marks {marked} images, and the row has {len(images)}")
+  later = iter(images[len(images) - sum(counts) :])
+  return images[: len(images) - sum(counts)], [
+    Turn(text, chats.with_images(reply, [next(later) for _ in range(count)]))
+    for (text, reply), count in zip(exchanges, counts, strict=True)
+  ]

@@ -46,7 +46,7 @@ def final_pass_at_k(
 
   done = hosts.on_writer(begin)
   _log.info("Storing %d responses to each held-out problem in %s.", k, path)
-  stream = generator.generate([example.question for example in examples], k, 0, done)
+  stream = generator.generate(examples, k, 0, done)
   with progress_bar(done, len(examples), "problem") as advance:
     for example, responses in zip(examples[done:], stream, strict=True):
       hosts.on_writer(functools.partial(store, Generations(example, responses, "held_out")))

@@ -1,7 +1,9 @@
 """Greedy accuracy on held-out examples."""
 
+import collections
 import dataclasses
 import random
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +16,7 @@ from rl4reason.runtime import hosts
 from rl4reason.sampling.generator import SamplingConfig
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.sampling.responses import Response
-from rl4reason.sampling.rollouts import Group, Rollout, Tokens
+from rl4reason.sampling.rollouts import Rollout, Tokens
 from rl4reason.sampling.sampler import sample
 
 _SAMPLES_KEPT = 3
@@ -28,7 +30,7 @@ def decode_greedily(
   scripts: Sequence[Tokens] | None = None,
 ) -> list[Rollout]:
   starts = [
-    Group.start(prompter.encode(example.question), [()], script)
+    prompter.start(example, script=script)
     for example, script in zip(examples, scripts or [()] * len(examples), strict=True)
   ]
   greedy = dataclasses.replace(sampling, temperature=0.0)
@@ -54,10 +56,15 @@ def forced_figures(
 def held_out_figures(
   examples: Sequence[Example], responses: Sequence[Response], reward: Reward
 ) -> dict[str, Any]:
-  """The `accuracy`, mean `reward` and `truncated` share, and the first few `samples`, as JSON."""
+  """As JSON: the means, those of `correct` by subject, and the first few `samples`."""
   rows: list[dict[str, Any]] = []
+  sums, by_subject = collections.defaultdict[str, float](float), collections.defaultdict(list)
   scored = hosts.spread(lambda i: score(reward, examples[i], [responses[i]]), range(len(examples)))
   for example, response, scores in zip(examples, responses, scored, strict=True):
+    for name, values in scores.named().items():
+      sums[name] += float(values[0])
+    if example.subject:
+      by_subject[example.subject].append(float(scores.correctness[0]))
     rows.append(
       {
         "question": example.question,
@@ -68,9 +75,14 @@ def held_out_figures(
         "right": bool(scores.right[0]),
       }
     )
+  means = {subject: statistics.fmean(x) for subject, x in sorted(by_subject.items())}
   return {
     "accuracy": sum(row["right"] for row in rows) / len(rows),
     "reward": sum(row["reward"] for row in rows) / len(rows),
     "truncated": sum(row["finish"] == "length" for row in rows) / len(rows),
+    **{name: total / len(rows) for name, total in sums.items()},
+    **(
+      {"by_subject": means, "mean_of_subjects": statistics.fmean(means.values())} if means else {}
+    ),
     "samples": rows[:_SAMPLES_KEPT],
   }

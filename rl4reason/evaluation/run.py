@@ -50,6 +50,7 @@ class EvalConfig:
   seed: Seed = 0
   checkpoint: Literal["latest", "best"] = "latest"
   dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+  image_tokens: Count | None = None  # The most for an image.
   train_data: Source | None = None  # Checked for the questions. A workdir knows its own.
   reward: CorrectAnswer = field(default_factory=CorrectAnswer)
   prompt: PromptConfig = field(default_factory=PromptConfig)
@@ -95,7 +96,7 @@ def evaluate(
     if (done := log.count) < len(problems):
       generator = _generator(config)
       _log.info("Storing responses in %s.", folder.responses)
-      stream = generator.generate([e.question for e in examples], config.k, config.seed, done)
+      stream = generator.generate(examples, config.k, config.seed, done)
       with progress_bar(done, len(problems), "problem") as advance:
         for index, responses in enumerate(stream, done):
           if index == done:  # Only settings that have given a response bind the workdir.
@@ -136,7 +137,9 @@ def _generator(config: EvalConfig) -> Generator:
   from rl4reason.models.loading import load_model
   from rl4reason.sampling.local import LocalGenerator
 
-  model = load_model(config.model, dtype=config.dtype, checkpoint=config.checkpoint)
+  model = load_model(
+    config.model, dtype=config.dtype, checkpoint=config.checkpoint, image_tokens=config.image_tokens
+  )
   return LocalGenerator(model, config.prompt, config.sampling)
 
 

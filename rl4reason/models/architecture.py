@@ -1,6 +1,7 @@
-"""What tells one decoder from another."""
+"""What tells one model from another."""
 
 import dataclasses
+from typing import Literal
 
 
 @dataclasses.dataclass(frozen=True)
@@ -11,6 +12,26 @@ class RopeScaling:
   low_freq_factor: float
   high_freq_factor: float
   original_max_position_embeddings: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Vision:
+  """An image encoder."""
+
+  family: Literal["idefics3", "qwen2_5_vl"]
+  width: int
+  mlp_width: int
+  layers: int
+  heads: int
+  patch: int  # Pixels along a patch's side.
+  merge: int  # Patches along a token's side.
+  norm_eps: float = 1e-6
+  tile: int = 0  # Idefics3: pixels along a tile's side.
+  frames: int = 0  # Qwen: how many frames deep a patch is,
+  window: int = 0  # the patches along a window's side,
+  whole_layers: tuple[int, ...] = ()  # and the layers that see past their window.
+  mean: tuple[float, ...] = (0.5, 0.5, 0.5)  # Of red, green and blue, from 0 to 1.
+  spread: tuple[float, ...] = (0.5, 0.5, 0.5)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,3 +55,4 @@ class Architecture:
   out_bias: bool = False
   mlp_bias: bool = False
   qk_norm: bool = False
+  vision: Vision | None = None

@@ -4,8 +4,10 @@ Activations are [P, G, T, D]: groups, rows of a group, time, width. A pack is a 
 Variable collections:
   params         the weights; those of the layers are stacked along a leading axis
   lora           optional low-rank deltas (see `layers.Linear`)
-  steering       optional `layers/vector` [L, D], added to each layer's output
-  intermediates  if mutable, receives `layers/attention` [L, P, G, heads, T, keys]; not for packs
+  frozen         optional weights that training leaves alone: those of an image encoder
+  steering       optional `layers/vector` [L, D], added to the output of each layer's attention
+  intermediates  if mutable, receives `layers/residual` [L, P, G, T, D], the stream after attention,
+                 and `layers/attention` [L, P, G, heads, T, keys], except for packs
 """
 
 import functools
@@ -66,15 +68,16 @@ class Block(nn.Module):
     mixed = self._attend(q.swapaxes(2, 3), past, new, views)
     mixed = mixed.swapaxes(2, 3).reshape(groups, rows, time, -1)
     x += linear(arch.width, ("embed", "heads"), arch.out_bias, name="out")(mixed)
+    if self.has_variable("steering", "vector"):
+      x += self.get_variable("steering", "vector").astype(x.dtype)
+    if self.is_mutable_collection("intermediates"):
+      self.put_variable("intermediates", "residual", x)
 
     h = norm(name="mlp_norm")(x)
     gate = linear(arch.mlp_width, ("mlp", "embed"), arch.mlp_bias, name="gate")(h)
     up = linear(arch.mlp_width, ("mlp", "embed"), arch.mlp_bias, name="up")(h)
     h = constrain(nn.silu(gate) * up, "batch", None, None, "mlp")
     x += linear(arch.width, ("embed", "mlp"), arch.mlp_bias, name="down")(h)
-
-    if self.has_variable("steering", "vector"):
-      x += self.get_variable("steering", "vector").astype(x.dtype)
     return constrain(x, "batch"), new
 
   @nn.nowrap

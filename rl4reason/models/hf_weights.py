@@ -14,6 +14,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
 from rl4reason.models.architecture import Architecture
+from rl4reason.models.hf_names import HEAD, as_published, their_name
 from rl4reason.models.weights import abstract_params
 from rl4reason.runtime.errors import UserError, abridge
 from rl4reason.runtime.files import read_json, write_json
@@ -23,21 +24,6 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 MAX_FILE_BYTES = 4 * 2**30
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_OUTSIDE_LAYERS = {"embedding": _EMBEDDING, "head": _HEAD, "final_norm": "model.norm.weight"}
-_INSIDE_LAYERS = {
-  "attention_norm": "input_layernorm",
-  "q": "self_attn.q_proj",
-  "k": "self_attn.k_proj",
-  "v": "self_attn.v_proj",
-  "q_norm": "self_attn.q_norm",
-  "k_norm": "self_attn.k_norm",
-  "out": "self_attn.o_proj",
-  "mlp_norm": "post_attention_layernorm",
-  "gate": "mlp.gate_proj",
-  "up": "mlp.up_proj",
-  "down": "mlp.down_proj",
-}
 _FLOATS = ("F64", "F32", "F16", "BF16")
 
 
@@ -46,12 +32,14 @@ def read_params(folder: Path, arch: Architecture, mesh: Mesh) -> Tree:
   abstract = flatten_dict(abstract_params(arch, mesh))
   with contextlib.ExitStack() as open_files:
     tensors = _open_tensors(folder, open_files)
-    _check_tensors(folder, tensors, {name: shape for name, _, _, shape in _table(abstract)})
+    shapes = {name: shape for name, _, _, shape in _table(arch, abstract)}
+    _check_tensors(folder, tensors, shapes, their_name(arch, ("embedding",)))
 
     def shard(path: tuple[str, ...], index: tuple[slice, ...]) -> np.ndarray:
-      if path[0] != "layers":
-        return np.asarray(tensors[_their_name(path)][index], np.float32)
-      layers = [tensors[_their_name(path, i)][index[1:]] for i in range(arch.layers)]
+      if "layers" not in path:
+        return np.asarray(tensors[their_name(arch, path)][index], np.float32)
+      count = len(abstract[path])
+      layers = [tensors[their_name(arch, path, i)][index[1:]] for i in range(count)]
       return np.stack(layers, dtype=np.float32)
 
     return unflatten_dict(
@@ -63,13 +51,13 @@ def read_params(folder: Path, arch: Architecture, mesh: Mesh) -> Tree:
 
 
 def write_params(
-  folder: Path, params: Tree, dtype: str, max_file_bytes: int = MAX_FILE_BYTES
+  folder: Path, arch: Architecture, params: Tree, dtype: str, max_file_bytes: int = MAX_FILE_BYTES
 ) -> None:
   """Writes one safetensors file, or several with an index. The host holds one file at a time."""
   flat = flatten_dict(params)
   files: list[dict[str, tuple[tuple[str, ...], Any]]] = [{}]
   used = total = 0
-  for name, path, index, shape in _table(flat):
+  for name, path, index, shape in _table(arch, flat):
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     if used and used + size > max_file_bytes:
       files.append({})
@@ -88,19 +76,15 @@ def write_params(
     write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
 
 
-def _their_name(path: tuple[str, ...], layer: int | None = None) -> str:
-  if layer is None:
-    return _OUTSIDE_LAYERS[path[0]]
-  return f"model.layers.{layer}.{_INSIDE_LAYERS[path[1]]}.{path[2]}"
-
-
-def _table(flat: Tree) -> Iterator[tuple[str, tuple[str, ...], Any, tuple[int, ...]]]:
+def _table(
+  arch: Architecture, flat: Tree
+) -> Iterator[tuple[str, tuple[str, ...], Any, tuple[int, ...]]]:
   """For each of their tensors: its name, our path, its index in our array, and its shape."""
   for path, x in flat.items():
-    if path[0] == "layers":
-      yield from ((_their_name(path, i), path, i, x.shape[1:]) for i in range(x.shape[0]))
+    if "layers" in path:
+      yield from ((their_name(arch, path, i), path, i, x.shape[1:]) for i in range(x.shape[0]))
     else:
-      yield _their_name(path), path, ..., x.shape
+      yield their_name(arch, path), path, ..., x.shape
 
 
 def _open_tensors(folder: Path, open_files: contextlib.ExitStack) -> dict[str, Any]:
@@ -120,14 +104,14 @@ def _open_tensors(folder: Path, open_files: contextlib.ExitStack) -> dict[str, A
     except (OSError, safetensors.SafetensorError) as error:
       raise UserError(f"Cannot read {folder / file} ({error}). Fetch it again.") from None
     for name in handle.keys():  # noqa: SIM118 (the handle is no mapping)
-      if name in tensors:
+      if as_published(name) in tensors:
         raise UserError(f"{folder} holds the weight {name} in two files.")
-      tensors[name] = handle.get_slice(name)
+      tensors[as_published(name)] = handle.get_slice(name)
   return tensors
 
 
 def _check_tensors(
-  folder: Path, tensors: dict[str, Any], shapes: dict[str, tuple[int, ...]]
+  folder: Path, tensors: dict[str, Any], shapes: dict[str, tuple[int, ...]], embedding: str
 ) -> None:
   # Old Llama files carry the rotary frequencies, which follow from the config.
   unused = {name for name in tensors.keys() - shapes if not name.endswith("rotary_emb.inv_freq")}
@@ -135,8 +119,8 @@ def _check_tensors(
     also = f" It has unused ones: {abridge(sorted(unused))}." if unused else ""
     raise UserError(f"{folder} is missing weights: {abridge(sorted(missing))}.{also}")
   # Some tied models store the head as well; only a true copy may be left out.
-  if _HEAD in unused and np.array_equal(tensors[_HEAD][:], tensors[_EMBEDDING][:]):
-    unused.remove(_HEAD)
+  if HEAD in unused and np.array_equal(tensors[HEAD][:], tensors[embedding][:]):
+    unused.remove(HEAD)
   if unused:
     raise UserError(f"{folder} has weights unused by its config.json: {abridge(sorted(unused))}.")
   for name, shape in shapes.items():

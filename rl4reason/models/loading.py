@@ -17,12 +17,12 @@ from rl4reason.models.hf_weights import INDEX_FILE, SINGLE_FILE
 from rl4reason.models.model import Model, read_folder, write_folder
 from rl4reason.models.published import HF_CONFIGS
 from rl4reason.models.scratch import ScratchConfig, scratch_config
-from rl4reason.models.weights import abstract_lora, abstract_params
+from rl4reason.models.weights import abstract_lora
 from rl4reason.runtime.checkpoints import Checkpoints, Which
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, absolute, as_path, make_folder, read_json, replacing
 from rl4reason.runtime.mesh import make_mesh
-from rl4reason.runtime.settings import Natural, Positive
+from rl4reason.runtime.settings import Count, Natural, Positive
 from rl4reason.runtime.workdir import Workdir
 
 Dtype = Literal["auto", "float32", "bfloat16"]
@@ -30,7 +30,7 @@ Dtype = Literal["auto", "float32", "bfloat16"]
 _HUB_FILES = [
   *("config.json", "generation_config.json", SINGLE_FILE, INDEX_FILE, "model-*.safetensors"),
   *("tokenizer*", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
-  "chat_template.*",
+  *("chat_template.*", "*processor_config.json"),
 ]
 
 
@@ -42,7 +42,14 @@ class ModelConfig:
   remat: bool = False  # Recompute each layer in the backward pass, to save memory.
   lora_rank: Natural = 0  # 0 trains all weights.
   lora_alpha: Positive = 16.0
+  freeze_encoder: bool = False  # Of images, with its connector.
+  image_tokens: Count | None = None  # The most for an image. None leaves the model's own limit.
   scratch: ScratchConfig = dataclasses.field(default_factory=ScratchConfig)
+
+  @property
+  def keeps_base(self) -> bool:
+    """Whether some weights are not trained, and so are in no checkpoint."""
+    return self.lora_rank > 0 or self.freeze_encoder
 
 
 def compute_dtype(dtype: Dtype) -> str:
@@ -53,7 +60,12 @@ def compute_dtype(dtype: Dtype) -> str:
 
 
 def load_model(
-  path: PathLike, mesh: Mesh | None = None, *, dtype: Dtype = "auto", checkpoint: Which = "latest"
+  path: PathLike,
+  mesh: Mesh | None = None,
+  *,
+  dtype: Dtype = "auto",
+  checkpoint: Which = "latest",
+  image_tokens: int | None = None,
 ) -> Model:
   """The model of a hub name, a Hugging Face folder, or a workdir's checkpoint (LoRA merged)."""
   mesh = mesh or make_mesh()
@@ -64,7 +76,7 @@ def load_model(
     raise UserError(f"{path} is not a workdir, so it has no {checkpoint} checkpoint.")
   else:
     model = read_folder(folder if folder.is_dir() else _download(os.fspath(path)), mesh)
-  return model.with_decoder(dtype=compute_dtype(dtype))
+  return model.with_decoder(dtype=compute_dtype(dtype)).with_image_tokens(image_tokens)
 
 
 def export(
@@ -98,15 +110,17 @@ def architecture_of(config: ModelConfig) -> Architecture:
 def _from_workdir(workdir: Workdir, mesh: Mesh, which: Which) -> Model:
   config = workdir.read_config("train")["model"]
   checkpoints = Checkpoints(workdir.checkpoints)
-  step, rank = checkpoints.find(which), config["lora_rank"]
-  model = read_folder(workdir.base_model, mesh, weights=rank > 0)
+  step, rank, frozen = checkpoints.find(which), config["lora_rank"], config["freeze_encoder"]
+  model = read_folder(workdir.base_model, mesh, weights=rank > 0 or frozen)
   arch = model.decoder.arch
-  abstract = abstract_lora(arch, mesh, rank) if rank else abstract_params(arch, mesh)
-  weights = checkpoints.load(step, {"weights": abstract})["weights"]
-  if not rank:
-    return model.with_variables(params=weights)
-  adapted = model.with_variables(lora=weights).with_decoder(lora_scale=config["lora_alpha"] / rank)
-  return adapted.merged()
+  if rank:
+    model = model.with_decoder(lora_scale=config["lora_alpha"] / rank)
+    model = model.with_variables(lora=abstract_lora(arch, mesh, rank, encoder=not frozen))
+  else:
+    model = (model.with_frozen_encoder() if frozen else model).without_params()
+  trained = model.trained_collection
+  weights = checkpoints.load(step, {"weights": model.variables[trained]})["weights"]
+  return model.with_variables(**{trained: weights}).merged()
 
 
 def _download(name: str, files: Sequence[str] = _HUB_FILES) -> Path:

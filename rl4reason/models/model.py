@@ -11,7 +11,8 @@ from rl4reason.models.hf_config import read_architecture
 from rl4reason.models.hf_weights import read_params, write_params
 from rl4reason.models.packed.forest import Kernel, best_kernel
 from rl4reason.models.tokenizer import Tokenizer, read_tokenizer
-from rl4reason.models.weights import merge_lora
+from rl4reason.models.vision.processor import read_processor
+from rl4reason.models.weights import abstract_params, merge_lora
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import in_bucket, local, read_json, write_json
 
@@ -43,11 +44,28 @@ class Model:
   def with_decoder(self, **fields: Any) -> "Model":
     return dataclasses.replace(self, decoder=self.decoder.clone(**fields))
 
-  def merged(self) -> "Model":
-    """The same model with any LoRA adapters folded into its weights."""
-    if "lora" not in self.variables:
+  def with_image_tokens(self, most: int | None) -> "Model":
+    if most is None or not (processor := self.tokenizer.processor):
       return self
-    params = merge_lora(self.variables["params"], self.variables["lora"], self.decoder.lora_scale)
+    tokenizer = dataclasses.replace(self.tokenizer, processor=processor.limited(most))
+    return dataclasses.replace(self, tokenizer=tokenizer)
+
+  def with_frozen_encoder(self) -> "Model":
+    params = dict(self.variables["params"])
+    if "vision" not in params:
+      raise UserError("model.freeze_encoder is for a model that has an image encoder.")
+    return self.with_variables(frozen={"vision": params.pop("vision")}, params=params)
+
+  def without_params(self) -> "Model":
+    """With shapes in place of the weights that are not frozen, for a checkpoint to fill in."""
+    shapes, frozen = abstract_params(self.decoder.arch, self.mesh), self.variables.get("frozen", ())
+    return self.with_variables(params={k: x for k, x in shapes.items() if k not in frozen})
+
+  def merged(self) -> "Model":
+    """The same model with all its weights in "params", and any LoRA adapters folded into them."""
+    params = {**self.variables["params"], **self.variables.get("frozen", {})}
+    if "lora" in self.variables:
+      params = merge_lora(params, self.variables["lora"], self.decoder.lora_scale)
     return dataclasses.replace(self, variables={"params": params})
 
 
@@ -62,6 +80,10 @@ def read_folder(folder: Path, mesh: Mesh, *, weights: bool = True) -> Model:
   generation_config = read_json(generation_file) if generation_file.exists() else {}
   variables = {"params": read_params(folder, arch, mesh)} if weights else {}
   tokenizer = read_tokenizer(folder, hf_config, generation_config)
+  if arch.vision:
+    processor = read_processor(folder, arch.vision)
+    arch = dataclasses.replace(arch, vision=processor.vision)
+    tokenizer = dataclasses.replace(tokenizer, processor=processor)
   if tokenizer.hf.vocab_size > arch.vocab_size:
     raise UserError(
       f"The tokenizer in {folder} has {tokenizer.hf.vocab_size} tokens, "
@@ -76,10 +98,17 @@ def write_folder(
   """Writes a folder that transformers loads, with LoRA merged."""
   folder.mkdir(parents=True, exist_ok=True)
   # Transformers 4 reads torch_dtype, and transformers 5 reads dtype.
-  write_json(folder / "config.json", {**model.hf_config, "dtype": dtype, "torch_dtype": dtype})
+  types = {"dtype": dtype, "torch_dtype": dtype}
+  parts = {
+    k: x | types for k, x in model.hf_config.items() if k in ("text_config", "vision_config")
+  }
+  write_json(folder / "config.json", model.hf_config | parts | types)
   generation_config = {**model.generation_config, "eos_token_id": list(model.tokenizer.stop_ids)}
   generation_config.pop("_from_model_config", None)
   write_json(folder / "generation_config.json", generation_config)
   model.tokenizer.hf.save_pretrained(folder)
+  if processor := model.tokenizer.processor:
+    for name, settings in processor.files().items():
+      write_json(folder / name, settings)
   if weights:
-    write_params(folder, model.merged().variables["params"], dtype)
+    write_params(folder, model.decoder.arch, model.merged().variables["params"], dtype)

@@ -1,4 +1,4 @@
-"""A small Llama with random weights and a tokenizer of characters or words."""
+"""A small Llama with random weights and a tokenizer of characters or words, which may see."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -11,9 +11,10 @@ from rl4reason.models.decoder import Decoder
 from rl4reason.models.hf_config import read_architecture
 from rl4reason.models.model import Model
 from rl4reason.models.tokenizer import Tokenizer, scratch_tokenizer
+from rl4reason.models.vision.processor import plain_processor
 from rl4reason.models.weights import init_params
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.settings import Count, Positive
+from rl4reason.runtime.settings import Count, Natural, Positive
 
 _PRINTABLE_ASCII = "\n" + "".join(map(chr, range(32, 127)))
 
@@ -26,14 +27,20 @@ class ScratchConfig:
   context: Count = 2048
   rope_theta: Positive = 10_000.0  # A lower one suits short sequences.
   alphabet: str | Sequence[str] = _PRINTABLE_ASCII  # Characters, or a list of words.
+  phrases: Sequence[str] = ()  # Texts that are one token each, wherever they occur.
+  image_size: Natural = 0  # Above 0, an encoder sees each image as a square of this side.
+  patch_size: Count = 16  # The side of what becomes one token.
+  encoder_layers: Count = 1
 
 
 def scratch_config(config: ScratchConfig, tokenizer: Tokenizer | None = None) -> dict[str, Any]:
   """The model's config.json."""
   if config.width % (2 * config.heads):
     raise UserError("model.scratch.width must be a multiple of twice model.scratch.heads.")
-  tokenizer = tokenizer or scratch_tokenizer(config.alphabet)
-  return {
+  if config.image_size % config.patch_size:
+    raise UserError("model.scratch.image_size must be a multiple of model.scratch.patch_size.")
+  tokenizer = tokenizer or _tokenizer(config)
+  text = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
     "vocab_size": -(-len(tokenizer.hf) // 8) * 8,  # Rounded up, so that a mesh can split it.
@@ -47,12 +54,30 @@ def scratch_config(config: ScratchConfig, tokenizer: Tokenizer | None = None) ->
     "bos_token_id": tokenizer.hf.bos_token_id,
     "eos_token_id": tokenizer.hf.eos_token_id,
   }
+  if not config.image_size:
+    return text
+  sizes = {name: text[name] for name in ("hidden_size", "intermediate_size", "num_attention_heads")}
+  sizes |= {"image_size": config.image_size, "patch_size": config.patch_size}
+  return {
+    "architectures": ["Idefics3ForConditionalGeneration"],
+    "model_type": "idefics3",
+    "image_token_id": tokenizer.hf.convert_tokens_to_ids("<image>"),
+    "scale_factor": 1,
+    "text_config": text | {"rms_norm_eps": 1e-6},
+    "vision_config": sizes | {"num_hidden_layers": config.encoder_layers},
+  }
 
 
 def scratch_model(config: ScratchConfig, mesh: Mesh, key: jax.Array) -> Model:
-  tokenizer = scratch_tokenizer(config.alphabet)
+  tokenizer = _tokenizer(config)
   hf_config = scratch_config(config, tokenizer)
   arch = read_architecture(hf_config, "model.scratch")
+  if arch.vision:
+    tokenizer = dataclasses.replace(tokenizer, processor=plain_processor(arch.vision))
   return Model(
     Decoder(arch), {"params": init_params(arch, mesh, key)}, tokenizer, mesh, hf_config, {}
   )
+
+
+def _tokenizer(config: ScratchConfig) -> Tokenizer:
+  return scratch_tokenizer(config.alphabet, config.phrases, images=config.image_size > 0)

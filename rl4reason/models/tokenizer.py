@@ -8,14 +8,17 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from rl4reason.models.vision.processor import IDEFICS_TOKENS, Processor
 from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.files import read_json
 
 _UNKNOWN, _START, _END, _USER, _ASSISTANT = _SPECIAL = ("<unk>", "<s>", "</s>", "<q>", "<a>")
 _CHARACTER_CHAT = (
   "{{ bos_token }}{% for m in messages %}"
-  "{% if m.role == 'user' %}" + _USER + "{{ m.content }}"
-  "{% elif m.role == 'assistant' %}" + _ASSISTANT + "{{ m.content }}{{ eos_token }}"
-  "{% else %}{{ m.content }}{% endif %}{% endfor %}"
+  "{{ {'user': '" + _USER + "', 'assistant': '" + _ASSISTANT + "'}.get(m.role, '') }}"
+  "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+  "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{% endif %}"
+  "{% if m.role == 'assistant' %}{{ eos_token }}{% endif %}{% endfor %}"
   "{% if add_generation_prompt %}" + _ASSISTANT + "{% endif %}"
 )
 
@@ -24,6 +27,7 @@ _CHARACTER_CHAT = (
 class Tokenizer:
   hf: Any  # The transformers tokenizer.
   stop_ids: tuple[int, ...]
+  processor: Processor | None = None  # Of images.
 
   def encode(self, text: str, *, add_special_tokens: bool = False) -> np.ndarray:
     ids = self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
@@ -45,8 +49,9 @@ class Tokenizer:
     return np.int32(self.stop_ids[0] if own is None else own)
 
   def decode(self, tokens: Sequence[int] | np.ndarray) -> str:
-    """The text of `tokens`. Special ones stay, since a format reward may look for them."""
-    return self.hf.decode(np.asarray(tokens, int).tolist(), clean_up_tokenization_spaces=False)
+    """The text of `tokens` without images. Special ones stay: a reward may look for them."""
+    ids = np.asarray(tokens, int)
+    return self.hf.decode(ids[ids >= 0].tolist(), clean_up_tokenization_spaces=False)
 
 
 def read_tokenizer(folder: Path, *configs: Mapping[str, Any]) -> Tokenizer:
@@ -62,17 +67,22 @@ def read_tokenizer(folder: Path, *configs: Mapping[str, Any]) -> Tokenizer:
     hf = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
   except Exception as error:  # The Rust parser raises plain Exceptions.
     raise UserError(f"Cannot read the tokenizer in {folder}: {error}") from None
+  if not hf.chat_template and (folder / "chat_template.json").exists():  # A processor's own.
+    hf.chat_template = read_json(folder / "chat_template.json").get("chat_template")
   stops: set[Any] = set()
   for ids in (hf.eos_token_id, *(config.get("eos_token_id") for config in configs)):
     stops.update(ids if isinstance(ids, list) else [ids])
   return Tokenizer(hf, tuple(sorted(stops - {None})))
 
 
-def scratch_tokenizer(alphabet: str | Sequence[str]) -> Tokenizer:
+def scratch_tokenizer(
+  alphabet: str | Sequence[str], phrases: Sequence[str] = (), *, images: bool = False
+) -> Tokenizer:
   """One token a character, or a word if `alphabet` lists words, with a minimal chat template."""
   import transformers
 
-  symbols = dict.fromkeys([*_SPECIAL, *alphabet])
+  special = [*_SPECIAL, *IDEFICS_TOKENS * images]
+  symbols = dict.fromkeys([*special, *alphabet, *phrases])
   vocab = {symbol: index for index, symbol in enumerate(symbols)}
   if isinstance(alphabet, str):
     core = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges=[], unk_token=_UNKNOWN))
@@ -81,7 +91,8 @@ def scratch_tokenizer(alphabet: str | Sequence[str]) -> Tokenizer:
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab, unk_token=_UNKNOWN))
     word = tokenizers.Regex(r"\n|\S+")
     core.pre_tokenizer = tokenizers.pre_tokenizers.Split(word, "removed", invert=True)
-  core.add_special_tokens(list(_SPECIAL))
+  core.add_special_tokens(special)
+  core.add_tokens(list(phrases))
   hf = transformers.PreTrainedTokenizerFast(
     tokenizer_object=core,
     unk_token=_UNKNOWN,

@@ -91,8 +91,11 @@ def unroll(decoder: Decoder, variables: Variables, mesh: Mesh) -> Unrolled:
 
 def split(variables: Variables) -> tuple[Variables, Variables]:
   """Those outside the layers, and the layers' stacks."""
-  outside = {key: tree for key, tree in variables["params"].items() if key != "layers"}
-  return {"params": outside}, {name: collection["layers"] for name, collection in variables.items()}
+  rest = {
+    name: {k: x for k, x in tree.items() if k != "layers"} for name, tree in variables.items()
+  }
+  stacks = {name: tree["layers"] for name, tree in variables.items() if "layers" in tree}
+  return {name: tree for name, tree in rest.items() if tree}, stacks
 
 
 def gathered(sharding: Tree) -> Tree:

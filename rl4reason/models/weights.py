@@ -1,14 +1,16 @@
-"""Shapes, shardings and initial values of a decoder's weights and of their LoRA adapters."""
+"""Shapes, shardings and initial values of a model's weights and of their LoRA adapters."""
 
 import functools
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
 from rl4reason.models.architecture import Architecture
 from rl4reason.models.decoder import Decoder
+from rl4reason.models.vision.encoder import Encoder
 from rl4reason.runtime.mesh import Axes, Tree, sharding, shardings_of
 
 
@@ -38,47 +40,60 @@ def init_params(arch: Architecture, mesh: Mesh, key: jax.Array) -> Tree:
   return jax.jit(lambda key: unboxed(_init(arch, key)), out_shardings=layout)(key)
 
 
-def abstract_lora(arch: Architecture, mesh: Mesh, rank: int) -> Tree:
+def abstract_lora(arch: Architecture, mesh: Mesh, rank: int, *, encoder: bool = True) -> Tree:
   """Adapters for every linear map of the layers, split as the weights that they adapt."""
   adapters = {}
-  for name, module in _boxed_shapes(arch)["layers"].items():
-    if isinstance(weight := module["weight"], nn.Partitioned):
+  for path, weight in flatten_dict(_boxed_shapes(arch)).items():
+    is_matrix = "layers" in path and path[-1] == "weight" and isinstance(weight, nn.Partitioned)
+    if is_matrix and (encoder or path[0] != "vision"):
       (layers, outputs, inputs), (_, out_axis, in_axis) = weight.value.shape, weight.names
-      adapters[name] = {
+      adapters[path[:-1]] = {
         "a": _abstract(mesh, (layers, rank, inputs), (None, None, in_axis)),
         "b": _abstract(mesh, (layers, outputs, rank), (None, out_axis)),
       }
-  return {"layers": adapters}
+  return unflatten_dict(adapters)
 
 
-def init_lora(arch: Architecture, mesh: Mesh, rank: int, key: jax.Array) -> Tree:
+def init_lora(
+  arch: Architecture, mesh: Mesh, rank: int, key: jax.Array, *, encoder: bool = True
+) -> Tree:
   """A is uniform and B is zero, so the model starts unchanged (LoRA, arXiv:2106.09685)."""
-  abstract = abstract_lora(arch, mesh, rank)
+  abstract = abstract_lora(arch, mesh, rank, encoder=encoder)
 
   def init(key: jax.Array) -> Tree:
     adapters = {}
-    for index, (name, pair) in enumerate(sorted(abstract["layers"].items())):
+    for index, (path, pair) in enumerate(sorted(_pairs(abstract).items())):
       shape = pair["a"].shape
       a = jax.random.uniform(jax.random.fold_in(key, index), shape, minval=-1) * shape[-1] ** -0.5
-      adapters[name] = {"a": a, "b": jnp.zeros(pair["b"].shape)}
-    return {"layers": adapters}
+      adapters[path] = {"a": a, "b": jnp.zeros(pair["b"].shape)}
+    return unflatten_dict(adapters)
 
   return jax.jit(init, out_shardings=shardings_of(abstract))(key)
 
 
 def merge_lora(params: Tree, lora: Tree, scale: float) -> Tree:
   """Float32 weights that compute alone what `params` compute with the adapters."""
-  layers = dict(params["layers"])
-  for name, pair in lora["layers"].items():
-    weight = layers[name]["weight"]
+  flat = flatten_dict(params)
+  for path, pair in _pairs(lora).items():
+    weight = flat[*path, "weight"]
     merged = weight + scale * jnp.matmul(pair["b"], pair["a"], precision="highest")
-    layers[name] = {**layers[name], "weight": jax.device_put(merged, weight.sharding)}
-  return {**params, "layers": layers}
+    flat[*path, "weight"] = jax.device_put(merged, weight.sharding)
+  return unflatten_dict(flat)
+
+
+def _pairs(lora: Tree) -> dict[tuple[str, ...], Tree]:
+  return flatten_dict(lora, is_leaf=lambda _, tree: "a" in tree)
 
 
 def _init(arch: Architecture, key: jax.Array) -> Tree:
   tokens = jnp.zeros((1, 1, 1), jnp.int32)
-  return Decoder(arch).init(key, tokens, tokens == 0, method=Decoder.text)["params"]
+  params = Decoder(arch).init(key, tokens, tokens == 0, method=Decoder.text)["params"]
+  if not (vision := arch.vision):
+    return params
+  count = max(1, vision.tile // (vision.patch * vision.merge)) ** 2
+  tile = jnp.zeros((1, count, vision.merge**2, 3 * vision.patch**2)), jnp.ones((1, 2), int)
+  encoder = Encoder(vision, arch.width).init(jax.random.fold_in(key, 1), *tile)
+  return {**params, "vision": encoder["params"]}
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 A reward returns a number, or a dict of named terms that are summed and logged one by one.
 A response is right when its `correct` term, or its whole reward if it has none, is at least 1.
+A reward's `measure` method, if it has one, returns further figures that are only logged.
 """
 
 import dataclasses
@@ -10,16 +11,14 @@ import math
 import numbers
 import random
 import time
-import traceback
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rl4reason.data.example import Example
 from rl4reason.rewards.pool import WORKERS
-from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.errors import TaskError, where_raised
 from rl4reason.runtime.threads import in_parallel
 from rl4reason.sampling.responses import Response
 
@@ -29,7 +28,7 @@ Reward = Callable[[Example, Any], Any]
 _QUICK_SECONDS = 1e-3
 
 
-class RewardError(UserError):
+class RewardError(TaskError):
   """A reward raised, or returned something that is no reward."""
 
 
@@ -62,6 +61,7 @@ class Scores:
   terms: dict[str, np.ndarray]
   timeouts: int = 0
   errors: int = 0
+  measures: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
   @property
   def correctness(self) -> np.ndarray:
@@ -71,6 +71,11 @@ class Scores:
   @property
   def right(self) -> np.ndarray:
     return self.correctness >= 1
+
+  def named(self) -> dict[str, np.ndarray]:
+    """The terms and the measures, as they are logged."""
+    parts = {"reward": self.terms, "measure": self.measures}
+    return {f"{kind}/{name}": x for kind, part in parts.items() for name, x in part.items()}
 
 
 def score(reward: Reward, example: Example, responses: Sequence[Response]) -> Scores:
@@ -82,11 +87,13 @@ def score(reward: Reward, example: Example, responses: Sequence[Response]) -> Sc
       values = _concurrently(functools.partial(reward, example), responses)
     else:
       values = [reward(example, response) for response in responses]
+    measure = getattr(reward, "measure", None)
+    measured = [measure(example, response) for response in responses] if measure else []
+    measures = _by_name(measured)
   except Exception as error:
-    frame = traceback.extract_tb(error.__traceback__)[-1]
     raise RewardError(
-      f"The reward raised {type(error).__name__}: {error} ({Path(frame.filename).name}, line "
-      f"{frame.lineno}) on the example {example}. Mend it and run the same command again."
+      f"The reward raised {where_raised(error)} on the example {example}. "
+      "Mend it and run the same command again."
     ) from error
   if len(values) != len(responses):
     raise RewardError(
@@ -99,11 +106,14 @@ def score(reward: Reward, example: Example, responses: Sequence[Response]) -> Sc
         f"The reward returned {value!r:.80} for the example {example}. "
         "It must return a finite number, or a dict from names to finite numbers."
       )
-  names = sorted({name for row in rows for name in row} - {""})
-  terms = {name: np.array([float(row.get(name, 0)) for row in rows]) for name in names}
   total = np.array([math.fsum(map(float, row.values())) for row in rows])
   statuses = [x.status for row in rows for x in row.values() if isinstance(x, Grade)]
-  return Scores(total, terms, statuses.count("timeout"), statuses.count("error"))
+  return Scores(total, _by_name(rows), statuses.count("timeout"), statuses.count("error"), measures)
+
+
+def _by_name(rows: Sequence[Mapping[str, float]]) -> dict[str, np.ndarray]:
+  names = sorted({name for row in rows for name in row} - {""})
+  return {name: np.array([float(row.get(name, 0)) for row in rows]) for name in names}
 
 
 def _concurrently(grade: Callable[[Response], Value], responses: Sequence[Response]) -> list[Value]:

@@ -1,11 +1,25 @@
 """The error for mistakes that the user can mend."""
 
 import difflib
+import os
+import traceback
 from collections.abc import Iterable
 
 
 class UserError(Exception):
   """Bad input. The command line prints the message alone, so it names the cause and the mend."""
+
+
+class TaskError(UserError):
+  """The user's reward or environment failed. A run saves itself before it stops."""
+
+
+def where_raised(error: Exception) -> str:
+  """The error, with its file and line."""
+  frame = traceback.extract_tb(error.__traceback__)[-1]
+  return (
+    f"{type(error).__name__}: {error} ({os.path.basename(frame.filename)}, line {frame.lineno})"
+  )
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -33,6 +33,7 @@ class Workdir:
     self.responses = self.path / "responses.jsonl"
     self.generations = self.path / "generations"
     self.pass_plot = self.path / "pass_at_k.png"
+    self.rollouts = self.path / "rollouts.html"
     self.film = self.path / "team.gif"
     self.forecast = self.path / "imagined.png"
     self.base_model = self.path / "base_model"

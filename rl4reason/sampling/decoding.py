@@ -21,6 +21,8 @@ from rl4reason.models.layers import rotary_tables
 from rl4reason.models.logprobs import entropy_of, log_distribution, pick
 from rl4reason.models.packed.forest import Forest
 from rl4reason.models.unrolling import Part
+from rl4reason.models.vision.encoder import Tiles
+from rl4reason.models.vision.sight import see, with_images
 from rl4reason.runtime.compiling import compiled
 from rl4reason.runtime.mesh import constrain
 from rl4reason.sampling.choice import Choice, choose
@@ -32,6 +34,8 @@ class Rows:
   live: Any  # [B, N]
   numbers: Any  # [B, N, 2], that of the row's group, and its place in the group
   script: Any  # [B, N, S], tokens to take instead of drawing, or -1; step s reads place s mod S
+  before: Any  # [B, N], the tokens that a row has gained in earlier turns
+  shift: Any  # [B, N], its position less its length, which images can lower
 
 
 @flax.struct.dataclass
@@ -43,12 +47,21 @@ class Rules:
 
 @flax.struct.dataclass
 class Given:
-  """The tokens that a batch starts from."""
+  """Where the tokens lie that a batch starts from."""
 
-  tokens: Any  # [B, T]
   forest: Forest
   places: list[Any]  # For each level of the caches, [B, G, S]
   owners: Any  # [B, T], the row of each token, if none is shared
+
+
+@flax.struct.dataclass
+class Unread:
+  """Packs, with G = 1, or replies. Arrays are [B, G, T]."""
+
+  tokens: Any
+  positions: Any  # Perhaps with a last dimension of axes.
+  places: Any = None  # Of image tokens in `seen`.
+  seen: Any = None  # What `encode_tiles` gave.
 
 
 @flax.struct.dataclass
@@ -72,9 +85,17 @@ class Drawn:
 
 
 @compiled(static_argnums=0)
-def begin_prefill(decoder: Decoder, outside: Part, given: Given) -> tuple[jax.Array, Pair]:
-  """The embeddings [B, 1, T, D] of the packs, and their rotary tables."""
-  return _by_row(_embed(decoder, outside, given.tokens[:, None], given.forest.depths[:, None]))
+def encode_tiles(decoder: Decoder, outside: Part, tiles: Tiles) -> jax.Array:
+  return _by_row(outside.run(functools.partial(see, decoder), tiles))
+
+
+@compiled(static_argnums=0)
+def begin_reading(decoder: Decoder, outside: Part, unread: Unread) -> tuple[jax.Array, Pair]:
+  """The embeddings [B, G, T, D] of given tokens, and their rotary tables."""
+  x = _embed(decoder, outside, unread.tokens)
+  if unread.seen is not None:
+    x = with_images(x, unread.seen, unread.places)
+  return _by_row((x, rotary_tables(unread.positions, decoder.arch)))
 
 
 @compiled(static_argnums=0, fused_sums=True)
@@ -102,6 +123,30 @@ def resize(cache: Pair, kept: jax.Array, slots: int) -> Pair:
   return one(cache[0]), one(cache[1])
 
 
+@compiled()
+def compact(cache: Pair, kept: jax.Array, slots: jax.Array) -> Pair:
+  """The rows `kept` [B, N'] of a layer's keys and values, and of each its `slots` [B, N', S']."""
+
+  def one(x: jax.Array) -> jax.Array:
+    of_row = jax.vmap(lambda x, row, at: x[row][:, at], (None, 0, 0))
+    return _by_row_and_head(jax.vmap(of_row)(x, kept, slots))
+
+  return one(cache[0]), one(cache[1])
+
+
+@compiled(static_argnums=0)
+def begin_part(
+  size: int, read: Any, start: jax.Array, masks: list[Cache], seats: jax.Array, slot: jax.Array
+) -> tuple[jax.Array, Context]:
+  """As `begin_step`, for `size` tokens from `start` of what `begin_reading` gave."""
+  x, rotary = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size, 2), read)
+  *shared, own = masks
+  written = jnp.arange(own.mask.shape[-1]) <= slot + jnp.arange(size)[:, None]
+  views = [*(cache.view() for cache in shared), (own.mask[:, :, None] & written, None)]
+  x, views, rotary = _by_row((x, views, rotary))
+  return x, Context(views, rotary, constrain(slot), _by_row(seats))
+
+
 @compiled(static_argnums=0)
 def begin_step(
   decoder: Decoder, outside: Part, masks: list[Cache], seats: jax.Array, rows: Rows, slot: jax.Array
@@ -113,7 +158,8 @@ def begin_step(
   *shared, own = masks
   own = dataclasses.replace(own, mask=own.mask & (jnp.arange(own.mask.shape[-1]) <= slot))
   positions: Any = sum(cache.mask.sum(-1, keepdims=True) for cache in (*shared, own)) - 1
-  x, rotary = _embed(decoder, outside, rows.last[..., None], positions)
+  x = _embed(decoder, outside, rows.last[..., None])
+  rotary = rotary_tables(decoder.on_every_axis(positions + rows.shift[..., None]), decoder.arch)
   x, views, rotary = _by_row((x, [cache.view() for cache in (*shared, own)], rotary))
   return x, Context(views, rotary, constrain(slot), _by_row(seats))
 
@@ -122,7 +168,7 @@ def begin_step(
 def run_layer(
   block: Block, layer: Part, x: jax.Array, shared: list[Pair], own: Pair, context: Context
 ) -> tuple[jax.Array, Pair]:
-  """The layer's output, and the rows' own keys and values with the new token's."""
+  """The layer's output, and the rows' own keys and values with the new tokens'."""
   inputs = x, [*shared, own], context.views, context.rotary
   apply = functools.partial(block.apply, slot=context.slot)
   x, own = layer.run(apply, *inputs, owners=context.seats[..., None])
@@ -139,9 +185,9 @@ def end_step(
   are batched changes what is drawn.
   """
 
-  def key_of(numbers: jax.Array) -> jax.Array:
+  def key_of(numbers: jax.Array, before: jax.Array) -> jax.Array:
     key = jax.random.wrap_key_data(rules.key)
-    return functools.reduce(jax.random.fold_in, (*numbers, step), key)
+    return functools.reduce(jax.random.fold_in, (*numbers, before + step), key)
 
   def distribution(variables: Variables, x: jax.Array) -> jax.Array:
     hidden: Any = decoder.apply(variables, x[:, :, 0], method=Decoder.normalise)
@@ -149,7 +195,7 @@ def end_step(
     return log_distribution(hidden, head_of(decoder, variables), temperature)
 
   log_probs = outside.run(distribution, x)
-  token = choose(log_probs, jax.vmap(jax.vmap(key_of))(rows.numbers), rules.choice)
+  token = choose(log_probs, jax.vmap(jax.vmap(key_of))(rows.numbers, rows.before), rules.choice)
   scripted = rows.script[..., step % rows.script.shape[-1]]
   token = jnp.where(scripted < 0, token, scripted)
   drawn = Drawn(token, pick(log_probs, token), entropy_of(log_probs), rows.live)
@@ -157,11 +203,8 @@ def end_step(
   return _by_row(dataclasses.replace(rows, last=token, live=live)), jax.tree.map(constrain, drawn)
 
 
-def _embed(
-  decoder: Decoder, outside: Part, tokens: jax.Array, positions: jax.Array
-) -> tuple[jax.Array, Pair]:
-  x = outside.run(functools.partial(decoder.apply, method=Decoder.embed), tokens)
-  return x, rotary_tables(decoder.on_every_axis(positions), decoder.arch)
+def _embed(decoder: Decoder, outside: Part, tokens: jax.Array) -> jax.Array:
+  return outside.run(functools.partial(decoder.apply, method=Decoder.embed), tokens)
 
 
 def _by_row(tree: Any) -> Any:

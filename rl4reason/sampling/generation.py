@@ -1,14 +1,15 @@
-"""Text in, text out."""
+"""Text and images in, text out."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 
+from rl4reason.data.example import Example
 from rl4reason.models.model import Model
 from rl4reason.runtime import settings
 from rl4reason.sampling.generator import SamplingConfig
 from rl4reason.sampling.prompts import Prompter
-from rl4reason.sampling.rollouts import Group
 from rl4reason.sampling.sampler import sample
 from rl4reason.sampling.templates import PromptConfig
 
@@ -17,6 +18,7 @@ def generate(
   model: Model,
   prompts: Sequence[str],
   *,
+  images: Sequence[Any] | None = None,
   template: str = "chat",
   system: str | None = None,
   max_new_tokens: int = 256,
@@ -26,12 +28,18 @@ def generate(
   stop: Sequence[str] = (),
   seed: int = 0,
 ) -> list[str]:
-  """The continuation of each prompt. A stop string stays in the text that it ends."""
+  """The continuation of each prompt. A stop string stays in the text that it ends.
+
+  `images` has an image, or a list of them, for each prompt.
+  """
   if isinstance(prompts, str):
     raise TypeError("generate takes a list of prompts, not one string.")
+  if images is not None and (not isinstance(images, list | tuple) or len(images) != len(prompts)):
+    raise TypeError("generate takes a list of images with one entry for each prompt.")
   config = SamplingConfig(max_new_tokens, temperature, top_k, top_p, stop)
   settings.check(config)
   prompter = Prompter(model.tokenizer, PromptConfig(template, system))
-  starts = [Group.start(prompter.encode(prompt), [()]) for prompt in prompts]
+  pairs = zip(prompts, images or [()] * len(prompts), strict=True)
+  starts = [prompter.start(Example(prompt, "", images=own)) for prompt, own in pairs]
   groups = sample(model, starts, config, jax.random.key(seed)).groups
   return [prompter.continuation(group.rollouts[0]) for group in groups]

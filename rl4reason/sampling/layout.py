@@ -9,10 +9,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rl4reason.models.architecture import Architecture
-from rl4reason.models.packed.forest import Kernel
+from rl4reason.models.model import Model
+from rl4reason.models.vision.sight import Sight
+from rl4reason.sampling.image_tokens import sight_of_packs
 from rl4reason.sampling.packing import Packs, bucket, common_length, pack, pack_size, packed_length
-from rl4reason.sampling.rollouts import Group
+from rl4reason.sampling.rollouts import Group, images_in
 
 _PREAMBLE_UNIT = 64  # Its length is rounded down to this, so that chance agreement changes nothing.
 
@@ -28,6 +29,7 @@ class Layout:
   owners: np.ndarray  # [B, T], a row that each token of `packs` belongs to
   last: np.ndarray  # [B, P x G], each row's last given token, which the first step reads
   open: np.ndarray  # [B, P x G], whether there is a row to sample
+  sight: Sight | None
 
   def levels(self) -> list[np.ndarray]:
     """The places of each level that is in use. The last is the rows' own."""
@@ -42,8 +44,7 @@ def seat(index: int, row: int, shape: tuple[int, int, int]) -> tuple[int, int]:
 def lay_out(
   groups: Sequence[Group],
   shape: tuple[int, int, int],
-  arch: Architecture,
-  kernel: Kernel,
+  model: Model,
   unit: int,
   *,
   apart: bool = False,
@@ -78,7 +79,7 @@ def lay_out(
   lanes = [[tokens for (b, _), tokens in given.items() if b == shard] for shard in range(shards)]
   most = widths[0] + count * (widths[1] + rows * widths[2])
   longest = max(packed_length(lane, apart=apart) for lane in lanes)
-  packs = pack(lanes, pack_size(arch, longest, most), kernel, apart=apart)
+  packs = pack(lanes, pack_size(model.decoder.arch, longest, most), model.kernel, apart=apart)
   first, second, third = (
     np.full((shards, size, width), -1, np.int32)
     for size, width in zip((1, count, count * rows), widths, strict=True)
@@ -91,7 +92,8 @@ def lay_out(
     first[b, 0] = path[:preamble]
     second[b, n // rows, : cut - preamble] = path[preamble:cut]
     third[b, n, : len(path) - cut] = path[cut:]
-  return Layout(packs, first, second, third, owners, last, is_open)
+  sight = sight_of_packs(packs, images_in(groups), model)
+  return Layout(packs, first, second, third, owners, last, is_open, sight)
 
 
 def _common_start(sequences: Sequence[np.ndarray]) -> np.ndarray:

@@ -9,12 +9,13 @@ from collections.abc import Iterator, Sequence
 import jax
 import numpy as np
 
+from rl4reason.data.example import Example
 from rl4reason.models.model import Model
 from rl4reason.runtime.mesh import shard_count, sharding
+from rl4reason.sampling.environments import Environment
 from rl4reason.sampling.generator import SamplingConfig
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.sampling.responses import Response
-from rl4reason.sampling.rollouts import Group
 from rl4reason.sampling.sampler import sample
 from rl4reason.sampling.templates import PromptConfig
 
@@ -24,25 +25,32 @@ _log = logging.getLogger(__name__)
 
 
 class LocalGenerator:
-  def __init__(self, model: Model, prompt: PromptConfig, sampling: SamplingConfig) -> None:
+  def __init__(
+    self,
+    model: Model,
+    prompt: PromptConfig,
+    sampling: SamplingConfig,
+    environment: Environment | None = None,
+  ) -> None:
     # A base model may not list the token that ends a turn in the math template.
     if prompt.template == "math" and len(end := model.tokenizer.encode("<|im_end|>")) == 1:
       stop_ids = tuple({*model.tokenizer.stop_ids, int(end[0])})
       tokenizer = dataclasses.replace(model.tokenizer, stop_ids=stop_ids)
       model = dataclasses.replace(model, tokenizer=tokenizer)
     self._model, self._sampling = model, sampling
-    self._prompter = Prompter(model.tokenizer, prompt)
+    self._prompter = Prompter(model.tokenizer, prompt, environment)
 
   def generate(
-    self, questions: Sequence[str], n: int, seed: int, start: int = 0
+    self, examples: Sequence[Example], n: int, seed: int, start: int = 0
   ) -> Iterator[list[Response]]:
-    prompts = [self._prompter.encode(question) for question in questions]
+    prompts = list(map(self._prompter.encode, examples))
     context, wanted = self._model.decoder.arch.context, self._sampling.max_new_tokens
     room = context - min(wanted, context // 2)
     longest = max((len(prompt) for prompt in prompts if len(prompt) <= room), default=0)
     if (tokens := min(wanted, context - longest)) < wanted:
       _log.warning("The model's context of %d leaves room for only %d new tokens.", context, tokens)
-    rows = self._rows_that_fit(longest + tokens)
+    replies = self._sampling.max_observation_tokens if self._prompter.environment else 0
+    rows = self._rows_that_fit(min(context, longest + tokens + replies))
     sampling = dataclasses.replace(self._sampling, max_new_tokens=tokens, max_rows=rows)
 
     # A question's samples come from `parts` equal groups, and each group has a number of its own.
@@ -54,7 +62,7 @@ class LocalGenerator:
 
     def responses() -> Iterator[Response]:
       while ids := list(itertools.islice(numbers, at_once)):
-        starts = [Group.start(prompts[i // parts], [()] * size) for i in ids]
+        starts = [self._prompter.start(examples[i // parts], [()] * size) for i in ids]
         for group in sample(self._model, starts, sampling, jax.random.key(seed), ids).groups:
           yield from map(self._prompter.response, group.rollouts)
 

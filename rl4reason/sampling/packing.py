@@ -41,19 +41,25 @@ def common_length(a: np.ndarray, b: np.ndarray) -> int:
 class Packs:
   """B packs of T tokens."""
 
-  tokens: np.ndarray  # [B, T]
+  ids: np.ndarray  # [B, T]
   parents: np.ndarray  # [B, T], the place of the token before
   forest: Forest
   paths: list[list[np.ndarray]]  # For each pack and each of its sequences, the tokens' places.
   count: int  # Tokens that are not padding.
   seen: int  # The keys that those see between them.
 
+  @property
+  def tokens(self) -> np.ndarray:
+    """The ids for the devices, with zeros for an image's."""
+    return np.maximum(self.ids, 0).astype(np.int32)
+
 
 def pack(
   lanes: Sequence[Sequence[np.ndarray]], size: int, kernel: Kernel, *, apart: bool = False
 ) -> Packs:
   """One pack of `size` tokens for each list of sequences. Those kept `apart` share nothing."""
-  tokens, parents, depths = np.zeros((3, len(lanes), size), np.int32)
+  tokens = np.zeros((len(lanes), size), np.int64)
+  parents, depths = np.zeros((2, len(lanes), size), np.int32)
   ends = np.tile(np.arange(1, size + 1, dtype=np.int32), (len(lanes), 1))
   paths: list[list[Any]] = [[None] * len(sequences) for sequences in lanes]
   count = 0
@@ -114,7 +120,7 @@ def divide(
 
 def _depth_first(sequences: Sequence[np.ndarray], apart: bool = False) -> list[tuple[int, int]]:
   """Indices in sorted order, each with how many tokens it shares with the one before."""
-  order = sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">i4").tobytes())
+  order = sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">i8").tobytes())
   return [
     (i, common_length(sequences[order[n - 1]], sequences[i]) if n and not apart else 0)
     for n, i in enumerate(order)

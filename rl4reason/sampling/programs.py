@@ -11,10 +11,11 @@ from rl4reason.models.unrolling import Unrolled
 from rl4reason.runtime.compiling import Rehearsal
 from rl4reason.runtime.mesh import Tree, abstract_batch
 from rl4reason.sampling import decoding
-from rl4reason.sampling.caches import all_seats, given_of, masks_of
+from rl4reason.sampling.batch import first_rows
+from rl4reason.sampling.caches import all_seats, given_of, masks_of, unread_of
 from rl4reason.sampling.generator import SamplingConfig
 from rl4reason.sampling.rollouts import Group
-from rl4reason.sampling.sampler import batch_shape, first_rows, layout_of, rules_of
+from rl4reason.sampling.sampler import batch_shape, layout_of, rules_of
 
 
 class SamplerPrograms(NamedTuple):
@@ -34,11 +35,13 @@ def compile_sampler(
   layout = layout_of(model, weights, groups[: shape[0] * shape[1]], shape, config)
   seats, slots = all_seats(layout), layout.own.shape[-1] + config.max_new_tokens
   rows = first_rows(layout)
-  masks = masks_of(layout, seats, config.max_new_tokens)
+  masks = masks_of(layout, layout.own >= 0, seats, config.max_new_tokens)
   rows, given, masks, seats = abstract_batch(mesh, (rows, given_of(layout), masks, seats))
   rules, run = rules_of(model, config, jax.random.key(0)), Rehearsal()
   with jax.set_mesh(mesh):
-    x, rotary = run(decoding.begin_prefill, decoder, weights.outside, given)
+    unread, tiles = abstract_batch(mesh, unread_of(layout, model))
+    seen = run(decoding.encode_tiles, decoder, weights.outside, tiles) if tiles else None
+    x, rotary = run(decoding.begin_reading, decoder, weights.outside, unread.replace(seen=seen))
     _, (*shared, own) = run(
       decoding.prefill_layer, decoder.block(), weights.layers[0], x, rotary, given
     )
@@ -48,4 +51,6 @@ def compile_sampler(
     x, own = run(decoding.run_layer, decoder.block(), weights.layers[0], x, shared, own, context)
     run(decoding.end_step, decoder, weights.outside, x, rows, rules, zero)
   cache = [[*shared, own]] * decoder.arch.layers
-  return SamplerPrograms(run.programs[:2], run.programs[2:], cache, prompt_cache, layout.open.size)
+  return SamplerPrograms(
+    run.programs[:-4], run.programs[-4:], cache, prompt_cache, layout.open.size
+  )

@@ -1,88 +1,140 @@
-"""Questions to token ids, and rollouts back to text. Nothing else tokenises a prompt."""
+"""Examples to token ids, and rollouts back to text. Nothing else tokenises a prompt or a reply."""
 
+import dataclasses
 import functools
-import os
+from collections.abc import Sequence
 
-import jinja2
 import numpy as np
 
+from rl4reason.data.example import Example, Turn
+from rl4reason.data.images import Message, Picture, as_picture, pictures_in
 from rl4reason.models.tokenizer import Tokenizer
-from rl4reason.runtime.errors import UserError
+from rl4reason.sampling.environments import Environment, Episode
+from rl4reason.sampling.messages import ChatFormat, plain_text, tokenised
 from rl4reason.sampling.responses import Response
-from rl4reason.sampling.rollouts import Rollout
+from rl4reason.sampling.rollouts import Group, Rollout, Source, Tokens
 from rl4reason.sampling.templates import PromptConfig
 
-_REMEMBERED = 8192  # Prompts. A chat template is slow beside a small model.
+_REMEMBERED = 8192  # Messages. A chat template is slow beside a small model.
+_ANY_IMAGE = as_picture(np.zeros((1, 1), np.uint8))
 
 
 class Prompter:
-  """Applies one `PromptConfig` with one tokenizer."""
+  """Applies one `PromptConfig`, and any environment, with one tokenizer."""
 
-  def __init__(self, tokenizer: Tokenizer, config: PromptConfig) -> None:
-    self.tokenizer, self._config = tokenizer, config
-    self._chat = config.template == "chat"
-    if self._chat and not tokenizer.hf.chat_template:
-      raise UserError(
-        "The model has no chat template. Use the raw one: --template=raw to generate, "
-        "--config.prompt.template=raw to train."
-      )
+  def __init__(
+    self, tokenizer: Tokenizer, config: PromptConfig, environment: Environment | None = None
+  ) -> None:
+    self.tokenizer, self.environment, self._config = tokenizer, environment, config
+    self._chat = ChatFormat(tokenizer, config) if config.template == "chat" else None
     config.check()
-    self._opening = (self._template_prefill() if self._chat else "") + config.prefill
-    self.encode = functools.lru_cache(_REMEMBERED)(self._encode)
+    self._opening = (self._chat.prefill if self._chat else "") + config.prefill
+    self._gap = self._chat.gap if self._chat and not self._opening else ""
+    self._ids = functools.lru_cache(_REMEMBERED)(tokenizer.encode)
+    self._rendered = functools.lru_cache(_REMEMBERED)(self._render)
 
-  def render(self, question: str) -> str:
+  def message(self, example: Example | str) -> Message:
+    """What the user says first."""
+    example = Example(example, "") if isinstance(example, str) else example
+    return Episode(self.environment, example).opening if self.environment else example.message()
+
+  def render(self, example: Example | str) -> str:
     """The prompt as text."""
-    config = self._config
-    if not self._chat:
-      return config.fill(question)
-    turn = self._apply_chat([question + config.instruction], add_generation_prompt=True)
-    return turn + config.prefill
+    return self._text(self.message(example), True)
 
-  def _encode(self, question: str) -> np.ndarray:
+  def encode(self, example: Example | str) -> np.ndarray:
     """The prompt as ids, with a start token exactly where the model expects one."""
-    text, start = self.render(question), self.tokenizer.hf.bos_token
-    written_out = self._chat or bool(start and text.startswith(start))
-    return self.tokenizer.encode(text, add_special_tokens=not written_out)
+    return self._encode(self.message(example), True)
 
-  def answering(self, question: str, solution: str | None) -> str:
+  def start(
+    self, example: Example, prefixes: Sequence[Tokens | Rollout] = ((),), script: Tokens = ()
+  ) -> Group:
+    """A group yet to be sampled, whose turns any environment will answer."""
+    message = self.message(example)
+    partner = functools.partial(_Conversation, self, example) if self.environment else None
+    group = Group.start(self._encode(message, True), prefixes, script)
+    return dataclasses.replace(group, images=_by_key(message), partner=partner)
+
+  def answered(self, rollout: Rollout, reply: Message) -> Rollout:
+    """`rollout`, whose last turn has ended, with the reply to that and the opening of the next."""
+    ids, stop_ids = self._encode(reply, False), self.tokenizer.stop_ids
+    # The template would end the turn a second time.
+    ids = ids[1:] if len(ids) and rollout.tokens[-1] in stop_ids and ids[0] in stop_ids else ids
+    more = Rollout.given(ids, Source.OBSERVATION)
+    turn = Turn(self.last_turn(rollout), reply)
+    longer = rollout.then(dataclasses.replace(more, images=_by_key(reply), turns=(turn,)))
+    return dataclasses.replace(longer, turn_start=len(longer.tokens))
+
+  def answering(self, example: Example, solution: str | None) -> str:
     """A worked solution as a response, without first lines that the prompt already ends with."""
     if not solution:
       return ""
     if (opening := self._opening.strip()) and solution.startswith(opening):
       return solution.removeprefix(opening).removeprefix(self._opening.partition(opening)[2])
-    prompt, lines = self.render(question).rstrip(), solution.splitlines(keepends=True)
+    if example.earlier_turns:
+      return self._gap + solution
+    prompt, lines = self.render(example).rstrip(), solution.splitlines(keepends=True)
     # Only the template's own lines count: a question may end as its solution starts.
-    if prompt.endswith(question.rstrip()) or lines[0].strip() not in prompt:
-      return solution
+    if prompt.endswith(example.question.rstrip()) or lines[0].strip() not in prompt:
+      return self._gap + solution
     ends = range(len(lines), 0, -1)
     given = next((n for n in ends if prompt.endswith("".join(lines[:n]).rstrip())), 0)
-    return "".join(lines[given:])
+    return "".join(lines[given:]) if given else self._gap + solution
 
   def continuation(self, rollout: Rollout) -> str:
-    """The text of a rollout, without its stop token."""
-    stopped = rollout.finish == "stop_token"
-    return self.tokenizer.decode(rollout.tokens[:-1] if stopped else rollout.tokens)
+    """The text of a rollout's last turn, without its stop token."""
+    tokens = rollout.tokens[rollout.turn_start :]
+    stopped = len(tokens) and tokens[-1] in self.tokenizer.stop_ids
+    return self.tokenizer.decode(tokens[:-1] if stopped else tokens).removeprefix(self._gap)
+
+  def last_turn(self, rollout: Rollout) -> str:
+    return self._opening + self.continuation(rollout)
 
   def response(self, rollout: Rollout) -> Response:
-    return Response(
-      self._opening + self.continuation(rollout), rollout.tokens.copy(), rollout.finish
+    turns = (*rollout.turns, Turn(self.last_turn(rollout)))
+    text = "\n".join(turn.text for turn in turns)
+    return Response(text, rollout.tokens.copy(), rollout.finish, turns, rollout.environment)
+
+  def _text(self, message: Message, is_first: bool) -> str:
+    return self._rendered(tuple(x if isinstance(x, str) else _ANY_IMAGE for x in message), is_first)
+
+  def _render(self, message: Message, is_first: bool) -> str:
+    config = self._config
+    if not self._chat:
+      text = plain_text(message, self.tokenizer)
+      return config.fill(text) if is_first else text + config.prefill
+    if not is_first:
+      return self._chat.reply(message) + config.prefill
+    return self._chat.opening((*message, config.instruction)) + config.prefill
+
+  def _encode(self, message: Message, is_first: bool) -> np.ndarray:
+    text, start = self._text(message, is_first), self.tokenizer.hf.bos_token
+    written_out = bool(self._chat or not is_first or (start and text.startswith(start)))
+    encode = functools.partial(self._ids, add_special_tokens=not written_out)
+    return tokenised(text, pictures_in(message), self.tokenizer, encode)
+
+
+class _Conversation:
+  """The `Partner` of one row."""
+
+  def __init__(self, prompter: Prompter, example: Example) -> None:
+    assert prompter.environment
+    self._prompter, self._episode, self._played = (
+      prompter,
+      Episode(prompter.environment, example),
+      0,
     )
 
-  def _template_prefill(self) -> str:
-    """What the chat template itself writes into the model's turn, such as "<think>"."""
-    opened = self._apply_chat(["?"], add_generation_prompt=True)
-    answered = self._apply_chat(["?", "!", "?"], add_generation_prompt=False)
-    header = os.path.commonprefix([opened, answered])  # noqa: RUF071 (text, not paths)
-    return opened[len(header) :] if answered[len(header) :].startswith("!") else ""
+  def __call__(self, rollout: Rollout) -> Rollout:
+    for turn in rollout.turns[self._played :]:  # Those of a hint.
+      self._episode.step(turn.text)
+    self._played = len(rollout.turns) + 1
+    rollout = dataclasses.replace(rollout, environment=self._episode.environment)
+    if rollout.finish == "length":
+      return rollout
+    reply = self._episode.step(self._prompter.last_turn(rollout))
+    return rollout if reply is None else self._prompter.answered(rollout, reply)
 
-  def _apply_chat(self, turns: list[str], *, add_generation_prompt: bool) -> str:
-    try:
-      return self.tokenizer.hf.apply_chat_template(
-        self._config.messages(*turns),
-        tokenize=False,
-        add_generation_prompt=add_generation_prompt,
-        # Llama 3.2's template would print today's date, and a resumed run would see new prompts.
-        date_string="26 Jul 2024",
-      )
-    except jinja2.TemplateError as error:
-      raise UserError(f"The model's chat template refused the prompt: {error}") from None
+
+def _by_key(message: Message) -> dict[int, Picture]:
+  return {image.key: image for image in pictures_in(message)}

@@ -1,9 +1,11 @@
 """A rollout as text. Graders import this, so it must not import JAX."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
+
+from rl4reason.data.example import Turn
 
 Finish = Literal["stop_token", "stop_string", "length"]
 
@@ -12,7 +14,12 @@ Finish = Literal["stop_token", "stop_string", "length"]
 class Response:
   """What a reward sees of a rollout."""
 
-  text: str  # The model's whole turn, with any prefill and forced prefix, without the stop token.
-  # The ids after the prompt, with the stop token. A server's response has none.
+  # All that the model wrote, with any prefill and forced prefix, without stop tokens. A line break
+  # stands between turns.
+  text: str
+  # The ids after the prompt, with stop tokens and replies; an image's are negative. A server's
+  # response has none.
   tokens: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.int32))
   finish: Finish | None = None
+  turns: tuple[Turn, ...] = ()  # Of our own sampler. The last has no reply.
+  environment: Any = None  # The rollout's own, as the last turn left it.

@@ -2,10 +2,13 @@
 
 import dataclasses
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from rl4reason.data.example import Turn
+from rl4reason.data.images import Picture
 from rl4reason.sampling.responses import Finish
 
 Tokens = Sequence[int] | np.ndarray
@@ -32,12 +35,16 @@ class Rollout:
   logprobs: np.ndarray
   entropy: np.ndarray
   finish: Finish | None = None
+  images: Mapping[int, Picture] = dataclasses.field(default_factory=dict)  # See `image_tokens`.
+  turns: tuple[Turn, ...] = ()  # Those that were answered.
+  turn_start: int = 0  # Of the one after them.
+  environment: Any = None
 
   @classmethod
   def given(cls, tokens: Tokens = (), source: Source = Source.EXPERT) -> "Rollout":
     """Tokens that the policy did not choose."""
     zeros = np.zeros(len(tokens), np.float32)
-    return cls(np.asarray(tokens, np.int32), np.full(len(tokens), source, np.int8), zeros, zeros)
+    return cls(np.asarray(tokens, np.int64), np.full(len(tokens), source, np.int8), zeros, zeros)
 
   def then(self, more: "Rollout") -> "Rollout":
     """This rollout with `more` appended. Ids are only ever appended, never tokenised again."""
@@ -47,20 +54,27 @@ class Rollout:
       np.concatenate([self.logprobs, more.logprobs]),
       np.concatenate([self.entropy, more.entropy]),
       more.finish,
+      {**self.images, **more.images},
+      self.turns + more.turns,
+      self.turn_start,
+      self.environment,
     )
 
   def cut(self, length: int) -> "Rollout":
     """This rollout as a limit of `length` tokens would have left it."""
     if len(self.tokens) <= length:
       return self
-    kept = np.s_[:length]
-    return Rollout(
-      self.tokens[kept], self.source[kept], self.logprobs[kept], self.entropy[kept], "length"
-    )
+    arrays = {x: getattr(self, x)[:length] for x in ("tokens", "source", "logprobs", "entropy")}
+    return dataclasses.replace(self, **arrays, finish="length")
 
   @property
   def sampled(self) -> np.ndarray:
     return self.source == Source.POLICY
+
+
+# Is handed a row whenever a turn ends. What it returns goes on if its `finish` is None. It may
+# append tokens, and cut some of the last turn's.
+Partner = Callable[[Rollout], Rollout]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -72,8 +86,23 @@ class Group:
   # Tokens that the task puts at fixed places after the prompt, in every row that gets that far.
   # The policy chooses where it holds -1, and past its end.
   script: Tokens = ()
+  images: Mapping[int, Picture] = dataclasses.field(default_factory=dict)  # The prompt's.
+  partner: Callable[[], Partner] | None = None  # Makes one for each row.
 
   @classmethod
-  def start(cls, prompt: Tokens, prefixes: Sequence[Tokens], script: Tokens = ()) -> "Group":
+  def start(
+    cls, prompt: Tokens, prefixes: Sequence[Tokens | Rollout], script: Tokens = ()
+  ) -> "Group":
     """A group yet to be sampled, with a row for each forced prefix (which may be empty)."""
-    return cls(np.asarray(prompt, np.int32), tuple(map(Rollout.given, prefixes)), script)
+    rows = (x if isinstance(x, Rollout) else Rollout.given(x) for x in prefixes)
+    return cls(np.asarray(prompt, np.int64), tuple(rows), script)
+
+  def wholes(self) -> list[Rollout]:
+    """Each row from the start of the prompt."""
+    prompt = dataclasses.replace(Rollout.given(self.prompt, Source.PROMPT), images=self.images)
+    return list(map(prompt.then, self.rollouts))
+
+
+def images_in(groups: Iterable[Group]) -> dict[int, Picture]:
+  holders: Iterable[Group | Rollout] = (x for group in groups for x in (group, *group.rollouts))
+  return {key: image for holder in holders for key, image in holder.images.items()}

@@ -14,6 +14,8 @@ import urllib.request
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from rl4reason.data.example import Example
+from rl4reason.data.images import Picture, data_url
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import Count, Natural, Positive, digest
 from rl4reason.runtime.threads import in_parallel
@@ -63,14 +65,14 @@ class ServerGenerator:
     self._opener = urllib.request.build_opener(_NoRedirects)
 
   def generate(
-    self, questions: Sequence[str], n: int, seed: int, start: int = 0
+    self, examples: Sequence[Example], n: int, seed: int, start: int = 0
   ) -> Iterator[list[Response]]:
     ended = threading.Event()
 
     def one(job: tuple[int, int]) -> Response | None:
-      return self._complete(questions[job[0]], int(digest([seed, *job]), 16) % 2**31, ended)
+      return self._complete(examples[job[0]], int(digest([seed, *job]), 16) % 2**31, ended)
 
-    jobs = ((place, draw) for place in range(start, len(questions)) for draw in range(n))
+    jobs = ((place, draw) for place in range(start, len(examples)) for draw in range(n))
     responses = in_parallel(one, jobs, self._server.concurrency)
     try:
       while group := list(itertools.islice(responses, n)):
@@ -79,9 +81,9 @@ class ServerGenerator:
       ended.set()
       responses.close()
 
-  def _complete(self, question: str, seed: int, ended: threading.Event) -> Response | None:
+  def _complete(self, example: Example, seed: int, ended: threading.Event) -> Response | None:
     """None if the server says that the prompt is too long."""
-    server, request = self._server, self._request(question, seed)
+    server, request = self._server, self._request(example, seed)
     for attempt in range(server.retries + 1):
       wait = server.first_wait * 2 ** min(attempt, 30)
       try:
@@ -108,7 +110,7 @@ class ServerGenerator:
       f"{self._url} failed {attempt + 1} time(s), last with {cause}. The same command resumes."
     )
 
-  def _request(self, question: str, seed: int) -> urllib.request.Request:
+  def _request(self, example: Example, seed: int) -> urllib.request.Request:
     prompt, sampling = self._prompt, self._sampling
     body: dict[str, Any] = {
       "model": self._model,
@@ -122,10 +124,15 @@ class ServerGenerator:
       body |= {"top_k": sampling.top_k or -1, "min_p": 0}
     if sampling.stop:
       body["stop"] = list(sampling.stop)
-    if self._chat:
-      body["messages"] = prompt.messages(question + prompt.instruction)
+    if example.images and not self._chat:
+      raise UserError("A server takes images only with the chat template.")
+    if example.images:
+      parts = filter(None, (*example.message(), prompt.instruction))
+      body["messages"] = prompt.messages(list(map(_part, parts)))
+    elif self._chat:
+      body["messages"] = prompt.messages(example.question + prompt.instruction)
     else:
-      body["prompt"] = prompt.fill(question)
+      body["prompt"] = prompt.fill(example.question)
     headers = {"Content-Type": "application/json"}
     if self._key:
       headers["Authorization"] = f"Bearer {self._key}"
@@ -145,6 +152,12 @@ class ServerGenerator:
   def _without_key(self, body: bytes) -> str:
     text = body.decode(errors="replace")
     return text.replace(self._key, "[key]") if self._key else text
+
+
+def _part(part: str | Picture) -> dict[str, Any]:
+  if isinstance(part, str):
+    return {"type": "text", "text": part}
+  return {"type": "image_url", "image_url": {"url": data_url(part.load())}}
 
 
 def _base(url: str) -> str:

@@ -1,6 +1,7 @@
 """How a question becomes a prompt's text."""
 
 import dataclasses
+from typing import Any
 
 from rl4reason.runtime.errors import UserError
 
@@ -26,7 +27,7 @@ class PromptConfig:
     if self.system is not None and self.template != "chat":
       raise UserError("A system message needs the chat template; put it in your own template.")
 
-  def messages(self, *turns: str) -> list[dict[str, str]]:
+  def messages(self, *turns: Any) -> list[dict[str, Any]]:
     """A chat in which the user speaks first."""
     system = [] if self.system is None else [{"role": "system", "content": self.system}]
     roles = ("user", "assistant")

@@ -48,7 +48,7 @@ class Collector:
 
   def __init__(self, config: Config, examples: Sequence[Example], model: Model) -> None:
     self._config, self._examples = config, examples
-    self._prompter = Prompter(model.tokenizer, config.prompt)
+    self._prompter = Prompter(model.tokenizer, config.prompt, config.environment)
     self._guide = copy.deepcopy(config.guide)  # Its state belongs to the run, not the config.
     room = model.decoder.arch.context - config.sampling.max_new_tokens
     self._traces = Traces(examples, self._prompter, room, marker_of(config.reward))
@@ -145,14 +145,16 @@ class Collector:
     config = self._config
     if any(len(proposal.prefixes) != config.samples_per_prompt for proposal in proposals):
       raise UserError(f"A guide must give each group {config.samples_per_prompt} prefixes.")
-    return [
-      Group.start(
-        self._prompter.encode(p.question),
-        p.prefixes,
-        script_of(config.reward, p.example, model.tokenizer, p.rng),
+    starts = []
+    for p in proposals:
+      rows = [p.trace.row(prefix) for prefix in p.prefixes] if p.trace else p.prefixes
+      script = script_of(config.reward, p.example, model.tokenizer, p.rng)
+      group = self._prompter.start(
+        dataclasses.replace(p.example, question=p.question), rows, script
       )
-      for p in proposals
-    ]
+      # Nothing grades the traces of SFT, so nothing needs to play them.
+      starts.append(dataclasses.replace(group, partner=None) if config.method == "sft" else group)
+    return starts
 
   def _outcomes(
     self, proposals: Sequence[Proposal], sampled: Sampled, started: float

@@ -13,6 +13,7 @@ from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.mesh import MeshConfig
 from rl4reason.runtime.settings import Count, Natural, Seed
+from rl4reason.sampling.environments import Environment
 from rl4reason.sampling.generator import SamplingConfig
 from rl4reason.sampling.templates import PromptConfig
 from rl4reason.tasks.sources import Source
@@ -82,6 +83,7 @@ class Config:
   method: Literal["rl", "sft", "es"] = "rl"
   reward: Reward = field(default_factory=CorrectAnswer)
   guide: Guide = field(default_factory=Guide)
+  environment: Environment | None = None  # Answers the model's turns.
   stages: Sequence[Stage] = ()
   model: ModelConfig = field(default_factory=ModelConfig)
   data: DataConfig = field(default_factory=DataConfig)
@@ -118,6 +120,10 @@ def stage_configs(config: Config) -> dict[str, Config]:
       _check_evolution(changed)
       changed.samples_per_prompt, changed.objective, changed.mini_batches = 1, Objective(), 1
     _check_together(changed)
+  if config.evaluation.lenient_baseline and config.environment:
+    raise UserError(
+      "evaluation.lenient_baseline is for responses of one turn, without an environment."
+    )
   if config.evaluation.k and not (config.data.eval and isinstance(config.reward, CorrectAnswer)):
     raise UserError("evaluation.k needs data.eval, and CorrectAnswer as the reward.")
   return stages
@@ -162,7 +168,8 @@ def _check_together(config: Config) -> None:
     raise UserError(
       f"mini_batches={config.mini_batches} must divide prompts_per_step={config.prompts_per_step}."
     )
-  if objective.loss == "reinforce" and config.mini_batches * config.epochs > 1:
+  is_on_policy = objective.loss == "reinforce" and objective.advantage != "accepted"
+  if is_on_policy and config.mini_batches * config.epochs > 1:
     raise UserError(
       "objective.loss=reinforce has no importance ratio, so it allows one update per rollout. "
       "Set mini_batches and epochs to 1, or objective.loss=clipped."

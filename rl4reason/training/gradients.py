@@ -5,8 +5,9 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from rl4reason.models.decoder import Decoder, Variables, head_of, read
+from rl4reason.models.decoder import Decoder, Variables, head_of
 from rl4reason.models.logprobs import token_logprobs
+from rl4reason.models.vision.sight import read_packs
 from rl4reason.training import critic, objectives
 from rl4reason.training.guide import Imitation
 from rl4reason.training.micro_batches import MicroBatch
@@ -78,7 +79,7 @@ class Passes:
   def _score(self, variables: Variables, micro: MicroBatch) -> tuple[jax.Array, ...]:
     """Scores each token of the packs once, and hands the results to the rows that have it."""
     take = jax.vmap(lambda x, places: x[places])
-    hidden = read(self.decoder, variables, micro.tokens[:, None], micro.forest)[0][:, 0]
+    hidden = read_packs(self.decoder, variables, micro.tokens, micro.forest, micro.sight)
     hidden = take(hidden, micro.parents)
     head = variables.get("critic")
     values = critic.values_of(head, hidden) if head else jnp.zeros(micro.tokens.shape)

@@ -19,7 +19,8 @@ class History:
 
   def add_evaluation(self, figures: dict[str, Any]) -> None:
     """Records the current step's figures. The best is the first trained step with the highest."""
-    self.evaluations.append({"step": self.step, **figures})
+    stage = {"stage": self.stage} if self.stage and self.step else {}
+    self.evaluations.append({"step": self.step, **stage, **figures})
     if trained := [row for row in self.evaluations if row["step"] > 0]:
       self.best_step = max(trained, key=lambda row: (row["accuracy"], row["reward"]))["step"]
 
@@ -27,6 +28,11 @@ class History:
     """Held-out figures are None without held-out data. "After" is the last step, not the best."""
     by_step = {row["step"]: row for row in self.evaluations}
     before, after, best = (by_step.get(step, {}) for step in (0, self.step, self.best_step))
+    last = {row["stage"]: row for row in self.evaluations if "stage" in row}
+    stages = {
+      name: {key: x for key, x in row.items() if key not in ("stage", "samples")}
+      for name, row in last.items()
+    }
     return {
       "steps": self.step,
       "generated_tokens": self.generated_tokens,
@@ -35,6 +41,7 @@ class History:
       "accuracy_after": after.get("accuracy"),
       "reward_after": after.get("reward"),
       **({"forced_accuracy": after["forced_accuracy"]} if "forced_accuracy" in after else {}),
+      **({"stages": stages} if stages else {}),
       "accuracy_best": best.get("accuracy"),
       "best_step": self.best_step,
       "skipped_updates": self.skipped_updates,

@@ -85,8 +85,9 @@ class Learner:
       self.flops,
       learning_rate(self._config.optimizer, step),
     )
-    groups, rewards = [o.group for o in collected.kept], [o.scores.total for o in collected.kept]
-    metrics = self.update(groups, rewards, rate)
+    accepts = self._config.objective.advantage == "accepted"
+    rewards = [1.0 * o.scores.right if accepts else o.scores.total for o in collected.kept]
+    metrics = self.update([o.group for o in collected.kept], rewards, rate)
     seconds = time.perf_counter() - started
     speed = {"seconds_update": seconds, "flops_per_second_update": (self.flops - flops) / seconds}
     return metrics | {"learning_rate": rate} | speed
@@ -194,7 +195,7 @@ class Learner:
         grads = more if grads is None else jax.block_until_ready(self._add(grads, more))
         del more
         # Each product has a gradient for its input and, unless that is frozen, for its weight.
-        self.flops += flops * (2 if frozen else 3)
+        self.flops += flops * (2 if "params" in frozen else 3)
         for name, value in jax.device_get(sums).items():
           totals[name] += float(value)
     return grads, totals

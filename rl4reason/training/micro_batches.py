@@ -12,7 +12,9 @@ import numpy as np
 from rl4reason.models.cost import forward_flops
 from rl4reason.models.model import Model
 from rl4reason.models.packed.forest import Forest
+from rl4reason.models.vision.sight import Sight
 from rl4reason.runtime.mesh import shard_count
+from rl4reason.sampling.image_tokens import sight_of_packs
 from rl4reason.sampling.packing import bucket, divide, pack
 from rl4reason.sampling.rollouts import Source
 from rl4reason.training.config import Config
@@ -25,6 +27,7 @@ class MicroBatch:
   parents: Any  # [B, T], the place of the token whose hidden state predicts this one
   trained: Any  # [B, T], whether any row has a loss on it
   forest: Forest
+  sight: Sight | None
   places: Any  # [B, N, L], where in the pack a row's trained tokens lie; -1 is padding
   expert: Any  # [B, N, L], which of those the expert wrote
   advantage: Any  # [B, N, L], as are all below
@@ -49,6 +52,7 @@ def micro_batches(
   in_update = config.prompts_per_step * config.samples_per_prompt // config.mini_batches
   count = min(in_update, max(64, 16 * config.micro_batch_tokens // width))
   sequences = [row.whole.tokens for row in rows]
+  images = {key: image for row in rows for key, image in row.whole.images.items()}
   dealt, size = divide(
     sequences, arch, model.kernel, tokens=config.micro_batch_tokens, rows=count, shards=shards
   )
@@ -70,6 +74,12 @@ def micro_batches(
         )
         sampled[at] = row.whole.logprobs[row.trained]
         expert[at] = row.whole.source[row.trained] == Source.EXPERT
-    by_token = packs.tokens, packs.parents, trained, packs.forest
+    by_token = (
+      packs.tokens,
+      packs.parents,
+      trained,
+      packs.forest,
+      sight_of_packs(packs, images, model),
+    )
     micro = MicroBatch(*by_token, places, expert, advantage, weight, sampled, *[zeros] * 4)
     yield micro, forward_flops(arch, packs.count, packs.seen, int(trained.sum()))

@@ -11,7 +11,7 @@ import numpy as np
 from rl4reason.runtime.errors import UserError, suggest
 from rl4reason.runtime.settings import Count, Natural, NonNegative, Positive, Probability, Rule
 
-Advantage = Literal["standardised", "centred", "leave_one_out", "gae"]
+Advantage = Literal["standardised", "centred", "leave_one_out", "gae", "accepted"]
 Normalisation = Literal["sequence", "token", "constant", "sum"]
 KlEstimator = Literal["k1", "k2", "k3", "k3+"]
 
@@ -45,7 +45,7 @@ class Objective:
 
   @classmethod
   def named(cls, name: str, **changes: Any) -> "Objective":
-    """A published method: grpo, dr_grpo, dapo, gspo, rloo, ppo or luffy."""
+    """A published method: grpo, dr_grpo, dapo, gspo, rloo, ppo, luffy or rejection."""
     if name not in _METHODS:
       raise UserError(f"There is no objective '{name}'. {suggest(name, _METHODS)}")
     return cls(**_METHODS[name] | changes)
@@ -69,13 +69,15 @@ _METHODS: dict[str, dict[str, Any]] = {
   "ppo": {"advantage": "gae", "dual_clip": None},  # arXiv:1707.06347
   # arXiv:2504.14945, for its sampled rows. The expert's row is the guide's.
   "luffy": {"advantage": "centred", "loss": "unclipped", "normalisation": "constant"},
+  # Rejection sampling: SFT on the samples that are right.
+  "rejection": {"advantage": "accepted", "loss": "reinforce", "normalisation": "token"},
 }
 
 
 def advantages(rewards: np.ndarray, kind: Advantage) -> np.ndarray:
   """One advantage for each of a group's rewards [G]. A group of one has no baseline."""
   size = len(rewards)
-  if size == 1:
+  if size == 1 or kind == "accepted":
     return rewards
   # Equal rewards leave rounding noise, which the division would magnify.
   if np.ptp(rewards) == 0:

@@ -1,22 +1,28 @@
 """How much memory an experiment takes on some devices, by compiling its real programs for them."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from PIL import Image
 
+from rl4reason.data.images import Picture, key_of
 from rl4reason.models.decoder import Decoder
 from rl4reason.models.loading import architecture_of
 from rl4reason.models.model import Model
 from rl4reason.models.tokenizer import scratch_tokenizer
 from rl4reason.models.unrolling import Unrolled, unroll
+from rl4reason.models.vision.processor import plain_processor
 from rl4reason.models.weights import abstract_lora, abstract_params
 from rl4reason.runtime.compiling import Rehearsal
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.fitting import added_bytes, census, verdict
 from rl4reason.runtime.mesh import Tree, bytes_per_device, make_mesh
+from rl4reason.sampling.image_tokens import ids_of
 from rl4reason.sampling.programs import compile_sampler
 from rl4reason.sampling.rollouts import Group, Rollout, Source
 from rl4reason.training.config import Config, stage_configs
@@ -48,22 +54,31 @@ def _abstract_model(config: Config, devices: Sequence[Any]) -> Model:
   arch, dtype = architecture_of(settings), settings.dtype
   if dtype == "auto":
     dtype = "float32" if devices[0].platform == "cpu" else "bfloat16"
-  variables = {"params": abstract_params(arch, mesh)}
-  if settings.lora_rank:
-    frozen = jax.tree.map(lambda x: x.update(dtype=dtype), variables["params"])
-    variables = {"params": frozen, "lora": abstract_lora(arch, mesh, settings.lora_rank)}
   # No text is involved, so any tokenizer will do.
-  return Model(Decoder(arch, dtype, settings.remat), variables, scratch_tokenizer(""), mesh, {}, {})
+  processor = plain_processor(arch.vision) if arch.vision else None
+  tokenizer = dataclasses.replace(scratch_tokenizer(""), processor=processor)
+  decoder, variables = Decoder(arch, dtype, settings.remat), {"params": abstract_params(arch, mesh)}
+  model = Model(decoder, variables, tokenizer, mesh, {}, {}).with_image_tokens(
+    settings.image_tokens
+  )
+  model = model.with_frozen_encoder() if settings.freeze_encoder else model
+  if rank := settings.lora_rank:
+    lora = abstract_lora(arch, mesh, rank, encoder=not settings.freeze_encoder)
+    model = model.with_variables(lora=lora)
+  frozen = {name: x for name, x in model.variables.items() if name != model.trained_collection}
+  return model.with_variables(**jax.tree.map(lambda x: x.update(dtype=dtype), frozen))
 
 
 def _plan_stage(config: Config, model: Model) -> dict[str, Any]:
   starts, finished = _longest_groups(config, model)
+  longest = len(finished[0].rollouts[0].tokens)
+  sampling_config = dataclasses.replace(config.sampling, max_new_tokens=longest)
   parts = (
     _evolution(config, model, starts)
     if config.method == "es"
     else _descent(config, model, starts, finished)
   )
-  sampler = compile_sampler(model, parts.sampler_weights, parts.starts, config.sampling)
+  sampler = compile_sampler(model, parts.sampler_weights, parts.starts, sampling_config)
   arrays = {"weights": model.variables, **parts.arrays}
   arrays |= {"sampler_weights": parts.sampler_weights, "cache": sampler.cache}
   size = {name: bytes_per_device(tree) for name, tree in arrays.items()}
@@ -113,13 +128,33 @@ def _longest_groups(config: Config, model: Model) -> tuple[list[Group], list[Gro
   arch, rng, new = model.decoder.arch, np.random.default_rng(0), config.sampling.max_new_tokens
   if (prompt := min(config.data.max_prompt_tokens, arch.context - new)) < 1:
     raise UserError(f"{new} new tokens leave no room in the model's context of {arch.context}.")
-  starts = [
-    Group.start(rng.integers(arch.vocab_size, size=prompt), [()] * config.samples_per_prompt)
-    for _ in range(config.prompts_per_step)
-  ]
+  replies = min(config.sampling.max_observation_tokens, arch.context - new - prompt)
+  replies *= config.environment is not None
+
+  def start() -> Group:
+    given = _seen(prompt, model, rng)
+    group = Group.start(given.tokens, [()] * config.samples_per_prompt)
+    return dataclasses.replace(group, images=given.images)
 
   def sampled(_: Rollout) -> Rollout:
-    return Rollout.given(rng.integers(arch.vocab_size, size=new), Source.POLICY)
+    own = Rollout.given(rng.integers(arch.vocab_size, size=new), Source.POLICY)
+    return _seen(replies, model, rng).then(own)
 
+  starts = [start() for _ in range(config.prompts_per_step)]
   update = starts[: config.prompts_per_step // config.mini_batches]
   return starts, [dataclasses.replace(g, rollouts=tuple(map(sampled, g.rollouts))) for g in update]
+
+
+def _seen(length: int, model: Model, rng: np.random.Generator) -> Rollout:
+  """So many given tokens, with as many images of the largest size as fit among them."""
+  tokens, images = rng.integers(model.decoder.arch.vocab_size, size=length), {}
+  if processor := model.tokenizer.processor:
+    unit = processor.vision.patch * processor.vision.merge
+    _, rows, columns = processor.layout((unit * max(1, math.isqrt(length // 2)),) * 2)
+    size = columns * unit, rows * unit
+    load = functools.partial(Image.new, "RGB", size)
+    each = math.prod(processor.layout(size))
+    for start in range(0, length - each - 1, each + 1):
+      image = Picture(key_of(rng.random()), size, load)
+      images[image.key], tokens[start : start + each] = image, ids_of(image, processor).ravel()
+  return dataclasses.replace(Rollout.given(tokens, Source.OBSERVATION), images=images)

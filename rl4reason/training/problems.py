@@ -13,6 +13,7 @@ from rl4reason.sampling.prompts import Prompter
 from rl4reason.tasks.sources import Source, load_examples
 from rl4reason.training.config import LENIENT_TOKENS, Config
 from rl4reason.training.guide import is_plain
+from rl4reason.training.traces import worked
 
 _log = logging.getLogger(__name__)
 
@@ -73,7 +74,7 @@ def _read(source: Source | None, key: str) -> list[Example]:
 def _usable(
   examples: Sequence[Example], key: str, config: Config, model: Model, new_tokens: int
 ) -> list[Example]:
-  prompter = Prompter(model.tokenizer, config.prompt)
+  prompter = Prompter(model.tokenizer, config.prompt, config.environment)
   context = model.decoder.arch.context
   if new_tokens >= context:
     raise UserError(
@@ -85,7 +86,7 @@ def _usable(
     examples = _keep(
       examples, hosts.spread(can_grade, examples), key, "an answer that the reward cannot grade"
     )
-  prompts = [prompter.encode(example.question) for example in examples]
+  prompts = list(map(prompter.encode, examples))
   unknown = model.tokenizer.hf.unk_token_id
   if garbled := [str(e) for e, ids in zip(examples, prompts, strict=True) if unknown in ids]:
     _log.warning(
@@ -100,12 +101,15 @@ def _with_traces(examples: list[Example], config: Config, model: Model) -> list[
   """Drops traces that are too long. SFT leaves an example without one out; a guide does not."""
   if is_plain(config.guide):
     return examples
-  prompter, most = Prompter(model.tokenizer, config.prompt), config.data.max_trace_tokens
+  prompter, most = (
+    Prompter(model.tokenizer, config.prompt, config.environment),
+    config.data.max_trace_tokens,
+  )
 
   def fits(example: Example) -> bool:
-    length = len(model.tokenizer.encode(prompter.answering(example.question, example.solution)))
-    room = model.decoder.arch.context - len(prompter.encode(example.question)) - 1
-    return 0 < length <= min(most, room)
+    trace, room = worked(example, prompter), model.decoder.arch.context - 1
+    length = len(trace.ends) if trace else 0
+    return 0 < length <= min(most, room - len(prompter.encode(example)))
 
   passed = list(map(fits, examples))
   fault = (

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import logging
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,13 +13,14 @@ import jax
 from rl4reason.data.example import warn_of_overlap
 from rl4reason.evaluation.final import final_pass_at_k
 from rl4reason.evaluation.held_out import decode_greedily, forced_figures, held_out_figures
+from rl4reason.evaluation.viewer import Shown, write_rollouts
 from rl4reason.models.model import Model
 from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.rewards.numbers import mentions_answer
-from rl4reason.rewards.scoring import RewardError
+from rl4reason.rewards.scoring import score
 from rl4reason.runtime import hosts
 from rl4reason.runtime.checkpoints import Checkpoints
-from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.errors import TaskError, UserError
 from rl4reason.runtime.files import PathLike, write_json
 from rl4reason.runtime.mesh import bytes_per_device, make_mesh
 from rl4reason.runtime.progress import progress_bar
@@ -27,6 +29,7 @@ from rl4reason.runtime.stopping import Stopped, StopRequest
 from rl4reason.runtime.workdir import Workdir
 from rl4reason.sampling.local import LocalGenerator
 from rl4reason.sampling.prompts import Prompter
+from rl4reason.sampling.responses import Response
 from rl4reason.training import policy
 from rl4reason.training.collector import Collector
 from rl4reason.training.config import LENIENT_TOKENS, RESUMABLE_KEYS, Config, stage_configs
@@ -40,6 +43,7 @@ from rl4reason.training.records import Records
 _log = logging.getLogger(__name__)
 _SHOWN = ("reward", "revealed", "entropy", "length", "grad_norm", "fitness_std")
 _SHOWN_WITHOUT_SAMPLES = ("loss", "grad_norm")
+_ROLLOUTS_SHOWN = 8
 # What does each half of a method's step.
 _COLLECTORS = {"rl": Collector, "sft": Collector, "es": Population}
 _LEARNERS: dict[str, Any] = {"rl": Learner, "sft": Learner, "es": Evolver}
@@ -106,7 +110,7 @@ class _Run:
         self._evaluate()
         self._save()
         sampled = self._pass_at_k()
-      except (Stopped, RewardError):
+      except (Stopped, TaskError):
         self._save()
         _log.info("Saved step %d. The same command resumes from it.", self._history.step)
         raise
@@ -126,14 +130,13 @@ class _Run:
     begun = name == history.stage
     if not begun:
       # A stage starts from the weights of the one before, with a new optimiser and reference.
+      self._evaluate()
       self._save()
       self._learner.state.pop("optimizer", None)
       self._learner = _LEARNERS[config.method](self._learner.model, config)
-    prompter = Prompter(self._model.tokenizer, config.prompt)
+    prompter = Prompter(self._model.tokenizer, config.prompt, config.environment)
     examples = self._problems.train[name]
-    _log.info(
-      "%d training problems. A prompt: %r", len(examples), prompter.render(examples[0].question)
-    )
+    _log.info("%d training problems. A prompt: %r", len(examples), prompter.render(examples[0]))
     collector = _COLLECTORS[config.method](config, examples, self._model)
     if begun and history.collector is not None:
       collector.state = history.collector
@@ -183,7 +186,8 @@ class _Run:
     config, history, examples = self._config, self._history, self._problems.held_out
     if not examples or (history.evaluations and history.evaluations[-1]["step"] == history.step):
       return
-    prompter, limit = Prompter(self._model.tokenizer, config.prompt), config.sampling.max_new_tokens
+    prompter = Prompter(self._model.tokenizer, config.prompt, config.environment)
+    limit = config.sampling.max_new_tokens
     # A greedy response under the usual limit is the start of the longer one, so one pass serves.
     lenient = history.step == 0 and config.evaluation.lenient_baseline
     tokens = LENIENT_TOKENS * limit if lenient else limit
@@ -191,14 +195,23 @@ class _Run:
     with self._stop.interruptible():
       sampling = dataclasses.replace(config.sampling, max_new_tokens=tokens)
       rows = decode_greedily(self._model, examples, prompter, sampling)
-      responses = [prompter.response(row.cut(limit)) for row in rows]
+      responses = [prompter.response(row.cut(limit) if lenient else row) for row in rows]
       figures = held_out_figures(examples, responses, config.reward)
       figures |= forced_figures(self._model, examples, prompter, config.sampling, config.reward)
+    if config.environment or any(example.images for example in examples):
+      self._workdir.write(self._show_rollouts, prompter, responses)
     if lenient:
       responses = list(map(prompter.response, rows))
       history.lenient = held_out_figures(examples, responses, mentions_answer)["accuracy"]
     history.add_evaluation(figures)
     self._workdir.write(lambda: self._records.evaluations(history.evaluations))
+
+  def _show_rollouts(self, prompter: Prompter, responses: Sequence[Response]) -> None:
+    shown = [
+      Shown(prompter.message(x), y, x.answer, score(self._config.reward, x, [y]).total[0])
+      for x, y in zip(self._problems.held_out[:_ROLLOUTS_SHOWN], responses, strict=False)
+    ]
+    write_rollouts(self._workdir.rollouts, f"Held out, at step {self._history.step}", shown)
 
   def _pass_at_k(self) -> dict[str, Any]:
     config, k, workdir = self._config, self._config.evaluation.k, self._workdir
@@ -208,7 +221,8 @@ class _Run:
     sampling = config.evaluation.sampling
     mark = digest([k, describe(dataclasses.replace(sampling, max_rows=1))])[:8]
     path = workdir.generations / f"step-{self._history.step}-{mark}.jsonl"
-    inputs = LocalGenerator(self._model, config.prompt, sampling), self._problems.held_out
+    generator = LocalGenerator(self._model, config.prompt, sampling, config.environment)
+    inputs = generator, self._problems.held_out
     with self._stop.interruptible():
       return {"pass_at_k": final_pass_at_k(*inputs, config.reward, k, path, workdir.check_held)}
 

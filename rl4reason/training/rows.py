@@ -22,12 +22,16 @@ def rows_of(groups: Sequence[Group], rewards: Sequence[np.ndarray], config: Conf
   """The rows of one update that can change the gradient."""
   objective, imitation = config.objective, config.guide.imitation()
   mixed = imitation is not None and imitation.weight is None
-  wholes = [Rollout.given(g.prompt, Source.PROMPT).then(row) for g in groups for row in g.rollouts]
+  wholes = [whole for group in groups for whole in group.wholes()]
   expert = [(row.source == Source.EXPERT) & (imitation is not None) for row in wholes]
   scaled = [
     (row.sampled | (given & mixed)) & (not objective.drop_truncated or row.finish != "length")
     for row, given in zip(wholes, expert, strict=True)
   ]
+  if objective.advantage == "accepted":  # The others do not count towards the mean either.
+    scaled = [
+      mask & (x > 0) for mask, x in zip(scaled, np.concatenate([[], *rewards]), strict=True)
+    ]
   lengths = np.array([mask.sum() for mask in scaled], int)
   weights = objectives.row_weights(lengths, objective.normalisation, config.sampling.max_new_tokens)
   own_weight = ((imitation and imitation.weight) or 0) / max(1, sum(map(np.sum, expert)))

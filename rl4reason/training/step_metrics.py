@@ -28,9 +28,9 @@ def describe_samples(outcomes: Sequence[Outcome]) -> dict[str, float]:
     "grader_timeouts": sum(o.scores.timeouts for o in outcomes),
     "grader_errors": sum(o.scores.errors for o in outcomes),
   }
-  for name in sorted({name for o, _ in own for name in o.scores.terms}):
-    sums = [o.scores.terms[name][mask].sum() for o, mask in own if name in o.scores.terms]
-    metrics[f"reward/{name}"] = sum(sums) / len(rows)
+  for outcome, mask in own:
+    for name, values in outcome.scores.named().items():
+      metrics[name] = metrics.get(name, 0) + values[mask].sum() / len(rows)
   return {name: float(value) for name, value in metrics.items()}
 
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import rl4reason
-from rl4reason import CorrectAnswer, Dataset, EvalConfig, UserError
+from rl4reason import CorrectAnswer, Dataset, EvalConfig, Example, UserError
 from rl4reason.models.model import write_folder
 from rl4reason.runtime.metrics import read_rows
 from rl4reason.sampling import local
@@ -28,13 +28,13 @@ def test_many_samples_are_drawn_a_few_at_a_time_and_are_independent(model, monke
     return sample(model, groups, *args)
 
   monkeypatch.setattr(local, "sample", counted)
-  first, second = texts(generator(model, max_rows=32).generate(["1", "1"], 255, 0))
+  first, second = texts(generator(model, max_rows=32).generate([Example("1", "")] * 2, 255, 0))
   assert (len(first), len(second), max(sizes)) == (255, 255, 32)
   assert first != second and first[:32] != first[32:64]
 
 
 def test_draws_do_not_depend_on_where_a_run_resumed(model):
-  questions = ["1", "22", "3" * 3000, "4", "55"]
+  questions = [Example(text, "") for text in ("1", "22", "3" * 3000, "4", "55")]
   whole = texts(generator(model, max_rows=32).generate(questions, 32, 0))
   assert list(map(len, whole)) == [32, 32, 0, 32, 32]
   assert texts(generator(model, max_rows=32).generate(questions, 32, 0, 1)) == whole[1:]

@@ -138,7 +138,13 @@ def test_many_bfloat16_files_load_straight_into_shards_and_back(tmp_path):
   np.testing.assert_allclose(our_logits(model), expected, atol=1e-4)
 
   write_folder(model, tmp_path / "export", weights=False)
-  write_params(tmp_path / "export", model.variables["params"], "bfloat16", max_file_bytes=8000)
+  write_params(
+    tmp_path / "export",
+    model.decoder.arch,
+    model.variables["params"],
+    "bfloat16",
+    max_file_bytes=8000,
+  )
   assert len(list((tmp_path / "export").glob("*.safetensors"))) > 2
   np.testing.assert_array_equal(their_logits(tmp_path / "export"), expected)
 

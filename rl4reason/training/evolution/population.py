@@ -87,9 +87,8 @@ class Population(Collector):
     slots, started = [slot for _, slot in trials], time.perf_counter()
     sampled = sample_with(weights, model, [starts[i] for i in slots], config.sampling, key, slots)
     groups = dict(zip(trials, sampled.groups, strict=True))
-    rows = sum(len(group.rollouts[0].tokens) for group in groups.values())
-    given = sum(len(starts[slot].rollouts[0].tokens) for _, slot in groups)
-    once = dataclasses.replace(sampled, groups=list(groups.values()), tokens=rows - given)
+    tokens = sum(int(group.rollouts[0].sampled.sum()) for group in groups.values())
+    once = dataclasses.replace(sampled, groups=list(groups.values()), tokens=tokens)
     outcomes = self._outcomes([proposals[slot] for _, slot in groups], once, started)
     return dict(zip(groups, outcomes, strict=True))
 

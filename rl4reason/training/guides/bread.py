@@ -46,6 +46,8 @@ class Bread(Guide):
       raise UserError(
         "BREAD looks for groups of right and wrong, so samples_per_prompt must be 2 or more."
       )
+    if config.environment and self.placement == "question":
+      raise UserError("A question cannot quote an environment's turns. Set guide.placement=answer.")
 
   def observe(self, outcomes: Sequence[Outcome], tokenizer: Tokenizer) -> list[Proposal]:
     probes = []

@@ -1,0 +1,36 @@
+"""VILASR's three stages on 3 x 3 mazes, with a small model from scratch. No download."""
+
+import dataclasses
+
+import rl4reason
+
+
+def get_config(size: int = 3, *, draws: bool = True) -> rl4reason.Config:
+  """Without `draws`, the model thinks in words alone, and stage 2 keeps every right answer."""
+  mazes = rl4reason.Mazes("train", size, 4096, compact=True, drawn=draws)
+  config = rl4reason.Config(steps=1200, checkpoint_every=200, prompts_per_step=16)
+  config.data.train = mazes
+  config.data.eval = dataclasses.replace(mazes, split="test", count=512)  # Tuned on "dev".
+  if draws:
+    config.environment = rl4reason.Drawing(2 * size + 4, max_pixels=None, stroke=1)
+  config.reward = rl4reason.DrawingReward()
+  scratch = config.model.scratch
+  scratch.layers, scratch.heads, scratch.rope_theta = 3, 4, 1000.0
+  scratch.image_size, scratch.phrases = 16 * size, mazes.phrases()
+  config.sampling.max_new_tokens, config.sampling.max_rows = 20 * (2 * size + 4), 256
+  config.sampling.max_turn_tokens = 24 if draws else None
+  config.micro_batch_tokens = 1024
+  config.optimizer.learning_rate = 2e-4
+  config.evaluation.every = 0
+
+  cold_start = {"method": "sft", "data.train": dataclasses.replace(mazes, count=8192, seed=1)}
+  cold_start |= {"optimizer.learning_rate": 3e-3, "optimizer.warmup_steps": 30}
+  cold_start |= {"optimizer.schedule": "linear", "optimizer.decay_steps": 1200}
+  rejection = {"objective": "rejection", "reward.reflective_only": draws}
+  rl = {"objective.clip_high": 0.3}
+  config.stages = [
+    rl4reason.Stage("cold_start", cold_start),
+    rl4reason.Stage("rejection", rejection, steps=10),
+    rl4reason.Stage("rl", rl, steps=30),
+  ]
+  return config

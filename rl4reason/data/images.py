@@ -1,0 +1,155 @@
+"""Images, known by their content and loaded only when their pixels are needed."""
+
+import base64
+import dataclasses
+import functools
+import hashlib
+import io
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from rl4reason.runtime.errors import UserError
+
+MAX_PIXELS, MAX_BYTES, MAX_ASPECT = 2**26, 2**28, 200
+KEY_BITS = 46
+_FORMATS = (
+  "JPEG",
+  "PNG",
+  "WEBP",
+  "GIF",
+  "BMP",
+  "TIFF",
+  "PPM",
+)  # PIL runs programs for some others.
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Picture:
+  key: int  # Equal for equal content.
+  size: tuple[int, int]  # Width and height, upright.
+  load: Callable[[], Image.Image] = dataclasses.field(compare=False, repr=False)  # In RGB.
+
+  def resized(self, size: tuple[int, int]) -> "Picture":
+    if size == self.size:
+      return self
+    return Picture(key_of(self.key, size), size, lambda: self.load().resize(size))
+
+
+Message = tuple[str | Picture, ...]
+
+
+def key_of(*content: Any) -> int:
+  """A key for the image that these bytes, texts and numbers determine."""
+  digest = hashlib.blake2b(digest_size=8)
+  for part in content:
+    digest.update(part if isinstance(part, bytes) else ascii(part).encode())
+  return int.from_bytes(digest.digest()) >> 64 - KEY_BITS
+
+
+def as_picture(source: Any, folders: Sequence[Path] = ()) -> Picture:
+  """From a path, a file's bytes, a PIL image, a uint8 array, or a `datasets` {bytes, path}.
+
+  A relative path is sought in `folders` first.
+  """
+  if isinstance(source, Mapping):
+    source = source.get("bytes") or source.get("path")
+  if isinstance(source, Picture):
+    return source
+  if isinstance(source, str | os.PathLike):
+    return _of_file(_found(Path(source).expanduser(), folders))
+  if isinstance(source, bytes):
+    return _of_bytes(lambda: source, "an image in the data")
+  if isinstance(source, np.ndarray) and source.dtype == np.uint8 and source.ndim > 1:
+    pixels = source[..., 0] if source.shape[2:] == (1,) else source
+    source = Image.fromarray(pixels) if pixels.shape[2:] in ((), (3,), (4,)) else source
+  if not isinstance(source, Image.Image):
+    raise UserError(
+      f"An image is a path, bytes, a PIL image or a uint8 array [H, W, 3], not {source!r:.60}."
+    )
+  _check_size(source.size, "the image")
+  image = _upright_rgb(source)  # A copy, so that the caller may draw on the original.
+  return Picture(key_of(image.size, image.tobytes()), image.size, image.copy)
+
+
+def as_message(parts: Any) -> Message:
+  """Text, an image, or a list of both. Here a `str` is text, never a path."""
+  listed = parts if isinstance(parts, list | tuple) else [parts]
+  return tuple(part if isinstance(part, str) else as_picture(part) for part in listed)
+
+
+def pictures_in(message: Iterable[str | Picture]) -> list[Picture]:
+  return [part for part in message if isinstance(part, Picture)]
+
+
+def data_url(image: Image.Image) -> str:
+  image.save(file := io.BytesIO(), "PNG")
+  return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def _found(path: Path, folders: Sequence[Path]) -> Path:
+  for candidate in (*(folder / path for folder in folders), path):
+    if os.path.isfile(candidate):  # Unlike Path's, false for a name that is too long.
+      return candidate.absolute()
+  beside = f", neither here nor in {folders[0]}" if folders and not path.is_absolute() else ""
+  raise UserError(f"There is no image file {path!s:.200}{beside}.")
+
+
+def _of_file(path: Path) -> Picture:
+  status = path.stat()
+  if status.st_size > MAX_BYTES:
+    raise UserError(f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit for an image.")
+  return _of_version(path, status.st_mtime_ns, status.st_size)
+
+
+@functools.lru_cache(maxsize=2**16)  # Many questions may share a video's frames.
+def _of_version(path: Path, modified: int, size: int) -> Picture:
+  return _of_bytes(path.read_bytes, str(path))
+
+
+def _of_bytes(read: Callable[[], bytes], name: str) -> Picture:
+  size = _decoded(data := read(), name, _upright_size)
+  return Picture(key_of(data), size, lambda: _decoded(read(), name, _upright_rgb))
+
+
+def _decoded(data: bytes, name: str, use: Callable[[Image.Image], Any]) -> Any:
+  try:
+    with warnings.catch_warnings(action="ignore"):  # Of size, which is checked here.
+      image = Image.open(io.BytesIO(data), formats=_FORMATS)
+    _check_size(image.size, name)
+    return use(image)
+  except Image.DecompressionBombError:
+    raise UserError(f"{name} has over {MAX_PIXELS:,} pixels. Scale it down.") from None
+  except UnidentifiedImageError:
+    raise UserError(f"{name} is no image in {', '.join(_FORMATS)} format.") from None
+  except (OSError, ValueError, SyntaxError, EOFError) as error:
+    raise UserError(f"{name} is a damaged image ({error}).") from None
+
+
+def _check_size(size: tuple[int, int], name: str) -> None:
+  if size[0] * size[1] > MAX_PIXELS:
+    raise UserError(f"{name} has over {MAX_PIXELS:,} pixels: {size[0]} x {size[1]}. Scale it down.")
+  if not min(size) or max(size) > MAX_ASPECT * min(size):
+    raise UserError(f"{name} is {size[0]} x {size[1]}: over {MAX_ASPECT} times as long as wide.")
+
+
+def _upright_size(image: Image.Image) -> tuple[int, int]:
+  """Also reads the whole image, a JPEG coarsely, so that damage shows before a run starts."""
+  size = image.size
+  image.draft(None, (1, 1))
+  image.load()
+  return size[::-1] if image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8) else size
+
+
+def _upright_rgb(image: Image.Image) -> Image.Image:
+  image = ImageOps.exif_transpose(image)
+  if image.mode.startswith("I"):  # PIL would clip 16 bits, not scale them.
+    image = Image.fromarray((np.clip(image, 0, 2**16 - 1) >> 8).astype(np.uint8))
+  if image.has_transparency_data:
+    image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+  return image.convert("RGB")

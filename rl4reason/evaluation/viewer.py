@@ -1,0 +1,61 @@
+"""One self-contained page of rollouts, turn by turn with their images. Everything is escaped."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import jinja2
+
+from rl4reason.data.images import Message, Picture, data_url
+from rl4reason.runtime.files import replacing
+from rl4reason.sampling.responses import Response
+
+_PAGE = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width">
+<meta http-equiv="Content-Security-Policy"
+  content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<title>rl4reason rollouts</title>
+<style>
+  body { font: 15px/1.4 system-ui, sans-serif; max-width: 900px; margin: 2em auto; padding: 0 1em }
+  summary { cursor: pointer; font-weight: 600; padding: .5em 0; border-top: 1px solid #ddd }
+  div { white-space: pre-wrap; overflow-wrap: anywhere; padding: .5em .8em; margin: .4em 0 }
+  .model { background: #eef4ff; font-family: ui-monospace, monospace; margin-left: 3em }
+  .user { background: #f4f4f4; margin-right: 3em }
+  img { display: block; min-width: 192px; max-width: 100%; image-rendering: pixelated }
+</style>
+{% macro user(message) %}<div class="user">{% for part in message %}{% if part is string %}\
+{{ part }}{% else %}<img alt="An image that the model saw" src="{{ source(part) }}">{% endif %}\
+{% endfor %}</div>{% endmacro %}
+<h1>{{ title }}</h1>
+{% for shown in rollouts %}<details {{ "open" if loop.first }}>
+<summary>Rollout {{ loop.index }}: reward {{ "%.3g" % shown.reward }}, for the answer \
+{{ shown.answer }}. Ended by: {{ shown.response.environment.ending or shown.response.finish }}.\
+</summary>
+{{ user(shown.opening) }}
+{% for turn in shown.response.turns %}<div class="model">{{ turn.text }}</div>
+{% if turn.reply %}{{ user(turn.reply) }}{% endif %}{% endfor %}
+</details>
+{% endfor %}</html>
+"""
+_LARGEST = (448, 448)
+
+
+class Shown(NamedTuple):
+  opening: Message
+  response: Response
+  answer: str
+  reward: float
+
+
+def write_rollouts(path: Path, title: str, rollouts: Sequence[Shown]) -> None:
+  page = jinja2.Environment(autoescape=True).from_string(_PAGE)
+  text = page.render(title=title, rollouts=rollouts, source=_source)
+  with replacing(path) as scratch:
+    scratch.write_text(text, encoding="utf-8", errors="replace")
+
+
+def _source(picture: Picture) -> str:
+  (image := picture.load()).thumbnail(_LARGEST)
+  return data_url(image)

@@ -1,0 +1,1 @@
+"""Image encoders, which put their tokens in front of the shared decoder."""

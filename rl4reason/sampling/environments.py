@@ -1,0 +1,54 @@
+"""What answers a model's turns."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+from rl4reason.data.example import Example
+from rl4reason.data.images import Message, as_message
+from rl4reason.runtime.errors import TaskError, where_raised
+
+
+class Environment:
+  """Subclass this to answer the model. Each rollout gets a deep copy of its own.
+
+  A message is text, an image, or a list of both. Replies must follow from the example and the turns
+  alone, since a hint's turns are played again, and every host plays every rollout.
+  """
+
+  __slots__ = ()
+
+  def reset(self, example: Example) -> Any:
+    """Begins a rollout. Returns the first message, or None for the example's own."""
+    return None
+
+  def step(self, turn: str) -> Any:
+    """The reply to what the model wrote, or None to end the rollout."""
+    return None
+
+
+class Episode:
+  """One rollout's environment. A fault in it is never taken for the model's."""
+
+  def __init__(self, environment: Environment, example: Example) -> None:
+    self._example = example
+    with self._guarded():
+      self.environment = copy.deepcopy(environment)
+      opening = self.environment.reset(example)
+      self.opening = example.message() if opening is None else as_message(opening)
+
+  def step(self, turn: str) -> Message | None:
+    with self._guarded():
+      reply = self.environment.step(turn)
+      return None if reply is None else as_message(reply) or ("",)
+
+  @contextlib.contextmanager
+  def _guarded(self) -> Iterator[None]:
+    try:
+      yield
+    except Exception as error:
+      raise TaskError(
+        f"The environment raised {where_raised(error)} on the example {self._example}. "
+        "Mend it and run the same command again."
+      ) from error

@@ -1,0 +1,162 @@
+"""Mazes: follow a list of moves from the green dot, and name the letter at which they end."""
+
+import dataclasses
+import functools
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Literal
+
+from PIL import Image, ImageDraw
+
+from rl4reason.data.example import Example
+from rl4reason.data.images import Picture, key_of
+from rl4reason.runtime.settings import Probability, Rule, Seed
+from rl4reason.tasks.drawing import teacher
+from rl4reason.tasks.drawing.canvas import font
+from rl4reason.tasks.drawing.environment import ANSWER_NOW, GO_ON
+from rl4reason.tasks.drawing.turns import Operation
+
+Split = Literal["train", "dev", "test"]
+Cell = tuple[int, int]  # Row and column.
+Passages = frozenset[tuple[Cell, Cell]]  # Both ways.
+
+_MOVES = {(-1, 0): "Go up.", (1, 0): "Go down.", (0, -1): "Go left.", (0, 1): "Go right."}
+_LETTERS, _ASK, _END = "ABCD", "Start at the green dot. ", "At which letter do you end?"
+_CONCLUSION = "The moves are done."
+_COMPACT_CELL = 16
+
+
+@dataclasses.dataclass(slots=True)
+class Mazes:
+  """Call it for the examples. A layout with a walk in it belongs to one split alone."""
+
+  split: Split = "train"
+  size: Annotated[int, Rule("from 3 to 12", lambda n: 3 <= n <= 12)] = 4
+  count: Annotated[int, Rule("from 1 to a million", lambda n: 1 <= n <= 10**6)] = 1000
+  compact: bool = False  # 16 pixels a cell, in place of the paper's 616 for the image.
+  drawn: bool = True  # Whether the traces draw, or only think.
+  slips: Probability = 0.25  # The share of the traces that mend a wrong line.
+  seed: Seed = 0
+
+  def __call__(self) -> list[Example]:
+    rng = random.Random(f"{self.split} {self.size} {self.seed}")
+    walks = itertools.islice(self._walks(rng), self.count)
+    return [self._example(n, *found, rng) for n, found in enumerate(walks, 1)]
+
+  def centre(self, cell: Cell) -> tuple[float, float]:
+    left, top, right, bottom = self._box
+    row, column = ((x + 0.5) / self.size for x in cell)
+    return left + column * (right - left), top + row * (bottom - top)
+
+  def phrases(self) -> list[str]:
+    """Tokens for a model from scratch: what recurs in questions, traces and replies."""
+    points = {str(round(x)) for n in range(self.size) for x in self.centre((n, n))}
+    return [
+      *(_ASK, _END, _CONCLUSION, teacher.CORRECTION, GO_ON, ANSWER_NOW, *_MOVES.values()),
+      *("<think>", '</think> Action: Path Tracer\n```json\n[{"index": ', ', "start_point_2d": ['),
+      *('], "end_point_2d": [', '], "label": "step ', '"}]\n```', ", ", "Image "),
+      *("</think> Action: Answer\n<answer> ", " </answer>", f": {self._side} x {self._side}.\n"),
+      *sorted(points),
+    ]
+
+  @property
+  def _side(self) -> int:
+    return _COMPACT_CELL * self.size if self.compact else 616
+
+  @property
+  def _box(self) -> tuple[int, int, int, int]:
+    return (0, 0, self._side, self._side) if self.compact else (77, 73, 555, 549)
+
+  def _walks(self, rng: random.Random) -> Iterator[tuple[Passages, list[Cell]]]:
+    """Of 2 to 2 x size moves that never turn back."""
+    while True:
+      passages, length = _carved(self.size, rng), rng.randint(2, 2 * self.size)
+      walk = [(rng.randrange(self.size), rng.randrange(self.size))]
+      while len(walk) <= length:
+        ways = [x for x in _around(walk[-1], self.size) if (walk[-1], x) in passages]
+        if not (ways := [x for x in ways if x not in walk]):
+          break
+        walk.append(rng.choice(ways))
+      home = {0: "dev", 1: "test"}.get(key_of(sorted(passages), walk) % 8, "train")
+      if len(walk) > 2 and home == self.split:
+        yield passages, walk
+
+  def _example(
+    self, number: int, passages: Passages, walk: list[Cell], rng: random.Random
+  ) -> Example:
+    free = [
+      x for x in itertools.product(range(self.size), repeat=2) if x not in (walk[0], walk[-1])
+    ]
+    lettered = [walk[-1], *rng.sample(free, 3)]
+    rng.shuffle(lettered)
+    key = key_of("maze", self.compact, sorted(passages), walk[0], lettered)
+    load = functools.partial(self._drawn, passages, walk[0], lettered)
+    steps = []
+    for n, (here, there) in enumerate(itertools.pairwise(walk), 1):
+      astray = rng.choice([x for x in _around(here, self.size) if x != there])
+      line = Operation(1, f"step {n}", self._line(here, there), is_box=False)
+      move = _MOVES[there[0] - here[0], there[1] - here[1]]
+      steps.append(teacher.Step(move, line, self._line(here, astray)))
+    example = Example(
+      _ASK + "".join(f"{step.thought} " for step in steps) + _END,
+      _LETTERS[lettered.index(walk[-1])],
+      images=[Picture(key, (self._side, self._side), load)],
+      options=dict(zip(_LETTERS, _LETTERS, strict=True)),
+      level=len(steps),
+      extra={"layout": key_of(sorted(passages)), "walk": walk},
+      origin=f"mazes:{self.split}, problem {number}",
+    )
+    slips_rng = random.Random(rng.random())  # So that the traces' kind changes no later maze.
+    if not self.drawn:
+      return teacher.taught_in_words(example, steps, _CONCLUSION)
+    return teacher.taught(example, steps, _CONCLUSION, self.slips, slips_rng)
+
+  def _line(self, *cells: Cell) -> tuple[int, ...]:
+    return tuple(round(x) for cell in cells for x in self.centre(cell))
+
+  def _drawn(self, passages: Passages, start: Cell, lettered: Sequence[Cell]) -> Image.Image:
+    pen = ImageDraw.Draw(image := Image.new("RGB", (self._side, self._side), "white"))
+    left, top, right, bottom = self._box
+    wide, high, thickness = (
+      (right - left) / self.size,
+      (bottom - top) / self.size,
+      self._side // 150 + 1,
+    )
+    pen.rectangle((left, top, right - 1, bottom - 1), outline="black", width=thickness)
+    for row, column in itertools.product(range(self.size), repeat=2):
+      x, y = left + (column + 1) * wide, top + (row + 1) * high
+      for other, wall in (((row, column + 1), (x, y - high)), ((row + 1, column), (x - wide, y))):
+        if max(other) < self.size and ((row, column), other) not in passages:
+          pen.line((*wall, x, y), "black", thickness)
+    pen.circle(self.centre(start), wide / 4, "green")
+    for letter, cell in zip(_LETTERS, lettered, strict=True):
+      mask = _glyph(letter, round(wide))
+      pen.bitmap([round(x - wide / 2) for x in self.centre(cell)], mask, "red")
+    return image
+
+
+@functools.cache
+def _glyph(letter: str, side: int) -> Image.Image:
+  mask = Image.new("L", (side, side))
+  ImageDraw.Draw(mask).text((side / 2, side / 2), letter, 255, font(max(15, side // 2)), "mm")
+  return mask
+
+
+def _around(cell: Cell, size: int) -> list[Cell]:
+  cells = ((cell[0] + rows, cell[1] + columns) for rows, columns in _MOVES)
+  return [x for x in cells if 0 <= x[0] < size and 0 <= x[1] < size]
+
+
+def _carved(size: int, rng: random.Random) -> Passages:
+  """By depth-first search."""
+  stack = [(rng.randrange(size), rng.randrange(size))]
+  seen, passages = set(stack), set()
+  while stack:
+    if not (ways := [x for x in _around(stack[-1], size) if x not in seen]):
+      stack.pop()
+      continue
+    seen.add(there := rng.choice(ways))
+    passages |= {(stack[-1], there), (there, stack[-1])}
+    stack.append(there)
+  return frozenset(passages)

@@ -1,0 +1,43 @@
+"""Scripted, synthetic traces. A teacher that knows the scene stands in for a large model."""
+
+import dataclasses
+import random
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rl4reason.data.example import Example, Turn
+from rl4reason.tasks.drawing.turns import Operation, answer_turn, drawing_turn
+
+CORRECTION = "That mark is wrong. "
+
+
+class Step(NamedTuple):
+  thought: str
+  operation: Operation  # Its index is that of one of the question's images.
+  slip: tuple[float, ...]  # Wrong points, that it may be drawn with first.
+
+
+def taught(
+  example: Example, steps: Sequence[Step], conclusion: str, slips: float, rng: random.Random
+) -> Example:
+  """A turn for each step, on the newest copy of its image.
+
+  With the chance `slips`, one step is drawn wrongly, then again on the copy from before the slip.
+  """
+  slipped = rng.randrange(len(steps)) if rng.random() < slips else None
+  newest, turns = {i: i for i in range(1, len(example.images) + 1)}, []
+  for number, (thought, operation, slip) in enumerate(steps):
+    drawn = dataclasses.replace(operation, index=newest[operation.index])
+    if number == slipped:
+      turns.append(Turn(drawing_turn(thought, dataclasses.replace(drawn, points=slip))))
+      thought = CORRECTION + thought
+    turns.append(Turn(drawing_turn(thought, drawn)))
+    newest[operation.index] = len(example.images) + len(turns)
+  solution = answer_turn(conclusion, example.answer)
+  return dataclasses.replace(example, solution=solution, earlier_turns=tuple(turns))
+
+
+def taught_in_words(example: Example, steps: Sequence[Step], conclusion: str) -> Example:
+  """The same thoughts in one turn, without drawing."""
+  thought = "".join(f"{step.thought} " for step in steps) + conclusion
+  return dataclasses.replace(example, solution=answer_turn(thought, example.answer))
