@@ -13,6 +13,9 @@ if TYPE_CHECKING:
   from rl4reason.data.example import Turn as Turn
   from rl4reason.evaluation.regrade import evaluate_stored as evaluate_stored
   from rl4reason.evaluation.report import report as report
+  from rl4reason.evaluation.rh_auc.metric import rh_auc as rh_auc
+  from rl4reason.evaluation.rh_auc.run import RhAucConfig as RhAucConfig
+  from rl4reason.evaluation.rh_auc.run import evaluate_rh_auc as evaluate_rh_auc
   from rl4reason.evaluation.run import EvalConfig as EvalConfig
   from rl4reason.evaluation.run import evaluate as evaluate
   from rl4reason.experiments.config_files import load_config as load_config
@@ -75,12 +78,14 @@ _HOMES = {
   "ReasoningGym": "tasks.gym",
   "Response": "sampling.responses",
   "ReverseCurriculum": "training.guides.reverse_curriculum",
+  "RhAucConfig": "evaluation.rh_auc.run",
   "Scenes": "tasks.drawing.scenes",
   "Stage": "training.config",
   "TagFormat": "rewards.tags",
   "Turn": "data.example",
   "UserError": "runtime.errors",
   "evaluate": "evaluation.run",
+  "evaluate_rh_auc": "evaluation.rh_auc.run",
   "evaluate_stored": "evaluation.regrade",
   "export": "models.loading",
   "generate": "sampling.generation",
@@ -89,6 +94,7 @@ _HOMES = {
   "load_model": "models.loading",
   "load_team": "world_model.team",
   "report": "evaluation.report",
+  "rh_auc": "evaluation.rh_auc.metric",
   "train": "experiments.kinds",
 }
 __all__ = list(_HOMES)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from absl import flags
 
 import rl4reason
-from rl4reason.cli import eval, export, generate, grade, inspect, plan, report, sweep, train
+from rl4reason.cli import eval, export, generate, grade, inspect, plan, report, rh_auc, sweep, train
 from rl4reason.runtime.errors import UserError, suggest
 from rl4reason.runtime.process import configure_process
 
@@ -23,6 +23,7 @@ _COMMANDS = {
   "inspect": inspect,
   "grade": grade,
   "eval": eval,
+  "rh-auc": rh_auc,
   "plan": plan,
 }
 _HELP = {"-h", "--help", "help"}

@@ -1,7 +1,6 @@
 """An evaluation: sample, store each problem's responses as they come, then grade them."""
 
 import dataclasses
-import hashlib
 import logging
 import os
 from collections.abc import Sequence
@@ -12,10 +11,11 @@ from rl4reason.data.dataset import Dataset
 from rl4reason.data.example import Example, examples_digest, warn_of_overlap
 from rl4reason.evaluation.regrade import check_comparison, distinct_names, evaluate_stored
 from rl4reason.evaluation.stored import Generations
+from rl4reason.evaluation.weights_mark import weights_mark
 from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.files import PathLike, as_path, write_json
+from rl4reason.runtime.files import PathLike, write_json
 from rl4reason.runtime.metrics import Log
 from rl4reason.runtime.progress import progress_bar
 from rl4reason.runtime.settings import Count, Seed
@@ -35,7 +35,6 @@ _MAY_CHANGE = (
   "datasets*",
   "out_of_domain*",
 )
-_SAMPLED_BYTES = 2**16
 
 _log = logging.getLogger(__name__)
 
@@ -85,7 +84,9 @@ def evaluate(
   # What was sampled from, and on, is known by content: files may move, or change in place.
   described = settings.describe(config) | {
     "kind": "eval",
-    "weights": _weights_mark(config),
+    "weights": f"{config.model} on a server"
+    if config.server.url
+    else weights_mark(config.model, config.checkpoint),
     "examples": examples_digest(examples),
     "problems": len(examples),
   }
@@ -151,23 +152,3 @@ def _warn_if_trained_on(config: EvalConfig, examples: Sequence[Example]) -> None
   else:
     return
   warn_of_overlap(examples, seen)
-
-
-def _weights_mark(config: EvalConfig) -> str:
-  """Changes when the weights do. A hub's or a server's model is known by its name."""
-  folder = as_path(config.model)
-  if config.server.url or not folder.is_dir():
-    return f"{config.model}{' on a server' if config.server.url else ''}"
-  if (run := Workdir(folder)).exists():
-    from rl4reason.runtime.checkpoints import Checkpoints
-
-    settled = {name: x for name, x in run.read_config("train").items() if name != "steps"}
-    step = Checkpoints(run.checkpoints).find(config.checkpoint)
-    return f"step {step} of {settings.digest(settled)}"
-  mark = hashlib.sha256()
-  for path in sorted(folder.glob("*.safetensors")):
-    with path.open("rb") as file:
-      for place in range(64):
-        file.seek(path.stat().st_size * place // 64)
-        mark.update(file.read(_SAMPLED_BYTES))
-  return mark.hexdigest()[:16]

@@ -34,6 +34,9 @@ class Workdir:
     self.generations = self.path / "generations"
     self.pass_plot = self.path / "pass_at_k.png"
     self.rollouts = self.path / "rollouts.html"
+    self.rh_auc_plot = self.path / "rh_auc.png"
+    self.attention = self.path / "attention.json"
+    self.attention_plot = self.path / "attention.png"
     self.film = self.path / "team.gif"
     self.forecast = self.path / "imagined.png"
     self.base_model = self.path / "base_model"
@@ -45,7 +48,7 @@ class Workdir:
     return self.config.is_file() and "format_version" in read_json(self.config)
 
   def read_config(self, *kinds: str) -> dict[str, Any]:
-    """The stored config, whose run must be of one of the `kinds`: "train", "eval" or "matwm"."""
+    """The stored config, whose run must be of one of the `kinds`, such as "train" or "eval"."""
     if not self.exists():
       raise UserError(f"{self.path} is not a workdir: no run has written its config.json there.")
     config = read_json(self.config)

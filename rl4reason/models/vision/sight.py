@@ -33,13 +33,21 @@ def with_images(text: jax.Array, seen: jax.Array, places: jax.Array) -> jax.Arra
   return jnp.where(places[..., None] < 0, text, taken)
 
 
-def read_packs(
+def embed_packs(
   decoder: Decoder, variables: Variables, tokens: jax.Array, forest: Forest, sight: Sight | None
-) -> jax.Array:
-  """The hidden states [B, T, D] of packs."""
+) -> tuple[jax.Array, jax.Array]:
+  """The embeddings and the positions of packs, as the decoder takes them."""
   x: Any = decoder.apply(variables, tokens, method=Decoder.embed)
   if sight:
     x = with_images(x, see(decoder, variables, sight.tiles), sight.places)
   positions = sight.positions if sight else decoder.on_every_axis(forest.depths)
-  outputs: Any = decoder.apply(variables, x[:, None], positions[:, None], forest)
+  return x[:, None], positions[:, None]
+
+
+def read_packs(
+  decoder: Decoder, variables: Variables, tokens: jax.Array, forest: Forest, sight: Sight | None
+) -> jax.Array:
+  """The hidden states [B, T, D] of packs."""
+  inputs = embed_packs(decoder, variables, tokens, forest, sight)
+  outputs: Any = decoder.apply(variables, *inputs, forest)
   return outputs[0][:, 0]

@@ -1,0 +1,79 @@
+"""Measures what longer reasoning costs in perception, and prints one JSON object.
+
+  rl4reason rh-auc --points=points.csv --plot=curve.png
+  rl4reason rh-auc --model-path=HuggingFaceTB/SmolVLM-256M-Instruct --bench=RH-Bench
+
+Run again, it resumes.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+import rl4reason
+from rl4reason.runtime.errors import UserError
+
+
+def define_flags(values: flags.FlagValues) -> None:
+  flags.DEFINE_string("points", None, "A table with reasoning and perception columns.", values)
+  flags.DEFINE_string("plot", None, "Draw the curve in this file.", values)
+  flags.DEFINE_string("model-path", None, "A hub name, a folder or a workdir.", values)
+  flags.DEFINE_string("bench", None, "RH-Bench's folder, or that of a stand-in.", values)
+  controls = ["budget", "extension", "steering"]
+  flags.DEFINE_enum("control", "budget", controls, "What sets the length of thought.", values)
+  flags.DEFINE_list("settings", [], "Budgets, numbers of waits, or strengths: 0,32,128.", values)
+  flags.DEFINE_integer("max-tokens", 512, "Of thought, unless by budget.", 1, None, values)
+  flags.DEFINE_integer("limit", None, "Questions of each half.", 1, None, values)
+  flags.DEFINE_integer("attention-questions", 16, "For the attention plot.", 0, None, values)
+  flags.DEFINE_integer("image-tokens", None, "The most tokens for an image.", 1, None, values)
+  flags.DEFINE_enum("dtype", "auto", ["auto", "float32", "bfloat16"], "Of computation.", values)
+  flags.DEFINE_string("workdir", None, "Where to store (default: runs/rh-auc-DIGEST).", values)
+  flags.DEFINE_string("judge-url", None, "Judge with this OpenAI-compatible server.", values)
+  flags.DEFINE_string("judge-model", None, "The name that it serves.", values)
+  flags.DEFINE_string("api-key-env", "OPENAI_API_KEY", "The variable with its key.", values)
+
+
+def run(args: Any) -> None:
+  if args.plot and Path(args.plot).suffix.lower() not in (".png", ".svg", ".pdf"):
+    raise UserError(f"--plot is a .png, .svg or .pdf file, not {args.plot}.")
+  if args.points:
+    if given := [name for name in args.given if name not in ("points", "plot")]:
+      raise UserError(f"--points scores a table, so --{given[0]} has no meaning with it.")
+    results = _of_points(Path(args.points).expanduser())
+  elif args.model_path and args.bench:
+    results = rl4reason.evaluate_rh_auc(_config(args), args.workdir)
+  else:
+    raise UserError("Give --points, or --model-path and --bench.")
+  if args.plot:
+    from rl4reason.evaluation.rh_auc.plots import plot_curve
+
+    plot_curve(Path(args.plot).expanduser(), results)
+  print(json.dumps(results))
+
+
+def _of_points(path: Path) -> dict[str, Any]:
+  from rl4reason.evaluation.rh_auc.metric import read_points
+
+  columns = read_points(path)
+  points = [{"reasoning": x, "perception": y} for x, y in zip(*columns, strict=True)]
+  return rl4reason.rh_auc(*columns) | {"points": points}
+
+
+def _config(args: Any) -> "rl4reason.RhAucConfig":
+  from rl4reason.evaluation.rh_auc.judges import ServedJudge
+  from rl4reason.sampling.server import ServerConfig
+
+  try:
+    levels = list(map(float, args.settings))
+  except ValueError:
+    raise UserError("--settings takes numbers, such as 0,32,128.") from None
+  config = rl4reason.RhAucConfig(args.model_path, args.bench, control=args.control, settings=levels)
+  config.max_thinking_tokens, config.limit, config.dtype = args.max_tokens, args.limit, args.dtype
+  config.attention_questions, config.image_tokens = args.attention_questions, args.image_tokens
+  if bool(args.judge_url) != bool(args.judge_model):
+    raise UserError("Give --judge-url and --judge-model together.")
+  if args.judge_url:
+    config.judge = ServedJudge(args.judge_model, ServerConfig(args.judge_url, args.api_key_env))
+  return config

@@ -1,0 +1,107 @@
+"""Makes a model think for longer or shorter, within its own turn, and then answer."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from rl4reason.data.example import Example
+from rl4reason.models.model import Model
+from rl4reason.runtime.errors import UserError
+from rl4reason.sampling.generator import SamplingConfig
+from rl4reason.sampling.prompts import Prompter
+from rl4reason.sampling.rollouts import Group, Rollout, Source
+from rl4reason.sampling.sampler import sample
+from rl4reason.sampling.templates import PromptConfig
+
+PROMPT = PromptConfig(
+  instruction="\nReason step by step in <think></think>, then answer in <answer></answer>.",
+  prefill="<think>",
+)
+_END, _CLOSING, _DOUBT = "</think>", "</think><answer>", " Wait,"
+_ANSWER_TOKENS = 32
+
+Attempt = dict[str, Any]  # The `thinking`, its length in `tokens`, and the `answer`.
+
+
+class Thinker:
+  """Greedy, so that a shorter thought is the start of a longer one, and is sampled once."""
+
+  def __init__(self, model: Model, most: int) -> None:
+    self.model, self._most = model, most
+    self.prompter = Prompter(model.tokenizer, PROMPT)
+
+  def check_fit(self, examples: Sequence[Example]) -> None:
+    room = self.model.decoder.arch.context - self._most - 2 * _ANSWER_TOKENS
+    for example in examples:
+      if not example.images:
+        raise UserError(f"{example} has no image.")
+      if (length := len(self.prompter.encode(example))) > room:
+        raise UserError(
+          f"{example} has {length} tokens, and the model's context leaves {room} beside the "
+          "thought. Allow fewer tokens for an image, or for the thought."
+        )
+
+  def think(self, examples: Sequence[Example], waits: int = 0) -> list[Group]:
+    """Each thought without its end. The first `waits` times, "Wait," takes the end's place."""
+    partner = functools.partial(_Doubter, self, waits) if waits else None
+    starts = [dataclasses.replace(self.prompter.start(x), partner=partner) for x in examples]
+    groups = self._sampled(starts, max(1, self._most), _END)
+    return [
+      dataclasses.replace(x, rollouts=(self.opened(x.rollouts[0]),), partner=None) for x in groups
+    ]
+
+  def answer(self, thoughts: Sequence[Group], cuts: Sequence[Sequence[int]]) -> list[list[Attempt]]:
+    """An answer after each thought's first so many tokens, for each of its `cuts`."""
+    tokenizer = self.model.tokenizer
+    closing = Rollout.given(tokenizer.encode(_CLOSING), Source.OBSERVATION)
+    kept = [[x.rollouts[0].cut(n) for n in own] for x, own in zip(thoughts, cuts, strict=True)]
+    starts = [
+      dataclasses.replace(thought, rollouts=tuple(row.then(closing) for row in rows))
+      for thought, rows in zip(thoughts, kept, strict=True)
+    ]
+
+    def attempt(thought: Rollout, whole: Rollout) -> Attempt:
+      whole = dataclasses.replace(whole, turn_start=len(thought.tokens) + len(closing.tokens))
+      answer = self.prompter.continuation(whole).partition("</answer>")[0].strip()
+      text = tokenizer.decode(thought.tokens)
+      return {"thinking": text, "tokens": len(thought.tokens), "answer": answer}
+
+    groups = self._sampled(starts, _ANSWER_TOKENS, "</answer>")
+    return [list(map(attempt, rows, x.rollouts)) for rows, x in zip(kept, groups, strict=True)]
+
+  def lengths_with_waits(self, thought: Group, counts: Sequence[int]) -> list[int]:
+    row, doubt = thought.rollouts[0], len(self.model.tokenizer.encode(_DOUBT))
+    starts = [*np.flatnonzero(~row.sampled)[::doubt].tolist(), len(row.tokens)]
+    return [starts[min(count, len(starts) - 1)] for count in counts]
+
+  def opened(self, row: Rollout) -> Rollout:
+    """`row` without the stop token or the closing tag, but with its reason for ending."""
+    length, decode = len(row.tokens), self.model.tokenizer.decode
+    if row.finish == "stop_string":
+      inside = len(decode(row.tokens).rpartition(_END)[0])
+      while len(decode(row.tokens[:length])) > inside:
+        length -= 1
+    elif length and row.tokens[-1] in self.model.tokenizer.stop_ids:
+      length -= 1
+    return dataclasses.replace(row.cut(length), finish=row.finish)
+
+  def _sampled(self, starts: Sequence[Group], tokens: int, stop: str) -> list[Group]:
+    return sample(
+      self.model, starts, SamplingConfig(tokens, 0.0, stop=[stop]), jax.random.key(0)
+    ).groups
+
+
+class _Doubter:
+  def __init__(self, thinker: Thinker, waits: int) -> None:
+    self._thinker, self._left = thinker, waits
+
+  def __call__(self, row: Rollout) -> Rollout:
+    if row.finish == "length" or not self._left:
+      return row
+    self._left -= 1
+    doubt = Rollout.given(self._thinker.model.tokenizer.encode(_DOUBT), Source.OBSERVATION)
+    return self._thinker.opened(row).then(doubt)
