@@ -12,6 +12,7 @@ PACKAGES_tunix := google-tunix==0.1.7
 .PHONY: bench-parity bench-parity-24 bench-guided bench-guided-real bench-real-traces
 .PHONY: bench-es-small bench-es-real bench-es-speed
 .PHONY: bench-matwm bench-mappo bench-matwm-pong
+.PHONY: bench-consistency bench-mazes bench-vision-real
 
 run: .venv/.run
 	$(BIN)/rl4reason train --config=grpo_quickstart --workdir=$(WORKDIR)
@@ -93,6 +94,16 @@ bench-matwm-pong: .venv/.marl
 
 bench-mappo: .venv/.marl
 	$(BIN)/python -m benchmarks.mappo_search
+
+bench-consistency: .venv/.run
+	$(BIN)/python -m benchmarks.planted
+	$(BIN)/python -m benchmarks.consistency --data=$(DATA)
+
+bench-mazes: .venv/.run
+	$(BIN)/python -m benchmarks.mazes
+
+bench-vision-real: .venv/.run
+	$(BIN)/python -m benchmarks.vision_real --data=$(DATA)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \

@@ -12,7 +12,7 @@ def get_config(size: int = 3, *, draws: bool = True) -> rl4reason.Config:
   config.data.train = mazes
   config.data.eval = dataclasses.replace(mazes, split="test", count=512)  # Tuned on "dev".
   if draws:
-    config.environment = rl4reason.Drawing(2 * size + 4, max_pixels=None, stroke=1)
+    config.environment = rl4reason.Drawing(2 * size + 4, max_pixels=None, stroke=2)
   config.reward = rl4reason.DrawingReward()
   scratch = config.model.scratch
   scratch.layers, scratch.heads, scratch.rope_theta = 3, 4, 1000.0

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
   from rl4reason.models.loading import export as export
   from rl4reason.models.loading import load_model as load_model
   from rl4reason.rewards.answers import CorrectAnswer as CorrectAnswer
+  from rl4reason.rewards.consistency.analysis import Consistency as Consistency
   from rl4reason.rewards.partial_credit import PartialCredit as PartialCredit
   from rl4reason.rewards.programs import ProgramAnswer as ProgramAnswer
   from rl4reason.rewards.scoring import GroupReward as GroupReward
@@ -57,6 +58,7 @@ _HOMES = {
   "AdaBack": "training.guides.adaback",
   "Bread": "training.guides.bread",
   "Config": "training.config",
+  "Consistency": "rewards.consistency.analysis",
   "CorrectAnswer": "rewards.answers",
   "Countdown": "tasks.countdown",
   "Dataset": "data.dataset",

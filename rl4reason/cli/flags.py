@@ -34,10 +34,14 @@ def dataset_from(args: Any, path: str) -> "rl4reason.Dataset":
   return rl4reason.Dataset(path, **{name: getattr(args, name) for name in names})
 
 
-def define_grading_flags(values: flags.FlagValues) -> None:
+def define_answer_format(values: flags.FlagValues) -> None:
   flags.DEFINE_string(
     "answer-format", "boxed", "boxed, last-number, or a marker such as #### or <answer>.", values
   )
+
+
+def define_grading_flags(values: flags.FlagValues) -> None:
+  define_answer_format(values)
   flags.DEFINE_float("tolerance", 0.0, "The share by which a number may be off.", 0, None, values)
 
 

@@ -9,7 +9,19 @@ from collections.abc import Sequence
 from absl import flags
 
 import rl4reason
-from rl4reason.cli import eval, export, generate, grade, inspect, plan, report, rh_auc, sweep, train
+from rl4reason.cli import (
+  consistency,
+  eval,
+  export,
+  generate,
+  grade,
+  inspect,
+  plan,
+  report,
+  rh_auc,
+  sweep,
+  train,
+)
 from rl4reason.runtime.errors import UserError, suggest
 from rl4reason.runtime.process import configure_process
 
@@ -23,6 +35,7 @@ _COMMANDS = {
   "inspect": inspect,
   "grade": grade,
   "eval": eval,
+  "consistency": consistency,
   "rh-auc": rh_auc,
   "plan": plan,
 }
@@ -52,7 +65,7 @@ def _dispatch(args: list[str]) -> None:
   if not args or args[0] in _HELP:
     print("usage: rl4reason COMMAND [--flag=value ...]\n")
     for name, module in _COMMANDS.items():
-      print(f"  {name:10}{str(module.__doc__).splitlines()[0]}")
+      print(f"  {name:13}{str(module.__doc__).splitlines()[0]}")
     print("\n`rl4reason COMMAND --help` shows a command's flags.")
     return
   if args[0] not in _COMMANDS:

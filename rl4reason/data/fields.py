@@ -52,7 +52,7 @@ class FieldNames:
   """Names that override the usual ones. A dotted name reaches into nested objects."""
 
   question_field: str | None = None
-  answer_field: str | None = None
+  answer_field: str | None = None  # "" is for questions without answers.
   solution_field: str | None = None
   options_field: str | None = None
   images_field: str | None = None  # "" leaves the images out.
@@ -74,7 +74,9 @@ def header_score(cells: Sequence[str], names: FieldNames) -> int:
     any(found.intersection(tier) for tier in _tiers(role, names))
     for role in ("question", "answer", "solution")
   )
-  return (question or "response" in found) + (answer or solution)
+  return (question or "response" in found) + (
+    answer or solution or (question and names.answer_field == "")
+  )
 
 
 def look_up(row: Mapping[str, Any], name: str) -> Any:
@@ -101,7 +103,7 @@ def make_plan(names: FieldNames, keys: tuple[str, ...]) -> Plan:
 
 def _tiers(role: str, names: FieldNames) -> tuple[tuple[str, ...], ...]:
   given = getattr(names, f"{role}_field", None)
-  if role == "images" and given == "":
+  if role in ("images", "answer") and given == "":
     return ()
   return ((plain_name(given),),) if given else _NAMES[role]
 

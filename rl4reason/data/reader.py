@@ -39,7 +39,9 @@ class ExampleReader:
     turns, golds = row.take("question"), row.take("answer")
     prompt = turns[0][1] if turns else None
     question, solution = self._question(row, turns), _solution(row, golds, prompt)
-    answer, *alternatives = _answers(row, golds, solution)
+    answer, *alternatives = (
+      [""] if self._names.answer_field == "" else _answers(row, golds, solution)
+    )
     if options := read_options(row.first("options") or row.option_columns()):
       question = with_options(question, options)
       answer = label_of(answer, options, is_index=bool(golds) and type(golds[0][1]) is int)

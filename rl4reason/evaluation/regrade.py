@@ -12,6 +12,7 @@ from rl4reason.evaluation.stored import Generations, benchmark_name, read_genera
 from rl4reason.evaluation.summary import gained_and_lost, summarise
 from rl4reason.evaluation.tally import tally
 from rl4reason.rewards.answers import CorrectAnswer
+from rl4reason.rewards.consistency.analysis import AnswerRule
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, as_path
@@ -27,12 +28,13 @@ def evaluate_stored(
   k: int | None = None,
   against: Sequence[PathLike] = (),
   plot: PathLike | None = None,
+  answer_rule: AnswerRule | None = None,
 ) -> dict[str, Any]:
   """Grades files of generations, or evaluations' workdirs. Each of `against` is another run."""
   reward = reward or CorrectAnswer()
   sources = [responses] if isinstance(responses, str | os.PathLike) else responses
   check_comparison(reward, against, plot)
-  ours = tally(_rows(sources), reward)
+  ours = tally(_rows(sources), reward, answer_rule)
   summary = summarise(ours.problems, k)
   summary["left_out"] = ours.left_out
   if summary["no_answer"] > 0.5:

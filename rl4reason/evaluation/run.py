@@ -1,9 +1,10 @@
 """An evaluation: sample, store each problem's responses as they come, then grade them."""
 
+import contextlib
 import dataclasses
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import field
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ from rl4reason.evaluation.regrade import check_comparison, distinct_names, evalu
 from rl4reason.evaluation.stored import Generations
 from rl4reason.evaluation.weights_mark import weights_mark
 from rl4reason.rewards.answers import CorrectAnswer
+from rl4reason.rewards.consistency.analysis import AnswerRule
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, write_json
@@ -21,6 +23,7 @@ from rl4reason.runtime.progress import progress_bar
 from rl4reason.runtime.settings import Count, Seed
 from rl4reason.runtime.workdir import Workdir
 from rl4reason.sampling.generator import Generator, SamplingConfig
+from rl4reason.sampling.responses import Response
 from rl4reason.sampling.server import ServerConfig, ServerGenerator
 from rl4reason.sampling.templates import PromptConfig
 from rl4reason.tasks.sources import Source, load_examples
@@ -34,7 +37,9 @@ _MAY_CHANGE = (
   "model",
   "datasets*",
   "out_of_domain*",
+  "answer_rule",
 )
+_NOT_IN_THE_NAME = ("reward", "server", "train_data", "answer_rule")
 
 _log = logging.getLogger(__name__)
 
@@ -52,6 +57,7 @@ class EvalConfig:
   image_tokens: Count | None = None  # The most for an image.
   train_data: Source | None = None  # Checked for the questions. A workdir knows its own.
   reward: CorrectAnswer = field(default_factory=CorrectAnswer)
+  answer_rule: AnswerRule | None = None  # Also score the answer that this picks among all samples.
   prompt: PromptConfig = field(default_factory=PromptConfig)
   sampling: SamplingConfig = field(default_factory=lambda: SamplingConfig(1024, 0.6, top_p=0.95))
   server: ServerConfig = field(default_factory=ServerConfig)
@@ -73,7 +79,7 @@ def evaluate(
   check_comparison(config.reward, against, plot)
   if config.k > 1 and config.sampling.temperature == 0:
     _log.warning("At temperature 0 all %d samples of a problem are the same.", config.k)
-  problems = _problems(config)
+  problems = problems_of(config)
   examples = [problem.example for problem in problems]
   if not any(map(config.reward.can_grade, examples)):
     raise UserError(
@@ -81,23 +87,45 @@ def evaluate(
       f"{examples[0].answer!r:.60}, of {examples[0]}."
     )
   _warn_if_trained_on(config, examples)
+
+  def sampled(start: int) -> Iterator[list[Response]]:
+    return generators_of(config)("").generate(examples, config.k, config.seed, start)
+
+  with stored_responses(config, problems, {"kind": "eval"}, sampled, workdir) as folder:
+    picture = plot or folder.pass_plot
+    results = evaluate_stored(
+      folder.path, config.reward, against=against, plot=picture, answer_rule=config.answer_rule
+    )
+    results["workdir"] = os.fspath(folder.path)
+    write_json(folder.results, results)
+  return results
+
+
+@contextlib.contextmanager
+def stored_responses(
+  config: EvalConfig,
+  problems: Sequence[Generations],
+  more: dict[str, Any],
+  sampled: Callable[[int], Iterator[list[Response]]],
+  workdir: PathLike | None,
+) -> Iterator[Workdir]:
+  """Holds a workdir, once it has what `sampled` gives from the first missing problem on.
+
+  `more` has its `kind`, and any settings beside those of `config`.
+  """
   # What was sampled from, and on, is known by content: files may move, or change in place.
-  described = settings.describe(config) | {
-    "kind": "eval",
-    "weights": f"{config.model} on a server"
-    if config.server.url
-    else weights_mark(config.model, config.checkpoint),
-    "examples": examples_digest(examples),
-    "problems": len(examples),
-  }
-  sampled = {k: v for k, v in described.items() if k not in ("reward", "server", "train_data")}
-  folder = Workdir(workdir or f"runs/eval-{settings.digest(sampled)[:8]}")
+  served = config.server.url and f"{config.model} on a server"
+  described = settings.describe(config) | more
+  described["weights"] = served or weights_mark(config.model, config.checkpoint)
+  described["examples"] = examples_digest(problem.example for problem in problems)
+  described["problems"] = len(problems)
+  named = {k: v for k, v in described.items() if k not in _NOT_IN_THE_NAME}
+  folder = Workdir(workdir or f"runs/{more['kind']}-{settings.digest(named)[:8]}")
   with folder.claim(described, _MAY_CHANGE):
     log = Log(folder.responses)
     if (done := log.count) < len(problems):
-      generator = _generator(config)
+      stream = sampled(done)
       _log.info("Storing responses in %s.", folder.responses)
-      stream = generator.generate(examples, config.k, config.seed, done)
       with progress_bar(done, len(problems), "problem") as advance:
         for index, responses in enumerate(stream, done):
           if index == done:  # Only settings that have given a response bind the workdir.
@@ -106,14 +134,10 @@ def evaluate(
           log.write(dataclasses.replace(problems[index], responses=responses).as_row())
           advance({})
       log.close()
-    picture = plot or folder.pass_plot
-    results = evaluate_stored(folder.path, config.reward, against=against, plot=picture)
-    results["workdir"] = os.fspath(folder.path)
-    write_json(folder.results, results)
-  return results
+    yield folder
 
 
-def _problems(config: EvalConfig) -> list[Generations]:
+def problems_of(config: EvalConfig) -> list[Generations]:
   """A file whose rows name several values of `data_source` holds that many benchmarks."""
   sources = [*config.datasets, *config.out_of_domain]
   if not sources:
@@ -131,9 +155,15 @@ def _problems(config: EvalConfig) -> list[Generations]:
   return problems
 
 
-def _generator(config: EvalConfig) -> Generator:
+def generators_of(config: EvalConfig) -> Callable[[str], Generator]:
+  """Makes generators of one model, whose responses each start with a given text."""
+
+  def prompt(start: str) -> PromptConfig:
+    return dataclasses.replace(config.prompt, prefill=start or config.prompt.prefill)
+
   if config.server.url:
-    return ServerGenerator(config.server, os.fspath(config.model), config.prompt, config.sampling)
+    name = os.fspath(config.model)
+    return lambda start: ServerGenerator(config.server, name, prompt(start), config.sampling)
   # A server's client needs no JAX.
   from rl4reason.models.loading import load_model
   from rl4reason.sampling.local import LocalGenerator
@@ -141,7 +171,7 @@ def _generator(config: EvalConfig) -> Generator:
   model = load_model(
     config.model, dtype=config.dtype, checkpoint=config.checkpoint, image_tokens=config.image_tokens
   )
-  return LocalGenerator(model, config.prompt, config.sampling)
+  return lambda start: LocalGenerator(model, prompt(start), config.sampling)
 
 
 def _warn_if_trained_on(config: EvalConfig, examples: Sequence[Example]) -> None:

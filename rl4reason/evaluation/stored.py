@@ -46,22 +46,29 @@ def benchmark_name(source: str | os.PathLike[str]) -> str:
   return (path_stem(path) in generic and absolute(path).parent.name) or path_stem(absolute(path))
 
 
-def read_generations(source: str | os.PathLike[str]) -> Iterator[Generations]:
+def read_generations(
+  source: str | os.PathLike[str], *, needs_answer: bool = True
+) -> Iterator[Generations]:
   """The rows of a file, or of an evaluation's workdir, one at a time."""
   path = as_path(source)
   if in_bucket(path):
     with local(path) as copy:
-      yield from read_generations(copy)
+      yield from read_generations(copy, needs_answer=needs_answer)
     return
   if path.is_dir():
-    wanted, path = Workdir(path).read_config("eval")["problems"], Workdir(path).responses
+    # Adaptive sampling would bias pass@k, so only a reader that does not grade takes its workdir.
+    kinds = ("eval",) if needs_answer else ("eval", "consistency")
+    wanted, path = Workdir(path).read_config(*kinds)["problems"], Workdir(path).responses
     with path.open("rb") as file:
       if (stored := sum(line.endswith(b"\n") for line in file)) < wanted:
         raise UserError(
           f"{source} has responses to only {stored} of its {wanted} problems. "
           f"Run its command again to finish, or give {path.name} itself to grade those."
         )
-  reader, name = ExampleReader(FieldNames()), benchmark_name(path)
+  reader, name = (
+    ExampleReader(FieldNames(answer_field=None if needs_answer else "")),
+    benchmark_name(path),
+  )
   for origin, row in read_rows(path):
     if (version := row.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
       raise UserError(f"{origin} has format version {version!r:.20}. Upgrade rl4reason.")

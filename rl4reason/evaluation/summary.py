@@ -70,12 +70,12 @@ def _pass_curves(problems: Sequence[Problem], k: int) -> np.ndarray:
 
 
 class _Table:
-  """One benchmark's figures: a row a problem; pass@1..k, majority@ each k shown, and entropy."""
+  """One benchmark's figures: a row a problem; pass@1..k, majority@k, any rule, and entropy."""
 
   def __init__(self, problems: Sequence[Problem], k: int, seed: int) -> None:
     others = [
       [estimators.majority_at_k(p.votes, i) for i in _shown(k)]
-      + [estimators.answer_entropy(p.votes)]
+      + [*p.picked.values(), estimators.answer_entropy(p.votes)]
       for p in problems
     ]
     figures = np.concatenate([_pass_curves(problems, k), others], axis=1)
@@ -91,6 +91,7 @@ def _mean(tables: Sequence[_Table]) -> dict[str, Any]:
   bounds = np.percentile(resampled, [2.5, 97.5], axis=0).T.round(6)
   columns = {f"pass@{i}": i - 1 for i in _shown(k)} | {f"mean@{n}": 0}
   columns |= {f"majority@{i}": k + place for place, i in enumerate(_shown(k))}
+  columns |= {f"{rule}@{n}": -2 for rule in problems[0].picked}
   columns["answer_entropy"] = -1
   events = sum((problem.events for problem in problems), collections.Counter[str]())
   responses = sum(len(problem.votes) for problem in problems)

@@ -10,6 +10,7 @@ import numpy as np
 from rl4reason.evaluation.estimators import NO_ANSWER, RIGHT
 from rl4reason.evaluation.stored import Generations
 from rl4reason.rewards.answers import CorrectAnswer, answer_key, extract_answer
+from rl4reason.rewards.consistency.analysis import AnswerRule, Consistency
 from rl4reason.rewards.pool import WORKERS
 from rl4reason.runtime.errors import UserError, abridge
 from rl4reason.runtime.threads import in_parallel
@@ -27,6 +28,7 @@ class Problem:
   subject: str | None
   votes: np.ndarray  # One a sample; see `estimators`.
   events: collections.Counter[str]  # Grades' statuses, and why responses ended.
+  picked: dict[str, float]  # What an answer rule earns, by its name.
 
   @property
   def right(self) -> int:
@@ -39,13 +41,15 @@ class Tally:
   left_out: dict[str, int]
 
 
-def tally(rows: Iterable[Generations], reward: CorrectAnswer) -> Tally:
+def tally(
+  rows: Iterable[Generations], reward: CorrectAnswer, rule: AnswerRule | None = None
+) -> Tally:
   """Problems that cannot be graded or have no responses are left out, counted and shown."""
 
   def graded(row: Generations) -> tuple[Generations, Problem | str]:
     if not reward.can_grade(row.example):
       return row, "ungradable_answer"
-    return row, _problem(row, reward) if row.responses else "no_responses"
+    return row, _problem(row, reward, rule) if row.responses else "no_responses"
 
   problems, faults = [], {"ungradable_answer": list[str](), "no_responses": []}
   for row, result in in_parallel(graded, rows, WORKERS):
@@ -66,7 +70,7 @@ def tally(rows: Iterable[Generations], reward: CorrectAnswer) -> Tally:
   return Tally(problems, {fault: len(names) for fault, names in faults.items()})
 
 
-def _problem(row: Generations, reward: CorrectAnswer) -> Problem:
+def _problem(row: Generations, reward: CorrectAnswer, rule: AnswerRule | None) -> Problem:
   example, votes = row.example, []
   events: collections.Counter[str] = collections.Counter()
   wrong: dict[str, int] = {}
@@ -86,4 +90,12 @@ def _problem(row: Generations, reward: CorrectAnswer) -> Problem:
     example.subject,
     np.array(votes, np.int32),
     events,
+    {rule: _credit(row, votes, Consistency(reward.answer_format, rule))} if rule else {},
   )
+
+
+def _credit(row: Generations, votes: list[int], judge: Consistency) -> float:
+  """Ties are split evenly."""
+  found = judge.analyse(row.example.question, [response.text for response in row.responses])
+  right = {x.kind for x, vote in zip(found.readings, votes, strict=True) if vote == RIGHT}
+  return len(right.intersection(found.leaders)) / max(1, len(found.leaders))

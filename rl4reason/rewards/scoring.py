@@ -49,6 +49,8 @@ class GroupReward:
 
   function: Callable[[Example, Sequence[Response]], Sequence[Value]]
 
+  by_group = True
+
   def __call__(self, example: Example, responses: Sequence[Response]) -> Sequence[Value]:
     return self.function(example, responses)
 
@@ -81,7 +83,7 @@ class Scores:
 def score(reward: Reward, example: Example, responses: Sequence[Response]) -> Scores:
   """Scores one group. A fault in the reward is never taken for a wrong answer."""
   try:
-    if isinstance(reward, GroupReward):
+    if getattr(reward, "by_group", False):
       values = list(reward(example, responses))
     elif getattr(reward, "concurrent", False):
       values = _concurrently(functools.partial(reward, example), responses)

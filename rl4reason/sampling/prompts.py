@@ -28,7 +28,11 @@ class Prompter:
     self.tokenizer, self.environment, self._config = tokenizer, environment, config
     self._chat = ChatFormat(tokenizer, config) if config.template == "chat" else None
     config.check()
-    self._opening = (self._chat.prefill if self._chat else "") + config.prefill
+    if self._chat:  # A prefill may be the start of a response, which has the template's own in it.
+      self._config = dataclasses.replace(
+        config, prefill=config.prefill.removeprefix(self._chat.prefill)
+      )
+    self._opening = (self._chat.prefill if self._chat else "") + self._config.prefill
     self._gap = self._chat.gap if self._chat and not self._opening else ""
     self._ids = functools.lru_cache(_REMEMBERED)(tokenizer.encode)
     self._rendered = functools.lru_cache(_REMEMBERED)(self._render)

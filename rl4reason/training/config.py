@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from rl4reason.models.loading import ModelConfig
 from rl4reason.rewards.answers import CorrectAnswer
-from rl4reason.rewards.scoring import GroupReward, Reward
+from rl4reason.rewards.scoring import Reward
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.mesh import MeshConfig
@@ -146,7 +146,7 @@ def _check_evolution(config: Config) -> None:
       "method=es gives every member the same prompts and has no loss, so it cannot use a guide "
       "that adapts to rewards or imitates traces. Set guide to none or r3."
     )
-  if isinstance(config.reward, GroupReward):
+  if getattr(config.reward, "by_group", False):
     raise UserError("method=es scores each response alone, so it cannot use a GroupReward.")
   if config.es.noise_rank and config.model.lora_rank:
     raise UserError(

@@ -24,6 +24,7 @@ Passages = frozenset[tuple[Cell, Cell]]  # Both ways.
 _MOVES = {(-1, 0): "Go up.", (1, 0): "Go down.", (0, -1): "Go left.", (0, 1): "Go right."}
 _LETTERS, _ASK, _END = "ABCD", "Start at the green dot. ", "At which letter do you end?"
 _CONCLUSION = "The moves are done."
+_SEEN = {letter: f"I am at {letter}. " for letter in _LETTERS} | {None: "I am at no letter. "}
 _COMPACT_CELL = 16
 
 
@@ -54,6 +55,7 @@ class Mazes:
     points = {str(round(x)) for n in range(self.size) for x in self.centre((n, n))}
     return [
       *(_ASK, _END, _CONCLUSION, teacher.CORRECTION, GO_ON, ANSWER_NOW, *_MOVES.values()),
+      *_SEEN.values(),
       *("<think>", '</think> Action: Path Tracer\n```json\n[{"index": ', ', "start_point_2d": ['),
       *('], "end_point_2d": [', '], "label": "step ', '"}]\n```', ", ", "Image "),
       *("</think> Action: Answer\n<answer> ", " </answer>", f": {self._side} x {self._side}.\n"),
@@ -92,25 +94,27 @@ class Mazes:
     rng.shuffle(lettered)
     key = key_of("maze", self.compact, sorted(passages), walk[0], lettered)
     load = functools.partial(self._drawn, passages, walk[0], lettered)
-    steps = []
+    letters, steps, moves = dict(zip(lettered, _LETTERS, strict=True)), [], []
     for n, (here, there) in enumerate(itertools.pairwise(walk), 1):
       astray = rng.choice([x for x in _around(here, self.size) if x != there])
       line = Operation(1, f"step {n}", self._line(here, there), is_box=False)
-      move = _MOVES[there[0] - here[0], there[1] - here[1]]
-      steps.append(teacher.Step(move, line, self._line(here, astray)))
+      moves.append(_MOVES[there[0] - here[0], there[1] - here[1]])
+      thought = _SEEN[letters.get(here)] * (n > 1) + moves[-1]
+      steps.append(teacher.Step(thought, line, self._line(here, astray)))
     example = Example(
-      _ASK + "".join(f"{step.thought} " for step in steps) + _END,
-      _LETTERS[lettered.index(walk[-1])],
+      _ASK + "".join(f"{move} " for move in moves) + _END,
+      letters[walk[-1]],
       images=[Picture(key, (self._side, self._side), load)],
       options=dict(zip(_LETTERS, _LETTERS, strict=True)),
       level=len(steps),
       extra={"layout": key_of(sorted(passages)), "walk": walk},
       origin=f"mazes:{self.split}, problem {number}",
     )
+    conclusion = _SEEN[example.answer] + _CONCLUSION
     slips_rng = random.Random(rng.random())  # So that the traces' kind changes no later maze.
     if not self.drawn:
-      return teacher.taught_in_words(example, steps, _CONCLUSION)
-    return teacher.taught(example, steps, _CONCLUSION, self.slips, slips_rng)
+      return teacher.taught_in_words(example, steps, conclusion)
+    return teacher.taught(example, steps, conclusion, self.slips, slips_rng)
 
   def _line(self, *cells: Cell) -> tuple[int, ...]:
     return tuple(round(x) for cell in cells for x in self.centre(cell))

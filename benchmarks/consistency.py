@@ -1,0 +1,177 @@
+"""Self-consistency on stored solutions: fitted on every third question, tested on the rest."""
+
+import collections
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from absl import app, flags
+
+from benchmarks.record import record
+from rl4reason.rewards.consistency import credibility, stopping
+from rl4reason.rewards.consistency.analysis import Analysis, AnswerRule, Consistency
+from rl4reason.rewards.consistency.steps import REFUTED
+
+_DATA = flags.DEFINE_string("data", "data", "The folder that holds solutions/.")
+_TUNING = flags.DEFINE_bool("tuning", False, "Print the figures of the tuning questions instead.")
+_RULES: tuple[AnswerRule, ...] = ("majority", "structure", "checked")
+_SHUFFLES, _RIDGE = 200, 1.0
+
+
+class Question(NamedTuple):
+  text: str
+  solutions: list[str]
+  right: list[bool]
+  answers: list[str | None] | None = None  # As the data set's authors extracted them.
+
+  def analysed(self, rule: AnswerRule = "checked") -> Analysis:
+    return Consistency("A:", rule).analyse(self.text, self.solutions, self.answers)
+
+
+def gsm8k(folder: Path, *, marks: bool = True) -> list[Question]:
+  """Each question's solutions are shuffled, and nothing says which system wrote one."""
+  questions, rng = [], np.random.default_rng(0)
+  for line in (folder / "gsm8k_example_model_solutions.jsonl").read_text().splitlines():
+    row = json.loads(line)
+    found = rng.permutation([x for x in row.values() if isinstance(x, dict)])
+    texts = [x["solution"] if marks else re.sub("<<.*?>>", "", x["solution"]) for x in found]
+    questions.append(Question(row["question"], texts, [x["is_correct"] for x in found]))
+  return questions
+
+
+def dates(folder: Path) -> list[Question]:
+  return [
+    Question(row["question"], row["model_outputs"], row["per_sample_correct"], answers)
+    for row in json.loads((folder / "date_np.json").read_text())
+    for answers in [[None if x == "No answer!" else x for x in row["pred_answers"]]]
+  ]
+
+
+def credit(found: Analysis, right: Sequence[bool]) -> float:
+  """What a random choice among the leading answers earns on average."""
+  verdicts = {x.kind: ok for x, ok in zip(found.readings, right, strict=True)}
+  return float(np.mean([verdicts[kind] for kind in found.leaders] or 0))
+
+
+def auroc(scores: Sequence[float], right: Sequence[bool]) -> float:
+  values, is_right = np.asarray(scores), np.asarray(right)
+  wrong = np.sort(values[~is_right])
+  below = np.searchsorted(wrong, values[is_right]) + np.searchsorted(
+    wrong, values[is_right], "right"
+  )
+  return round(float(below.mean() / 2 / len(wrong)), 4)
+
+
+def _paired(differences: Any) -> list[float]:
+  """The mean and its 95% interval, in points."""
+  mean, half = np.mean(differences), 1.96 * np.std(differences, ddof=1) / len(differences) ** 0.5
+  return [round(100 * float(x), 2) for x in (mean, mean - half, mean + half)]
+
+
+def _fit(questions: Sequence[Question]) -> dict[str, float]:
+  """Ridge logistic regression, by Newton's method."""
+  pairs = [
+    x for q in questions for x in zip(q.analysed().readings, q.right, strict=True) if x[0].answer
+  ]
+  x = np.array(
+    [[({"bias": 1} | r.signs).get(name, 0) for name in credibility.WEIGHTS] for r, _ in pairs],
+    float,
+  )
+  y, weights = np.array([ok for _, ok in pairs]), np.zeros(x.shape[1])
+  for _ in range(20):
+    p = 1 / (1 + np.exp(-x @ weights))
+    curvature = x.T * (p * (1 - p)) @ x + _RIDGE * np.eye(len(weights))
+    weights -= np.linalg.solve(curvature, x.T @ (p - y) + _RIDGE * weights)
+  return dict(zip(credibility.WEIGHTS, weights.round(1).tolist(), strict=True))
+
+
+def _voting(questions: Sequence[Question]) -> dict[str, Any]:
+  right, figures, credits = [x for q in questions for x in q.right], {}, {}
+  for rule in _RULES:
+    found = [q.analysed(rule) for q in questions]
+    credits[rule] = np.array([credit(x, q.right) for x, q in zip(found, questions, strict=True)])
+    figures[rule] = {
+      "accuracy": round(100 * credits[rule].mean(), 2),
+      "over_majority": _paired(credits[rule] - credits["majority"]),
+      "auroc": auroc([r.confidence for x in found for r in x.readings], right),
+    }
+  domains = collections.Counter(x.domain for x in found)
+  return {"questions": len(questions), "domains": domains, **figures}
+
+
+def _flawed_chains(folder: Path, questions: Sequence[Question]) -> dict[str, Any]:
+  """The labels are from the set's own annotators. A chain's peers are its question's solutions."""
+  peers = {"".join(q.text.split()): q for q in questions}
+  counts: dict[str, Any] = collections.defaultdict(collections.Counter)
+  for row in json.loads((folder / "gsm8k_100.json").read_text()):
+    q = peers["".join(row["question"].split())]
+    answers = [str(row["final_answer"]), *(x.answer for x in q.analysed().readings)]
+    chain = Consistency().analyse(q.text, [row["answer"], *q.solutions], answers).readings[0]
+    faults = {fault for step in chain.steps for fault in step.faults}
+    flagged = {
+      "chains": True,
+      "a_refuted_step": not faults.isdisjoint(REFUTED),
+      "a_step_with_any_fault": bool(faults),
+      "any_suspect_step": chain.first_suspect() is not None,
+      "confidence_below_half": chain.confidence < 0.5,
+    }
+    kind = (
+      "valid" if row["flag"] else f"flawed_with_{'right' if row['correct'] else 'wrong'}_answer"
+    )
+    counts[kind].update({name: int(x) for name, x in flagged.items()})
+  return counts
+
+
+def _adaptive(questions: Sequence[Question]) -> dict[str, Any]:
+  """Each rule ends in a majority vote, so that only the stopping differs."""
+  rng, shape = np.random.default_rng(0), (len(stopping.RULES), len(questions), _SHUFFLES)
+  used, credits = np.zeros(shape), np.zeros(shape)
+  for n, q in enumerate(questions):
+    kinds = [x.kind for x in q.analysed().readings]
+    verdicts, most = dict(zip(kinds, q.right, strict=True)), len(kinds)
+    for shuffle in range(_SHUFFLES):
+      order = [kinds[i] for i in rng.permutation(most)]
+      for r, (name, stops) in enumerate(stopping.RULES.items()):
+        drawn = order[: next((k for k in range(1, most) if stops(order[:k], most)), most)]
+        votes = collections.Counter(x for x in drawn[stopping.voters(name, drawn)] if x is not None)
+        leaders = [verdicts[x] for x in votes if votes[x] == max(votes.values())]
+        used[r, n, shuffle], credits[r, n, shuffle] = (
+          len(drawn),
+          sum(leaders) / max(1, len(leaders)),
+        )
+  return {
+    name: {
+      "samples": round(used[r].mean(), 2),
+      "accuracy": round(100 * credits[r].mean(), 2),
+      "over_all_samples": _paired((credits[r] - credits[-1]).mean(1)),
+    }
+    for r, name in enumerate(stopping.RULES)
+  }
+
+
+def main(_: list[str]) -> None:
+  folder = Path(_DATA.value) / "solutions"
+  sets = {"gsm8k": gsm8k(folder), "gsm8k_without_marks": gsm8k(folder, marks=False)}
+  fitted = _fit([q for questions in sets.values() for q in questions[::3]])
+  shipped, sets["dates"] = dict(credibility.WEIGHTS), dates(folder)
+  chosen = {
+    name: [q for n, q in enumerate(x) if (n % 3 == 0) == _TUNING.value] for name, x in sets.items()
+  }
+  if _TUNING.value:
+    credibility.WEIGHTS.update(fitted)
+  figures = {name: _voting(questions) for name, questions in chosen.items()}
+  figures |= {"adaptive_on_dates": _adaptive(chosen["dates"]), "fitted_weights": fitted}
+  if _TUNING.value:
+    print(json.dumps(figures))
+    return
+  figures["flawed_chains"] = _flawed_chains(folder, sets["gsm8k"])
+  record(
+    "consistency", "make bench-consistency", figures | {"weights_are_shipped": fitted == shipped}
+  )
+
+
+if __name__ == "__main__":
+  app.run(main)

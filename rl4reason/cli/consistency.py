@@ -1,0 +1,76 @@
+"""Prints each question's best answer, a confidence and the suspect steps, one JSON line each.
+
+  rl4reason consistency --responses=runs/eval/responses.jsonl --page=steps.html
+  rl4reason consistency --model-path=MODEL --eval-dataset=test.jsonl --k=16 --repairs=1
+
+With a model, it samples until the answer is settled. Run again, it resumes.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+import rl4reason
+from rl4reason.cli.flags import define_answer_format
+from rl4reason.cli.output import print_rows
+from rl4reason.cli.sampling_run import config_from, define_run_flags
+from rl4reason.runtime.errors import UserError
+
+_WITH_RESPONSES = ("responses", "page", "answer-format", "answer-rule", "domain")
+
+
+def define_flags(values: flags.FlagValues) -> None:
+  flags.DEFINE_string("responses", None, "Stored rows {question, responses}, or a workdir.", values)
+  flags.DEFINE_string("page", None, "Draw the first questions' graphs in this HTML file.", values)
+  rules, domains = (
+    ["checked", "structure", "majority"],
+    ["numerical", "premises", "symbolic", "proof"],
+  )
+  flags.DEFINE_enum("answer-rule", "checked", rules, "How votes are weighted.", values)
+  flags.DEFINE_enum("domain", None, domains, "How to read steps (default: by their look).", values)
+  flags.DEFINE_integer("k", 16, "The most samples a question.", 1, None, values)
+  stops = ["lead", "beta", "window", "never"]
+  flags.DEFINE_enum("stopping", "lead", stops, "When the answer is settled.", values)
+  flags.DEFINE_integer("repairs", 0, "Redraws from the first suspect step.", 0, None, values)
+  define_answer_format(values)
+  define_run_flags(values)
+
+
+def run(args: Any) -> None:
+  from rl4reason.evaluation.consistency import page
+  from rl4reason.evaluation.stored import read_generations
+
+  if args.page and Path(args.page).suffix.lower() not in (".html", ".htm"):
+    raise UserError(f"The page is one HTML file, so it cannot be {args.page}.")
+  judge = rl4reason.Consistency(args.answer_format, args.answer_rule, args.domain)
+  source, shown = _source(args, judge), list[Any]()
+
+  def rows() -> Iterator[dict[str, Any]]:
+    for row in read_generations(source, needs_answer=False):
+      found = judge.analyse(row.example.question, [response.text for response in row.responses])
+      if len(shown) < page.MOST_QUESTIONS:
+        shown.append((row.example.question, found))
+      yield found.as_json()
+    if not shown:
+      raise UserError(f"{source} holds no rows.")
+    if args.page:
+      page.write_page(Path(args.page).expanduser(), shown)
+
+  print_rows(rows())
+
+
+def _source(args: Any, judge: "rl4reason.Consistency") -> Any:
+  from rl4reason.evaluation.consistency.live import solve
+  from rl4reason.runtime import settings
+
+  settings.check(judge)
+  if args.responses:
+    if given := [name for name in args.given if name not in _WITH_RESPONSES]:
+      raise UserError(f"--responses reads stored text, so --{given[0]} has no meaning with it.")
+    return args.responses
+  if not (args.model_path and args.eval_dataset):
+    raise UserError("Give --responses, or --model-path and --eval-dataset.")
+  args.answer_field = args.answer_field or ""  # No gold answer is needed.
+  return solve(config_from(args), judge, args.stopping, args.repairs, args.workdir)

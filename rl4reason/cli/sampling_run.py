@@ -1,0 +1,72 @@
+"""The flags of a command that samples responses to data sets, from a model or a server."""
+
+import logging
+import os
+import re
+from typing import Any
+
+from absl import flags
+
+import rl4reason
+from rl4reason.cli import flags as shared
+from rl4reason.runtime.errors import UserError
+
+_log = logging.getLogger(__name__)
+
+
+def define_run_flags(values: flags.FlagValues) -> None:
+  flags.DEFINE_string("model-path", None, "A hub name, folder, workdir or served model.", values)
+  define_repeated("eval-dataset", "A benchmark: a file, a folder or a built-in set.", values)
+  flags.DEFINE_string("workdir", None, "Where to store (default: runs/COMMAND-DIGEST).", values)
+  shared.define_sampling_flags(values, tokens=1024, temperature=0.6, top_p=0.95)
+  flags.DEFINE_string("instruction", "", "Text that follows every question.", values)
+  flags.DEFINE_integer("max-rows", 128, "The most rows decoded at once a device.", 1, None, values)
+  flags.DEFINE_string("use-gpus", None, "Which GPUs to use, such as 0,1 (default: all).", values)
+  shared.define_data_flags(values)
+  flags.DEFINE_string("server-url", None, "Sample from this OpenAI-compatible server.", values)
+  flags.DEFINE_string("api-key-env", "OPENAI_API_KEY", "The variable with its key.", values)
+  flags.DEFINE_integer("concurrency", 16, "Requests at a time.", 1, 1024, values)
+  flags.DEFINE_float("timeout", 600, "Seconds to wait for a reply.", 0, 10**6, values)
+  flags.DEFINE_integer("retries", 6, "Of a failed request.", 0, None, values)
+
+
+def define_repeated(name: str, text: str, values: flags.FlagValues) -> None:
+  flags.DEFINE_multi_string(name, [], f"{text} May be repeated.", values)
+
+
+def config_from(args: Any) -> "rl4reason.EvalConfig":
+  if args.use_gpus is not None and not args.server_url:
+    _use_gpus(args.use_gpus)
+  config = rl4reason.EvalConfig(
+    args.model_path,
+    [shared.dataset_from(args, path) for path in paths_in(args.eval_dataset)],
+    k=args.k or 1,
+    seed=args.seed,
+    checkpoint=args.checkpoint,
+    dtype=args.dtype,
+    image_tokens=args.image_tokens,
+  )
+  prompt, sampling, server = config.prompt, config.sampling, config.server
+  prompt.template, prompt.system, prompt.instruction = args.template, args.system, args.instruction
+  sampling.max_new_tokens, sampling.temperature = args.max_tokens, args.temp
+  sampling.top_k, sampling.top_p = args.top_k, args.top_p
+  sampling.stop, sampling.max_rows = args.stop, args.max_rows
+  server.url, server.api_key_env = args.server_url, args.api_key_env
+  server.concurrency, server.timeout, server.retries = args.concurrency, args.timeout, args.retries
+  return config
+
+
+def paths_in(given: list[str]) -> list[str]:
+  """A value that is no path itself may list several, with commas."""
+  return [x for text in given for x in ([text] if os.path.exists(text) else text.split(",")) if x]
+
+
+def _use_gpus(text: str) -> None:
+  numbers = re.split(r"[\s,]+", text.strip("[] "))
+  if not all(number.isdecimal() for number in numbers):
+    raise UserError(f"--use-gpus takes the GPUs' numbers, such as 0,1, not '{text}'.")
+  os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(numbers)
+  import jax  # Only now, since it reads that variable once.
+
+  if jax.default_backend() != "gpu":
+    _log.warning("--use-gpus: JAX finds no GPU, and runs on the %s.", jax.default_backend().upper())

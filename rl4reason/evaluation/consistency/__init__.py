@@ -1,0 +1,1 @@
+"""Structured self-consistency on a live model, and its page."""

@@ -1,0 +1,225 @@
+"""From a question's solutions to the best answer, a confidence and the suspect steps."""
+
+import collections
+import dataclasses
+import math
+import re
+import statistics
+from collections.abc import Hashable, Sequence
+from typing import Any, Literal
+
+from rl4reason.data.example import Example
+from rl4reason.rewards.answers import AnswerFormat, answer_key, compare, extract_answer
+from rl4reason.rewards.arithmetic import MAX_CHARACTERS as LONGEST_ANSWER
+from rl4reason.rewards.consistency import agreement, symbolic
+from rl4reason.rewards.consistency.credibility import credibility
+from rl4reason.rewards.consistency.numerical import read_arithmetic
+from rl4reason.rewards.consistency.premises import cites_premises, read_premises
+from rl4reason.rewards.consistency.proofs import Checker, read_proofs
+from rl4reason.rewards.consistency.steps import MAX_CHARACTERS, REFUTED, Solution, Step
+from rl4reason.rewards.maths.notation import normalise, rational
+from rl4reason.rewards.numbers import as_number
+from rl4reason.runtime import settings
+from rl4reason.sampling.responses import Response
+
+Domain = Literal["numerical", "premises", "symbolic", "proof"]
+AnswerRule = Literal["checked", "structure", "majority"]
+
+_SUPPORTED = 0.5
+_MOST_COMPARED = 16  # Classes of answers that sympy sets a new one against.
+_DATE = re.compile(r"\d+[-/]\d+[-/]\d+")
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+  """One solution, beside its peers."""
+
+  answer: str | None
+  kind: Hashable | None  # Equal for equivalent answers.
+  steps: list[Step]
+  agreement: agreement.Agreement
+  signs: dict[str, float]
+  confidence: float
+
+  def reasons(self, number: int) -> list[str]:
+    """Why a step is suspect. With no peers, none lacks support."""
+    lacks = self.agreement.support[number] < _SUPPORTED and "answer_agreement" in self.signs
+    return [*self.steps[number].faults, *["unsupported"] * lacks]
+
+  def first_suspect(self) -> int | None:
+    """The first step that is refuted or, failing that, the first that is suspect."""
+    numbers = range(len(self.steps))
+    refuted = (n for n in numbers if any(x in REFUTED for x in self.steps[n].faults))
+    return next(refuted, next(filter(self.reasons, numbers), None))
+
+
+@dataclasses.dataclass(frozen=True)
+class Analysis:
+  domain: Domain
+  readings: list[Reading]
+  votes: dict[Hashable, float]  # By kind of answer, in the order of first appearance.
+
+  @property
+  def leaders(self) -> list[Hashable]:
+    most = max(self.votes.values(), default=0)
+    return [kind for kind, x in self.votes.items() if math.isclose(x, most)]
+
+  @property
+  def best(self) -> int | None:
+    """The most credible solution with the winning answer. A tie goes to the earliest."""
+    leaders = self.leaders[:1]
+    places = [n for n, x in enumerate(self.readings) if x.kind in leaders]
+    return max(places, key=lambda n: self.readings[n].confidence, default=None)
+
+  def as_json(self) -> dict[str, Any]:
+    kinds, best = [x.kind for x in self.readings], self.best
+    suspects = [
+      {"response": i, "step": n, "text": step.text, "reasons": reasons}
+      | {"support": x.agreement.support[n], "first": n == first}
+      for i, x in enumerate(self.readings)
+      for first in [x.first_suspect()]
+      for n, step in enumerate(x.steps)
+      if (reasons := x.reasons(n))
+    ]
+    return {
+      "answer": None if best is None else self.readings[best].answer,
+      "confidence": 0.0 if best is None else self.readings[best].confidence,
+      "suspect_steps": suspects,
+      "best_response": best,
+      "confidences": [x.confidence for x in self.readings],
+      "domain": self.domain,
+      "entropy": agreement.entropy(kinds),
+      "consistency": agreement.overall(kinds, [x.agreement for x in self.readings]),
+      **self._spread(),
+    }
+
+  def _spread(self) -> dict[str, float]:
+    answers = [x.answer for x in self.readings if x.answer and self.best is not None]
+    if self.domain == "numerical":
+      values = [float(x) for x in map(_value, answers) if x is not None and abs(x) < 1e150]
+      scale = max(abs(statistics.fmean(values)), 1e-12) if values else None
+      return {"stability": max(0, 1 - statistics.pstdev(values) / scale)} if scale else {}
+    if self.domain != "symbolic" or self.best is None:
+      return {}
+    algebra, best = symbolic.Algebra(), str(self.readings[self.best].answer)
+    found = [algebra.ask("similarity", normalise(best), normalise(x)) for x in answers]
+    known = [x for x in found if x is not None]
+    return {"similarity": statistics.fmean(known)} if known else {}
+
+
+@dataclasses.dataclass(slots=True)
+class Consistency:
+  """Judges solutions by each other. As a reward, it needs no gold answers."""
+
+  answer_format: AnswerFormat = "boxed"
+  rule: AnswerRule = "checked"
+  domain: Domain | None = None  # None tells it from the question and the solutions.
+  checker: Checker | None = None  # Of a proof's steps.
+
+  by_group = True
+
+  def __call__(self, example: Example, responses: Sequence[Response]) -> list[float]:
+    """A response with the winning answer gets its confidence, and any other nothing."""
+    found = self.analyse(example.question, [response.text for response in responses])
+    return [x.confidence * (x.kind in found.leaders) for x in found.readings]
+
+  def check(self, question: str, responses: Sequence[str]) -> dict[str, Any]:
+    """What `rl4reason consistency` prints for a row."""
+    settings.check(self)
+    if isinstance(responses, str):
+      raise TypeError("check takes a list of responses, not one string.")
+    return self.analyse(question, responses).as_json()
+
+  def analyse(
+    self, question: str, texts: Sequence[str], answers: Sequence[str | None] | None = None
+  ) -> Analysis:
+    """`answers` stand in for those that `answer_format` would find."""
+    answers = answers or [extract_answer(text, self.answer_format) for text in texts]
+    answers = [x if x and len(x) <= LONGEST_ANSWER else None for x in answers]
+    question = question[:MAX_CHARACTERS]
+    texts = [text if len(text) <= MAX_CHARACTERS else "" for text in texts]
+    domain = self.domain or _domain(question, texts, answers)
+    if domain == "proof":
+      solutions = read_proofs(question, texts, self.checker)
+      kinds: list[Hashable | None] = ["proved" if x.steps else None for x in solutions]
+    else:
+      solutions = [_read(domain, question, *x) for x in zip(texts, answers, strict=True)]
+      kinds = _kinds(answers, domain)
+    return weigh(domain, solutions, answers, kinds, self.rule)
+
+
+def weigh(
+  domain: Domain,
+  solutions: Sequence[Solution],
+  answers: Sequence[str | None],
+  kinds: Sequence[Hashable | None],
+  rule: AnswerRule,
+) -> Analysis:
+  readings, votes = [], collections.defaultdict[Hashable, float](float)
+  parts = solutions, answers, kinds, agreement.agreements(solutions)
+  for solution, answer, kind, found, share in zip(
+    *parts, agreement.answer_agreement(kinds), strict=True
+  ):
+    # All proofs end alike, so there only their steps can agree.
+    share = found.atomic if domain == "proof" else share
+    signs = solution.doubts | {"unreadable": not solution.steps}
+    signs |= {"answer_agreement": share, "structure": found.structure} if len(kinds) > 1 else {}
+    confidence, vote = {
+      "checked": (credibility(signs),) * 2,
+      "structure": ((share + found.structure) / 2, 1 + found.structure),
+      "majority": (share, 1),
+    }[rule]
+    readings.append(
+      Reading(answer, kind, solution.steps, found, signs, confidence * (kind is not None))
+    )
+    if kind is not None:
+      votes[kind] += vote
+  return Analysis(domain, readings, dict(votes))
+
+
+def _domain(question: str, texts: Sequence[str], answers: Sequence[str | None]) -> Domain:
+  if re.search(r"(?i)(?:^|[.:,] |\n)\W{0,3}(?:prove|show that)\b", question):
+    return "proof"
+  numbers = sum(_value(answer) is not None for answer in answers)
+  if 2 * sum(map(cites_premises, texts)) > len(texts) > 2 * numbers:
+    return "premises"
+  # A story that is solved with an unknown is still about its numbers.
+  is_story = 2 * numbers > len(texts) and not symbolic.has_algebra(question)
+  derivations = 0 if is_story else sum("=" in x and symbolic.has_algebra(x) for x in texts)
+  return "symbolic" if 2 * derivations > len(texts) else "numerical"
+
+
+def _read(domain: Domain, question: str, text: str, answer: str | None) -> Solution:
+  if domain == "numerical":
+    return read_arithmetic(question, text, _value(answer))
+  return read_premises(text) if domain == "premises" else symbolic.read_derivation(question, text)
+
+
+def _value(answer: str | None) -> Any:
+  if answer is None or _DATE.search(answer[:100]):
+    return None
+  value = as_number(answer)
+  return rational(normalise(answer)) if value is None else value
+
+
+def _kinds(answers: Sequence[str | None], domain: Domain) -> list[Hashable | None]:
+  """Equivalence is not transitive, so an answer joins the first class whose founder it equals."""
+  founders: dict[Hashable, str] = {}
+  kinds: list[Hashable | None] = []
+  for answer in answers:
+    kind: Hashable | None = _value(answer)
+    if answer and kind is None:
+      is_date = _DATE.fullmatch(answer)
+      kind = re.sub(r"(?<!\d)0+", "", answer) if is_date else answer_key(answer)
+      if domain == "symbolic" and kind not in founders:
+        kind = _equivalent(answer, founders) or kind
+      founders.setdefault(kind, answer)
+    kinds.append(kind)
+  return kinds
+
+
+def _equivalent(answer: str, founders: dict[Hashable, str]) -> Hashable | None:
+  for kind, founder in list(founders.items())[:_MOST_COMPARED]:
+    if (grade := compare(answer, founder)) or grade.status == "timeout":
+      return kind if grade else None
+  return None
