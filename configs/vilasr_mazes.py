@@ -16,11 +16,11 @@ def get_config(size: int = 3, *, draws: bool = True) -> rl4reason.Config:
   config.reward = rl4reason.DrawingReward()
   scratch = config.model.scratch
   scratch.layers, scratch.heads, scratch.rope_theta = 3, 4, 1000.0
-  scratch.image_size, scratch.phrases = 16 * size, mazes.phrases()
+  scratch.image_size, scratch.image_mean, scratch.phrases = 16 * size, 1.0, mazes.phrases()
   config.sampling.max_new_tokens, config.sampling.max_rows = 20 * (2 * size + 4), 256
   config.sampling.max_turn_tokens = 24 if draws else None
   config.micro_batch_tokens = 1024
-  config.optimizer.learning_rate = 2e-4
+  config.optimizer.learning_rate, config.optimizer.b2 = 2e-4, 0.95
   config.evaluation.every = 0
 
   cold_start = {"method": "sft", "data.train": dataclasses.replace(mazes, count=8192, seed=1)}

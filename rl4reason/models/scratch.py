@@ -14,7 +14,7 @@ from rl4reason.models.tokenizer import Tokenizer, scratch_tokenizer
 from rl4reason.models.vision.processor import plain_processor
 from rl4reason.models.weights import init_params
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.settings import Count, Natural, Positive
+from rl4reason.runtime.settings import Count, Natural, Positive, Probability
 
 _PRINTABLE_ASCII = "\n" + "".join(map(chr, range(32, 127)))
 
@@ -31,6 +31,7 @@ class ScratchConfig:
   image_size: Natural = 0  # Above 0, an encoder sees each image as a square of this side.
   patch_size: Count = 16  # The side of what becomes one token.
   encoder_layers: Count = 1
+  image_mean: Probability = 0.5  # The grey that it reads as zero. 1 suits drawings on white.
 
 
 def scratch_config(config: ScratchConfig, tokenizer: Tokenizer | None = None) -> dict[str, Any]:
@@ -73,7 +74,9 @@ def scratch_model(config: ScratchConfig, mesh: Mesh, key: jax.Array) -> Model:
   hf_config = scratch_config(config, tokenizer)
   arch = read_architecture(hf_config, "model.scratch")
   if arch.vision:
-    tokenizer = dataclasses.replace(tokenizer, processor=plain_processor(arch.vision))
+    vision = dataclasses.replace(arch.vision, mean=(config.image_mean,) * 3)
+    arch = dataclasses.replace(arch, vision=vision)
+    tokenizer = dataclasses.replace(tokenizer, processor=plain_processor(vision))
   return Model(
     Decoder(arch), {"params": init_params(arch, mesh, key)}, tokenizer, mesh, hf_config, {}
   )

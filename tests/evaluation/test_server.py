@@ -5,9 +5,11 @@ import json
 import threading
 
 import pytest
+from PIL import Image
 
 import rl4reason
 from rl4reason import EvalConfig, UserError
+from rl4reason.evaluation.rh_auc.judges import ServedJudge
 from rl4reason.runtime.metrics import read_rows
 
 
@@ -131,3 +133,26 @@ def test_benchmarks_are_named_and_overlap_is_reported(config, tmp_path, caplog):
   assert list(results["benchmarks"]) == ["aime", "amc", "sums"]
   assert results["means"]["out_of_domain"]["problems"] == 3
   assert "1 of 5 evaluation questions also occur in the training set" in caplog.text
+
+
+def test_images_go_to_a_server_as_data(server, config, tmp_path):
+  Image.new("RGB", (3, 2)).save(tmp_path / "a.png")
+  config.datasets[0].write_text("question,answer,image\nWhat is <image>?,1,a.png\n")
+  rl4reason.evaluate(config, tmp_path / "run")
+  before, image, after = server.requests[0]["messages"][0]["content"]
+  assert (before["text"], after["text"]) == ("What is ", "?")
+  assert image["image_url"]["url"].startswith("data:image/png;base64,")
+
+
+def test_a_served_judge_rates_free_perception_and_marks_the_rest(server, config):
+  judge = ServedJudge("judge", config.server)
+  replies = [
+    '{"hallucination_score": 3}',
+    '{"hallucination_score": 2}',
+    '{"is_correct": true}',
+    "Hm.",
+  ]
+  server.script += [(200, json.dumps({"choices": [{"message": {"content": x}}]})) for x in replies]
+  halves = ["perception", "perception", "reasoning", "reasoning"]
+  grades = [judge(rl4reason.Example("?", "a", subject=half), "b") for half in halves]
+  assert [grade.status for grade in grades] == ["right", "wrong", "right", "error"]

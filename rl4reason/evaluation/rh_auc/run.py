@@ -108,7 +108,7 @@ class _Run:
     if count and (
       not folder.attention.exists() or read_json(folder.attention)["questions"] != count
     ):
-      chosen = [examples[i] for i in np.linspace(0, len(examples) - 1, count, dtype=int)]
+      chosen = [examples[i] for i in np.linspace(len(examples) - 1, 0, count, dtype=int)]
       figures = probes.attention_figures(self._thinker.model, self._think(chosen))
       plots.plot_attention(folder.attention_plot, figures, chosen[-1].images[-1].load())
       write_json(folder.attention, figures)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import field
-from typing import Literal
+from typing import ClassVar, Literal
 
 from rl4reason.data.example import Example
 from rl4reason.data.images import Message, Picture
@@ -10,7 +10,7 @@ from rl4reason.models.vision.processor import fitted
 from rl4reason.runtime.settings import Count
 from rl4reason.sampling.environments import Environment
 from rl4reason.tasks.drawing.canvas import Canvas
-from rl4reason.tasks.drawing.turns import Operation, answer_in, operations_in
+from rl4reason.tasks.drawing.turns import SYSTEM, Operation, answer_in, operations_in
 
 Ending = Literal[
   "answered", "no_action", "malformed", "out_of_range", "repeated", "image_limit", "turn_limit"
@@ -23,6 +23,8 @@ _MARGIN = 0.1  # A point may lie outside its image by this share of the side.
 
 @dataclasses.dataclass(slots=True)
 class Drawing(Environment):
+  SYSTEM: ClassVar[str] = SYSTEM  # A system message for a pretrained model.
+
   max_turns: Count = 10  # With the answer's.
   max_images: Count = 42  # With the question's.
   max_pixels: Count | None = 200_704  # None leaves the question's images as they are.
