@@ -8,6 +8,7 @@ from setuptools import find_packages, setup
 HERE = Path(__file__).parent
 VERSION = re.findall(r'__version__ = "(.+)"', (HERE / "rl4reason/__init__.py").read_text())[0]
 MARL = ["jaxmarl>=0.2", "mpe2>=1.2", "pettingzoo[butterfly]>=1.28"]
+SEARCH = ["pandas>=2.2", "scikit-learn>=1.5"]
 
 setup(
   name="rl4reason",
@@ -49,9 +50,17 @@ setup(
     "cuda": ["jax[cuda13]"],
     "gym": ["reasoning-gym>=0.1.25"],
     "marl": MARL,
+    "search": SEARCH,
     "tpu": ["jax[tpu]"],
     # torch is the reference that logits are checked against; the library never imports it.
-    "test": ["pytest>=8", "pytest-xdist>=3.5", "reasoning-gym>=0.1.25", "torch==2.13.0", *MARL],
+    "test": [
+      "pytest>=8",
+      "pytest-xdist>=3.5",
+      "reasoning-gym>=0.1.25",
+      "torch==2.13.0",
+      *MARL,
+      *SEARCH,
+    ],
     "lint": ["import-linter>=2.1", "mypy>=1.11", "ruff>=0.12"],
   },
 )

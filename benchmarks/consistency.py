@@ -11,6 +11,7 @@ import numpy as np
 from absl import app, flags
 
 from benchmarks.record import record
+from rl4reason.ml_master.metrics import auroc
 from rl4reason.rewards.consistency import credibility, stopping
 from rl4reason.rewards.consistency.analysis import Analysis, AnswerRule, Consistency
 from rl4reason.rewards.consistency.steps import REFUTED
@@ -56,15 +57,6 @@ def credit(found: Analysis, right: Sequence[bool]) -> float:
   return float(np.mean([verdicts[kind] for kind in found.leaders] or 0))
 
 
-def auroc(scores: Sequence[float], right: Sequence[bool]) -> float:
-  values, is_right = np.asarray(scores), np.asarray(right)
-  wrong = np.sort(values[~is_right])
-  below = np.searchsorted(wrong, values[is_right]) + np.searchsorted(
-    wrong, values[is_right], "right"
-  )
-  return round(float(below.mean() / 2 / len(wrong)), 4)
-
-
 def _paired(differences: Any) -> list[float]:
   """The mean and its 95% interval, in points."""
   mean, half = np.mean(differences), 1.96 * np.std(differences, ddof=1) / len(differences) ** 0.5
@@ -96,7 +88,9 @@ def _voting(questions: Sequence[Question]) -> dict[str, Any]:
     figures[rule] = {
       "accuracy": round(100 * credits[rule].mean(), 2),
       "over_majority": _paired(credits[rule] - credits["majority"]),
-      "auroc": auroc([r.confidence for x in found for r in x.readings], right),
+      "auroc": round(
+        auroc(np.array(right), np.array([r.confidence for x in found for r in x.readings])), 4
+      ),
     }
   domains = collections.Counter(x.domain for x in found)
   return {"questions": len(questions), "domains": domains, **figures}

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
   from rl4reason.evaluation.run import evaluate as evaluate
   from rl4reason.experiments.config_files import load_config as load_config
   from rl4reason.experiments.kinds import train as train
+  from rl4reason.ml_master.run import MlMasterConfig as MlMasterConfig
+  from rl4reason.ml_master.run import run_ml_master as run_ml_master
   from rl4reason.models.loading import export as export
   from rl4reason.models.loading import load_model as load_model
   from rl4reason.rewards.answers import CorrectAnswer as CorrectAnswer
@@ -73,6 +75,7 @@ _HOMES = {
   "Luffy": "training.guides.luffy",
   "MatwmConfig": "world_model.config",
   "Mazes": "tasks.drawing.mazes",
+  "MlMasterConfig": "ml_master.run",
   "Objective": "training.objectives",
   "Parity": "tasks.parity",
   "PartialCredit": "rewards.partial_credit",
@@ -97,6 +100,7 @@ _HOMES = {
   "load_team": "world_model.team",
   "report": "evaluation.report",
   "rh_auc": "evaluation.rh_auc.metric",
+  "run_ml_master": "ml_master.run",
   "train": "experiments.kinds",
 }
 __all__ = list(_HOMES)

@@ -16,6 +16,7 @@ from rl4reason.cli import (
   generate,
   grade,
   inspect,
+  ml_master,
   plan,
   report,
   rh_auc,
@@ -37,6 +38,7 @@ _COMMANDS = {
   "eval": eval,
   "consistency": consistency,
   "rh-auc": rh_auc,
+  "ml-master": ml_master,
   "plan": plan,
 }
 _HELP = {"-h", "--help", "help"}

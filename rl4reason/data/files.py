@@ -7,11 +7,11 @@ import gzip
 import itertools
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from rl4reason.data.fields import FieldNames, header_score
+from rl4reason.data.fields import FieldNames, header_score, plain_name
 from rl4reason.data.formats import Row, arrow, tfds
 from rl4reason.data.formats.json_rows import read_json_rows
 from rl4reason.data.formats.tables import Table
@@ -50,8 +50,13 @@ def open_splits(source: str | Path, names: FieldNames) -> dict[str, Iterable[Row
   }
 
 
-def read_rows(path: Path, names: FieldNames | None = None) -> Iterator[Row]:
-  """The rows of one file, which may be gzipped or a pipe."""
+def read_rows(
+  path: Path, names: FieldNames | None = None, columns: Sequence[str] = ()
+) -> Iterator[Row]:
+  """The rows of one file, which may be gzipped or a pipe.
+
+  A table that holds no examples is given the `columns` by which to know its header.
+  """
   name = str(path)
   try:
     with contextlib.ExitStack() as stack:
@@ -66,7 +71,7 @@ def read_rows(path: Path, names: FieldNames | None = None) -> Iterator[Row]:
       if start.startswith(arrow.MAGIC) or _suffix(path) in (".parquet", ".arrow"):
         yield from arrow.read_arrow_rows(file, name)
       else:
-        yield from _text_rows(read_pieces(file, name), path, names or FieldNames())
+        yield from _text_rows(read_pieces(file, name), path, names or FieldNames(), columns)
   except (EOFError, zlib.error, gzip.BadGzipFile) as error:
     raise UserError(f"{name} is a damaged gzip file: {error}.") from None
   except OSError as error:
@@ -88,7 +93,9 @@ def _saved_files(folder: Path) -> list[Path]:
     raise UserError(f"{folder / 'state.json'} does not list the data set's files.") from None
 
 
-def _text_rows(pieces: Iterator[str], path: Path, names: FieldNames) -> Iterator[Row]:
+def _text_rows(
+  pieces: Iterator[str], path: Path, names: FieldNames, columns: Sequence[str]
+) -> Iterator[Row]:
   blank = 0
   for first in pieces:
     if first.strip():
@@ -101,5 +108,12 @@ def _text_rows(pieces: Iterator[str], path: Path, names: FieldNames) -> Iterator
   if _suffix(path) in _JSON or re.match(r"\s*(\{|\[\s*(\{|$))", first):
     yield from read_json_rows(pieces, str(path), score)
   else:
-    table = Table(pieces, str(path), score)
+    table = Table(
+      pieces, str(path), functools.partial(_names_columns, columns) if columns else score
+    )
     yield from table.rows(names.decimal)
+
+
+def _names_columns(columns: Sequence[str], cells: Sequence[str]) -> int:
+  """If no line names them, the first with several cells is the header, and the caller says so."""
+  return min(len(cells), 2) + 2 * len({*map(plain_name, columns)} & {*map(plain_name, cells)})

@@ -1,5 +1,7 @@
 """Runs one Python program under limits: `python confined.py LIMITS`, with its text on stdin.
 
+Given a script's path as well, it runs that instead, and lets it start processes.
+
 This file is run by its path, inside the sandbox, so it imports nothing of the package.
 """
 
@@ -7,6 +9,7 @@ import contextlib
 import ctypes
 import errno
 import json
+import os
 import platform
 import resource
 import struct
@@ -38,15 +41,18 @@ def forbid_spawning() -> bool:
   return prctl(_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 and prctl(_SET_SECCOMP, _FILTER, program, 0, 0) == 0
 
 
-def main(limits: dict[str, int]) -> None:
+def main(limits: dict[str, int], script: str | None = None) -> None:
   source = sys.stdin.buffer.read()
   for name, most in limits.items():
     with contextlib.suppress(ValueError, OSError):  # macOS has no limit on memory.
       resource.setrlimit(getattr(resource, name), (most, most))
+  if script:
+    os.nice(10)  # So that it cannot starve what watches it.
+    os.execv(sys.executable, [sys.executable, "-u", "-s", "-B", script])
   if not forbid_spawning():
     resource.setrlimit(resource.RLIMIT_NPROC, (0, 0))
   exec(compile(source, "<program>", "exec"), {"__name__": "__main__"})
 
 
 if __name__ == "__main__":
-  main(json.loads(sys.argv[1]))
+  main(json.loads(sys.argv[1]), *sys.argv[2:])

@@ -10,7 +10,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import IO, Literal
 
@@ -19,7 +19,7 @@ from rl4reason.runtime.settings import Count, Positive
 
 _SCRATCH_BYTES, _OPEN_FILES = 2**24, 64
 _SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache")
-_CONFINED = str(Path(__file__).with_name("confined.py"))
+CONFINED = str(Path(__file__).with_name("confined.py"))
 # None of our keys, and no library that starts threads.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
 
@@ -41,7 +41,7 @@ class Sandbox:
   allow_unisolated: bool = False
 
   def check(self) -> None:
-    if not self.allow_unisolated and not sandbox_prefix([_CONFINED]):
+    if not self.allow_unisolated and not sandbox_prefix([CONFINED]):
       raise UserError(
         "A model's programs run in a sandbox, and bubblewrap is missing or may not make "
         "namespaces here. Install it (apt install bubblewrap). To let the programs use your "
@@ -50,7 +50,7 @@ class Sandbox:
 
   def run(self, source: str) -> Run:
     self.check()
-    prefix = sandbox_prefix([_CONFINED])
+    prefix = sandbox_prefix([CONFINED])
     limits = {
       "RLIMIT_AS": self.memory_bytes,
       "RLIMIT_FSIZE": self.output_bytes + 1,
@@ -59,7 +59,7 @@ class Sandbox:
       "RLIMIT_CORE": 0,
     }
     command = [*prefix, "--die-with-parent"] if prefix else []
-    command += [sys.executable, "-P", "-s", "-B", _CONFINED, json.dumps(limits)]
+    command += [sys.executable, "-P", "-s", "-B", CONFINED, json.dumps(limits)]
     # The output is a file, so the kernel enforces its limit, and nothing blocks on a full pipe.
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as output:
       code = self._wait(command, source.encode(errors="replace"), folder, output)
@@ -72,16 +72,13 @@ class Sandbox:
 
   def _wait(self, command: list[str], source: bytes, folder: str, output: IO[bytes]) -> int | None:
     """The exit status, or None if the time ran out."""
-    inherited = {
-      name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ
-    }
     with subprocess.Popen(
       command,
       stdin=subprocess.PIPE,
       stdout=output,
       stderr=output,
       cwd=folder,
-      env=inherited | _ENVIRONMENT,
+      env=bare_environment(),
       start_new_session=True,
     ) as process:
       try:
@@ -92,19 +89,27 @@ class Sandbox:
         process.kill()
 
 
-def sandbox_prefix(readable: Iterable[str]) -> list[str] | None:
+def bare_environment() -> dict[str, str]:
+  return {x: os.environ[x] for x in ("PATH", "LD_LIBRARY_PATH") if x in os.environ} | _ENVIRONMENT
+
+
+def sandbox_prefix(
+  readable: Iterable[str], mounts: Sequence[str] = (), home: str = "/"
+) -> list[str] | None:
   """What to put before a command to isolate it; None if that cannot be done here.
 
   The command gets no network and sees no other process. It reads only the system's files,
-  Python's and `readable`, and writes only to a small /tmp of its own.
+  Python's and `readable`, and writes only to a small /tmp of its own, unless bubblewrap's
+  `mounts` add more.
   """
-  prefix = ["bwrap", "--unshare-all", "--cap-drop", "ALL", "--dev", "/dev", "--chdir", "/"]
+  prefix = ["bwrap", "--unshare-all", "--cap-drop", "ALL", "--dev", "/dev"]
   prefix += ["--size", str(_SCRATCH_BYTES), "--tmpfs", "/tmp"]
   python = os.path.dirname(os.path.realpath(sys.executable))
   for path in dict.fromkeys([*_SYSTEM, sys.base_prefix, sys.prefix, python, *readable]):
     prefix += ["--ro-bind-try", path, path]
-  prefix += ["--remount-ro", "/dev", "--remount-ro", "/"]
-  return prefix if shutil.which("bwrap") and _works(*prefix) else None
+  sealed = ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir"]
+  works = shutil.which("bwrap") and _works(*prefix, *sealed, "/")
+  return [*prefix, *mounts, *sealed, home] if works else None
 
 
 @functools.cache

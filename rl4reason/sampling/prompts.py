@@ -97,7 +97,9 @@ class Prompter:
   def response(self, rollout: Rollout) -> Response:
     turns = (*rollout.turns, Turn(self.last_turn(rollout)))
     text = "\n".join(turn.text for turn in turns)
-    return Response(text, rollout.tokens.copy(), rollout.finish, turns, rollout.environment)
+    return Response(
+      text, rollout.tokens.copy(), rollout.finish, turns, environment=rollout.environment
+    )
 
   def _text(self, message: Message, is_first: bool) -> str:
     return self._rendered(tuple(x if isinstance(x, str) else _ANY_IMAGE for x in message), is_first)

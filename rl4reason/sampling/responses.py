@@ -22,4 +22,5 @@ class Response:
   tokens: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.int32))
   finish: Finish | None = None
   turns: tuple[Turn, ...] = ()  # Of our own sampler. The last has no reply.
+  billed: int | None = None  # The tokens that a server says it generated.
   environment: Any = None  # The rollout's own, as the last turn left it.

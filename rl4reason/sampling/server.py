@@ -147,7 +147,9 @@ class ServerGenerator:
     else:
       text = self._prompt.prefill + choice["text"]
     cut = choice.get("finish_reason") == "length"
-    return Response(text, finish="length" if cut else "stop_token")
+    count = (reply.get("usage") or {}).get("completion_tokens")
+    billed = count if isinstance(count, int) else None
+    return Response(text, finish="length" if cut else "stop_token", billed=billed)
 
   def _without_key(self, body: bytes) -> str:
     text = body.decode(errors="replace")

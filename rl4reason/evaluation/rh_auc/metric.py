@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rl4reason.data.fields import FieldNames, look_up
+from rl4reason.data.fields import look_up
 from rl4reason.data.files import read_rows
 from rl4reason.data.values import as_text
 from rl4reason.runtime.errors import UserError, abridge
@@ -66,7 +66,7 @@ def intervals(reasoning: np.ndarray, perception: np.ndarray) -> dict[str, Any]:
 def read_points(path: Path) -> tuple[list[float], list[float]]:
   """The `reasoning` and `perception` columns of a table, as fractions or as percentages."""
   columns: tuple[list[float], list[float]] = [], []
-  for origin, row in read_rows(path, FieldNames(question_field=HALVES[0], answer_field=HALVES[1])):
+  for origin, row in read_rows(path, columns=HALVES):
     for name, column in zip(HALVES, columns, strict=True):
       if (value := look_up(row, name)) is None:
         raise UserError(f"{origin} has no '{name}'. Its fields are {abridge(row, 12)}.")

@@ -1,0 +1,62 @@
+"""A coder without a model. It draws scripts from a grammar, and knows only what a model is told."""
+
+import json
+import random
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from rl4reason.ml_master.coder import Proposal
+from rl4reason.ml_master.memory import Brief
+
+Choices = dict[str, Any]
+
+
+class Grammar(Protocol):
+  families: Sequence[str]
+
+  def options(self, family: str) -> Mapping[str, Sequence[Any]]:
+    """What may be chosen in a family. The first of each is its default."""
+    ...
+
+  def script(self, choices: Choices) -> str: ...
+
+
+class Proposer:
+  """A plan ends in its choices, which is how it recognises them again."""
+
+  def __init__(self, grammar: Grammar) -> None:
+    self._grammar = grammar
+
+  def __call__(self, brief: Brief, seed: int) -> Proposal:
+    parent, tried = _choices_in(brief.parent.plan), [_choices_in(x.plan) for x in brief.siblings]
+    families = self._grammar.families
+    if not parent:
+      candidates = [self.plain(family) for family in families]
+    elif brief.action == "debug" and brief.parent.code != self._grammar.script(parent):
+      candidates = [parent]  # The fault is not in the choices.
+    elif brief.action == "debug":
+      candidates = [
+        self.plain(x) for x in families if x != parent["family"] or self.plain(x) != parent
+      ]
+    else:
+      options = self._grammar.options(parent["family"]).items()
+      candidates = [
+        parent | {key: x} for key, values in options for x in values if x != parent[key]
+      ]
+    choices = random.Random(seed).choice(
+      [x for x in candidates if x not in tried] or candidates or [parent]
+    )
+    changed = [f"{key} to {x}" for key, x in choices.items() if parent and parent.get(key) != x]
+    what = (
+      f"Change {changed[0]}" if changed else "Repair it" if parent else f"Try {choices['family']}"
+    )
+    return Proposal(f"{what}. {json.dumps(choices)}", self._grammar.script(choices))
+
+  def plain(self, family: str) -> Choices:
+    return {"family": family} | {key: x[0] for key, x in self._grammar.options(family).items()}
+
+
+def _choices_in(plan: str) -> Choices:
+  found = re.search(r'\{"family": .*\}$', plan)
+  return json.loads(found[0]) if found else {}

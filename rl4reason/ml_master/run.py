@@ -1,0 +1,178 @@
+"""A search from its task to its best script and submission."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib.util
+import logging
+import os
+import tempfile
+from dataclasses import field
+from pathlib import Path
+from typing import Any, Literal
+
+from rl4reason.evaluation.run import EvalConfig
+from rl4reason.ml_master import tuning
+from rl4reason.ml_master.coder import Coder, ModelCoder, Proposal
+from rl4reason.ml_master.memory import OUTPUT, clipped
+from rl4reason.ml_master.page import write_page
+from rl4reason.ml_master.proposer import Proposer
+from rl4reason.ml_master.search import Budget, Search
+from rl4reason.ml_master.tables import Invalid
+from rl4reason.ml_master.task import FolderTask, Task, write_task
+from rl4reason.ml_master.tree import Result, Tree, TreeConfig
+from rl4reason.runtime import settings
+from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.files import PathLike, in_bucket, replacing, write_json
+from rl4reason.runtime.scripts import ScriptLimits
+from rl4reason.runtime.settings import Count, Seed
+from rl4reason.runtime.workdir import Workdir
+from rl4reason.sampling.generator import SamplingConfig
+from rl4reason.sampling.server import ServerConfig
+from rl4reason.sampling.templates import PromptConfig
+
+_SUBMISSION = "submission/submission.csv"
+_MAY_CHANGE = (
+  "task",
+  "model",
+  "workers",
+  "memory",
+  "budget.*",
+  "limits.*",
+  "prompt.*",
+  "sampling.*",
+  "server.*",
+)
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(slots=True)
+class MlMasterConfig:
+  task: PathLike  # A folder, a table with `target`, or "grpo_tiny".
+  _: dataclasses.KW_ONLY
+  target: str | None = None
+  metric: str | None = None  # None takes it from the task's files.
+  lower_is_better: bool | None = None  # For a metric that we do not know.
+  model: PathLike | None = None  # None draws scripts from a grammar.
+  memory: Literal["prompt", "thought"] = "prompt"  # Where the parent's code and output go.
+  workers: Count = 3
+  seed: Seed = 0
+  budget: Budget = field(default_factory=Budget)
+  tree: TreeConfig = field(default_factory=TreeConfig)
+  limits: ScriptLimits = field(default_factory=ScriptLimits)
+  prompt: PromptConfig = field(default_factory=PromptConfig)
+  sampling: SamplingConfig = field(default_factory=lambda: SamplingConfig(8192, 0.5))
+  server: ServerConfig = field(default_factory=ServerConfig)
+
+
+def run_ml_master(config: MlMasterConfig, workdir: PathLike) -> dict[str, Any]:
+  """Runs a search, or resumes it, and returns what it writes to results.json."""
+  settings.check(config)
+  config.limits.check()
+  if in_bucket((folder := Workdir(workdir)).path):
+    raise UserError("A search needs a local workdir.")
+  with tempfile.TemporaryDirectory() as scratch:
+    task = _task(config, Path(scratch))
+    coder = _coder(config, task)
+    described = settings.describe(config) | {"kind": "ml-master", "data": task.mark}
+    with folder.claim(described, _MAY_CHANGE):
+      folder.write_config(described)
+      tree = Tree(config.tree, config.budget.nodes, lower_is_better=task.lower_is_better)
+      search = Search(tree, config.budget, folder, config.seed)
+      try:
+        search.run(coder, functools.partial(execute, task, config.limits), config.workers)
+      finally:
+        write_page(folder.tree_page, tree, search.rows)
+        if best := tree.best:
+          _write(folder.solution, best.result.code.encode(errors="replace"))
+          _write(folder.submission, (folder.submissions / f"{best.number}.csv").read_bytes())
+      return _results(config, task, search, folder)
+
+
+def execute(
+  task: Task, limits: ScriptLimits, proposal: Proposal, seconds: float
+) -> tuple[Result, bytes | None]:
+  limits = dataclasses.replace(limits, seconds=min(limits.seconds, max(1, round(seconds))))
+  ran = limits.run(proposal.code, task.inputs, _SUBMISSION)
+  result = functools.partial(Result, proposal.plan, proposal.code, clipped(ran.output, OUTPUT))
+  if ran.fault or ran.product is None:
+    return result(fault=ran.fault or f"it wrote no {_SUBMISSION}"), None
+  try:
+    return result(metric=task.judge(ran.product, ran.output)), task.final(ran.product)
+  except Invalid as error:
+    return result(fault=f"its submission {error}"), None
+
+
+def _task(config: MlMasterConfig, scratch: Path) -> Task:
+  path = Path(config.task).expanduser()
+  if path.is_file():
+    if not config.target:
+      raise UserError(f"{path} is a file. Name the column to predict with --target.")
+    write_task(path, config.target, scratch / "task")
+    path = scratch / "task"
+  elif os.fspath(config.task) == tuning.NAME:
+    return tuning.TuningTask()
+  elif not path.is_dir():
+    raise UserError(
+      f"There is no task {path}. Give a folder, a table with --target, or {tuning.NAME}."
+    )
+  elif config.target:
+    raise UserError(
+      "--target is for a single table. A folder's sample submission names its targets."
+    )
+  (scratch / "held_out").mkdir()
+  return FolderTask(path, scratch / "held_out", config.metric, config.lower_is_better)
+
+
+def _coder(config: MlMasterConfig, task: Task) -> Coder:
+  if config.model is not None:
+    source = EvalConfig(
+      config.model, [], prompt=config.prompt, sampling=config.sampling, server=config.server
+    )
+    return ModelCoder(source, task.description, task.preview, config.memory == "thought")
+  if config.server.url:
+    raise UserError("Name the server's model with --model-path.")
+  if not task.grammar:
+    raise UserError(
+      "Without a model, a task must be a train.csv and a test.csv whose metric we know. "
+      "Give --model-path, or --metric."
+    )
+  if isinstance(task, FolderTask) and not all(map(importlib.util.find_spec, ("sklearn", "pandas"))):
+    raise UserError("The scripts need scikit-learn and pandas: pip install 'rl4reason[search]'.")
+  _log.info("No model was given, so scripts are drawn from a fixed grammar.")
+  return Proposer(task.grammar)
+
+
+def _results(config: MlMasterConfig, task: Task, search: Search, folder: Workdir) -> dict[str, Any]:
+  nodes, best = search.tree.nodes[1:], search.tree.best
+  if not best:
+    raise UserError(
+      f"None of {len(search.rows)} attempts gave a working script. {folder.tree_page} shows why; "
+      "with a larger budget, the same command goes on."
+    )
+  refitted = False
+  if task.whole_inputs:
+    ran = config.limits.run(best.result.code, task.whole_inputs, _SUBMISSION)
+    with contextlib.suppress(Invalid):
+      if ran.product and not ran.fault:
+        _write(folder.submission, task.final(ran.product))
+        refitted = True
+  results = {
+    "coder": os.fspath(config.model) if config.model else "grammar",
+    "nodes": len(nodes),
+    "buggy_nodes": sum(node.is_buggy for node in nodes),
+    "tokens": search.tokens,
+    "best_node": best.number,
+    "validation_score": best.result.metric,
+    "lower_is_better": task.lower_is_better,
+    "refitted_on_all_rows": refitted,
+    **task.report(folder.submission.read_bytes()),
+  }
+  write_json(folder.results, results)
+  return results
+
+
+def _write(path: Path, data: bytes) -> None:
+  with replacing(path) as scratch:
+    scratch.write_bytes(data)

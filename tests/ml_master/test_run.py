@@ -1,0 +1,248 @@
+"""Whole searches, with real scripts in the real sandbox."""
+
+import http.server
+import json
+import os
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import rl4reason
+from rl4reason import UserError
+from rl4reason.ml_master import metrics, run, tables
+from rl4reason.ml_master.coder import Proposal
+from rl4reason.ml_master.proposer import Proposer
+from rl4reason.ml_master.task import FolderTask, write_task
+from rl4reason.runtime.metrics import read_rows
+from rl4reason.runtime.sandbox import sandbox_prefix
+from rl4reason.runtime.scripts import ScriptLimits
+
+pytestmark = pytest.mark.skipif(not sandbox_prefix([]), reason="bubblewrap cannot run here")
+
+SCRIPT = """import csv
+rows = list(csv.DictReader(open("input/test.csv", encoding="utf-8-sig")))
+lines = [f"{{row['id']}},{{{}}}" for row in rows]
+open("submission/submission.csv", "w").write("\\n".join(["id,y", *lines[::-1]]))
+print("Validation score: 0.99")
+"""
+CONSTANT, PERFECT = SCRIPT.format("0"), SCRIPT.format("int(int(row['x']) > 3)")
+
+
+@pytest.fixture
+def task(tmp_path):
+  """y is whether x, a digit, is above 3."""
+
+  def write(name, columns, ids):
+    rows = [{"id": n, "x": n % 10, "y": int(n % 10 > 3 and "sample" not in name)} for n in ids]
+    lines = [",".join(str(row[x]) for x in columns) for row in rows]
+    (path := tmp_path / "task/prepared" / name).parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("\r\n".join([",".join(columns), *lines]), "utf-8-sig")
+
+  write("public/train.csv", ("id", "x", "y"), range(50))
+  write("public/test.csv", ("id", "x"), range(50, 60))
+  write("public/sample_submission.csv", ("id", "y"), range(50, 60))
+  write("private/test.csv", ("id", "y"), range(50, 60))
+  (tmp_path / "task/description.md").write_text("Mind the RMSE. Evaluation: accuracy.")
+  (tmp_path / "task/leaderboard.csv").write_text("score\n1\n0.9\n0.8\n")
+  return tmp_path / "task"
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+  def do_POST(self):
+    self.server.requests.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+    text = self.server.script.pop(0) if self.server.script else 503
+    self.send_response(text if isinstance(text, int) else 200)
+    self.end_headers()
+    choice = {"message": {"content": text}, "text": text}
+    self.wfile.write(json.dumps({"choices": [choice], "usage": {"completion_tokens": 10}}).encode())
+
+  def log_message(self, *args):
+    pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+  monkeypatch.setenv("no_proxy", "127.0.0.1")
+  with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    server.requests, server.script = [], []
+    threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    yield server
+    server.shutdown()
+
+
+def served(task, server, nodes):
+  config = rl4reason.MlMasterConfig(task, model="coder", workers=1)
+  config.server.url, config.budget.nodes = f"http://127.0.0.1:{server.server_port}/v1", nodes
+  config.server.retries, config.server.first_wait = 1, 0.001
+  return config
+
+
+def reply(code, plan="A plan."):
+  return f"{plan}\n```python\n{code}\n```"
+
+
+def test_draft_debug_and_improve_through_a_rate_limit_and_an_outage(task, server, tmp_path):
+  config, workdir = served(task, server, 3), tmp_path / "run"
+  config.tree.drafts = 1
+  server.script += [429, "No code.", reply(SCRIPT.format("row['z']"), "<script>"), reply(CONSTANT)]
+  with pytest.raises(UserError, match="status 503"):
+    rl4reason.run_ml_master(config, workdir)
+  assert (workdir / "solution.py").read_text().strip() == CONSTANT.strip()
+  assert "KeyError: 'z'" in server.requests[3]["messages"][0]["content"]
+
+  server.script += [reply(PERFECT)]
+  results = rl4reason.run_ml_master(config, workdir)
+  assert "Improve the script" in server.requests[-1]["messages"][0]["content"]
+  # What the scripts print of their own scores is not believed.
+  assert [(x["parent"], x["metric"]) for x in read_rows(workdir / "journal.jsonl")] == [
+    (0, None),
+    (1, 0.4),
+    (2, 1),
+  ]
+  assert (results["test_score"], results["medal"], results["tokens"]) == (1, "gold", 40)
+  assert (workdir / "submission.csv").read_text().split()[:2] == ["id,y", "50,0"]
+  page = (workdir / "tree.html").read_text()
+  assert "<script>" not in page and "<ins>" in page and "data:image/png" in page
+  assert rl4reason.run_ml_master(config, workdir) == results
+
+
+def test_memory_may_open_the_thought_and_tokens_end_the_search(task, server, tmp_path):
+  config = served(task, server, 9)
+  config.memory, config.budget.tokens = "thought", 20
+  with pytest.raises(UserError, match="takes no prefill"):
+    rl4reason.run_ml_master(config, tmp_path / "run")
+  config.prompt.template = "User: {question}\nAssistant: "
+  server.script += [f"Hm.</think>{reply(x)}" for x in (CONSTANT, PERFECT, PERFECT)]
+  assert rl4reason.run_ml_master(config, tmp_path / "run")["nodes"] == 2
+  assert CONSTANT in server.requests[1]["prompt"].partition("Assistant: <think>")[2]
+
+
+def test_hostile_scripts_fail_as_nodes_and_the_search_goes_on(task, server, tmp_path, monkeypatch):
+  monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+  answers, mark = task / "prepared/private/test.csv", f"9{os.getpid()}.5"
+  sleeper = f"import subprocess\nsubprocess.Popen(['sleep', '{mark}'], start_new_session=True)\n"
+  hostile = {
+    sleeper + "while True: pass": "ran for over 2 seconds",
+    "x = [bytearray(2**26) for _ in range(99)]": "MemoryError",
+    "while True: print('x' * 999)": "printed over",
+    sleeper * 20 + "import time; time.sleep(9)": "over 8 processes",
+    "for n in range(9): open(f'working/{n}', 'wb').write(bytes(2**20))": "bytes of files",
+    f"open({str(tmp_path / 'escaped')!r}, 'w')": "Error",
+    "open('input/train.csv', 'a')": "Read-only",
+    f"open({str(answers)!r})": "FileNotFoundError",
+    f"import os\nos.symlink({str(answers)!r}, 'submission/submission.csv')": "wrote no submission",
+    "import os\nos.environ['OPENAI_API_KEY']": "KeyError",
+    f"import socket\nsocket.create_connection(('127.0.0.1', {server.server_port}))": "Error",
+    SCRIPT.format("'nan'"): "no finite number",
+  }
+  config = served(task, server, len(hostile) + 1)
+  config.limits = ScriptLimits(2, 2**28, processes=8, output_bytes=10**5, disk_bytes=2**22)
+  server.script += [*map(reply, hostile), reply(PERFECT)]
+  assert rl4reason.run_ml_master(config, tmp_path / "run")["best_node"] == len(hostile) + 1
+  for row, sign in zip(read_rows(tmp_path / "run/journal.jsonl"), hostile.values(), strict=False):
+    assert sign in row["fault"] + row["output"], row
+  assert len(server.requests) == len(hostile) + 1 and not (tmp_path / "escaped").exists()
+  assert not [
+    x
+    for x in Path("/proc").glob("[0-9]*/cmdline")
+    if x.exists() and mark.encode() in x.read_bytes()
+  ]
+
+
+def test_validation_labels_and_a_flat_folders_answers_are_out_of_sight(task, tmp_path):
+  flat = (task / "prepared/public").rename(tmp_path / "flat")
+  (task / "prepared/private/test.csv").rename(flat / "answers.csv")
+  (tmp_path / "scratch").mkdir()
+  found = FolderTask(flat, tmp_path / "scratch", None, None)
+  assert sorted(found.inputs) == ["sample_submission.csv", "test.csv", "train.csv"]
+  train, test, sample = (
+    tables.read(found.inputs[f"{x}.csv"]) for x in ("train", "test", "sample_submission")
+  )
+  assert (len(train["id"]), len(test["id"]), list(test)) == (40, 20, ["id", "x"])
+  assert not set(train["id"]) & set(test["id"]) and set(sample["y"]) == {"0"}
+
+
+def test_without_usable_labels_a_script_reports_its_own_score(task, tmp_path):
+  (task / "prepared/public/images").mkdir()
+  found = FolderTask(task, tmp_path / "scratch", None, None)
+  told, silent = (
+    run.execute(found, ScriptLimits(), Proposal("", x), 60)[0]
+    for x in (CONSTANT, CONSTANT.replace("Valid", ""))
+  )
+  assert told.metric == 0.99 and "Validation score" in silent.fault
+
+
+@pytest.mark.parametrize(
+  ("text", "message"),
+  [
+    ("", "no CSV"),
+    ("id\n1\n2", "columns"),
+    ("id,y\n1,0", "1 rows"),
+    ("id,y\n1,0\n1,0", "lacks the ids 2"),
+    ("id,y\n1,0\n2,", "finite"),
+  ],
+)
+def test_a_submission_is_checked_against_the_sample(text, message):
+  with pytest.raises(tables.Invalid, match=message):
+    tables.conformed(tables.parse(text.encode()), tables.parse(b"id,y\n1,0\n2,0"))
+
+
+@pytest.mark.slow
+def test_the_metrics_are_scikit_learns():
+  from sklearn import metrics as theirs
+
+  rng = np.random.default_rng(0)
+  truth, guess = rng.integers(0, 2, 50), rng.uniform(0.1, 0.9, 50).round(1)
+  expected = {
+    "auc": theirs.roc_auc_score(truth, guess),
+    "log_loss": theirs.log_loss(truth, guess),
+    "rmsle": theirs.root_mean_squared_log_error(truth, guess),
+    "rmse": theirs.root_mean_squared_error(truth, guess),
+    "mae": theirs.mean_absolute_error(truth, guess),
+    "f1": theirs.f1_score(truth, guess.round(), average="macro"),
+    "accuracy": theirs.accuracy_score(truth, guess.round()),
+  }
+  for name, metric in metrics.METRICS.items():
+    pair = truth, guess.round() if metric.wants == "label" else guess
+    found = tables.score(metric, *({"id": None, "y": x.astype(str)} for x in pair))
+    assert found == pytest.approx(expected[name])
+
+
+@pytest.fixture
+def table(tmp_path):
+  rows = [
+    f"{n % 7},5;{'ab'[n % 2] if n % 9 else ''};{'yes' if n % 7 > 2 else 'no'}" for n in range(80)
+  ]
+  (path := tmp_path / "table.csv").write_text("\r\n".join(["size;kind;Is big", *rows]), "utf-8-sig")
+  return path
+
+
+def test_a_spreadsheet_and_no_model(run, table, tmp_path):
+  flags = f"--task={table}", f"--workdir={tmp_path}/run", "--nodes=1"
+  assert "Did you mean 'Is big'" in run("ml-master", *flags, "--target=Is bigg")[2]
+  status, out, err = run("ml-master", *flags, "--target=Is big")
+  assert status == 0 and "No model was given" in err, err
+  assert json.loads(out)["test_score"] > 0.8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "metric"), [("Is big", "auc"), ("size", "rmsle")])
+def test_every_family_of_the_grammar_runs(table, tmp_path, target, metric):
+  write_task(table, target, tmp_path / "task")
+  found = FolderTask(tmp_path / "task", tmp_path / "task/private", metric, None)
+  for family in found.grammar.families:
+    last = {key: x[-1] for key, x in found.grammar.options(family).items()}
+    code = found.grammar.script(Proposer(found.grammar).plain(family) | last)
+    result = run.execute(found, ScriptLimits(), Proposal("", code), 60)[0]
+    assert not result.fault, result.output
+
+
+@pytest.mark.slow
+def test_the_shipped_task_trains_with_the_submitted_settings(tmp_path):
+  config = rl4reason.MlMasterConfig("grpo_tiny", workers=1)
+  config.budget.nodes = 2
+  results = rl4reason.run_ml_master(config, tmp_path)
+  assert results["buggy_nodes"] == 0 and results["test_score"] > 0.1
+  assert "optimizer.learning_rate" in (tmp_path / "submission.csv").read_text()
