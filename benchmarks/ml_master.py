@@ -21,6 +21,7 @@ from absl import app, flags
 from benchmarks import runs
 from benchmarks.record import record
 from rl4reason.ml_master.coder import Proposal
+from rl4reason.ml_master.folds import Fold
 from rl4reason.ml_master.memory import Brief
 from rl4reason.ml_master.proposer import Proposer
 from rl4reason.ml_master.task import FolderTask, write_task
@@ -38,7 +39,8 @@ _TASKS = {
   "Carseats": ("Sales", "rmse"),
   "Auto": ("mpg", "rmse"),
 }
-_SPLITS, _RUNS, _BUDGETS, _WORKERS = 2, 20, (20, 50), 3
+_SPLITS = (2, 3)  # Splits 0 and 1 showed that one small validation set is too few.
+_RUNS, _BUDGETS, _WORKERS = 20, (20, 50), 3
 # The shares of buggy results in the logs that the paper's authors published.
 _FAULTS: dict[str, dict[str, float]] = {
   "none": {},
@@ -67,9 +69,8 @@ class _Outcomes:
   def __init__(self, name: str, split: int, scratch: Path, store: Path) -> None:
     _table(name).sample(frac=1, random_state=split).to_csv(scratch / "table.csv", index=False)
     write_task(scratch / "table.csv", _TASKS[name][0], scratch / "task")
-    for part in ("input", "submission"):
-      (scratch / part).mkdir()
-    self.task = FolderTask(scratch / "task", scratch / "input", _TASKS[name][1], None)
+    (scratch / "submission").mkdir()
+    self.task = FolderTask(scratch / "task", scratch, _TASKS[name][1], None)
     self._scratch, self._store = scratch, store
     self._known = read_json(store) if store.exists() else {}
 
@@ -80,13 +81,20 @@ class _Outcomes:
     return self._known[key]
 
   def _run(self, code: str) -> tuple[float, float] | None:
+    assert self.task.refit
+    try:
+      scores = [fold.judge(self._written(code, fold), "")[0] for fold in self.task.folds]
+    except NameError:
+      return None
+    final = self.task.refit.final(self._written(code, self.task.refit))
+    return statistics.fmean(scores), self.task.report(final)["test_score"]
+
+  def _written(self, code: str, fold: Fold) -> bytes:
     with contextlib.chdir(self._scratch), warnings.catch_warnings(action="ignore"):
-      try:
-        exec(code, {})
-      except NameError:
-        return None
-    written = (self._scratch / "submission/submission.csv").read_bytes()
-    return self.task.judge(written, ""), self.task.report(self.task.final(written))["test_score"]
+      Path("input").unlink(missing_ok=True)
+      Path("input").symlink_to(fold.inputs["train.csv"].parent)
+      exec(code, {})
+      return Path("submission/submission.csv").read_bytes()
 
 
 def _ml_master(make: Make, budget: int, rng: random.Random, any_pipeline: Any) -> None:
@@ -171,7 +179,8 @@ def _gains(root: Path, name: str, split: int) -> dict[str, Any]:
   root.mkdir(parents=True, exist_ok=True)
   with tempfile.TemporaryDirectory() as scratch:
     outcomes = _Outcomes(name, split, Path(scratch), root.absolute() / f"{name}-{split}.json")
-    assert (grammar := outcomes.task.grammar)
+    grammar = outcomes.task.grammar
+    assert grammar
     untuned, gains = np.array(outcomes(grammar.script(Proposer(grammar).plain("forest")))), {}
     for faults, budget, policy in itertools.product(_FAULTS, _BUDGETS, _POLICIES):
       found = [_searched(outcomes, policy, faults, budget, split * _RUNS + n) for n in range(_RUNS)]
@@ -190,7 +199,7 @@ def _interval(values: np.ndarray) -> list[float]:
 
 
 def main(_: list[str]) -> None:
-  jobs = [(Path(_WORKDIR.value), name, split) for name in _TASKS for split in range(_SPLITS)]
+  jobs = [(Path(_WORKDIR.value), name, split) for name in _TASKS for split in _SPLITS]
   found = runs.on_every_core(_gains, jobs)
   gains, figures = {key: np.array([x[key] for x in found]) for key in found[0]}, {}
   for key, own in gains.items():

@@ -93,7 +93,8 @@ class Pipelines:
     prediction = {
       "label": "model.predict(test[features])",
       "number": "model.predict(test[features]).clip(known[target].min(), None)",
-      "chance": "model.predict_proba(test[features])[:, -1]",
+      # Never quite certain, since one sure mistake would outweigh all else in a log loss.
+      "chance": "(model.predict_proba(test[features])[:, -1] * len(known) + 1) / (len(known) + 2)",
     }
     return _SCRIPT.format(
       module=", ".join(

@@ -6,6 +6,7 @@ import functools
 import importlib.util
 import logging
 import os
+import statistics
 import tempfile
 from dataclasses import field
 from pathlib import Path
@@ -93,15 +94,19 @@ def run_ml_master(config: MlMasterConfig, workdir: PathLike) -> dict[str, Any]:
 def execute(
   task: Task, limits: ScriptLimits, proposal: Proposal, seconds: float
 ) -> tuple[Result, bytes | None]:
-  limits = dataclasses.replace(limits, seconds=min(limits.seconds, max(1, round(seconds))))
-  ran = limits.run(proposal.code, task.inputs, _SUBMISSION)
-  result = functools.partial(Result, proposal.plan, proposal.code, clipped(ran.output, OUTPUT))
-  if ran.fault or ran.product is None:
-    return result(fault=ran.fault or f"it wrote no {_SUBMISSION}"), None
-  try:
-    return result(metric=task.judge(ran.product, ran.output)), task.final(ran.product)
-  except Invalid as error:
-    return result(fault=f"its submission {error}"), None
+  judged = []
+  for fold in task.folds:
+    own = dataclasses.replace(limits, seconds=min(limits.seconds, max(1, round(seconds))))
+    ran = own.run(proposal.code, fold.inputs, _SUBMISSION)
+    seconds -= ran.seconds
+    result = functools.partial(Result, proposal.plan, proposal.code, clipped(ran.output, OUTPUT))
+    if ran.fault or ran.product is None:
+      return result(fault=ran.fault or f"it wrote no {_SUBMISSION}"), None
+    try:
+      judged.append(fold.judge(ran.product, ran.output))
+    except Invalid as error:
+      return result(fault=f"its submission {error}"), None
+  return result(metric=statistics.fmean(score for score, _ in judged)), judged[0][1]
 
 
 def _task(config: MlMasterConfig, scratch: Path) -> Task:
@@ -152,11 +157,11 @@ def _results(config: MlMasterConfig, task: Task, search: Search, folder: Workdir
       "with a larger budget, the same command goes on."
     )
   refitted = False
-  if task.whole_inputs:
-    ran = config.limits.run(best.result.code, task.whole_inputs, _SUBMISSION)
+  if task.refit:
+    ran = config.limits.run(best.result.code, task.refit.inputs, _SUBMISSION)
     with contextlib.suppress(Invalid):
       if ran.product and not ran.fault:
-        _write(folder.submission, task.final(ran.product))
+        _write(folder.submission, task.refit.final(ran.product))
         refitted = True
   results = {
     "coder": os.fspath(config.model) if config.model else "grammar",

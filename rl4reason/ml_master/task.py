@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import logging
-import math
 import re
 from pathlib import Path
 from typing import Any, Protocol
@@ -13,6 +12,7 @@ import numpy as np
 from rl4reason.data.files import read_rows
 from rl4reason.data.values import as_text
 from rl4reason.ml_master import metrics, tables
+from rl4reason.ml_master.folds import Fold, Whole, fifths, held_out
 from rl4reason.ml_master.pipelines import Pipelines
 from rl4reason.ml_master.proposer import Grammar
 from rl4reason.ml_master.tables import Invalid, Table
@@ -22,8 +22,7 @@ _SAMPLE = "sample_submission.csv"
 _HIDDEN = re.compile(
   r"(?i)\.|private|prepared|.*(answer|solution|test.labels)|leaderboard|(grade|prepare)\.py"
 )
-_PRINTED = re.compile(r"(?i)validation score:\s*([-+]?[\d.]+(?:e[-+]?\d+)?)")
-_HELD_OUT, _FEWEST_ROWS, _MOST_CLASSES, _LARGEST_TABLE = 0.2, 20, 20, 2**30
+_FEWEST_ROWS, _MOST_CLASSES, _LARGEST_TABLE = 25, 20, 2**30
 
 _log = logging.getLogger(__name__)
 
@@ -32,71 +31,44 @@ class Task(Protocol):
   description: str
   preview: str
   lower_is_better: bool
-  inputs: dict[str, Path]  # What a script finds under ./input.
-  whole_inputs: dict[str, Path] | None  # With the validation rows, if any were held out.
+  folds: list[Fold]  # A script runs on each, and gets the mean of their scores.
+  refit: Whole | None  # For the best script, if the folds held rows out.
   grammar: Grammar | None
   mark: str  # Changes with the data.
-
-  def judge(self, submission: bytes, output: str) -> float:
-    """The validation score. Raises `Invalid`."""
-    ...
-
-  def final(self, submission: bytes) -> bytes:
-    """As it is handed in, from either kind of input. Raises `Invalid`."""
-    ...
 
   def report(self, final: bytes) -> dict[str, Any]: ...
 
 
 class FolderTask:
-  """If the labels allow it, validation rows move from train.csv to test.csv, and we score them."""
-
   def __init__(self, folder: Path, scratch: Path, metric: str | None, lower: bool | None) -> None:
     public = folder / "prepared/public" if (folder / "prepared/public").is_dir() else folder
-    self._folder, self.inputs = folder, _visible(public, scratch)
-    samples = [
-      x for name, x in self.inputs.items() if re.fullmatch(r"(?i)sample.?submission.*csv", name)
-    ]
+    self._folder, inputs = folder, _visible(public, scratch)
+    samples = [name for name in inputs if re.fullmatch(r"(?i)sample.?submission.*csv", name)]
     if not samples:
       raise UserError(f"{public} has no {_SAMPLE}. For a single table, give it and --target.")
-    self._sample = self._wanted = tables.read(samples[0])
+    self._sample = tables.read(inputs[samples[0]])
     found = (x for x in (public / "description.md", folder / "description.md") if x.is_file())
     self.description = next((x.read_text(errors="replace") for x in found), "")
-    self._leaderboard, self._truths = _leaderboard(folder / "leaderboard.csv"), None
-    self.mark, self.whole_inputs, self.grammar = _mark(self.inputs), None, None
+    self._leaderboard, self.mark = _leaderboard(folder / "leaderboard.csv"), _mark(inputs)
+    self.folds: list[Fold] = [whole := Whole(inputs, self._sample)]
+    self.refit: Whole | None = None
+    self.grammar: Grammar | None = None
 
-    labelled = _labelled(self.inputs, self._sample)
+    labelled = _labelled(inputs, self._sample)
     self._metric = self._chosen(metric, labelled[0] if labelled else None)
     if labelled and self._metric and _suits(self._metric, labelled[0], self._sample):
-      self.whole_inputs = dict(self.inputs)
-      self._hold_out(*labelled, scratch, samples[0].name)
+      self.folds, self.refit = held_out(whole, samples[0], *labelled, self._metric, scratch), whole
       self.grammar = Pipelines(next(iter(self._sample)), tuple(self._sample)[1:], self._metric)
       self.description += f"\n\nPredict every row of test.csv. The metric is {self._metric.name}."
     else:
       _log.warning("The labels do not let us score this task, so scripts report their own scores.")
       self.description += "\n\nScore held-out training data, and print `Validation score: X` last."
     self.lower_is_better = self._direction(lower)
-    self.preview = "\n".join(map(_glimpse, itertools.islice(self.inputs.items(), 30)))
-
-  def judge(self, submission: bytes, output: str) -> float:
-    table = tables.conformed(tables.parse(submission), self._wanted)
-    if self._truths and self._metric:
-      count = len(next(iter(self._sample.values())))
-      return tables.score(self._metric, self._truths, {k: x[count:] for k, x in table.items()})
-    printed = tables.numbers(np.array(_PRINTED.findall(output)[-1:]))
-    if printed is None or not len(printed):
-      raise Invalid("came without a line `Validation score: X` in the output")
-    return float(printed[0])
-
-  def final(self, submission: bytes) -> bytes:
-    table, count = tables.parse(submission), len(next(iter(self._sample.values())))
-    has_validation = len(next(iter(table.values()))) > count
-    table = tables.conformed(table, self._wanted if has_validation else self._sample)
-    return tables.written({name: column[:count] for name, column in table.items()})
+    self.preview = "\n".join(map(_glimpse, itertools.islice(self.folds[0].inputs.items(), 30)))
 
   def report(self, final: bytes) -> dict[str, Any]:
     found: dict[str, Any] = {"metric": self._metric and self._metric.name}
-    found["validation_scored_by"] = "rl4reason" if self._truths else "the script"
+    found["validation_scored_by"] = "rl4reason" if self.refit else "the script"
     found["test_score"] = self._test_score(tables.parse(final))
     return found | (
       metrics.standing(found["test_score"], self._leaderboard) if self._leaderboard else {}
@@ -135,7 +107,7 @@ class FolderTask:
     return metric
 
   def _direction(self, lower: bool | None) -> bool:
-    if self._metric and (self._truths or lower is None):
+    if self._metric and (self.refit or lower is None):
       return self._metric.lower_is_better
     if lower is None and not self._leaderboard:
       raise UserError(
@@ -143,44 +115,12 @@ class FolderTask:
       )
     return self._leaderboard[0] < self._leaderboard[-1] if lower is None else lower
 
-  def _hold_out(self, train: Table, test: Table, scratch: Path, sample_name: str) -> None:
-    key, *targets = self._sample
-    known = ~np.any([np.isin(train[name], tables.MISSING) for name in targets], 0)
-    held = held_out_rows(train[targets[0]], np.flatnonzero(known))
-    validation = tables.rows_of(train, held)
-    if key not in train or set(validation[key]) & set(test[key]):
-      start = (
-        int(max([0, *(x for ids in [tables.numbers(test[key])] if ids is not None for x in ids)]))
-        + 1
-      )
-      validation[key] = np.array([str(start + n) for n in range(len(held))], object)
-    self._truths = {name: validation[name] for name in self._sample}
-    filler = {name: np.resize(self._sample[name][:1], len(held)) for name in targets}
-    unlabelled = validation | {name: np.full(len(held), "", object) for name in targets}
-    self._wanted = {
-      k: np.concatenate([x, (validation | filler)[k]]) for k, x in self._sample.items()
-    }
-    for name, table in {
-      "train.csv": tables.rows_of(train, np.delete(np.arange(len(known)), held)),
-      "test.csv": {k: np.concatenate([x, unlabelled[k]]) for k, x in test.items()},
-      sample_name: self._wanted,
-    }.items():
-      self.inputs[name] = scratch / name
-      self.inputs[name].write_bytes(tables.written(table))
-
 
 def usual_metric(column: np.ndarray) -> str:
   known = column[~np.isin(column, tables.MISSING)]
   values = tables.numbers(known)
   is_amount = values is not None and (len(set(values)) > _MOST_CLASSES or (values % 1).any())
   return "rmse" if is_amount else "accuracy"
-
-
-def held_out_rows(labels: np.ndarray, rows: np.ndarray) -> np.ndarray:
-  """A fifth of `rows`, and of each label's."""
-  shuffled = np.random.default_rng(0).permutation(rows)
-  ranked = shuffled[np.argsort(labels[shuffled].astype(str), stable=True)]
-  return np.sort(ranked[2 :: round(1 / _HELD_OUT)])
 
 
 def write_task(source: Path, target: str, folder: Path) -> None:
@@ -193,9 +133,9 @@ def write_task(source: Path, target: str, folder: Path) -> None:
   table = {key: np.arange(1, len(rows) + 1).astype(str).astype(object)}
   table |= {name: np.array([as_text(row.get(name)) for row in rows], object) for name in names}
   known = np.flatnonzero(~np.isin(table[target], tables.MISSING))
-  if len(known) < math.ceil(_FEWEST_ROWS / (1 - _HELD_OUT)):
-    raise UserError(f"{source} has only {len(known)} rows with a {target}; a search needs 25.")
-  test = tables.rows_of(table, held := held_out_rows(table[target], known))
+  if len(known) < 2 * _FEWEST_ROWS:
+    raise UserError(f"{source} has only {len(known)} rows with a {target}; a search needs 50.")
+  test = tables.rows_of(table, held := fifths(table[target], known)[2])
   train = tables.rows_of(table, np.setdiff1d(known, held))
   (folder / "private").mkdir(parents=True)
   for name, part in {

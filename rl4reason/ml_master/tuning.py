@@ -9,6 +9,7 @@ from typing import Any
 from rl4reason.experiments.config_files import load_config
 from rl4reason.experiments.kinds import check, train
 from rl4reason.ml_master import tables
+from rl4reason.ml_master.folds import Fold, Whole
 from rl4reason.ml_master.proposer import Choices, Grammar
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
@@ -54,15 +55,13 @@ class TuningTask:
 
   def __init__(self) -> None:
     self.inputs: dict[str, Path] = {}
-    self.whole_inputs: dict[str, Path] | None = None
+    self.folds: list[Fold] = [self]
+    self.refit: Whole | None = None
     self.grammar: Grammar | None = _Settings()
     self._devices = threading.Lock()
 
-  def judge(self, submission: bytes, output: str) -> float:
-    return self._reward(submission, seed=0)
-
-  def final(self, submission: bytes) -> bytes:
-    return submission
+  def judge(self, submission: bytes, output: str) -> tuple[float, bytes]:
+    return self._reward(submission, seed=0), submission
 
   def report(self, final: bytes) -> dict[str, Any]:
     """The test is a run with another seed."""

@@ -11,7 +11,7 @@ import pytest
 
 import rl4reason
 from rl4reason import UserError
-from rl4reason.ml_master import metrics, run, tables
+from rl4reason.ml_master import folds, metrics, run, tables
 from rl4reason.ml_master.coder import Proposal
 from rl4reason.ml_master.proposer import Proposer
 from rl4reason.ml_master.task import FolderTask, write_task
@@ -156,12 +156,17 @@ def test_validation_labels_and_a_flat_folders_answers_are_out_of_sight(task, tmp
   (task / "prepared/private/test.csv").rename(flat / "answers.csv")
   (tmp_path / "scratch").mkdir()
   found = FolderTask(flat, tmp_path / "scratch", None, None)
-  assert sorted(found.inputs) == ["sample_submission.csv", "test.csv", "train.csv"]
+  assert sorted(inputs := found.folds[0].inputs) == [
+    "sample_submission.csv",
+    "test.csv",
+    "train.csv",
+  ]
   train, test, sample = (
-    tables.read(found.inputs[f"{x}.csv"]) for x in ("train", "test", "sample_submission")
+    tables.read(inputs[f"{x}.csv"]) for x in ("train", "test", "sample_submission")
   )
   assert (len(train["id"]), len(test["id"]), list(test)) == (40, 20, ["id", "x"])
   assert not set(train["id"]) & set(test["id"]) and set(sample["y"]) == {"0"}
+  assert sorted(int(x) for fold in found.folds for x in fold.truths["id"]) == list(range(50))
 
 
 def test_without_usable_labels_a_script_reports_its_own_score(task, tmp_path):
@@ -219,7 +224,8 @@ def table(tmp_path):
   return path
 
 
-def test_a_spreadsheet_and_no_model(run, table, tmp_path):
+def test_a_spreadsheet_and_no_model(run, table, tmp_path, monkeypatch):
+  monkeypatch.setattr(folds, "_ENOUGH_ROWS", 1)
   flags = f"--task={table}", f"--workdir={tmp_path}/run", "--nodes=1"
   assert "Did you mean 'Is big'" in run("ml-master", *flags, "--target=Is bigg")[2]
   status, out, err = run("ml-master", *flags, "--target=Is big")
@@ -235,6 +241,7 @@ def test_every_family_of_the_grammar_runs(table, tmp_path, target, metric):
   for family in found.grammar.families:
     last = {key: x[-1] for key, x in found.grammar.options(family).items()}
     code = found.grammar.script(Proposer(found.grammar).plain(family) | last)
+    found.folds = found.folds[:1]
     result = run.execute(found, ScriptLimits(), Proposal("", code), 60)[0]
     assert not result.fault, result.output
 
