@@ -1,8 +1,9 @@
 """Runs a reward over groups of responses.
 
 A reward returns a number, or a dict of named terms that are summed and logged one by one.
-A response is right when its `correct` term, or its whole reward if it has none, is at least 1.
 A reward's `measure` method, if it has one, returns further figures that are only logged.
+A response is right when its `correct` term or measure, or else its whole reward, is at least 1.
+A reward's `report` method, if it has one, adds a `Report` to each held-out evaluation.
 """
 
 import dataclasses
@@ -12,7 +13,7 @@ import numbers
 import random
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,12 +25,18 @@ from rl4reason.sampling.responses import Response
 
 Value = float | Mapping[str, float]
 Reward = Callable[[Example, Any], Any]
+Respond = Callable[[Sequence[Example]], Sequence[Response]]  # Greedily.
 
 _QUICK_SECONDS = 1e-3
 
 
 class RewardError(TaskError):
   """A reward raised, or returned something that is no reward."""
+
+
+class Report(NamedTuple):
+  figures: dict[str, Any]  # As JSON.
+  files: dict[str, bytes]  # For the workdir, by name.
 
 
 class Grade(float):
@@ -68,7 +75,7 @@ class Scores:
   @property
   def correctness(self) -> np.ndarray:
     """The reward without its shaping terms."""
-    return self.terms.get("correct", self.total)
+    return self.terms.get("correct", self.measures.get("correct", self.total))
 
   @property
   def right(self) -> np.ndarray:

@@ -109,9 +109,13 @@ def create_exclusively(path: Path, data: bytes) -> bool:
   return True
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_bytes(path: Path, content: bytes) -> None:
   with replacing(path) as scratch:
-    scratch.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+    scratch.write_bytes(content)
+
+
+def write_json(path: Path, value: Any) -> None:
+  write_bytes(path, (json.dumps(value, indent=2) + "\n").encode())
 
 
 def read_json(path: Path) -> dict[str, Any]:

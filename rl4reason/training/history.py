@@ -40,7 +40,7 @@ class History:
       "accuracy_before_lenient": self.lenient,
       "accuracy_after": after.get("accuracy"),
       "reward_after": after.get("reward"),
-      **({"forced_accuracy": after["forced_accuracy"]} if "forced_accuracy" in after else {}),
+      **{name: after[name] for name in ("forced_accuracy", "report") if name in after},
       **({"stages": stages} if stages else {}),
       "accuracy_best": best.get("accuracy"),
       "best_step": self.best_step,

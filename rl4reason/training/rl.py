@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from rl4reason.data.example import warn_of_overlap
+from rl4reason.data.example import Example, warn_of_overlap
 from rl4reason.evaluation.final import final_pass_at_k
 from rl4reason.evaluation.held_out import decode_greedily, forced_figures, held_out_figures
 from rl4reason.evaluation.viewer import Shown, write_rollouts
@@ -21,7 +21,7 @@ from rl4reason.rewards.scoring import score
 from rl4reason.runtime import hosts
 from rl4reason.runtime.checkpoints import Checkpoints
 from rl4reason.runtime.errors import TaskError, UserError
-from rl4reason.runtime.files import PathLike, write_json
+from rl4reason.runtime.files import PathLike, write_bytes, write_json
 from rl4reason.runtime.mesh import bytes_per_device, make_mesh
 from rl4reason.runtime.progress import progress_bar
 from rl4reason.runtime.settings import describe, digest
@@ -198,6 +198,7 @@ class _Run:
       responses = [prompter.response(row.cut(limit) if lenient else row) for row in rows]
       figures = held_out_figures(examples, responses, config.reward)
       figures |= forced_figures(self._model, examples, prompter, config.sampling, config.reward)
+      figures |= self._report(prompter, responses)
     if config.environment or any(example.images for example in examples):
       self._workdir.write(self._show_rollouts, prompter, responses)
     if lenient:
@@ -205,6 +206,20 @@ class _Run:
       history.lenient = held_out_figures(examples, responses, mentions_answer)["accuracy"]
     history.add_evaluation(figures)
     self._workdir.write(lambda: self._records.evaluations(history.evaluations))
+
+  def _report(self, prompter: Prompter, responses: Sequence[Response]) -> dict[str, Any]:
+    """What the task itself makes of the held-out responses."""
+    if not (report := getattr(self._config.reward, "report", None)):
+      return {}
+
+    def respond(examples: Sequence[Example]) -> list[Response]:
+      rows = decode_greedily(self._model, examples, prompter, self._config.sampling)
+      return list(map(prompter.response, rows))
+
+    figures, files = report(self._problems.held_out, responses, respond)
+    for name, content in files.items():
+      self._workdir.write(write_bytes, self._workdir.path / name, content)
+    return {"report": figures}
 
   def _show_rollouts(self, prompter: Prompter, responses: Sequence[Response]) -> None:
     shown = [
