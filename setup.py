@@ -8,6 +8,7 @@ from setuptools import find_packages, setup
 HERE = Path(__file__).parent
 VERSION = re.findall(r'__version__ = "(.+)"', (HERE / "rl4reason/__init__.py").read_text())[0]
 MARL = ["jaxmarl>=0.2", "mpe2>=1.2", "pettingzoo[butterfly]>=1.28"]
+ROBOT = ["av>=13"]
 SEARCH = ["pandas>=2.2", "scikit-learn>=1.5"]
 
 setup(
@@ -27,6 +28,7 @@ setup(
     "filelock>=3.13",
     "flax>=0.12.8",
     "gcsfs>=2025.2",
+    "google-crc32c>=1.5",
     "huggingface-hub>=1.0",
     "importlib-resources>=6",  # tensorflow-datasets needs it, but does not say so.
     "jax>=0.10.2",
@@ -50,6 +52,7 @@ setup(
     "cuda": ["jax[cuda13]"],
     "gym": ["reasoning-gym>=0.1.25"],
     "marl": MARL,
+    "robot": ROBOT,
     "search": SEARCH,
     "tpu": ["jax[tpu]"],
     # torch is the reference that logits are checked against; the library never imports it.
@@ -59,6 +62,7 @@ setup(
       "reasoning-gym>=0.1.25",
       "torch==2.13.0",
       *MARL,
+      *ROBOT,
       *SEARCH,
     ],
     "lint": ["import-linter>=2.1", "mypy>=1.11", "ruff>=0.12"],

@@ -39,9 +39,15 @@ if TYPE_CHECKING:
   from rl4reason.tasks.drawing.mazes import Mazes as Mazes
   from rl4reason.tasks.drawing.reward import DrawingReward as DrawingReward
   from rl4reason.tasks.drawing.scenes import Scenes as Scenes
+  from rl4reason.tasks.driving.drivelm import DriveLm as DriveLm
+  from rl4reason.tasks.driving.nuscenes import NuScenes as NuScenes
+  from rl4reason.tasks.driving.reward import DrivingReward as DrivingReward
+  from rl4reason.tasks.driving.roads import Roads as Roads
   from rl4reason.tasks.gsm8k import JoinedAnswers as JoinedAnswers
   from rl4reason.tasks.gym import ReasoningGym as ReasoningGym
   from rl4reason.tasks.parity import Parity as Parity
+  from rl4reason.tasks.robot.run import Robo2VlmConfig as Robo2VlmConfig
+  from rl4reason.tasks.robot.run import run_robo2vlm as run_robo2vlm
   from rl4reason.tasks.sources import load_examples as load_examples
   from rl4reason.training.config import Config as Config
   from rl4reason.training.config import Stage as Stage
@@ -66,6 +72,8 @@ _HOMES = {
   "Dataset": "data.dataset",
   "Drawing": "tasks.drawing.environment",
   "DrawingReward": "tasks.drawing.reward",
+  "DriveLm": "tasks.driving.drivelm",
+  "DrivingReward": "tasks.driving.reward",
   "Environment": "sampling.environments",
   "EvalConfig": "evaluation.run",
   "Example": "data.example",
@@ -76,6 +84,7 @@ _HOMES = {
   "MatwmConfig": "world_model.config",
   "Mazes": "tasks.drawing.mazes",
   "MlMasterConfig": "ml_master.run",
+  "NuScenes": "tasks.driving.nuscenes",
   "Objective": "training.objectives",
   "Parity": "tasks.parity",
   "PartialCredit": "rewards.partial_credit",
@@ -84,6 +93,8 @@ _HOMES = {
   "Response": "sampling.responses",
   "ReverseCurriculum": "training.guides.reverse_curriculum",
   "RhAucConfig": "evaluation.rh_auc.run",
+  "Roads": "tasks.driving.roads",
+  "Robo2VlmConfig": "tasks.robot.run",
   "Scenes": "tasks.drawing.scenes",
   "Stage": "training.config",
   "TagFormat": "rewards.tags",
@@ -101,6 +112,7 @@ _HOMES = {
   "report": "evaluation.report",
   "rh_auc": "evaluation.rh_auc.metric",
   "run_ml_master": "ml_master.run",
+  "run_robo2vlm": "tasks.robot.run",
   "train": "experiments.kinds",
 }
 __all__ = list(_HOMES)

@@ -9,6 +9,20 @@ from rl4reason.runtime import settings
 
 _ROLES = ("question", "answer", "solution", "options", "images", "level", "subject")
 
+Keys = dict[
+  str, tuple[str, str]
+]  # Each flag's key in a config, which has its default, and its help.
+
+
+def define_keys(keys: Keys, values: flags.FlagValues) -> None:
+  for name, (_, text) in keys.items():
+    flags.DEFINE_string(name, None, text, values)
+
+
+def set_keys(keys: Keys, args: Any, config: Any) -> None:
+  given = [name for name in args.given if name in keys]
+  settings.override(config, {keys[x][0]: getattr(args, x.replace("-", "_")) for x in given})
+
 
 def define_data_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_string("split", None, "Which part of a folder or TFDS data set to read.", values)

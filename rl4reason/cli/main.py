@@ -20,6 +20,7 @@ from rl4reason.cli import (
   plan,
   report,
   rh_auc,
+  robo2vlm,
   sweep,
   train,
 )
@@ -38,6 +39,7 @@ _COMMANDS = {
   "eval": eval,
   "consistency": consistency,
   "rh-auc": rh_auc,
+  "robo2vlm": robo2vlm,
   "ml-master": ml_master,
   "plan": plan,
 }

@@ -12,10 +12,9 @@ from typing import Any
 from absl import flags
 
 import rl4reason
-from rl4reason.runtime import settings
+from rl4reason.cli.flags import Keys, define_keys, set_keys
 
-# Each flag's key in the config, which has its default, and its help.
-_FLAGS = {
+_KEYS: Keys = {
   "target": ("target", "The column to predict, if the task is one table."),
   "metric": ("metric", "accuracy, f1, auc, log_loss, rmse, rmsle or mae (default: the task's)."),
   "lower-is-better": ("lower_is_better", "true or false, for a metric that is not among those."),
@@ -41,12 +40,10 @@ _FLAGS = {
 def define_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_string("task", None, "A folder, a table, or grpo_tiny.", values, required=True)
   flags.DEFINE_string("workdir", None, "Where the search is kept.", values, required=True)
-  for name, (_, text) in _FLAGS.items():
-    flags.DEFINE_string(name, None, text, values)
+  define_keys(_KEYS, values)
 
 
 def run(args: Any) -> None:
   config = rl4reason.MlMasterConfig(args.task)
-  given = [name for name in args.given if name in _FLAGS]
-  settings.override(config, {_FLAGS[x][0]: getattr(args, x.replace("-", "_")) for x in given})
+  set_keys(_KEYS, args, config)
   print(json.dumps(rl4reason.run_ml_master(config, args.workdir)))

@@ -28,7 +28,8 @@ class Dataset(FieldNames):
   where: Sequence[str] | str = ()  # Conditions that must all hold, such as "level=3-5".
   shuffle: Seed | None = None  # Seeds an order; None keeps the file's.
   limit: Count | None = None  # Takes the first so many, after any shuffle.
-  rewrite: Literal["base7", "joined", "programs"] | None = None  # Makes a new task of those taken.
+  # Makes a new task of those taken.
+  rewrite: Literal["base7", "joined", "programs", "answer_only"] | None = None
   weight: Positive | None = None  # Its share of a mix.
 
   @classmethod

@@ -39,7 +39,7 @@ _NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
   "level": (("level",), ("difficulty",), ("extra_info.level",)),
   "subject": (
     *(("subject",), ("subfield",), ("category",), ("topic",), ("type",)),
-    *(("original_question_type",), ("data_type",)),
+    *(("original_question_type",), ("data_type",), ("tag",)),
   ),
 }
 

@@ -18,6 +18,7 @@ from rl4reason.data.formats.tables import Table
 from rl4reason.data.formats.text import read_pieces
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import read_json
+from rl4reason.runtime.workdir import Workdir
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _SUFFIXES = (*_JSON, ".csv", ".tsv", ".parquet", ".arrow")
@@ -36,6 +37,9 @@ def open_splits(source: str | Path, names: FieldNames) -> dict[str, Iterable[Row
   files: dict[str, list[Path]] = collections.defaultdict(list)
   if (index := source / "dataset_dict.json").is_file():
     files.update({name: _saved_files(source / name) for name in read_json(index).get("splits", ())})
+  elif Workdir(source).holds_questions():
+    for path in sorted(source.glob("[!.]*.parquet")):
+      files[_SHARD.sub("", path.stem)].append(path)
   elif (source / "state.json").is_file():
     files[""] = _saved_files(source)
   else:

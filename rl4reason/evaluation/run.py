@@ -26,7 +26,7 @@ from rl4reason.sampling.generator import Generator, SamplingConfig
 from rl4reason.sampling.responses import Response
 from rl4reason.sampling.server import ServerConfig, ServerGenerator
 from rl4reason.sampling.templates import PromptConfig
-from rl4reason.tasks.sources import Source, load_examples
+from rl4reason.tasks.sources import Source, load_examples, with_split
 
 # These leave the stored responses valid.
 _MAY_CHANGE = (
@@ -145,7 +145,8 @@ def problems_of(config: EvalConfig) -> list[Generations]:
   names = distinct_names([x.path if isinstance(x, Dataset) else x for x in sources])
   problems: list[Generations] = []
   for index, (source, name) in enumerate(zip(sources, names, strict=True)):
-    examples, taken = load_examples(source), {problem.benchmark for problem in problems}
+    examples = load_examples(with_split(source, "test"))
+    taken = {problem.benchmark for problem in problems}
     parts = [str(example.extra.get("data_source", name)) for example in examples]
     is_mixed = len(set(parts)) > 1
     for example, part in zip(examples, parts, strict=True):
@@ -176,7 +177,9 @@ def generators_of(config: EvalConfig) -> Callable[[str], Generator]:
 
 def _warn_if_trained_on(config: EvalConfig, examples: Sequence[Example]) -> None:
   if config.train_data is not None:
-    seen = {example.fingerprint() for example in load_examples(config.train_data)}
+    seen = {
+      example.fingerprint() for example in load_examples(with_split(config.train_data, "train"))
+    }
   elif not config.server.url and (record := Workdir(config.model).train_questions).is_file():
     seen = set(record.read_text().split())
   else:

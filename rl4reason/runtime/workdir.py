@@ -42,6 +42,9 @@ class Workdir:
     self.submission = self.path / "submission.csv"
     self.solution = self.path / "solution.py"
     self.tree_page = self.path / "tree.html"
+    self.episodes = self.path / "episodes.jsonl"
+    self.contact_sheet = self.path / "contact_sheet.png"
+    self.tfds = self.path / "tfds"
     self.film = self.path / "team.gif"
     self.forecast = self.path / "imagined.png"
     self.base_model = self.path / "base_model"
@@ -51,6 +54,10 @@ class Workdir:
   def exists(self) -> bool:
     """Whether a run was started here. A Hugging Face folder's config.json has no version."""
     return self.config.is_file() and "format_version" in read_json(self.config)
+
+  def holds_questions(self) -> bool:
+    """Whether `robo2vlm` wrote a data set here."""
+    return self.exists() and read_json(self.config).get("kind") == "robo2vlm"
 
   def read_config(self, *kinds: str) -> dict[str, Any]:
     """The stored config, whose run must be of one of the `kinds`, such as "train" or "eval"."""

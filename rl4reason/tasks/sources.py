@@ -1,5 +1,6 @@
 """Examples from whatever a config or a command names, alone or mixed."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -9,9 +10,14 @@ from rl4reason.data.example import Example
 from rl4reason.data.formats import tfds
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError, suggest
-from rl4reason.tasks import BUILT_IN
-from rl4reason.tasks.gsm8k import REWRITES
+from rl4reason.runtime.workdir import Workdir
+from rl4reason.tasks import BUILT_IN, gsm8k
 
+REWRITES = gsm8k.REWRITES | {
+  "answer_only": lambda found: (
+    dataclasses.replace(x, solution=f"Answer: {x.answer}") for x in found
+  )
+}
 _One = str | os.PathLike[str] | Dataset | Callable[[], Sequence[Example]]
 Source = _One | Sequence[_One | Example]
 
@@ -33,6 +39,18 @@ def load_examples(source: Source) -> list[Example]:
   if weights and len(weights) < len(items):
     raise UserError("Give a weight to every data set of a mix, or to none.")
   return _mixed(parts, weights) if weights else [example for part in parts for example in part]
+
+
+def with_split(source: Source, split: str) -> Source:
+  """The output of `robo2vlm` stands for its `split`, unless another is named."""
+  dataset = Dataset(source) if isinstance(source, str | os.PathLike) else source
+  if isinstance(dataset, Dataset) and not dataset.split and os.path.isdir(dataset.path):
+    return (
+      dataclasses.replace(dataset, split=split)
+      if Workdir(dataset.path).holds_questions()
+      else source
+    )
+  return source
 
 
 def stream_examples(dataset: Dataset) -> Iterator[Example]:

@@ -10,12 +10,13 @@ from rl4reason.runtime import hosts
 from rl4reason.runtime.errors import UserError, abridge
 from rl4reason.runtime.settings import digest
 from rl4reason.sampling.prompts import Prompter
-from rl4reason.tasks.sources import Source, load_examples
+from rl4reason.tasks.sources import Source, load_examples, with_split
 from rl4reason.training.config import LENIENT_TOKENS, Config
 from rl4reason.training.guide import is_plain
 from rl4reason.training.traces import worked
 
 _log = logging.getLogger(__name__)
+_SPLITS = {"data.train": "train", "data.eval": "test"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Problems:
 def _read(source: Source | None, key: str) -> list[Example]:
   """The examples of `source`; `key` names it in errors."""
   try:
-    return [] if source is None else load_examples(source)
+    return [] if source is None else load_examples(with_split(source, _SPLITS[key]))
   except UserError as error:
     raise UserError(f"{key}: {error} (Set with --config.{key}=PATH.)") from None
 

@@ -156,7 +156,8 @@ def test_validation_labels_and_a_flat_folders_answers_are_out_of_sight(task, tmp
   (task / "prepared/private/test.csv").rename(flat / "answers.csv")
   (tmp_path / "scratch").mkdir()
   found = FolderTask(flat, tmp_path / "scratch", None, None)
-  assert sorted(inputs := found.folds[0].inputs) == [
+  inputs = found.folds[0].inputs
+  assert sorted(inputs) == [
     "sample_submission.csv",
     "test.csv",
     "train.csv",

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import google_crc32c
 import numpy as np
 
 from rl4reason.data.formats import Row
@@ -22,21 +23,56 @@ def prepared_folder(folder: Path) -> Path | None:
   return max(versions, key=lambda path: [n.zfill(9) for n in path.name.split(".")], default=None)
 
 
-def open_splits(source: str | Path) -> dict[str, Iterator[Row]]:
-  """Each split's rows. A name is looked up in TFDS_DATA_DIR, and prepared there if need be."""
+def offline_tfds() -> Any:
   import tensorflow_datasets as tfds
 
   # TFDS would otherwise look every data set up in a Google Cloud bucket, seeking credentials first.
   importlib.import_module("tensorflow_datasets.core.utils.gcs_utils")._is_gcs_disabled = True  # type: ignore[attr-defined]
+  return tfds
+
+
+def open_builder(source: str | Path) -> Any:
+  """A name is looked up in TFDS_DATA_DIR, and prepared there if need be."""
+  tfds = offline_tfds()
   try:
     if isinstance(source, Path):
-      builder = tfds.builder_from_directory(source)
-    else:
-      builder = _by_name(tfds, source.removeprefix(PREFIX))
+      return tfds.builder_from_directory(source)
+    return _by_name(tfds, source.removeprefix(PREFIX))
   except Exception as error:  # Builders raise whatever their downloads and parsers do.
     cause = str(error).strip().partition("\n")[0]
     raise UserError(f"Cannot open {source} with TensorFlow Datasets: {cause}") from error
+
+
+def open_splits(source: str | Path) -> dict[str, Iterator[Row]]:
+  builder = open_builder(source)
   return {split: _rows(builder, split, f"{source}/{split}") for split in builder.info.splits}
+
+
+def record_offsets(path: Path) -> Iterator[int]:
+  """A TFRecord is an 8-byte length, a 4-byte checksum, the payload, and another checksum."""
+  offset, end = 0, path.stat().st_size
+  with path.open("rb") as file:
+    while offset < end:
+      yield offset
+      file.seek(offset)
+      if not _is_intact(header := file.read(12)):  # Nothing after it can be found.
+        return
+      offset += int.from_bytes(header[:8], "little") + 16
+
+
+def read_record(path: Path, offset: int) -> bytes:
+  with path.open("rb") as file:
+    file.seek(offset)
+    if _is_intact(header := file.read(12)):
+      size = int.from_bytes(header[:8], "little")
+      if offset + size + 16 <= path.stat().st_size and _is_intact(record := file.read(size + 4)):
+        return record[:size]
+  raise UserError(f"{path} is damaged or cut short at byte {offset}.")
+
+
+def _is_intact(data: bytes) -> bool:
+  crc = google_crc32c.value(data[:-4])
+  return data[-4:] == (((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32).to_bytes(4, "little")
 
 
 def _by_name(tfds: Any, name: str) -> Any:
@@ -54,24 +90,13 @@ def _by_name(tfds: Any, name: str) -> Any:
 
 def _rows(builder: Any, split: str, name: str) -> Iterator[Row]:
   if getattr(builder.info.file_format, "value", "tfrecord") == "tfrecord":
-    paths = builder.info.splits[split].filepaths
-    records = (record for path in paths for record in _tfrecords(Path(path)))
+    paths = map(Path, builder.info.splits[split].filepaths)
+    records = (read_record(path, offset) for path in paths for offset in record_offsets(path))
     rows = map(builder.info.features.deserialize_example_np, records)
   else:
     rows = builder.as_data_source(split=split)
   for number, row in enumerate(rows, 1):
     yield f"{name}, row {number}", _plain(row)
-
-
-def _tfrecords(path: Path) -> Iterator[bytes]:
-  """A record is an 8-byte length, a 4-byte checksum, the payload, and another checksum."""
-  left = path.stat().st_size
-  with path.open("rb") as file:
-    while header := file.read(12):
-      size = int.from_bytes(header[:8], "little")
-      if (left := left - size - 16) < 0:
-        raise UserError(f"{path} is damaged or cut short.")
-      yield file.read(size + 4)[:size]
 
 
 def _plain(value: Any) -> Any:

@@ -1,0 +1,112 @@
+"""What all families of questions share: key frames, balanced answers and shuffled choices."""
+
+import dataclasses
+import functools
+import random
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+from PIL import Image
+
+from rl4reason.tasks.robot import pictures
+from rl4reason.tasks.robot.episode import Camera, Episode
+from rl4reason.tasks.robot.phases import Span, first_motion
+
+T = TypeVar("T")
+NONE_OF_THESE, _NONE_SHARE = "None of the above", 0.2
+_OBJECT = re.compile(
+  r"\b(?:the|an?) ((?:[\w'-]+ ){0,5}?[\w'-]+)"
+  r"(?= (?:and|at|from|in|inside|into|of|off|on|onto|out|over|to|towards?|under|up|with)\b|[.,]|$)"
+)
+
+
+class Question(NamedTuple):
+  text: str
+  image: Image.Image
+  choices: list[str]
+  right: int
+
+
+class Skip(Exception):
+  """Why a family cannot be asked of an episode."""
+
+
+@dataclasses.dataclass
+class Asking:
+  episode: Episode
+  spans: Sequence[Span]
+  rng: random.Random
+  count: int  # The most questions with one answer, in one family.
+  other_instructions: Callable[[], Sequence[str]]
+
+  def __post_init__(self) -> None:
+    self.image = functools.lru_cache(maxsize=32)(self._image)
+
+  @property
+  def target(self) -> str:
+    """The instruction's first noun phrase."""
+    found = _OBJECT.search(self.episode.instruction[:500].lower().strip())
+    return f"the {found[1]}" if found else "the object"
+
+  @property
+  def task(self) -> str:
+    if not (instruction := self.episode.instruction.strip().rstrip(".")):
+      raise Skip("it needs an instruction")
+    return f'The robot\'s task is "{instruction}".'
+
+  def steps(self, *phases: str) -> list[int]:
+    """Those that have images, once the arm has moved. Without `phases`, of all phases."""
+    spans = [x for x in self.spans if not phases or x.phase in phases]
+    return [step for span in spans for step in self.steps_of(span)]
+
+  def steps_of(self, span: Span) -> range:
+    stride, first = self.episode.stride, max(span.first, first_motion(self.episode))
+    return range(first + -first % stride, span.last + 1, stride)
+
+  def spread(self, items: Sequence[T], count: int) -> list[T]:
+    """Key frames: one from each of `count` equal parts, so that few look alike."""
+    count = min(count, len(items))
+    edges = [len(items) * i // max(count, 1) for i in range(count + 1)]
+    return [items[self.rng.randrange(edges[i], edges[i + 1])] for i in range(count)]
+
+  def balanced(
+    self, by_answer: Mapping[str, Sequence[int]]
+  ) -> Iterator[tuple[str, int, list[str]]]:
+    """An answer, a step at which it is right, and all choices.
+
+    Every choice is right equally often in an episode, so nothing that the text tells of the
+    episode can tell the answer.
+    """
+    possible = {answer: steps for answer, steps in by_answer.items() if steps}
+    if len(possible) < 2:
+      raise Skip("only one answer occurs in the episode")
+    count = min(self.count, *map(len, possible.values()))
+    for answer, steps in possible.items():
+      for step in self.spread(steps, count):
+        yield answer, step, list(possible)
+
+  def question(
+    self, text: str, image: Image.Image, answer: str, choices: Sequence[str]
+  ) -> Question:
+    """Sometimes "None of the above" takes the place of a choice, be it right or wrong."""
+    listed = self.rng.sample(choices, len(choices))
+    right = listed.index(answer)
+    if len(listed) > 2 and self.rng.random() < _NONE_SHARE:
+      listed[-1] = NONE_OF_THESE
+    return Question(text, image, listed, right)
+
+  def grid(self, step: int) -> Image.Image:
+    cameras = self.episode.cameras
+    images = [self.image(i, step) for i in range(len(cameras))]
+    return pictures.tiled(images, [x.name if len(cameras) > 1 else "" for x in cameras])
+
+  def view(self, camera: Camera, step: int) -> Image.Image:
+    return self.image(self.episode.cameras.index(camera), step)
+
+  def fixed_camera(self) -> Camera:
+    cameras = self.episode.cameras
+    return self.rng.choice([x for x in cameras if not x.on_wrist] or cameras)
+
+  def _image(self, camera: int, step: int) -> Image.Image:
+    return self.episode.cameras[camera].image(step)

@@ -1,0 +1,141 @@
+"""One recorded attempt at a task, whatever file it came from."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from rl4reason.runtime.errors import UserError, abridge
+
+MAX_STEPS = 1_000_000
+
+
+class Calibration(NamedTuple):
+  pose: np.ndarray  # x, y, z, roll, pitch, yaw: from the camera to the robot's base.
+  intrinsics: np.ndarray  # [3, 3]
+
+  def seen(self, points: np.ndarray) -> np.ndarray:
+    """Points [..., 3] of the base as column, row and depth. Those behind the camera are NaN."""
+    (cx, cy, cz), (sx, sy, sz) = np.cos(self.pose[3:]), np.sin(self.pose[3:])
+    roll, pitch = [[1, 0, 0], [0, cx, -sx], [0, sx, cx]], [[cy, 0, sy], [0, 1, 0], [-sy, 0, cy]]
+    rotation = np.array([[cz, -sz, 0], [sz, cz, 0], [0, 0, 1]]) @ pitch @ roll
+    own = (points - self.pose[:3]) @ rotation
+    depth = np.where(own[..., 2:] > 0, own[..., 2:], np.nan)
+    return np.concatenate([(own @ self.intrinsics.T)[..., :2] / depth, depth], -1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Camera:
+  name: str
+  image: Callable[[int], Image.Image]  # Of a step.
+  depth: Callable[[int], np.ndarray] | None = None  # [H, W] in metres.
+  calibration: Calibration | None = None
+
+  @property
+  def on_wrist(self) -> bool:
+    return any(word in self.name.lower() for word in ("wrist", "hand", "gripper"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Episode:
+  instruction: str
+  success: bool | None  # None where the data do not say.
+  closure: np.ndarray  # [T], the share of the gripper's stroke: 0 is open and 1 is shut.
+  cameras: Sequence[Camera]
+  position: np.ndarray | None = None  # [T, 3] of the gripper, in metres.
+  joints: np.ndarray | None = None  # [T, J]
+  force: np.ndarray | None = None  # [T, F]
+  stride: int = 1  # Only every so many steps have images.
+
+  def __post_init__(self) -> None:
+    if not 0 < len(self.closure) <= MAX_STEPS:
+      raise UserError(f"It has {len(self.closure):,} steps, and the limits are 1 and {MAX_STEPS:,}")
+    for name in ("closure", "position", "joints", "force"):
+      values = getattr(self, name)
+      if values is not None and not (
+        len(values) == len(self.closure) and np.isfinite(values).all()
+      ):
+        raise UserError(f"Its {name} has gaps, or another length than its other signals")
+
+
+class Listed(NamedTuple):
+  """An episode that is not read yet. It can be sent to another process."""
+
+  name: str
+  held_out: bool  # By the data set's own splits.
+  load: Callable[[], Episode]
+
+
+@dataclasses.dataclass(slots=True)
+class Signals:
+  """Where a data set keeps what. A signal is a column, or numbers of one, as in state[0:3]."""
+
+  gripper: str | None = None
+  gripper_open: float | None = None  # Its values when it is wide open, and shut on nothing.
+  gripper_closed: float | None = None
+  position: str | None = None
+  force: str | None = None
+
+  def over(self, known: "Signals", source: str, columns: Sequence[str]) -> "Signals":
+    """These settings, with what is `known` of the data set where they are silent."""
+    if self.gripper not in (None, known.gripper):
+      known = Signals(position=known.position, force=known.force)
+    given = {name: x for name, x in dataclasses.asdict(self).items() if x is not None}
+    merged = dataclasses.replace(known, **given)
+    if not merged.gripper:
+      raise UserError(
+        f"Which signal of {source} is the gripper? Name it, as in --gripper='state[6]'. "
+        f"The columns are {abridge(columns, 20)}."
+      )
+    if None in (merged.gripper_open, merged.gripper_closed):
+      raise UserError(
+        f"Which way does {merged.gripper} of {source} run? Give its values with --gripper-open "
+        "and --gripper-closed."
+      )
+    if merged.gripper_open == merged.gripper_closed:
+      raise UserError("--gripper-open and --gripper-closed must differ.")
+    for signal in filter(None, (merged.gripper, merged.position, merged.force)):
+      if _parsed(signal)[0] not in columns:
+        raise UserError(f"{source} has no {signal}. Its columns are {abridge(columns, 20)}.")
+    return merged
+
+  def columns(self) -> list[str]:
+    return [_parsed(x)[0] for x in (self.gripper, self.position, self.force) if x]
+
+  def read(self, columns: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of an `Episode`."""
+    gripper, position, force = (
+      _taken(columns, x) if x else None for x in (self.gripper, self.position, self.force)
+    )
+    assert not (gripper is None or self.gripper_open is None or self.gripper_closed is None)
+    if gripper.shape[1] != 1 or (position is not None and position.shape[1] != 3):
+      raise UserError("The gripper must be 1 number and the position 3, as in state[0:3]")
+    closure = (gripper[:, 0] - self.gripper_open) / (self.gripper_closed - self.gripper_open)
+    return {"closure": closure, "position": position, "force": force}
+
+
+def in_metres(depth: Any) -> np.ndarray:
+  """Whole numbers are millimetres."""
+  values = np.squeeze(depth)
+  return values / 1000 if values.dtype.kind in "iu" else values
+
+
+def _parsed(signal: str) -> tuple[str, slice]:
+  name, _, inside = signal.removesuffix("]").partition("[")
+  first, colon, last = inside.partition(":")
+  try:
+    if inside and not colon:
+      return name, slice(int(first), int(first) + 1 or None)
+    return name, slice(int(first or 0), int(last) if last else None)
+  except ValueError:
+    raise UserError(
+      f"A signal is written like state, state[6] or state[0:3], not {signal}."
+    ) from None
+
+
+def _taken(columns: Mapping[str, Any], signal: str) -> np.ndarray:
+  name, part = _parsed(signal)
+  values = np.asarray(columns[name], float)
+  return values.reshape(len(values), -1)[:, part]

@@ -1,0 +1,95 @@
+"""The phases of a manipulation: Robo2VLM's state machine, on a signal without false grasps."""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from rl4reason.tasks.robot.episode import Episode
+
+PHASES = ("pre_grasp", "immobilization", "contact", "detach", "post_grasp")
+LOW, HIGH = 0.2, 0.9  # Of the episode's own range.
+_LEAST_RANGE, _NOISE = 0.1, 0.03  # Of the gripper's stroke.
+
+
+class Span(NamedTuple):
+  phase: str
+  first: int
+  last: int
+
+
+def spans_of(episode: Episode) -> list[Span]:
+  closure = episode.closure
+  idle = _shut_at_rest(closure)
+  idle[: first_motion(episode)] = True
+  if idle.all() or not moves(closure[~idle]):
+    return [Span(PHASES[0], 0, len(closure) - 1)]
+  x = scaled(np.where(idle, closure[~idle].min(), closure))
+  if episode.force is not None:
+    x = _until_felt(x, episode.force)
+  spans, first = [], 0
+  for phase, steps in itertools.groupby(_phases(x)):
+    spans.append(Span(phase, first, (first := first + len(list(steps))) - 1))
+  return spans
+
+
+def moves(closure: np.ndarray) -> bool:
+  """Scaling would turn the jitter of an idle gripper into grasps."""
+  return bool(np.ptp(closure) >= _LEAST_RANGE)
+
+
+def scaled(closure: np.ndarray) -> np.ndarray:
+  return (closure - closure.min()) / (np.ptp(closure) + 1e-6)
+
+
+def first_motion(episode: Episode) -> int:
+  """The step at which the arm leaves its first pose; 0 if it never does, or is not recorded."""
+  pose = episode.joints if episode.position is None else episode.position
+  if pose is None:
+    return 0
+  away = np.linalg.norm(pose - pose[0], axis=1)
+  return int(np.argmax(away > _NOISE * away.max()))
+
+
+def _phases(x: np.ndarray) -> list[str]:
+  approach, closing, contact, detach, after = PHASES
+  phases = [approach]
+  for before, now in itertools.pairwise(x):
+    closes, opens, phase = now > before, now < before, phases[-1]
+    if phase in (approach, after) and now > LOW and closes:
+      phase = closing
+    elif phase == closing:
+      phase = contact if now >= HIGH else approach if now <= LOW and opens else phase
+    elif phase == contact and now < HIGH and opens:
+      phase = detach
+    elif phase == detach:
+      phase = after if now <= LOW else contact if now >= HIGH and closes else phase
+    phases.append(phase)
+  return phases
+
+
+def _shut_at_rest(closure: np.ndarray) -> np.ndarray:
+  """For a gripper that starts shut on nothing: where it is that shut, or on its way to or from."""
+  idle = np.zeros(len(closure), bool)
+  if closure[0] < 1 - _LEAST_RANGE:
+    return idle
+  idle = closure > closure[0] - _NOISE
+  for values, marks in ((closure, idle), (closure[::-1], idle[::-1])):
+    for edge in np.flatnonzero(marks[:-1] & ~marks[1:]):
+      rest = values[edge:]
+      turns = rest > np.minimum.accumulate(rest) + _NOISE
+      marks[edge : edge + rest[: np.argmax(turns) or None].argmin()] = True
+  return idle
+
+
+def _until_felt(x: np.ndarray, force: np.ndarray) -> np.ndarray:
+  """Holds each closing below contact until the force departs from that of the open gripper."""
+  change = np.linalg.norm(force - np.median(force[x <= LOW], axis=0), axis=1)
+  if not change.any():  # The column is a placeholder.
+    return x
+  felt, x = change > 4 * np.median(change[x <= LOW]) + 0.1 * change.max(), x.copy()
+  touched = False
+  for step, value in enumerate(x):
+    touched = value > LOW and (touched or felt[step])
+    x[step] = value if touched else min(value, HIGH - 1e-3)
+  return x

@@ -1,0 +1,94 @@
+"""A Parquet file of questions. Its footer tells how each of its episodes went."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.files import replacing
+from rl4reason.tasks.robot.episode import Calibration, Episode, Listed
+from rl4reason.tasks.robot.phases import spans_of
+from rl4reason.tasks.robot.questions import ask
+
+_FOOTER = b"rl4reason.episodes"
+_COLUMNS = {
+  "id": pa.string(),
+  "question": pa.string(),
+  "choices": pa.list_(pa.string()),
+  "correct_answer": pa.int64(),
+  "image": pa.struct([("bytes", pa.binary()), ("path", pa.string())]),
+  "tag": pa.string(),
+  "episode": pa.string(),
+}
+# With this, Hugging Face's `datasets` decodes the images.
+_FEATURES = {"huggingface": json.dumps({"info": {"features": {"image": {"_type": "Image"}}}})}
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+  path: Path
+  episodes: Sequence[Listed]
+  neighbours: Sequence[Listed]  # Of the same split. Their instructions are wrong choices.
+  calibrations: Mapping[str, Mapping[str, Calibration]]  # By episode, then by camera.
+  seed: int
+  count: int
+  assume_success: bool
+
+  def is_done(self) -> bool:
+    """A shard with an episode that failed is tried again, since the files may be mended."""
+    try:
+      reports = read_reports(self.path)
+    except (OSError, KeyError, ValueError):
+      return False
+    return all("error" not in report for report in reports)
+
+  def write(self) -> None:
+    schema, reports = pa.schema(_COLUMNS, _FEATURES), []
+    instructions = functools.cache(lambda: list(_instructions(self.neighbours)))
+    with replacing(self.path) as scratch, pq.ParquetWriter(scratch, schema) as writer:
+      for listed in self.episodes:
+        reports.append(report := dict[str, Any](episode=listed.name))
+        try:
+          episode = self._completed(listed.name, listed.load())
+          report["phases"] = spans = spans_of(episode)
+          asked = ask(listed.name, episode, spans, self.seed, self.count, instructions)
+        except Exception as error:  # Decoders and parsers have no common error.
+          report["error"] = (str(error) if isinstance(error, UserError) else repr(error))[:500]
+          continue
+        tags = [row["tag"] for row in asked.rows]
+        report |= {"questions": {x: tags.count(x) for x in tags}, "skipped": asked.skipped}
+        writer.write_table(pa.Table.from_pylist(asked.rows, schema))
+      writer.add_key_value_metadata({_FOOTER: json.dumps(reports)})
+
+  def _completed(self, name: str, episode: Episode) -> Episode:
+    known = self.calibrations[name]
+    cameras = [dataclasses.replace(x, calibration=known.get(x.name)) for x in episode.cameras]
+    if unknown := set(known) - {x.name for x in cameras}:
+      names = ", ".join(x.name for x in cameras)
+      raise UserError(f"The calibration is for a camera '{min(unknown)}', and it has: {names}")
+    assumed = episode.success is None and self.assume_success
+    return dataclasses.replace(episode, cameras=cameras, success=assumed or episode.success)
+
+
+def read_reports(path: Path) -> list[dict[str, Any]]:
+  return json.loads((pq.read_metadata(path).metadata or {})[_FOOTER])
+
+
+def read_questions(path: Path) -> Iterator[dict[str, Any]]:
+  with pq.ParquetFile(path) as file:
+    for group in range(file.num_row_groups):
+      yield from file.read_row_group(group, use_threads=False).to_pylist()
+
+
+def _instructions(episodes: Sequence[Listed]) -> Iterator[str]:
+  for listed in episodes:
+    try:
+      yield listed.load().instruction.strip()
+    except Exception:  # It is reported in its own turn.
+      continue
