@@ -8,7 +8,8 @@ import rl4reason
 def get_config(size: int = 3, *, draws: bool = True) -> rl4reason.Config:
   """Without `draws`, the model thinks in words alone, and stage 2 keeps every right answer."""
   mazes = rl4reason.Mazes("train", size, 4096, compact=True, drawn=draws)
-  config = rl4reason.Config(steps=1200, checkpoint_every=200, prompts_per_step=16)
+  steps = 1000 + 600 * (size - 3)
+  config = rl4reason.Config(steps, checkpoint_every=200, prompts_per_step=16)
   config.data.train = mazes
   config.data.eval = dataclasses.replace(mazes, split="test", count=512)  # Tuned on "dev".
   if draws:
@@ -24,13 +25,14 @@ def get_config(size: int = 3, *, draws: bool = True) -> rl4reason.Config:
   config.evaluation.every = 0
 
   cold_start = {"method": "sft", "data.train": dataclasses.replace(mazes, count=8192, seed=1)}
-  cold_start |= {"optimizer.learning_rate": 3e-3, "optimizer.warmup_steps": 30}
-  cold_start |= {"optimizer.schedule": "linear", "optimizer.decay_steps": 1200}
+  # At three times this rate, the model learns to trace but not to read the letters.
+  cold_start |= {"optimizer.learning_rate": 1e-3, "optimizer.warmup_steps": 30}
+  cold_start |= {"optimizer.schedule": "linear", "optimizer.decay_steps": steps}
   rejection = {"objective": "rejection", "reward.reflective_only": draws}
   rl = {"objective.clip_high": 0.3}
   config.stages = [
     rl4reason.Stage("cold_start", cold_start),
-    rl4reason.Stage("rejection", rejection, steps=10),
-    rl4reason.Stage("rl", rl, steps=30),
+    rl4reason.Stage("rejection", rejection, steps=8),
+    rl4reason.Stage("rl", rl, steps=16),
   ]
   return config

@@ -12,3 +12,9 @@ needed = pytest.mark.skipif(not DATA.exists(), reason="the real data is not besi
 def rows(name):
   with (DATA / name).open(encoding="utf-8") as file:
     return [json.loads(line) for line in file]
+
+
+def path(name):
+  if not (DATA / name).exists():
+    pytest.skip(f"shared/data/{name} is absent")
+  return DATA / name

@@ -55,17 +55,17 @@ def record_offsets(path: Path) -> Iterator[int]:
     while offset < end:
       yield offset
       file.seek(offset)
-      if not _is_intact(header := file.read(12)):  # Nothing after it can be found.
-        return
-      offset += int.from_bytes(header[:8], "little") + 16
+      offset += int.from_bytes(file.read(8), "little") + 16
 
 
 def read_record(path: Path, offset: int) -> bytes:
+  """Some writers leave the checksums out. The payload's counts where the length's is right."""
   with path.open("rb") as file:
     file.seek(offset)
-    if _is_intact(header := file.read(12)):
-      size = int.from_bytes(header[:8], "little")
-      if offset + size + 16 <= path.stat().st_size and _is_intact(record := file.read(size + 4)):
+    size = int.from_bytes((header := file.read(12))[:8], "little")
+    if offset + size + 16 <= path.stat().st_size:
+      record = file.read(size + 4)
+      if _is_intact(record) or not _is_intact(header):
         return record[:size]
   raise UserError(f"{path} is damaged or cut short at byte {offset}.")
 
