@@ -37,7 +37,7 @@ def gsm8k(folder: Path, *, marks: bool = True) -> list[Question]:
   questions, rng = [], np.random.default_rng(0)
   for line in (folder / "gsm8k_example_model_solutions.jsonl").read_text().splitlines():
     row = json.loads(line)
-    found = rng.permutation([x for x in row.values() if isinstance(x, dict)])
+    found = rng.permutation(np.array([x for x in row.values() if isinstance(x, dict)]))
     texts = [x["solution"] if marks else re.sub("<<.*?>>", "", x["solution"]) for x in found]
     questions.append(Question(row["question"], texts, [x["is_correct"] for x in found]))
   return questions
@@ -93,7 +93,7 @@ def _voting(questions: Sequence[Question]) -> dict[str, Any]:
       ),
     }
   domains = collections.Counter(x.domain for x in found)
-  return {"questions": len(questions), "domains": domains, **figures}
+  return {"questions": len(questions), "domains": domains} | {str(k): x for k, x in figures.items()}
 
 
 def _flawed_chains(folder: Path, questions: Sequence[Question]) -> dict[str, Any]:

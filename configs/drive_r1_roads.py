@@ -9,7 +9,7 @@ def get_config() -> rl4reason.Config:
   roads = rl4reason.Roads("train", 4096)
   config = rl4reason.Config(steps=800, checkpoint_every=200, prompts_per_step=16)
   config.samples_per_prompt, config.reward = 6, rl4reason.DrivingReward()
-  config.data.train = roads
+  config.data.train = dataclasses.replace(roads, hidden_history=0.05)  # For the shortcut test.
   config.data.eval = dataclasses.replace(roads, split="test", count=512)  # Tuned on "dev".
   scratch = config.model.scratch
   scratch.layers, scratch.heads, scratch.rope_theta = 2, 4, 1000.0
@@ -20,8 +20,10 @@ def get_config() -> rl4reason.Config:
 
   sft = {"method": "sft", "optimizer.learning_rate": 3e-3, "optimizer.warmup_steps": 30}
   sft |= {"optimizer.schedule": "linear", "optimizer.decay_steps": 800}
+  rl = {"data.train": dataclasses.replace(roads, seed=1), "objective.kl": 0.04}
+  rl |= {"optimizer.schedule": "linear", "optimizer.decay_steps": 80}
   config.stages = [
     rl4reason.Stage("sft", sft),
-    rl4reason.Stage("rl", {"objective.kl": 0.04}, steps=150),
+    rl4reason.Stage("rl", rl, steps=80),
   ]
   return config

@@ -149,7 +149,7 @@ def _upright_size(image: Image.Image) -> tuple[int, int]:
 def _upright_rgb(image: Image.Image) -> Image.Image:
   image = ImageOps.exif_transpose(image)
   if image.mode.startswith("I"):  # PIL would clip 16 bits, not scale them.
-    image = Image.fromarray((np.clip(image, 0, 2**16 - 1) >> 8).astype(np.uint8))
+    image = Image.fromarray((np.clip(np.asarray(image), 0, 2**16 - 1) >> 8).astype(np.uint8))
   if image.has_transparency_data:
     image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
   return image.convert("RGB")

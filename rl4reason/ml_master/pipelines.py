@@ -7,19 +7,22 @@ from typing import Any
 from rl4reason.ml_master.metrics import Metric
 from rl4reason.ml_master.proposer import Choices
 
-_TREES = {"min_samples_leaf": (1, 3, 10), "max_features": ("sqrt", 0.5, 1.0)}
+_TREES: dict[str, Sequence[Any]] = {
+  "min_samples_leaf": (1, 3, 10),
+  "max_features": ("sqrt", 0.5, 1.0),
+}
 _SCALED = {"scaler": ("StandardScaler", "QuantileTransformer", "MinMaxScaler")}
 # Each family's classifier, its regressor, and what may be chosen.
 _FAMILIES: dict[str, tuple[str, str, dict[str, Sequence[Any]]]] = {
   "linear": (
     "linear_model.LogisticRegression(C={strength}, max_iter=500)",
     "linear_model.Ridge(alpha=1 / {strength})",
-    {"strength": (1.0, 0.01, 0.1, 10.0, 100.0), "splines": (False, True)} | _SCALED,
+    {"strength": (1.0, 0.01, 0.1, 10.0, 100.0), "splines": (False, True), **_SCALED},
   ),
   "forest": (
     "ensemble.{trees}Classifier(random_state=0, {settings})",
     "ensemble.{trees}Regressor(random_state=0, {settings})",
-    {"trees": ("RandomForest", "ExtraTrees")} | _TREES,
+    {"trees": ("RandomForest", "ExtraTrees"), **_TREES},
   ),
   "boosting": (
     "ensemble.HistGradientBoostingClassifier(random_state=0, {settings})",
@@ -33,13 +36,13 @@ _FAMILIES: dict[str, tuple[str, str, dict[str, Sequence[Any]]]] = {
   "neighbours": (
     "neighbors.KNeighborsClassifier({settings})",
     "neighbors.KNeighborsRegressor({settings})",
-    {"n_neighbors": (5, 2, 12, 30), "weights": ("uniform", "distance")} | _SCALED,
+    {"n_neighbors": (5, 2, 12, 30), "weights": ("uniform", "distance"), **_SCALED},
   ),
   "kernel": (
     "calibration.CalibratedClassifierCV(svm.SVC(C={strength}), cv=3, ensemble=False)",
     "compose.TransformedTargetRegressor(svm.SVR(C={strength}), "
     "transformer=preprocessing.StandardScaler())",
-    {"strength": (1.0, 0.3, 3.0, 10.0, 30.0)} | _SCALED,
+    {"strength": (1.0, 0.3, 3.0, 10.0, 30.0), **_SCALED},
   ),
 }
 _NO_ARGUMENTS = ("family", "trees", "scaler")
@@ -88,7 +91,8 @@ class Pipelines:
   def script(self, choices: Choices) -> str:
     wants = self.metric.wants
     settings = ", ".join(f"{key}={x!r}" for key, x in choices.items() if key not in _NO_ARGUMENTS)
-    model = _FAMILIES[choices["family"]][wants == "number"].format(settings=settings, **choices)
+    classifier, regressor, _ = _FAMILIES[choices["family"]]
+    model = (regressor if wants == "number" else classifier).format(settings=settings, **choices)
     steps = [choices.get("scaler"), choices.get("splines") and "SplineTransformer"]
     prediction = {
       "label": "model.predict(test[features])",

@@ -13,7 +13,8 @@ Choices = dict[str, Any]
 
 
 class Grammar(Protocol):
-  families: Sequence[str]
+  @property
+  def families(self) -> Sequence[str]: ...
 
   def options(self, family: str) -> Mapping[str, Sequence[Any]]:
     """What may be chosen in a family. The first of each is its default."""

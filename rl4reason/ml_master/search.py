@@ -118,8 +118,8 @@ class Search:
       self._workdir.submissions.mkdir(exist_ok=True)
       with replacing(self._workdir.submissions / f"{number}.csv") as scratch:
         scratch.write_bytes(submission)
-    row = {"format_version": JOURNAL_VERSION, "parent": parent.number, "tokens": tokens}
-    row |= {"seconds": time.monotonic() - self._origin}
+    row: dict[str, Any] = {"format_version": JOURNAL_VERSION, "parent": parent.number}
+    row |= {"tokens": tokens, "seconds": time.monotonic() - self._origin}
     row |= {"node": number, **dataclasses.asdict(result)} if result else {}
     self._journal.write(row)
     self._take(row)

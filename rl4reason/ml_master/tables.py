@@ -56,7 +56,7 @@ def rows_of(table: Table, rows: Sequence[int] | np.ndarray) -> Table:
 def numbers(column: np.ndarray) -> np.ndarray | None:
   """None unless all are finite numbers, or true and false."""
   try:
-    values = np.array([float(_TRUTHS.get(x.lower(), x)) for x in column])
+    values = np.array([float(_TRUTHS.get(x.lower(), x)) for x in map(str, column)])
   except ValueError:
     return None
   return values if np.isfinite(values).all() else None

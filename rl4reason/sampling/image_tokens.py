@@ -39,10 +39,10 @@ def positions_of(ids: np.ndarray, images: Images, model: Model) -> np.ndarray:
   """
   if not model.decoder.arch.rope_sections:
     return np.arange(len(ids), dtype=np.int32)
-  steps, within = np.int32(ids >= 0), np.zeros((len(ids), 3), np.int32)
+  steps, within = (ids >= 0).astype(np.int32), np.zeros((len(ids), 3), np.int32)
   for start in np.flatnonzero((ids < 0) & (_places(ids) == 0)):
     assert model.tokenizer.processor
-    _, rows, columns = model.tokenizer.processor.layout(images[keys_of(ids[start])].size)
+    _, rows, columns = model.tokenizer.processor.layout(images[int(keys_of(ids[start]))].size)
     end = start + rows * columns
     within[start:end, 1:], steps[end - 1] = (
       np.argwhere(np.ones((rows, columns))),

@@ -104,5 +104,5 @@ class Group:
 
 
 def images_in(groups: Iterable[Group]) -> dict[int, Picture]:
-  holders: Iterable[Group | Rollout] = (x for group in groups for x in (group, *group.rollouts))
-  return {key: image for holder in holders for key, image in holder.images.items()}
+  held = (x for group in groups for x in (group.images, *(row.images for row in group.rollouts)))
+  return {key: image for images in held for key, image in images.items()}

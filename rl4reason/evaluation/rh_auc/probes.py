@@ -100,7 +100,7 @@ def _heat(model: Model, thought: Group, weights: np.ndarray) -> np.ndarray:
   """On the grid of the last image's last tile, which shows all of it."""
   assert model.tokenizer.processor
   places = np.flatnonzero(thought.prompt < 0)
-  image = thought.images[keys_of(thought.prompt[places[-1]])]
+  image = thought.images[int(keys_of(thought.prompt[places[-1]]))]
   _, rows, columns = model.tokenizer.processor.layout(image.size)
   return weights[places[-rows * columns :]].reshape(rows, columns)
 

@@ -68,7 +68,7 @@ class Encoder(nn.Module):
       check_constancy_invariants=False,
     )(
       vision, self.lora_scale, name="layers"
-    )(x, np.isin(np.arange(vision.layers), vision.whole_layers), windows, rotary)
+    )(x, jnp.asarray(np.isin(np.arange(vision.layers), vision.whole_layers)), windows, rotary)
     x = _norm(vision, "final_norm")(x).reshape(count, tokens, -1)
     if vision.family == "idefics3":
       return Linear(self.width, ("embed", "mlp"), name="connector")(x)
@@ -78,7 +78,7 @@ class Encoder(nn.Module):
   @nn.nowrap
   def _embedded(self, patches: jax.Array) -> jax.Array:
     vision = self.vision
-    mean, spread = (np.float32(x)[:, None] for x in (vision.mean, vision.spread))
+    mean, spread = (np.array(x, np.float32)[:, None] for x in (vision.mean, vision.spread))
     pixels = ((patches / 255 - mean) / spread).astype(self.dtype).reshape(*patches.shape[:2], -1)
     frames = (vision.frames,) if vision.frames else ()
     shape = (vision.width, 3, *frames, vision.patch, vision.patch)
@@ -130,7 +130,8 @@ class _LayerNorm(nn.Module):
   def __call__(self, x: jax.Array) -> jax.Array:
     weight = self.param("weight", nn.initializers.ones, x.shape[-1:])
     bias = self.param("bias", nn.initializers.zeros, x.shape[-1:])
-    unit = jax.nn.standardize(x.astype(jnp.float32), epsilon=self.eps, algorithm="stable")
+    centred = x - x.mean(-1, keepdims=True, dtype=jnp.float32)
+    unit = centred * jax.lax.rsqrt((centred**2).mean(-1, keepdims=True) + self.eps)
     return (unit * weight + bias).astype(x.dtype)
 
 

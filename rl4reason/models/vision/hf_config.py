@@ -62,12 +62,13 @@ def split_config(config: Mapping[str, Any]) -> tuple[dict[str, Any], Vision]:
     text = {"model_type": "llama", "rms_norm_eps": 1e-5} | text | tied
     merge = positive({"scale_factor": 2, **config}, "scale_factor", int)
     eps = positive({"layer_norm_eps": 1e-6} | seeing, "layer_norm_eps")
-    own, fixed = {"merge": merge, "norm_eps": eps}, {"hidden_act": "gelu_pytorch_tanh"}
+    own: dict[str, Any] = {"merge": merge, "norm_eps": eps}
+    fixed: dict[str, Any] = {"hidden_act": "gelu_pytorch_tanh"}
   else:
     # Before transformers 5, the decoder's fields stand at the top.
     text = text or {k: v for k, v in config.items() if k not in ("vision_config", "text_config")}
     text = {"rms_norm_eps": 1e-5, "rope_theta": 1e6} | tied | text | {"model_type": "qwen2"}
-    text["tie_word_embeddings"] |= bool(tied["tie_word_embeddings"])
+    text["tie_word_embeddings"] = bool(text["tie_word_embeddings"] or tied["tie_word_embeddings"])
     own = {"whole_layers": tuple(seeing.get("fullatt_block_indexes", (7, 15, 23, 31)))}
     fixed = {"hidden_act": "silu", "rope_parameters": _QWEN_ROPE}
   used = {theirs for theirs, _ in _FIELDS[family].values()}

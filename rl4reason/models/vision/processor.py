@@ -67,7 +67,7 @@ class Processor:
       tiles = [image.crop((x, y, x + side, y + side)) for x, y in corners]
       tiles.append(image.resize((side, side), resample))
     m, p = vision.merge, vision.patch
-    pixels = np.stack(tiles)[:, : rows * m * p, : columns * m * p]
+    pixels = np.array(tiles)[:, : rows * m * p, : columns * m * p]
     cut = pixels.reshape(count, rows, m, p, columns, m, p, 3).transpose(0, 1, 4, 2, 5, 7, 3, 6)
     return cut.reshape(count, rows * columns, m * m, -1)
 

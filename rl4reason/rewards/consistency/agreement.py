@@ -1,6 +1,7 @@
 """How far a question's solutions agree. Each is compared with the others, never with itself."""
 
 import collections
+import itertools
 import math
 import statistics
 from collections.abc import Hashable, Sequence
@@ -27,7 +28,7 @@ def agreements(solutions: Sequence[Solution]) -> list[Agreement]:
   statements = [{step.statement for step in x.steps} for x in solutions]
   edges = [{(used, step.statement) for step in x.steps for used in step.inputs} for x in solutions]
   graphs = [{mark for step in x.steps for mark in step.derivations} for x in solutions]
-  counts = collections.Counter(item for own in (*statements, *edges) for item in own)
+  counts = collections.Counter[object](itertools.chain(*statements, *edges))
 
   def support(items: set) -> float:
     return statistics.fmean((counts[item] - 1) / others for item in items) if items else 0.0

@@ -87,9 +87,8 @@ class Mazes:
   def _example(
     self, number: int, passages: Passages, walk: list[Cell], rng: random.Random
   ) -> Example:
-    free = [
-      x for x in itertools.product(range(self.size), repeat=2) if x not in (walk[0], walk[-1])
-    ]
+    cells = [divmod(n, self.size) for n in range(self.size**2)]
+    free = [x for x in cells if x not in (walk[0], walk[-1])]
     lettered = [walk[-1], *rng.sample(free, 3)]
     rng.shuffle(lettered)
     key = key_of("maze", self.compact, sorted(passages), walk[0], lettered)

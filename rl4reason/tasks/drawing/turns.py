@@ -49,7 +49,7 @@ class Operation:
 
 def operations_in(turn: str) -> list[Operation] | None:
   """None if any block or item is malformed. The keys decide an item's kind, not the action."""
-  found = []
+  found: list[Any] = []
   for block, fence in _BLOCK.findall(turn):
     items = _literal(block) if fence and len(block) <= MAX_BLOCK else None
     if not isinstance(items, list):
@@ -108,7 +108,9 @@ def _operation(item: Any) -> Operation | None:
   if not isinstance(item, dict):
     return None
   is_box = "bbox_2d" in item
-  parts = [item["bbox_2d"]] if is_box else [item.get("start_point_2d"), item.get("end_point_2d")]
+  parts: list[Any] = (
+    [item["bbox_2d"]] if is_box else [item.get("start_point_2d"), item.get("end_point_2d")]
+  )
   if not all(isinstance(x, list | tuple) and len(x) * len(parts) == 4 for x in parts):
     return None
   points, index, label = (

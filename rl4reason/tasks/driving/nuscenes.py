@@ -12,11 +12,11 @@ from rl4reason.tasks.driving.frames import STEPS, Frame
 from rl4reason.tasks.driving.infos import read_infos
 from rl4reason.tasks.driving.recordings import KeyFrame, frames_of
 from rl4reason.tasks.driving.tables import read_tables
-from rl4reason.tasks.driving.wording import Thoughts
+from rl4reason.tasks.driving.wording import Wording
 
 
 @dataclasses.dataclass(slots=True)
-class NuScenes(Thoughts):
+class NuScenes(Wording):
   """Call it for the examples."""
 
   path: str | os.PathLike[str]  # A folder of tables, such as v1.0-mini, or an infos file.

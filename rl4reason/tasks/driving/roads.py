@@ -49,7 +49,7 @@ class _Road(NamedTuple):
 
 
 @dataclasses.dataclass(slots=True)
-class Roads(wording.Thoughts):
+class Roads(wording.Wording):
   """Call it for the examples."""
 
   split: Literal["train", "dev", "test"] = "train"

@@ -17,7 +17,7 @@ from rl4reason.tasks.driving.actions import meta_action, stated_action
 from rl4reason.tasks.driving.frames import STEPS, Frame, frame_of
 from rl4reason.tasks.driving.metrics import PROTOCOLS, by_horizon, distances, scores
 from rl4reason.tasks.driving.plot import plot_plans
-from rl4reason.tasks.driving.wording import plan_in, question, thought_in
+from rl4reason.tasks.driving.wording import ASK, plan_in, thought_in
 
 _TURNING = 2.0  # Metres to either side after 3 s.
 
@@ -55,21 +55,25 @@ def report(examples: Sequence[Example], responses: Sequence[Response], respond: 
 
 def _altered(examples: Sequence[Example]) -> dict[str, list[Example]]:
   changes: dict[str, list[dict[str, Any]]] = {}
-  if any(x.images for x in examples):
-    changes["blank_images"] = [{"images": [_blank(y.size) for y in x.images]} for x in examples]
+  if first := next((x.images[0] for x in examples if x.images), None):
+    colour = first.load().resize((1, 1), Image.Resampling.BOX).getpixel((0, 0))
+    changes["blank_images"] = [
+      {"images": [_blank(y.size, colour) for y in x.images]} for x in examples
+    ]
     if half := len(examples) // 2:  # Neighbours may be frames of one drive.
       changes["swapped_images"] = [
         {"images": x.images} for x in (*examples[half:], *examples[:half])
       ]
-  changes["no_history"] = [{"question": question(np.zeros((0, 2)))}] * len(examples)
+  changes["no_history"] = [{"question": ASK}] * len(examples)
   return {
     name: [dataclasses.replace(x, **y) for x, y in zip(examples, found, strict=True)]
     for name, found in changes.items()
   }
 
 
-def _blank(size: tuple[int, int]) -> Picture:
-  return Picture(key_of("blank", size), size, functools.partial(Image.new, "RGB", size))
+def _blank(size: tuple[int, int], colour: Any) -> Picture:
+  """Of an ordinary colour. Given black, a small model cannot even keep the format."""
+  return Picture(key_of(size, colour), size, functools.partial(Image.new, "RGB", size, colour))
 
 
 def _figures(

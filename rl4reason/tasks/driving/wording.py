@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import random
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ import numpy as np
 from rl4reason.data.example import Example
 from rl4reason.data.files import read_rows
 from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.settings import Probability
 from rl4reason.tasks.driving.actions import meta_action
 from rl4reason.tasks.driving.frames import STEP_SECONDS, STEPS, Frame, Notes
 
@@ -31,18 +33,20 @@ _NEAR, _MOST_NAMED = 30.0, 3
 
 
 @dataclasses.dataclass(slots=True, kw_only=True)
-class Thoughts:
-  """Which chain of thought each frame's trace gets."""
+class Wording:
+  """What each frame's question tells, and which chain of thought its trace gets."""
 
   thoughts: Literal["mixed", "long", "short", "none"] = "mixed"
   # The plans.jsonl of a planner whose errors tell hard frames from easy. None: constant velocity.
   difficulty: str | os.PathLike[str] | None = None
+  hidden_history: Probability = 0.0  # The share of questions that tell no history or status.
 
   def _examples(self, frames: Sequence[Frame], origin: str) -> list[Example]:
     lengths = self._by_difficulty(frames) if self.thoughts == "mixed" else None
+    hidden = {x for x in frames if random.Random(x.token).random() < self.hidden_history}
     return [
       Example(
-        question(frame.history),
+        ASK if frame in hidden else question(frame.history),
         written(frame.future),
         _solution(frame, length) if len(frame.future) == STEPS else None,
         images=frame.images,

@@ -63,7 +63,8 @@ def _known(info: dict[str, Any]) -> Signals:
   has_position = names[start : start + 3] == ["x", "y", "z"]
   return Signals(
     f"{_STATE}[{grippers[0]}]" if len(grippers) == 1 else None,
-    *stroke,
+    stroke[0],
+    stroke[1],
     f"{_STATE}[{start}:{start + 3}]" if has_position else None,
   )
 

@@ -1,5 +1,6 @@
 """The families of questions that need depth, or a camera's calibration."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -129,7 +130,7 @@ def _is_blocked(asking: Asking, camera: Camera, step: int, contact: int) -> bool
   """None where the camera cannot tell."""
   assert camera.calibration and asking.episode.position is not None
   start, end = asking.episode.position[[step, contact]]
-  if (margin := _CLEARANCE / max(np.linalg.norm(end - start), 1e-6)) > 0.4:
+  if (margin := _CLEARANCE / max(math.dist(start, end), 1e-6)) > 0.4:
     return None
   seen = camera.calibration.seen(
     start + np.linspace(margin, 1 - margin, 64)[:, None] * (end - start)
