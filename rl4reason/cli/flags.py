@@ -29,7 +29,9 @@ def define_data_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_multi_string("where", [], "Keep rows such as level=3-5. May be repeated.", values)
   flags.DEFINE_integer("shuffle", None, "Shuffle with this seed.", 0, 2**32 - 1, values)
   flags.DEFINE_integer("limit", None, "Take only the first so many.", 1, None, values)
-  flags.DEFINE_string("rewrite", None, "answer_only, or for GSM8K base7, joined or programs.", values)
+  flags.DEFINE_string(
+    "rewrite", None, "answer_only, or for GSM8K base7, joined or programs.", values
+  )
   for role in _ROLES:
     flags.DEFINE_string(f"{role}-field", None, f"The field that holds the {role}.", values)
   flags.DEFINE_enum("decimal", None, [".", ","], "The decimal mark of a CSV file.", values)

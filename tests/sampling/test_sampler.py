@@ -6,7 +6,7 @@ import pytest
 
 from rl4reason import UserError
 from rl4reason.models.weights import init_lora
-from rl4reason.sampling import sampler
+from rl4reason.sampling import batch
 from rl4reason.sampling.generator import SamplingConfig
 from rl4reason.sampling.rollouts import Group, Rollout, Source
 from rl4reason.sampling.sampler import sample
@@ -96,7 +96,7 @@ def test_decoding_ends_when_the_last_row_does(model):
   lengths = [len(row) for row in tokens_of(sampled)]
   assert max(lengths) < 1000
   assert sampled.tokens == sum(lengths)
-  assert 0 <= sampled.slots / len(lengths) - max(lengths) < sampler._STEPS_PER_VISIT
+  assert 0 <= sampled.slots / len(lengths) - max(lengths) < batch._STEPS_PER_VISIT
 
 
 @pytest.mark.parametrize("end", [2, 16, 17, 18, 20])
@@ -138,7 +138,7 @@ def test_dropping_rows_and_growing_the_cache_change_nothing(monkeypatch, shape):
   groups = [Group.start(preamble + [n] * n, [(), (), (6, 7), ()] * 2) for n in (3, 4, 8, 9)]
   whole = sample(model, groups, config, KEY)
   for name, value in {"_WORTH_A_SHAPE": 0, "_ROW_UNIT": 2, "_SLOT_UNIT": 16}.items():
-    monkeypatch.setattr(sampler, name, value)
+    monkeypatch.setattr(batch, name, value)
   compacted = sample(model, groups, config, KEY)
   assert tokens_of(compacted) == tokens_of(whole) and max(map(len, tokens_of(whole))) > 32
   assert whole.tokens == compacted.tokens < compacted.slots < 0.8 * whole.slots

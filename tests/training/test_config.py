@@ -83,7 +83,12 @@ def test_a_shipped_config_runs_in_a_shrunken_form(tmp_path, name):
   config.sampling.max_new_tokens, config.mesh.fsdp, config.mesh.tensor = 4, 1, 1
   config.prompts_per_step, config.model.scratch.context = 4, 4096
   config.es.population, config.es.teams, config.evaluation.sampling.max_new_tokens = 2, 1, 4
-  config.stages = [dataclasses.replace(x, changes=_unbatched(x.changes)) for x in config.stages]
+  config.stages = [dataclasses.replace(x, changes=_shrunken(x.changes)) for x in config.stages]
+  if isinstance(config.data.train, rl4reason.NuScenes):
+    config.data.train = config.data.eval = rl4reason.Roads(count=4, pixels=32)
+  if config.model.image_tokens:  # A real vision model's.
+    config.model.image_tokens, config.model.scratch.image_size = None, 32
+    config.sampling.max_turn_tokens, config.sampling.max_observation_tokens = None, 64
   (tmp_path / "rows.jsonl").write_text(f"{json.dumps(ROW)}\n" * 2)
   for key in ("train", "eval"):
     source = getattr(config.data, key)
@@ -92,8 +97,8 @@ def test_a_shipped_config_runs_in_a_shrunken_form(tmp_path, name):
   assert rl4reason.train(config, tmp_path / "run")["steps"] == max(1, len(config.stages))
 
 
-def _unbatched(changes):
-  return {key: value for key, value in changes.items() if key != "prompts_per_step"}
+def _shrunken(changes):
+  return {key: x for key, x in changes.items() if key not in ("prompts_per_step", "data.train")}
 
 
 @pytest.mark.parametrize(

@@ -84,6 +84,7 @@ def test_rejection_sampling_is_the_mean_likelihood_of_what_is_kept():
   assert [(row.advantage * row.weight).tolist() for row in found] == [[0.25], [0.25] * 3]
 
 
+@pytest.mark.slow
 def test_rl_learns_what_only_the_image_tells(tmp_path):
   results = rl4reason.train(colours(steps=30), tmp_path)
   assert results["accuracy_before"] < 0.5 and results["accuracy_after"] == 1

@@ -59,7 +59,7 @@ def test_every_family_is_written_in_both_forms(ask, recorded, tmp_path):
 def test_train_takes_the_output_and_scores_each_family(ask, recorded, tmp_path):
   results, out = ask(recorded), str(tmp_path / "out")
   config = tiny.config(data__train=out, data__train__rewrite="answer_only", data__eval=out, steps=1)
-  config.reward = rl4reason.CorrectAnswer("Answer:")
+  config.reward, config.evaluation.problems = rl4reason.CorrectAnswer("Answer:"), None
   config.method, config.model.scratch = "sft", type(config.model.scratch)(1, 16, 2, image_size=16)
   assert rl4reason.train(config, tmp_path / "run")["eval_problems"] == results["questions"]["test"]
   last = (tmp_path / "run/evaluations.jsonl").read_text().splitlines()[-1]
