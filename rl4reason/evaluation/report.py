@@ -6,20 +6,13 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jinja2
-
 from rl4reason.evaluation.comparison_plot import plot_comparison
 from rl4reason.evaluation.experiments import Rows, Run, essentials, read_experiments
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.files import PathLike, absolute, make_folder, replacing
+from rl4reason.runtime.files import PathLike, absolute
+from rl4reason.runtime.pages import write_html
 
-_PAGE = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width">
-<meta http-equiv="Content-Security-Policy"
-  content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<title>rl4reason report</title>
+_PAGE = """<title>rl4reason report</title>
 <style>
   body { font: 15px/1.4 system-ui, sans-serif; max-width: 1100px; margin: 2em auto; padding: 0 1em }
   table { border-collapse: collapse; width: 100% }
@@ -46,7 +39,6 @@ _PAGE = """<!doctype html>
 {% for title, rows in parts.items() if rows %}<p>{{ title }}</p>{{ table(rows) }}{% endfor %}
 </details>
 {% endfor %}
-</html>
 """
 _SAMPLES_SHOWN, _LONGEST_CELL = 4, 4000
 _NOTHING = "\u2013"
@@ -58,16 +50,14 @@ def report(workdirs: Sequence[PathLike], output: PathLike) -> None:
   if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
     raise UserError(f"The report is one HTML file, so it cannot be {output}.")
   experiments = read_experiments(workdirs)
-  page = jinja2.Environment(autoescape=True).from_string(_PAGE)
-  text = page.render(
+  write_html(
+    path,
+    _PAGE,
     summary=[_summary(name, runs) for name, runs in experiments.items()],
     picture=base64.b64encode(plot_comparison(experiments) or b"").decode(),
     differences=_differences(experiments),
     samples={name: _samples(runs[0]) for name, runs in experiments.items() if not runs[0].plays},
   )
-  make_folder(path.parent)
-  with replacing(path) as scratch:
-    scratch.write_text(text, encoding="utf-8", errors="replace")
 
 
 def _summary(name: str, runs: Sequence[Run]) -> dict[str, Any]:

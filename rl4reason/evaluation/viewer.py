@@ -4,19 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import jinja2
-
 from rl4reason.data.images import Message, Picture, data_url
-from rl4reason.runtime.files import replacing
+from rl4reason.runtime.pages import write_html
 from rl4reason.sampling.responses import Response
 
-_PAGE = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width">
-<meta http-equiv="Content-Security-Policy"
-  content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<title>rl4reason rollouts</title>
+_PAGE = """<title>rl4reason rollouts</title>
 <style>
   body { font: 15px/1.4 system-ui, sans-serif; max-width: 900px; margin: 2em auto; padding: 0 1em }
   summary { cursor: pointer; font-weight: 600; padding: .5em 0; border-top: 1px solid #ddd }
@@ -37,7 +29,7 @@ _PAGE = """<!doctype html>
 {% for turn in shown.response.turns %}<div class="model">{{ turn.text }}</div>
 {% if turn.reply %}{{ user(turn.reply) }}{% endif %}{% endfor %}
 </details>
-{% endfor %}</html>
+{% endfor %}
 """
 _LARGEST = (448, 448)
 
@@ -50,10 +42,7 @@ class Shown(NamedTuple):
 
 
 def write_rollouts(path: Path, title: str, rollouts: Sequence[Shown]) -> None:
-  page = jinja2.Environment(autoescape=True).from_string(_PAGE)
-  text = page.render(title=title, rollouts=rollouts, source=_source)
-  with replacing(path) as scratch:
-    scratch.write_text(text, encoding="utf-8", errors="replace")
+  write_html(path, _PAGE, title=title, rollouts=rollouts, source=_source)
 
 
 def _source(picture: Picture) -> str:

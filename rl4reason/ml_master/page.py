@@ -8,20 +8,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from rl4reason.ml_master.memory import clipped
 from rl4reason.ml_master.tree import Node, Tree
-from rl4reason.runtime.files import replacing
+from rl4reason.runtime.pages import write_html
 
 _LONGEST, _DEEPEST = 20_000, 30
-_PAGE = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width">
-<meta http-equiv="Content-Security-Policy"
-  content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<title>rl4reason search</title>
+_PAGE = """<title>rl4reason search</title>
 <style>
   body { font: 15px/1.4 system-ui, sans-serif; max-width: 1100px; margin: 2em auto; padding: 0 1em }
   details { border-left: 2px solid #ccc; padding-left: .5em } summary { cursor: pointer }
@@ -44,15 +36,11 @@ _PAGE = """<!doctype html>
 {% endfor %}</pre>
 {% if result.output %}<p>Its output:</p><pre>{{ result.output }}</pre>{% endif %}
 </details>{% endfor %}
-</html>
 """
 
 
 def write_page(path: Path, tree: Tree, rows: Sequence[dict[str, Any]]) -> None:
-  page = jinja2.Environment(autoescape=True).from_string(_PAGE)
-  text = page.render(nodes=_depth_first(tree), best=tree.best, picture=_picture(tree, rows))
-  with replacing(path) as scratch:
-    scratch.write_text(text, encoding="utf-8", errors="replace")
+  write_html(path, _PAGE, nodes=_depth_first(tree), best=tree.best, picture=_picture(tree, rows))
 
 
 def _depth_first(tree: Tree) -> Iterator[tuple[Node, int, list[str]]]:

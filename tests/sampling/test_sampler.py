@@ -137,7 +137,7 @@ def test_dropping_rows_and_growing_the_cache_change_nothing(monkeypatch, shape):
   preamble = [5, 6, 7] * 22
   groups = [Group.start(preamble + [n] * n, [(), (), (6, 7), ()] * 2) for n in (3, 4, 8, 9)]
   whole = sample(model, groups, config, KEY)
-  for name, value in {"_WORTH_A_SHAPE": 0, "_ROW_UNIT": 2, "_SLOT_UNIT": 16}.items():
+  for name, value in {"_WORTH_A_SHAPE": 0, "_ROW_UNIT": 2, "SLOT_UNIT": 16}.items():
     monkeypatch.setattr(batch, name, value)
   compacted = sample(model, groups, config, KEY)
   assert tokens_of(compacted) == tokens_of(whole) and max(map(len, tokens_of(whole))) > 32

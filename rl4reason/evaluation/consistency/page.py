@@ -4,21 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from rl4reason.rewards.consistency.analysis import Analysis, Reading
 from rl4reason.rewards.consistency.steps import REFUTED
-from rl4reason.runtime.files import make_folder, replacing
+from rl4reason.runtime.pages import write_html
 
 MOST_QUESTIONS = 50
 _MOST_SOLUTIONS, _LONGEST_TEXT, _ROW = 16, 600, 44
 
-_PAGE = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>rl4reason consistency</title>
+_PAGE = """<title>rl4reason consistency</title>
 <style>
   body { font: 15px/20px system-ui, sans-serif; max-width: 990px; margin: 2em auto; padding: 0 1em }
   summary { cursor: pointer; font-weight: 600; padding: .4em 0 }
@@ -43,16 +36,13 @@ confidence {{ "%.2f" % s.confidence }}{{ ", no step could be read" if not s.step
 <ol>{% for step in s.steps %}<li class="{{ step.mark }}">{{ step.text }}
 <small>{{ step.note }}</small></li>{% endfor %}</ol>
 </details>
-{% endfor %}{% endfor %}</html>
+{% endfor %}{% endfor %}
 """
 
 
 def write_page(path: Path, analyses: Sequence[tuple[str, Analysis]]) -> None:
-  page = jinja2.Environment(autoescape=True).from_string(_PAGE)
   questions = [(question[: 4 * _LONGEST_TEXT], _solutions(found)) for question, found in analyses]
-  make_folder(path.parent)
-  with replacing(path) as scratch:
-    scratch.write_text(page.render(questions=questions, row=_ROW), "utf-8", errors="replace")
+  write_html(path, _PAGE, questions=questions, row=_ROW)
 
 
 def _solutions(found: Analysis) -> list[dict[str, Any]]:
