@@ -68,5 +68,10 @@ def test_the_32b_config_fits_with_a_member_on_every_eight_chips():
 
 
 @pytest.mark.tpu
+def test_matwms_paper_size_fits_eight_chips():
+  assert on_v5e("--topology=v5e:2x4", config="matwm_paper_smax")["fits"]
+
+
+@pytest.mark.tpu
 def test_it_does_not_fit_four_chips():
   assert not on_v5e("--topology=v5e:2x2")["fits"]

@@ -9,7 +9,7 @@ from rl4reason.rewards.consistency.steps import REFUTED
 from rl4reason.runtime.pages import write_html
 
 MOST_QUESTIONS = 50
-_MOST_SOLUTIONS, _LONGEST_TEXT, _ROW = 16, 600, 44
+_MOST_SOLUTIONS, _LONGEST_TEXT, _ROW = 16, 600, 48
 
 _PAGE = """<title>rl4reason consistency</title>
 <style>
