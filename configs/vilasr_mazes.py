@@ -8,7 +8,7 @@ import rl4reason
 def get_config(size: int = 3, *, draws: bool = True) -> rl4reason.Config:
   """Without `draws`, the model thinks in words alone, and stage 2 keeps every right answer."""
   mazes = rl4reason.Mazes("train", size, 4096, compact=True, drawn=draws)
-  steps = 1000 + 600 * (size - 3)
+  steps = 900 + 500 * (size - 3)
   config = rl4reason.Config(steps, checkpoint_every=200, prompts_per_step=16)
   config.data.train = mazes
   config.data.eval = dataclasses.replace(mazes, split="test", count=512)  # Tuned on "dev".
@@ -24,7 +24,9 @@ def get_config(size: int = 3, *, draws: bool = True) -> rl4reason.Config:
   config.optimizer.learning_rate, config.optimizer.b2 = 2e-4, 0.95
   config.evaluation.every = 0
 
-  cold_start = {"method": "sft", "data.train": dataclasses.replace(mazes, count=8192, seed=1)}
+  # If every image has all four letters, a first, unfocused look teaches the model nothing.
+  traces = dataclasses.replace(mazes, count=8192, hidden_letters=0.5, seed=1)
+  cold_start = {"method": "sft", "data.train": traces}
   # At three times this rate, the model learns to trace but not to read the letters.
   cold_start |= {"optimizer.learning_rate": 1e-3, "optimizer.warmup_steps": 30}
   cold_start |= {"optimizer.schedule": "linear", "optimizer.decay_steps": steps}

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Literal
 
 from PIL import Image, ImageDraw
@@ -38,6 +38,7 @@ class Mazes:
   compact: bool = False  # 16 pixels a cell, in place of the paper's 616 for the image.
   drawn: bool = True  # Whether the traces draw, or only think.
   slips: Probability = 0.25  # The share of the traces that mend a wrong line.
+  hidden_letters: Probability = 0.0  # The chance that each wrong letter is left out.
   seed: Seed = 0
 
   def __call__(self) -> list[Example]:
@@ -91,9 +92,10 @@ class Mazes:
     free = [x for x in cells if x not in (walk[0], walk[-1])]
     lettered = [walk[-1], *rng.sample(free, 3)]
     rng.shuffle(lettered)
-    key = key_of("maze", self.compact, sorted(passages), walk[0], lettered)
-    load = functools.partial(self._drawn, passages, walk[0], lettered)
-    letters, steps, moves = dict(zip(lettered, _LETTERS, strict=True)), [], []
+    pairs = zip(lettered, _LETTERS, strict=True)
+    letters = {x: y for x, y in pairs if rng.random() >= self.hidden_letters or x == walk[-1]}
+    key = key_of("maze", self.compact, sorted(passages), walk[0], letters)
+    load, steps, moves = functools.partial(self._drawn, passages, walk[0], letters), [], []
     for n, (here, there) in enumerate(itertools.pairwise(walk), 1):
       astray = rng.choice([x for x in _around(here, self.size) if x != there])
       line = Operation(1, f"step {n}", self._line(here, there), is_box=False)
@@ -118,7 +120,7 @@ class Mazes:
   def _line(self, *cells: Cell) -> tuple[int, ...]:
     return tuple(round(x) for cell in cells for x in self.centre(cell))
 
-  def _drawn(self, passages: Passages, start: Cell, lettered: Sequence[Cell]) -> Image.Image:
+  def _drawn(self, passages: Passages, start: Cell, letters: Mapping[Cell, str]) -> Image.Image:
     pen = ImageDraw.Draw(image := Image.new("RGB", (self._side, self._side), "white"))
     left, top, right, bottom = self._box
     wide, high, thickness = (
@@ -133,7 +135,7 @@ class Mazes:
         if max(other) < self.size and ((row, column), other) not in passages:
           pen.line((*wall, x, y), "black", thickness)
     pen.circle(self.centre(start), wide / 4, "green")
-    for letter, cell in zip(_LETTERS, lettered, strict=True):
+    for cell, letter in letters.items():
       mask = _glyph(letter, round(wide))
       pen.bitmap([round(x - wide / 2) for x in self.centre(cell)], mask, "red")
     return image
