@@ -21,7 +21,8 @@ def get_config(size: int = 3, *, draws: bool = True) -> rl4reason.Config:
   config.sampling.max_new_tokens, config.sampling.max_rows = 20 * (2 * size + 4), 256
   config.sampling.max_turn_tokens = 24 if draws else None
   config.micro_batch_tokens = 1024
-  config.optimizer.learning_rate, config.optimizer.b2 = 2e-4, 0.95
+  # At ten times this rate, a few steps on the few reflective samples undo the cold start.
+  config.optimizer.learning_rate, config.optimizer.b2 = 2e-5, 0.95
   config.evaluation.every = 0
 
   # If every image has all four letters, a first, unfocused look teaches the model nothing.

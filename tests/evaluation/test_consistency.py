@@ -76,7 +76,7 @@ def test_it_runs_on_our_sampler_and_trains_without_labels(run, model, tmp_path):
   assert [
     3 <= len(json.loads(x)["confidences"]) <= 5 for x in run("consistency", *flags)[1].splitlines()
   ] == [True] * 3
-  config = tiny.config(reward=rl4reason.Consistency("last-number"), steps=12)
+  config = tiny.config(reward=rl4reason.Consistency("last-number"), steps=80)
   config.data.train, config.data.eval = [rl4reason.Example(str(n), "") for n in range(8)], None
   rl4reason.train(config, tmp_path / "run")
   rewards = [row["reward"] for row in tiny.metrics(tmp_path / "run")]
