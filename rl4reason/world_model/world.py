@@ -167,11 +167,13 @@ class World(nn.Module):
 
 def statistics_of(observations: np.ndarray, spec: Spec, config: WorldConfig) -> dict[str, Any]:
   """The fixed centre and spread by which observations [..., flat] are scaled."""
-  centre, spread = np.zeros(spec.observation[-1], np.float32), np.float32(1)
-  if spec.is_image:
-    spread = np.float32(255)
-  elif config.standardize:
-    rows = observations.reshape(-1, len(centre))
+  centre, spread = (
+    np.zeros(spec.observation[-1], np.float32),
+    np.float32(255 if spec.is_image else 1),
+  )
+  if config.standardize:
+    rows = observations.reshape(-1, len(centre)).astype(np.float64)
     # A feature that hardly varies in random play must not be blown up.
     centre, spread = rows.mean(0), np.maximum(rows.std(0), 0.5 * rows.std(0).mean() + 1e-6)
-  return {"centre": centre, "spread": np.broadcast_to(spread, centre.shape)}
+  spreads = np.broadcast_to(spread, centre.shape)
+  return {"centre": centre.astype(np.float32), "spread": spreads.astype(np.float32)}
