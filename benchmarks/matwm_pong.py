@@ -43,7 +43,7 @@ def _redrawn(world: World, frames: jax.Array, key: jax.Array | None) -> tuple[ja
 def _trained_alone(world: World, statistics: Any, frames: np.ndarray) -> Any:
   """From new weights. Plain squared error spends every latent on the large paddle, for good.
 
-  So a pixel that is seldom lit counts for more, and a bonus for entropy keeps latents free at first.
+  So a seldom lit pixel counts for more, and a bonus for entropy keeps latents free at first.
   """
   updates, rarity = _UPDATES.value, 1 / (frames.mean(0, np.float32) + 2.55)
   adam = optax.adam(optax.linear_schedule(1e-3, 0, updates // 3, 2 * updates // 3), b2=0.99)

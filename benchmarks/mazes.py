@@ -28,7 +28,8 @@ def _run(root: Path, size: int, kind: str, seed: int) -> runs.Figures:
   # A stage's first samples come from the weights that the stage before left.
   rates = sampled["rejection"][0], sampled["rl"][0], sampled["rl"][-1]
   figures: dict[str, Any] = {}
-  for (name, held_out), rate in zip(stages.items(), rates, strict=True):
+  for name, rate in zip(("cold_start", "rejection", "rl"), rates, strict=True):
+    held_out = stages[name]
     figures[f"{name}/accuracy"] = held_out["accuracy"]
     figures[f"{name}/reflective_when_greedy"] = held_out["measure/reflective"]
     figures[f"{name}/reflective_when_sampling"] = rate
