@@ -1,4 +1,4 @@
-"""VILASR's three stages on Qwen2.5-VL-7B, with the paper's settings. Compiled, not trained."""
+"""VILASR's three stages on Qwen2.5-VL-7B, with the paper's settings. Neither compiled nor trained."""
 
 import rl4reason
 
