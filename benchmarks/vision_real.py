@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from absl import app, flags
+from PIL import Image
 
 import rl4reason
 from benchmarks.record import RESULTS, record
@@ -52,7 +53,8 @@ def _rh_auc(workdir: Path) -> None:
   config.settings, config.image_tokens, config.attention_questions = (0, 8, 16, 32, 64), 64, 12
   results = rl4reason.evaluate_rh_auc(config, workdir)
   shutil.copy(workdir / "rh_auc.png", RESULTS / "smolvlm_rh_auc.png")
-  shutil.copy(workdir / "attention.png", RESULTS / "smolvlm_attention.png")
+  plots = Image.open(workdir / "attention.png")  # Its last panel shows an image that is not ours.
+  plots.crop((0, 0, int(0.715 * plots.width), plots.height)).save(RESULTS / "smolvlm_attention.png")
   del results["workdir"]
   record("smolvlm_rh_auc", "make bench-vision-real", results)
 

@@ -1,4 +1,4 @@
-"""VILASR's three stages on Qwen2.5-VL-7B, with the paper's settings. Neither compiled nor trained."""
+"""VILASR's three stages on Qwen2.5-VL-7B, with the paper's settings. Not compiled or trained."""
 
 import rl4reason
 

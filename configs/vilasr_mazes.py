@@ -9,7 +9,7 @@ def get_config(size: int = 3, *, draws: bool = True) -> rl4reason.Config:
   """Without `draws`, the model thinks in words alone, and stage 2 keeps every right answer."""
   mazes = rl4reason.Mazes("train", size, 4096, compact=True, drawn=draws)
   # A step without drawings takes a third of the time, so it gets three times as many.
-  steps = 900 * (1 if draws else 3)
+  steps = (900 + 500 * (size - 3)) * (1 if draws else 3)
   config = rl4reason.Config(steps, checkpoint_every=200, prompts_per_step=16)
   config.data.train = mazes
   config.data.eval = dataclasses.replace(mazes, split="test", count=512)  # Tuned on "dev".
@@ -39,7 +39,4 @@ def get_config(size: int = 3, *, draws: bool = True) -> rl4reason.Config:
     rl4reason.Stage("rejection", rejection, steps=8),
     rl4reason.Stage("rl", rl, steps=16),
   ]
-  if size > 3:  # Among the many images of a long walk, the model never finds the letter to read.
-    short = {"data.train": dataclasses.replace(traces, moves=2), "optimizer.schedule": "constant"}
-    config.stages = [rl4reason.Stage("short_walks", cold_start | short), *config.stages]
   return config

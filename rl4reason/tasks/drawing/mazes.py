@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 
 from rl4reason.data.example import Example
 from rl4reason.data.images import Picture, key_of
-from rl4reason.runtime.settings import Probability, Rule, Seed, Several
+from rl4reason.runtime.settings import Probability, Rule, Seed
 from rl4reason.tasks.drawing import teacher
 from rl4reason.tasks.drawing.canvas import font
 from rl4reason.tasks.drawing.environment import ANSWER_NOW, GO_ON
@@ -35,7 +35,6 @@ class Mazes:
   split: Split = "train"
   size: Annotated[int, Rule("from 3 to 12", lambda n: 3 <= n <= 12)] = 4
   count: Annotated[int, Rule("from 1 to a million", lambda n: 1 <= n <= 10**6)] = 1000
-  moves: Several | None = None  # The most in a walk. None is twice the size.
   compact: bool = False  # 16 pixels a cell, in place of the paper's 616 for the image.
   drawn: bool = True  # Whether the traces draw, or only think.
   slips: Probability = 0.25  # The share of the traces that mend a wrong line.
@@ -73,9 +72,9 @@ class Mazes:
     return (0, 0, self._side, self._side) if self.compact else (77, 73, 555, 549)
 
   def _walks(self, rng: random.Random) -> Iterator[tuple[Passages, list[Cell]]]:
-    """Of 2 or more moves that never turn back."""
+    """Of 2 to 2 x size moves that never turn back."""
     while True:
-      passages, length = _carved(self.size, rng), rng.randint(2, self.moves or 2 * self.size)
+      passages, length = _carved(self.size, rng), rng.randint(2, 2 * self.size)
       walk = [(rng.randrange(self.size), rng.randrange(self.size))]
       while len(walk) <= length:
         ways = [x for x in _around(walk[-1], self.size) if (walk[-1], x) in passages]

@@ -42,6 +42,13 @@ class Asking:
 
   def __post_init__(self) -> None:
     self.image = functools.lru_cache(maxsize=32)(self._image)
+    # Dealt like cards: drawn freely, one place would be right more often in a small data set.
+    self._places: dict[int, list[int]] = {}
+
+  def begin(self, seed: str) -> None:
+    """Makes the next family's questions independent of those before."""
+    self.rng.seed(seed)
+    self._places.clear()
 
   @property
   def target(self) -> str:
@@ -90,8 +97,10 @@ class Asking:
     self, text: str, image: Image.Image, answer: str, choices: Sequence[str]
   ) -> Question:
     """Sometimes "None of the above" takes the place of a choice, be it right or wrong."""
-    listed = self.rng.sample(choices, len(choices))
-    right = listed.index(answer)
+    listed = self.rng.sample([x for x in choices if x != answer], len(choices) - 1)
+    if not (places := self._places.setdefault(len(choices), [])):
+      places += self.rng.sample(range(len(choices)), len(choices))
+    listed.insert(right := places.pop(), answer)
     if len(listed) > 2 and self.rng.random() < _NONE_SHARE:
       listed[-1] = NONE_OF_THESE
     return Question(text, image, listed, right)

@@ -47,7 +47,7 @@ def ask(
 ) -> Asked:
   asked, asking = Asked(), Asking(episode, spans, random.Random(), count, other_instructions)
   for tag, family in FAMILIES.items():
-    asking.rng.seed(f"{seed} {name} {tag}")
+    asking.begin(f"{seed} {name} {tag}")
     try:
       if not episode.cameras:
         raise Skip("it has no camera")
