@@ -70,7 +70,7 @@ def _leaked(row: dict[str, Any]) -> dict[str, Any]:
 
 def _leaks(robot: Path, workdir: Path) -> dict[str, Any]:
   """The control has one of the reference's leaks: "None of the above" in a fifth, and right."""
-  families, figures = collections.defaultdict(list), {}
+  families, figures = collections.defaultdict[str, list[Any]](list), {}
   for name, seed in ((name, seed) for name in ("droid", "rlds") for seed in range(_DRAWS)):
     for path in sorted(_questions(robot, name, seed, workdir).glob("*.parquet")):
       for row in read_questions(path):
