@@ -49,18 +49,21 @@ setup(
     "transformers>=5.27,<6",
   ],
   extras_require={
+    "colab": ["ipykernel>=6", "nbclient>=0.10"],  # To run the notebooks.
     "cuda": ["jax[cuda13]"],
     "gym": ["reasoning-gym>=0.1.25"],
     "marl": MARL,
     "robot": ROBOT,
     "search": SEARCH,
     "tpu": ["jax[tpu]"],
+    "wandb": ["wandb>=0.19"],
     # torch is the reference that logits are checked against; the library never imports it.
     "test": [
       "pytest>=8",
       "pytest-xdist>=3.5",
       "reasoning-gym>=0.1.25",
       "torch==2.13.0",
+      "wandb>=0.19",
       *MARL,
       *ROBOT,
       *SEARCH,

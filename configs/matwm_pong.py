@@ -8,7 +8,7 @@ def get_config() -> rl4reason.MatwmConfig:
   config.env.name, config.env.reward_scale = "pettingzoo:butterfly/cooperative_pong-v6", 1.0
   config.steps, config.env_steps_per_step, config.replay.capacity = 30, 200, 7000
   config.world.channels, config.world.reconstruction_weight, config.world.bin_limit = 8, 1.0, 3.0
-  config.world.standardize = True  # Nearly all pixels are black.
+  config.world.standardise = True  # Nearly all pixels are black.
   config.env_steps_per_update, config.replay.batch, config.imagination.batch = 10, 4, 16
   config.world.optimizer.decay_steps = config.actor_critic.optimizer.decay_steps = 34
   config.evaluation.every, config.evaluation.final_episodes = 0, 20

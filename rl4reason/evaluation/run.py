@@ -119,8 +119,7 @@ def stored_responses(
   described["weights"] = served or weights_mark(config.model, config.checkpoint)
   described["examples"] = examples_digest(problem.example for problem in problems)
   described["problems"] = len(problems)
-  named = {k: v for k, v in described.items() if k not in _NOT_IN_THE_NAME}
-  folder = Workdir(workdir or f"runs/{more['kind']}-{settings.digest(named)[:8]}")
+  folder = Workdir(workdir) if workdir else Workdir.named_for(described, _NOT_IN_THE_NAME)
   with folder.claim(described, _MAY_CHANGE):
     log = Log(folder.responses)
     if (done := log.count) < len(problems):

@@ -65,10 +65,8 @@ def read_generations(
           f"{source} has responses to only {stored} of its {wanted} problems. "
           f"Run its command again to finish, or give {path.name} itself to grade those."
         )
-  reader, name = (
-    ExampleReader(FieldNames(answer_field=None if needs_answer else "")),
-    benchmark_name(path),
-  )
+  reader = ExampleReader(FieldNames(answer_field=None if needs_answer else ""))
+  name = benchmark_name(path)
   for origin, row in read_rows(path):
     if (version := row.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
       raise UserError(f"{origin} has format version {version!r:.20}. Upgrade rl4reason.")

@@ -26,11 +26,9 @@ Coder = Callable[[Brief, int], Proposal]  # The number is a seed.
 
 class ModelCoder:
   def __init__(self, config: EvalConfig, description: str, preview: str, in_thought: bool) -> None:
-    self._task, self._in_thought, self._make = (
-      (description, preview),
-      in_thought,
-      generators_of(config),
-    )
+    self._task = (description, preview)
+    self._in_thought = in_thought
+    self._make = generators_of(config)
     self._make("<think>" * in_thought)  # Refuses now what it would refuse later.
     # Our own sampler fills the devices, so workers take turns at it.
     self._turn = contextlib.nullcontext() if config.server.url else threading.Lock()

@@ -24,7 +24,7 @@ from rl4reason.ml_master.task import FolderTask, Task, write_task
 from rl4reason.ml_master.tree import Result, Tree, TreeConfig
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.files import PathLike, in_bucket, replacing, write_json
+from rl4reason.runtime.files import PathLike, in_bucket, write_bytes, write_json
 from rl4reason.runtime.scripts import ScriptLimits
 from rl4reason.runtime.settings import Count, Seed
 from rl4reason.runtime.workdir import Workdir
@@ -86,8 +86,8 @@ def run_ml_master(config: MlMasterConfig, workdir: PathLike) -> dict[str, Any]:
       finally:
         write_page(folder.tree_page, tree, search.rows)
         if best := tree.best:
-          _write(folder.solution, best.result.code.encode(errors="replace"))
-          _write(folder.submission, (folder.submissions / f"{best.number}.csv").read_bytes())
+          write_bytes(folder.solution, best.result.code.encode(errors="replace"))
+          write_bytes(folder.submission, (folder.submissions / f"{best.number}.csv").read_bytes())
       return _results(config, task, search, folder)
 
 
@@ -161,7 +161,7 @@ def _results(config: MlMasterConfig, task: Task, search: Search, folder: Workdir
     ran = config.limits.run(best.result.code, task.refit.inputs, _SUBMISSION)
     with contextlib.suppress(Invalid):
       if ran.product and not ran.fault:
-        _write(folder.submission, task.refit.final(ran.product))
+        write_bytes(folder.submission, task.refit.final(ran.product))
         refitted = True
   results = {
     "coder": os.fspath(config.model) if config.model else "grammar",
@@ -176,8 +176,3 @@ def _results(config: MlMasterConfig, task: Task, search: Search, folder: Workdir
   }
   write_json(folder.results, results)
   return results
-
-
-def _write(path: Path, data: bytes) -> None:
-  with replacing(path) as scratch:
-    scratch.write_bytes(data)

@@ -11,7 +11,7 @@ from rl4reason.ml_master.coder import Coder, Proposal
 from rl4reason.ml_master.memory import Brief
 from rl4reason.ml_master.tree import Node, Result, Tree
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.files import replacing
+from rl4reason.runtime.files import write_bytes
 from rl4reason.runtime.metrics import Log, read_rows
 from rl4reason.runtime.settings import Count, Positive, digest
 from rl4reason.runtime.workdir import Workdir
@@ -112,12 +112,9 @@ class Search:
       return
     self._workdir.check_held()
     number, best = len(self.tree.nodes), self.tree.best
-    if (
-      submission is not None
-    ):  # Before the journal, which must never name a file that is not there.
+    if submission is not None:  # Before the journal, which must never name a missing file.
       self._workdir.submissions.mkdir(exist_ok=True)
-      with replacing(self._workdir.submissions / f"{number}.csv") as scratch:
-        scratch.write_bytes(submission)
+      write_bytes(self._workdir.submissions / f"{number}.csv", submission)
     row: dict[str, Any] = {"format_version": JOURNAL_VERSION, "parent": parent.number}
     row |= {"tokens": tokens, "seconds": time.monotonic() - self._origin}
     row |= {"node": number, **dataclasses.asdict(result)} if result else {}
@@ -133,12 +130,10 @@ class Search:
         )
       return
     self._empty = 0
-    beaten = best if self.tree.best is not best else self.tree.nodes[-1]
-    if beaten:
-      (self._workdir.submissions / f"{beaten.number}.csv").unlink(missing_ok=True)
-    verdict = result.fault or f"{result.metric:.6g}" + ", the best so far" * (
-      self.tree.best is not best
-    )
+    is_best = self.tree.best is not best
+    if not is_best:  # Earlier bests stay, for a journal that has lost its end.
+      (self._workdir.submissions / f"{number}.csv").unlink(missing_ok=True)
+    verdict = result.fault or f"{result.metric:.6g}" + ", the best so far" * is_best
     _log.info("Node %d, %s of %d: %.200a", number, parent.next_action, parent.number, verdict)
 
   def _take(self, row: dict[str, Any]) -> None:

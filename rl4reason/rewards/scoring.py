@@ -30,10 +30,6 @@ Respond = Callable[[Sequence[Example]], Sequence[Response]]  # Greedily.
 _QUICK_SECONDS = 1e-3
 
 
-class RewardError(TaskError):
-  """A reward raised, or returned something that is no reward."""
-
-
 class Report(NamedTuple):
   figures: dict[str, Any]  # As JSON.
   files: dict[str, bytes]  # For the workdir, by name.
@@ -100,18 +96,18 @@ def score(reward: Reward, example: Example, responses: Sequence[Response]) -> Sc
     measured = [measure(example, response) for response in responses] if measure else []
     measures = _by_name(measured)
   except Exception as error:
-    raise RewardError(
+    raise TaskError(
       f"The reward raised {where_raised(error)} on the example {example}. "
       "Mend it and run the same command again."
     ) from error
   if len(values) != len(responses):
-    raise RewardError(
+    raise TaskError(
       f"The reward gave {len(values)} values for {len(responses)} responses to {example}."
     )
   rows = [value if isinstance(value, Mapping) else {"": value} for value in values]
   for row, value in zip(rows, values, strict=True):
     if not all(isinstance(name, str) and _is_finite_number(x) for name, x in row.items()):
-      raise RewardError(
+      raise TaskError(
         f"The reward returned {value!r:.80} for the example {example}. "
         "It must return a finite number, or a dict from names to finite numbers."
       )

@@ -32,6 +32,6 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 def abridge(names: Iterable[str], most: int = 5) -> str:
   """The first few names, and how many more there are."""
-  listed = list(names)
+  listed = list(map(str, names))
   more = f" and {len(listed) - most} more" if len(listed) > most else ""
   return ", ".join(listed[:most]) + more

@@ -1,8 +1,9 @@
-"""The figures of a training run of any kind: its metrics, its evaluations and their events."""
+"""The figures of a training run of any kind: its metrics, its evaluations and their boards."""
 
 from collections.abc import Sequence
 
-from rl4reason.runtime.metrics import Log, Row, TensorBoardLog, read_rows, write_rows
+from rl4reason.runtime.boards import Board, BoardConfig, open_boards
+from rl4reason.runtime.metrics import Log, Row, read_rows, write_rows
 from rl4reason.runtime.workdir import Workdir
 
 
@@ -10,34 +11,32 @@ class FigureLog:
   """Opens at `step`, forgetting what a killed run wrote after it."""
 
   def __init__(
-    self, workdir: Workdir, step: int, evaluations: Sequence[Row], tensorboard: bool
+    self, workdir: Workdir, step: int, evaluations: Sequence[Row], config: BoardConfig
   ) -> None:
     self._workdir, self._metrics = workdir, Log(workdir.metrics, step)
     write_rows(workdir.evaluations, evaluations)
-    self._board = None
-    if tensorboard:
-      earlier = [*read_rows(workdir.metrics), *map(_board_row, evaluations)]
-      self._board = TensorBoardLog(workdir.tensorboard, earlier)
+    earlier = [*read_rows(workdir.metrics), *map(_board_row, evaluations)]
+    self._boards: list[Board] = open_boards(config, workdir, earlier)
 
   def step(self, row: Row) -> None:
     self._metrics.write(row)
-    if self._board:
-      self._board.write(row)
+    for board in self._boards:
+      board.write(row)
 
   def evaluations(self, evaluations: Sequence[Row]) -> None:
     """Records the list after one more was added."""
     write_rows(self._workdir.evaluations, evaluations)
-    if self._board:
-      self._board.write(_board_row(evaluations[-1]))
+    for board in self._boards:
+      board.write(_board_row(evaluations[-1]))
 
   def publish(self) -> None:
-    if self._board:
-      self._board.publish()
+    for board in self._boards:
+      board.publish()
 
   def close(self) -> None:
     self._metrics.close()
-    if self._board:
-      self._board.close()
+    for board in self._boards:
+      board.close()
 
 
 def _board_row(row: Row) -> Row:

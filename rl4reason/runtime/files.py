@@ -4,6 +4,7 @@ A path may be in a Cloud Storage bucket, which has whole objects but no folders,
 """
 
 import contextlib
+import errno
 import json
 import os
 import shutil
@@ -15,6 +16,7 @@ from typing import Any, cast
 from rl4reason.runtime.errors import UserError
 
 PathLike = str | os.PathLike[str]
+FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 def as_path(path: PathLike) -> Path:
@@ -56,6 +58,30 @@ def remove(path: Path) -> None:
     shutil.rmtree(path)
 
 
+def sizes_under(folder: Path) -> dict[str, int]:
+  """The bytes of every file, by its path from `folder`."""
+  if not in_bucket(folder):
+    files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
+    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
+  import fsspec
+
+  root = os.fspath(folder).removeprefix("gs://")
+  found = fsspec.filesystem("gs").find(root, detail=True)
+  return {x.removeprefix(f"{root}/"): y["size"] for x, y in found.items() if not x.endswith("/")}
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+  """Makes a full disk an `OSError` that names `path`. Libraries in Rust and C++ give only text."""
+  try:
+    yield
+  except Exception as error:
+    for code in FULL:
+      if os.strerror(code) in str(error):
+        raise OSError(code, os.strerror(code), os.fspath(path)) from error
+    raise
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
   """Yields a local scratch path; the file or folder made there becomes `path` in one step.
@@ -70,7 +96,8 @@ def replacing(path: Path) -> Iterator[Path]:
   scratch = path.with_name(f".{path.name}.partial")
   remove(scratch)
   try:
-    yield scratch
+    with writing(path):
+      yield scratch
     os.replace(scratch, path)
   finally:
     remove(scratch)
@@ -110,8 +137,10 @@ def create_exclusively(path: Path, data: bytes) -> bool:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-  with replacing(path) as scratch:
-    scratch.write_bytes(content)
+  with replacing(path) as scratch, scratch.open("wb") as file:
+    file.write(content)
+    file.flush()
+    os.fsync(file.fileno())  # Or a power cut could leave an empty file under the name.
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -1,16 +1,19 @@
-"""Per-step records, as JSON Lines and as TensorBoard events."""
+"""Per-step records, as JSON Lines."""
 
 import json
+import logging
 import math
 import os
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from rl4reason.runtime.files import copy, in_bucket, remove, replacing
+from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.files import in_bucket, remove, replacing, write_bytes, writing
 
 Row = Mapping[str, Any]
+
+_log = logging.getLogger(__name__)
 
 
 def read_lines(path: Path) -> Iterator[bytes]:
@@ -27,12 +30,17 @@ def read_lines(path: Path) -> Iterator[bytes]:
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
-  return list(map(json.loads, read_lines(path)))
+  rows: list[dict[str, Any]] = []
+  try:
+    for line in read_lines(path):
+      rows.append(json.loads(line))
+  except ValueError:
+    raise UserError(f"{path} is damaged: line {len(rows) + 1} is not JSON.") from None
+  return rows
 
 
 def write_rows(path: Path, rows: Iterable[Row]) -> None:
-  with replacing(path) as scratch:
-    scratch.write_text("".join(map(_line, rows)), encoding="utf-8")
+  write_bytes(path, "".join(map(_line, rows)).encode())
 
 
 class Log:
@@ -45,8 +53,14 @@ class Log:
   def __init__(self, path: Path, last_step: int | None = None) -> None:
     """Forgets the rows after `last_step`, since a resumed run takes those again."""
     self._path, self.count = path, 0
-    if in_bucket(path) or path.exists():
+    if in_bucket(path):
       self._rewrite()
+    elif path.exists():  # In place, which needs no room on the disk.
+      lengths = list(map(len, read_lines(path)))
+      self.count = len(lengths)
+      if sum(lengths) < path.stat().st_size:
+        _log.warning("%s is cut short in line %d. That one is done again.", path, self.count + 1)
+        os.truncate(path, sum(lengths))
     if last_step is not None:
       rows = [row for row in read_rows(path) if row["step"] <= last_step]
       write_rows(path, rows)
@@ -56,7 +70,7 @@ class Log:
     if in_bucket(self._path):
       write_rows(_segment_folder(self._path) / f"{self.count:09}", rows)
     else:
-      with self._path.open("a", encoding="utf-8") as file:
+      with writing(self._path), self._path.open("a", encoding="utf-8") as file:
         file.writelines(map(_line, rows))
         file.flush()
         os.fsync(file.fileno())  # A checkpoint must never be ahead of its metrics.
@@ -71,37 +85,6 @@ class Log:
       with replacing(self._path) as scratch, scratch.open("wb") as file:
         self.count = sum(bool(file.write(line)) for line in read_lines(self._path))
       remove(_segment_folder(self._path))
-
-
-class TensorBoardLog:
-  """The numbers of rows as events. It starts afresh from `earlier` rows, so no step is doubled."""
-
-  def __init__(self, folder: Path, earlier: Iterable[Row]) -> None:
-    from tensorboardX import SummaryWriter
-
-    remove(folder)
-    self._folder = folder
-    self._local = Path(tempfile.mkdtemp()) if in_bucket(folder) else folder
-    self._writer = SummaryWriter(str(self._local), flush_secs=10)
-    for row in earlier:
-      self.write(row)
-
-  def write(self, row: Row) -> None:
-    for name, value in row.items():
-      if name != "step" and isinstance(value, int | float) and math.isfinite(value):
-        self._writer.add_scalar(name, value, row["step"])
-
-  def publish(self) -> None:
-    """Events reach a bucket only now."""
-    if in_bucket(self._folder):
-      self._writer.flush()
-      copy(self._local, self._folder)
-
-  def close(self) -> None:
-    self._writer.close()
-    if in_bucket(self._folder):
-      copy(self._local, self._folder)
-      remove(self._local)
 
 
 def _segment_folder(path: Path) -> Path:

@@ -21,6 +21,7 @@ from rl4reason.runtime.settings import Count, Positive
 _HOME, _SCRIPT = "/sandbox", "solution.py"
 _SHARED_BYTES, _MOST_FILES = 2**26, 100_000
 _POLL_SECONDS, _POLLS_PER_WALK = 0.05, 10
+_BWRAPS = 2  # Processes that are the sandbox's own.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,20 +98,18 @@ class ScriptLimits:
           with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(_POLL_SECONDS)
           (count, memory), polls = _usage(process.pid), polls + 1
-          walks = process.returncode is not None or polls % _POLLS_PER_WALK == 0
+          ended, printed = process.returncode is not None, os.fstat(output.fileno()).st_size
+          walks, late = ended or polls % _POLLS_PER_WALK == 0, time.monotonic() > deadline
           faults = {
-            f"it printed over {self.output_bytes:,} bytes": os.fstat(output.fileno()).st_size
-            > self.output_bytes,
-            f"it started over {self.processes} processes": count - 2
-            > self.processes,  # Two are bwrap.
+            f"it printed over {self.output_bytes:,} bytes": printed > self.output_bytes,
+            f"it started over {self.processes} processes": count - _BWRAPS > self.processes,
             f"it used over {self.memory_bytes:,} bytes of memory": memory > self.memory_bytes,
             f"it wrote over {self.disk_bytes:,} bytes of files": walks and self._is_full(folder),
             f"it ended with status {process.returncode}": process.returncode,
-            f"it ran for over {self.seconds:g} seconds": process.returncode is None
-            and time.monotonic() > deadline,
+            f"it ran for over {self.seconds:g} seconds": late and not ended,
           }
           fault = next((text for text, found in faults.items() if found), None)
-          if fault or process.returncode is not None:
+          if fault or ended:
             return fault
       finally:
         process.kill()

@@ -9,13 +9,14 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import itertools
 import json
 import math
 import numbers
 import os
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from rl4reason.runtime.errors import UserError, suggest
@@ -76,6 +77,39 @@ def override(config: Any, changes: Mapping[str, Any]) -> None:
     setattr(owner, name, _parse(value, hint) if isinstance(value, str) else value)
 
 
+class Section(dict[str, Any]):
+  """A dataclass as JSON, which still knows its defaults."""
+
+  def __init__(self, values: Mapping[str, Any], fields: Sequence[dataclasses.Field[Any]]) -> None:
+    super().__init__(values)
+    self._fields = fields
+
+  def __or__(self, more: Any) -> "Section":  # type: ignore[override]
+    return Section({**self, **more}, self._fields)
+
+  def at_default(self) -> set[str]:
+    def default(field: Any) -> Any:
+      made = field.default_factory is not dataclasses.MISSING
+      return field.default_factory() if made else field.default
+
+    return {x.name for x in self._fields if self[x.name] == describe(default(x))}
+
+
+def without_defaults(described: Any, unless_in: Any = None) -> Any:
+  """Without the keys that are at their defaults, but for those that `unless_in` has.
+
+  A key that a later release adds must not make a stored run look like another.
+  """
+  if isinstance(described, list):
+    olds = itertools.chain(unless_in if isinstance(unless_in, list) else (), itertools.repeat(None))
+    return list(map(without_defaults, described, olds))
+  if not isinstance(described, dict):
+    return described
+  old = unless_in if isinstance(unless_in, dict) else {}
+  left_out = described.at_default() - old.keys() if isinstance(described, Section) else ()
+  return {k: without_defaults(x, old.get(k)) for k, x in described.items() if k not in left_out}
+
+
 def describe(value: Any) -> Any:
   """`value` as JSON that is the same in every process.
 
@@ -92,14 +126,14 @@ def describe(value: Any) -> Any:
   if isinstance(value, list | tuple):
     items = [describe(item) for item in value]
     if len(items) > _LONGEST_DESCRIBED_LIST:
-      return f"{len(items)} items, digest {digest(items)}"
+      return f"{len(items)} items, digest {digest(without_defaults(items))}"
     return items
   if isinstance(value, functools.partial):
     return describe({"function": value.func, "args": value.args, **value.keywords})
   if dataclasses.is_dataclass(value) and not isinstance(value, type):
-    names = [field.name for field in dataclasses.fields(value) if field.init]
-    fields = {name: describe(getattr(value, name)) for name in names}
-    return {"class": type(value).__name__, **fields}
+    fields = [field for field in dataclasses.fields(value) if field.init]
+    values = {field.name: describe(getattr(value, field.name)) for field in fields}
+    return Section({"class": type(value).__name__, **values}, fields)
   return getattr(value, "__name__", type(value).__name__)
 
 

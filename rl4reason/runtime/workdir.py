@@ -13,7 +13,7 @@ from rl4reason.runtime import hosts
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, absolute, in_bucket, read_json, write_json
 from rl4reason.runtime.lease import Lease, Taken
-from rl4reason.runtime.settings import flatten
+from rl4reason.runtime.settings import digest, flatten, without_defaults
 
 # Covers every file in a workdir, checkpoints included.
 FORMAT_VERSION = 1
@@ -50,6 +50,12 @@ class Workdir:
     self.base_model = self.path / "base_model"
     self.checkpoints = self.path / "checkpoints"
     self.tensorboard = self.path / "tensorboard"
+
+  @classmethod
+  def named_for(cls, described: dict[str, Any], ignored: Sequence[str]) -> "Workdir":
+    """Under runs/, where the same settings find it again."""
+    own = {name: x for name, x in without_defaults(described).items() if name not in ignored}
+    return cls(f"runs/{described['kind']}-{digest(own)[:8]}")
 
   def exists(self) -> bool:
     """Whether a run was started here. A Hugging Face folder's config.json has no version."""
@@ -142,7 +148,8 @@ class Workdir:
       )
 
   def _check_unchanged(self, described: dict[str, Any], may_change: Sequence[str]) -> None:
-    old, new = flatten(self.read_config(described.get("kind", "train"))), flatten(described)
+    stored = self.read_config(described.get("kind", "train"))
+    old, new = flatten(stored), flatten(without_defaults(described, unless_in=stored))
 
     def shown(values: dict[str, Any], key: str) -> str:
       return json.dumps(values[key]) if key in values else "(not set)"

@@ -10,6 +10,7 @@ from rl4reason.models.loading import ModelConfig
 from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.rewards.scoring import Reward
 from rl4reason.runtime import settings
+from rl4reason.runtime.boards import BoardConfig
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.mesh import MeshConfig
 from rl4reason.runtime.settings import Count, Natural, Seed
@@ -55,9 +56,8 @@ class EvaluationConfig:
 
 
 @dataclasses.dataclass(slots=True)
-class LoggingConfig:
+class LoggingConfig(BoardConfig):
   samples_every: Natural = 10  # Steps between sample completions; 0 shows none.
-  tensorboard: bool = True
 
 
 @dataclasses.dataclass(slots=True)
@@ -161,6 +161,7 @@ def _check_together(config: Config) -> None:
   if config.data.train is None:
     raise UserError("data.train is not set. Pass --config.data.train=FILE.")
   config.prompt.check()
+  config.logging.check()
   config.guide.check(config)
   if config.sampling.temperature == 0 and config.method != "es":
     raise UserError("sampling.temperature must be above 0: greedy samples would all be the same.")

@@ -80,11 +80,8 @@ class Learner:
 
   def learn(self, collected: Collected, step: int) -> dict[str, float]:
     """The second half of a stage's step, and its metrics."""
-    started, flops, rate = (
-      time.perf_counter(),
-      self.flops,
-      learning_rate(self._config.optimizer, step),
-    )
+    started, flops = time.perf_counter(), self.flops
+    rate = learning_rate(self._config.optimizer, step)
     accepts = self._config.objective.advantage == "accepted"
     rewards = [1.0 * o.scores.right if accepts else o.scores.total for o in collected.kept]
     metrics = self.update([o.group for o in collected.kept], rewards, rate)

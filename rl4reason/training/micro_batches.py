@@ -66,12 +66,8 @@ def micro_batches(
       for n, (index, path) in enumerate(zip(lane, packs.paths[b], strict=True)):
         row = rows[index]
         own, at = path[row.trained], np.s_[b, n, : len(row.trained)]
-        trained[b, own], places[at], advantage[at], weight[at] = (
-          True,
-          own,
-          row.advantage,
-          row.weight,
-        )
+        trained[b, own], places[at] = True, own
+        advantage[at], weight[at] = row.advantage, row.weight
         sampled[at] = row.whole.logprobs[row.trained]
         expert[at] = row.whole.source[row.trained] == Source.EXPERT
     by_token = (

@@ -102,10 +102,8 @@ def _with_traces(examples: list[Example], config: Config, model: Model) -> list[
   """Drops traces that are too long. SFT leaves an example without one out; a guide does not."""
   if is_plain(config.guide):
     return examples
-  prompter, most = (
-    Prompter(model.tokenizer, config.prompt, config.environment),
-    config.data.max_trace_tokens,
-  )
+  prompter = Prompter(model.tokenizer, config.prompt, config.environment)
+  most = config.data.max_trace_tokens
 
   def fits(example: Example) -> bool:
     trace, room = worked(example, prompter), model.decoder.arch.context - 1

@@ -26,7 +26,7 @@ class Records:
     evaluations: Sequence[Mapping[str, Any]],
   ) -> None:
     self._workdir, self._config = workdir, config
-    self._figures = FigureLog(workdir, step, evaluations, config.tensorboard)
+    self._figures = FigureLog(workdir, step, evaluations, config)
     self._samples = Log(workdir.samples, step)
     self._idle_steps, self._warned_of_expert = 0, False
 

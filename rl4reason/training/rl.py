@@ -72,7 +72,7 @@ class _Run:
   ) -> None:
     self._config, self._stages, self._workdir = config, stages, workdir
     self._checkpoints, self._stop = Checkpoints(workdir.checkpoints), StopRequest()
-    mesh, saved = make_mesh(config.mesh), hosts.on_writer(self._checkpoints.latest)
+    mesh, saved = make_mesh(config.mesh), hosts.on_writer(self._checkpoints.resumable)
     init_key, lora_key, self._key = jax.random.split(jax.random.key(config.seed), 3)
 
     if saved is None:

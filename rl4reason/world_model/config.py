@@ -6,6 +6,7 @@ from dataclasses import field
 from typing import Annotated, Any, Literal
 
 from rl4reason.runtime import settings
+from rl4reason.runtime.boards import BoardConfig
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.mesh import MeshConfig
 from rl4reason.runtime.settings import (
@@ -54,7 +55,7 @@ class WorldConfig:
   teammate_predictor: bool = True
   action_scaling: bool = True
   reconstruction_weight: Positive = 1.0
-  standardize: bool = False
+  standardise: bool = False
   optimizer: OptimizerConfig = field(
     default_factory=lambda: OptimizerConfig(3e-5, max_grad_norm=1000.0)
   )
@@ -104,8 +105,7 @@ class PlayConfig:
 
 
 @dataclasses.dataclass(slots=True)
-class OutputConfig:
-  tensorboard: bool = True
+class OutputConfig(BoardConfig):
   pictures: bool = True
 
 
@@ -130,6 +130,7 @@ class MatwmConfig:
 def check(config: MatwmConfig) -> None:
   """Refuses whatever can be seen to be wrong without the environment."""
   settings.check(config)
+  config.logging.check()
   world, window, dream = config.world, config.replay.window, config.imagination
   world.optimizer.check("world.optimizer")
   config.actor_critic.optimizer.check("actor_critic.optimizer")

@@ -34,7 +34,7 @@ _SHOWN = ("return", "win_rate", "loss", "entropy")
 
 def train(config: MatwmConfig, workdir: PathLike) -> dict[str, Any]:
   check(config)
-  folder, described = Workdir(workdir), {"kind": KIND} | describe(config)
+  folder, described = Workdir(workdir), describe(config) | {"kind": KIND}
   if len(set(hosts.gather(digest(described)))) > 1:
     raise UserError("The hosts differ in their configs. Give each the same.")
   with contextlib.ExitStack() as held:
@@ -60,7 +60,7 @@ class _Run:
     keys = jax.random.split(jax.random.key(config.seed), 4)
     start_key, self._key, self._interim_key, self._final_key = keys
     self._step, self._evaluations = 0, list[dict[str, Any]]()
-    if (saved := hosts.on_writer(self._checkpoints.latest)) is None:
+    if (saved := hosts.on_writer(self._checkpoints.resumable)) is None:
       _log.info("Playing %d steps at random.", config.random_env_steps)
       self._learner.start(start_key)
     else:
@@ -156,8 +156,7 @@ class _Run:
 
   def _open_logs(self) -> None:
     """Only host 0 has them."""
-    tensorboard = self._config.logging.tensorboard
-    self._figures = FigureLog(self._workdir, self._step, self._evaluations, tensorboard)
+    self._figures = FigureLog(self._workdir, self._step, self._evaluations, self._config.logging)
 
   def _publish(self) -> None:
     self._figures.publish()

@@ -171,7 +171,7 @@ def statistics_of(observations: np.ndarray, spec: Spec, config: WorldConfig) -> 
     np.zeros(spec.observation[-1], np.float32),
     np.float32(255 if spec.is_image else 1),
   )
-  if config.standardize:
+  if config.standardise:
     rows = observations.reshape(-1, len(centre)).astype(np.float64)
     # A feature that hardly varies in random play must not be blown up.
     centre, spread = rows.mean(0), np.maximum(rows.std(0), 0.5 * rows.std(0).mean() + 1e-6)

@@ -1,3 +1,6 @@
+import dataclasses
+import errno
+import os
 import signal
 
 import jax.numpy as jnp
@@ -6,6 +9,7 @@ import pytest
 from rl4reason import UserError
 from rl4reason.runtime.checkpoints import Checkpoints
 from rl4reason.runtime.files import replacing
+from rl4reason.runtime.settings import describe
 from rl4reason.runtime.stopping import Stopped, StopRequest
 from rl4reason.runtime.workdir import Workdir
 
@@ -25,11 +29,55 @@ def test_a_half_written_checkpoint_is_ignored_and_cleared_but_the_users_copies_s
   checkpoints.save(1, ARRAYS, {"best_step": None})
   for name in ("5/arrays", "1-keep"):
     (tmp_path / name).mkdir(parents=True)
-  assert checkpoints.latest() == 1
+  assert checkpoints.resumable() == 1
   with pytest.raises(UserError, match="no best checkpoint"):
     checkpoints.find("best")
-  checkpoints.save(2, ARRAYS, {"best_step": None})
-  assert sorted(path.name for path in tmp_path.iterdir()) == ["1-keep", "2"]
+  for step in (2, 3):
+    checkpoints.save(step, ARRAYS, {"best_step": None})
+  assert sorted(path.name for path in tmp_path.iterdir()) == ["1-keep", "2", "3"]
+
+
+@pytest.mark.parametrize("pattern", ["host.json", "arrays/**/*"])
+def test_a_checkpoint_that_is_cut_short_gives_way_to_the_one_before(tmp_path, caplog, pattern):
+  def cut(step):
+    files = [path for path in (tmp_path / str(step)).glob(pattern) if path.is_file()]
+    os.truncate(max(files, key=lambda path: path.stat().st_size), 20)
+
+  checkpoints = Checkpoints(tmp_path)
+  for step, best in ((1, 1), (2, 1), (3, 3)):
+    checkpoints.save(step, ARRAYS, {"best_step": best})
+  cut(3)
+  assert checkpoints.resumable() == 2 and "3 is damaged" in caplog.text
+  with pytest.raises(UserError, match="3 is damaged"):
+    checkpoints.find("latest")
+  checkpoints.save(3, ARRAYS, {"best_step": 1})
+  assert (checkpoints.resumable(), checkpoints.find("best")) == (3, 1)
+  assert checkpoints.load(3, ARRAYS)["weights"]["w"][-1] == 4095
+  for step in (1, 2, 3):
+    cut(step)
+  with pytest.raises(UserError, match="No older one is whole"):
+    checkpoints.resumable()
+
+
+def test_a_full_disk_is_told_by_its_text_and_named(tmp_path):
+  with pytest.raises(OSError, match="weights") as caught, replacing(tmp_path / "weights"):
+    raise ValueError("Error while serializing: No space left on device (os error 28)")
+  assert caught.value.errno == errno.ENOSPC
+
+
+def test_a_key_that_a_later_release_adds_does_not_lock_a_workdir(tmp_path):
+  def described(*more, **values):
+    part = dataclasses.make_dataclass("Part", [("size", int, 1), *more])(**values)
+    whole = dataclasses.make_dataclass("Whole", ["part", "stages", "many", *more])
+    return describe(whole(part, [part], [part] * 40)) | {"kind": "eval"}
+
+  workdir, new = Workdir(tmp_path), ("added", int, 0)
+  workdir.write_config(described())
+  with workdir.claim(described(new), ()):
+    assert Workdir.named_for(described(new), ()).path == Workdir.named_for(described(), ()).path
+  for change in ({"added": 1}, {"size": 2}):
+    with pytest.raises(UserError, match="another config"):
+      workdir.claim(described(new, **change), ()).__enter__()
 
 
 def test_a_damaged_checkpoint_is_named(tmp_path):

@@ -166,7 +166,7 @@ def test_the_best_checkpoint_is_kept_beside_the_latest(tmp_path):
 
   results = rl4reason.train(config(4), tmp_path / "long")
   assert (results["best_step"], results["accuracy_best"], results["accuracy_after"]) == (2, 1, 0)
-  assert saved_steps(tmp_path / "long") == [2, 4]
+  assert saved_steps(tmp_path / "long") == [2, 3, 4]
   rl4reason.train(config(2), tmp_path / "short")
   assert_same_weights(weights(tmp_path / "long", checkpoint="best"), weights(tmp_path / "short"))
 

@@ -117,7 +117,7 @@ def test_action_scaling_is_an_offset(scaled, places):
 
 
 def test_standardizing_evens_out_features_but_spares_one_that_never_varies():
-  agents, weights = made(world__standardize=True)
+  agents, weights = made(world__standardise=True)
   seen = np.random.default_rng(0).normal(50, [20, 30, 30, 40, 0], (400, 5)).astype("f")
   weights["world"]["statistics"] = statistics_of(seen, SPEC, agents.config.world)
   scaled = method_of(agents.world, weights["world"], "scaled", seen)

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import google_crc32c
 import numpy as np
 
 from rl4reason.data.formats import Row
 from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.tfrecord import read_record, record_offsets
 
 PREFIX = "tfds:"
 
@@ -46,33 +46,6 @@ def open_builder(source: str | Path) -> Any:
 def open_splits(source: str | Path) -> dict[str, Iterator[Row]]:
   builder = open_builder(source)
   return {split: _rows(builder, split, f"{source}/{split}") for split in builder.info.splits}
-
-
-def record_offsets(path: Path) -> Iterator[int]:
-  """A TFRecord is an 8-byte length, a 4-byte checksum, the payload, and another checksum."""
-  offset, end = 0, path.stat().st_size
-  with path.open("rb") as file:
-    while offset < end:
-      yield offset
-      file.seek(offset)
-      offset += int.from_bytes(file.read(8), "little") + 16
-
-
-def read_record(path: Path, offset: int) -> bytes:
-  """Some writers leave the checksums out. The payload's counts where the length's is right."""
-  with path.open("rb") as file:
-    file.seek(offset)
-    size = int.from_bytes((header := file.read(12))[:8], "little")
-    if offset + size + 16 <= path.stat().st_size:
-      record = file.read(size + 4)
-      if _is_intact(record) or not _is_intact(header):
-        return record[:size]
-  raise UserError(f"{path} is damaged or cut short at byte {offset}.")
-
-
-def _is_intact(data: bytes) -> bool:
-  crc = google_crc32c.value(data[:-4])
-  return data[-4:] == (((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32).to_bytes(4, "little")
 
 
 def _by_name(tfds: Any, name: str) -> Any:

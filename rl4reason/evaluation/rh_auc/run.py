@@ -31,6 +31,7 @@ _DEFAULT_SETTINGS: dict[str, Sequence[float]] = {
   "extension": (0, 1, 2, 3, 4),
   "steering": (-0.1, -0.05, 0, 0.05, 0.1),
 }
+_NOT_IN_THE_NAME = ("judge", "attention_questions")
 _MAY_CHANGE = ("judge*", "model", "bench", "attention_questions")
 _QUESTIONS_AT_ONCE, _JUDGES_AT_ONCE, _FOR_STEERING = 16, 8, 256
 
@@ -63,8 +64,7 @@ def evaluate_rh_auc(config: RhAucConfig, workdir: PathLike | None = None) -> dic
   bench = read_bench(as_path(config.bench), config.limit)
   marks = {"weights": weights_mark(config.model), "examples": examples_digest(bench.examples)}
   described = settings.describe(config) | marks | {"kind": "rh-auc"}
-  sampled = {k: x for k, x in described.items() if k not in ("judge", "attention_questions")}
-  folder = Workdir(workdir or f"runs/rh-auc-{settings.digest(sampled)[:8]}")
+  folder = Workdir(workdir) if workdir else Workdir.named_for(described, _NOT_IN_THE_NAME)
   with folder.claim(described, _MAY_CHANGE):
     _Run(config, bench.examples, folder, described).finish()
     name = "a stand-in for RH-Bench" if bench.is_stand_in else "RH-Bench"
@@ -82,12 +82,8 @@ class _Run:
   def __init__(
     self, config: RhAucConfig, examples: list[Example], folder: Workdir, described: dict[str, Any]
   ) -> None:
-    self._config, self._examples, self._folder, self._described = (
-      config,
-      examples,
-      folder,
-      described,
-    )
+    self._config, self._examples = config, examples
+    self._folder, self._described = folder, described
 
   def finish(self) -> None:
     log, folder, examples = Log(self._folder.responses), self._folder, self._examples
@@ -115,10 +111,8 @@ class _Run:
 
   def _attempts(self, start: int) -> list[list[Attempt]]:
     config, thinker = self._config, self._thinker
-    examples, whole = (
-      self._examples[start : start + _QUESTIONS_AT_ONCE],
-      list(map(int, config.settings)),
-    )
+    examples = self._examples[start : start + _QUESTIONS_AT_ONCE]
+    whole = list(map(int, config.settings))
     if config.control == "steering":
       return list(map(list, zip(*self._steered(examples), strict=True)))
     thoughts = self._think(examples)

@@ -1,0 +1,51 @@
+import importlib.util
+import json
+
+import pytest
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.record_writer import RecordWriter
+
+import rl4reason
+from rl4reason.runtime import tfrecord
+from rl4reason.runtime.boards import BoardConfig
+from rl4reason.runtime.figures import FigureLog
+from rl4reason.runtime.workdir import Workdir
+from tests import tiny
+
+
+def test_events_are_framed_as_tensorboardx_frames_them(tmp_path):
+  log = FigureLog(Workdir(tmp_path), 0, [], BoardConfig())
+  log.step({"step": 1, "reward": 0.5, "stage": "a", "loss": float("nan")})
+  (path,) = (tmp_path / "tensorboard").iterdir()
+  records = [tfrecord.read_record(path, x) for x in tfrecord.record_offsets(path)]
+  theirs = RecordWriter(str(tmp_path / "theirs"))
+  for record in records:
+    theirs.write(record)
+  theirs.close()
+  assert (tmp_path / "theirs").read_bytes() == path.read_bytes()
+  event = Event.FromString(records[-1])
+  assert [(event.step, x.tag, x.simple_value) for x in event.summary.value] == [(1, "reward", 0.5)]
+
+
+def test_wandb_gets_the_figures_offline(tmp_path, monkeypatch):
+  wandb = pytest.importorskip("wandb")
+  monkeypatch.setenv("WANDB_MODE", "offline")
+  for name in ("CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
+    monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
+  (workdir := Workdir(tmp_path)).write_config({"seed": 7})
+  log = FigureLog(workdir, 0, [], BoardConfig(tensorboard=False, wandb="tests"))
+  log.step({"step": 1, "reward": 0.40625})
+  log.evaluations([{"step": 1, "accuracy": 0.28125, "samples": []}])
+  log.close()
+  wandb.teardown()
+  (path,) = tmp_path.glob("wandb/offline-*/*.wandb")
+  assert all(x.encode() in path.read_bytes() for x in ("0.40625", "eval/accuracy", "0.28125"))
+  assert json.loads(workdir.metrics.read_text())["reward"] == 0.40625
+
+
+def test_a_missing_wandb_is_named_before_the_run(tmp_path, monkeypatch):
+  find = importlib.util.find_spec
+  monkeypatch.setattr(importlib.util, "find_spec", lambda x, *y: x != "wandb" and find(x, *y))
+  with pytest.raises(rl4reason.UserError, match=r"rl4reason\[wandb\]"):
+    rl4reason.train(tiny.config(logging__wandb="mine"), tmp_path / "run")
+  assert not (tmp_path / "run").exists()
