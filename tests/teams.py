@@ -35,7 +35,7 @@ class Relay(pettingzoo.ParallelEnv):
 
   def reset(self, seed=None, options=None):
     self.agents, self.time = list(self.possible_agents), 0
-    return self.seen(), {}
+    return self.seen(), {"common": 0}
 
   def step(self, actions):
     assert set(actions) == set(self.agents) and actions["long"] != 0 and actions.get("short") != 2

@@ -57,8 +57,9 @@ def _architecture(raw: Mapping[str, Any]) -> Architecture:
     raise UserError(f"layer_types {sorted(other)} are not supported; only full_attention is.")
   sizes = {ours: positive(config, theirs, int) for ours, theirs in _SIZES.items()}
   # Absent fields take the defaults that transformers gives each family.
+  ungrouped = family == "llama" or "num_key_value_heads" in raw  # There, it may be null.
   config = {
-    "num_key_value_heads": sizes["heads"],
+    "num_key_value_heads": sizes["heads"] if ungrouped else 32,
     "head_dim": 128 if family == "qwen3" else sizes["width"] // sizes["heads"],
     "max_position_embeddings": 2048 if family == "llama" else 32768,
     "rms_norm_eps": 1e-6,

@@ -8,12 +8,13 @@ from typing import Literal
 
 import huggingface_hub
 import jax
+from huggingface_hub.errors import LocalEntryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 from jax.sharding import Mesh
 
 from rl4reason.models.architecture import Architecture
 from rl4reason.models.hf_config import read_architecture
-from rl4reason.models.hf_weights import INDEX_FILE, SINGLE_FILE
+from rl4reason.models.hf_weights import INDEX_FILE
 from rl4reason.models.model import Model, read_folder, write_folder
 from rl4reason.models.published import HF_CONFIGS
 from rl4reason.models.scratch import ScratchConfig, scratch_config
@@ -28,7 +29,7 @@ from rl4reason.runtime.workdir import Workdir
 Dtype = Literal["auto", "float32", "bfloat16"]
 
 _HUB_FILES = [
-  *("config.json", "generation_config.json", SINGLE_FILE, INDEX_FILE, "model-*.safetensors"),
+  *("config.json", "generation_config.json", INDEX_FILE, "model*.safetensors"),
   *("tokenizer*", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
   *("chat_template.*", "*processor_config.json"),
 ]
@@ -138,6 +139,12 @@ def _download(name: str, files: Sequence[str] = _HUB_FILES) -> Path:
     raise
   except Exception as error:  # Which errors the hub raises depends on its HTTP library.
     cause = str(error).strip().partition("\n")[0]
+    if isinstance(error, LocalEntryNotFoundError):
+      raise UserError(
+        f"{name} is not in the cache, and the Hugging Face Hub cannot be reached. Connect (without "
+        f"HF_HUB_OFFLINE), or run `hf download {name} --local-dir DIR` elsewhere and give a copy "
+        "of DIR as the model's path. The config grpo_tiny needs no download."
+      ) from error
     raise UserError(
       f"There is no folder {name}, and it could not be fetched from the Hugging Face Hub "
       f"({cause}). Check the name and the connection, log in with `hf auth login` if the model "

@@ -125,11 +125,8 @@ class _Conversation:
 
   def __init__(self, prompter: Prompter, example: Example) -> None:
     assert prompter.environment
-    self._prompter, self._episode, self._played = (
-      prompter,
-      Episode(prompter.environment, example),
-      0,
-    )
+    self._prompter, self._played = prompter, 0
+    self._episode = Episode(prompter.environment, example)
 
   def __call__(self, rollout: Rollout) -> Rollout:
     for turn in rollout.turns[self._played :]:  # Those of a hint.

@@ -1,8 +1,10 @@
 """The client and the `eval` command, against a scripted server on loopback."""
 
+import email.utils
 import http.server
 import json
 import threading
+import time
 
 import pytest
 from PIL import Image
@@ -11,6 +13,7 @@ import rl4reason
 from rl4reason import EvalConfig, UserError
 from rl4reason.evaluation.rh_auc.judges import ServedJudge
 from rl4reason.runtime.metrics import read_rows
+from rl4reason.sampling.server import _asked_wait
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -24,6 +27,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
       return
     text = rf"\boxed{{{body['seed'] % 2}}}"
     choice = {"text": text, "message": {"content": text, "reasoning_content": "hm"}}
+    if refused := next((x for name, x in server.refuses.items() if name in body), None):
+      fault = 400, refused
     status, reply = fault or (200, json.dumps({"choices": [choice]}))
     self.send_response(status)
     self.send_header("Location", "/elsewhere")
@@ -40,6 +45,7 @@ def server(monkeypatch):
   monkeypatch.setenv("no_proxy", "127.0.0.1")
   with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
     server.requests, server.script, server.released = [], [], threading.Event()
+    server.refuses = {}
     server.url = f"http://127.0.0.1:{server.server_port}/v1"
     threading.Thread(target=server.serve_forever, args=[0.01]).start()
     yield server
@@ -101,13 +107,44 @@ def test_outages_lose_nothing(server, config, tmp_path):
 
 @pytest.mark.parametrize(
   ("fault", "message"),
-  [((401, "bad key sk-secret"), r"bad key \[key\].*OPENAI_API_KEY"), ((302, ""), "status 302")],
+  [
+    ((401, "bad key sk-secret"), r"bad key \[key\].*OPENAI_API_KEY"),
+    ((302, ""), "status 302"),
+    ((429, '{"error": {"code": "insufficient_quota"}}'), "refused.*quota"),
+    ((400, "Unsupported parameter: 'top_p'"), "refused.*top_p"),
+  ],
 )
 def test_a_refusal_is_not_retried_and_binds_no_workdir(server, config, tmp_path, fault, message):
   server.script = [fault] * 12
   with pytest.raises(UserError, match=message):
     rl4reason.evaluate(config, tmp_path / "w")
   assert not (tmp_path / "w/config.json").exists()
+
+
+def test_the_request_takes_on_a_servers_dialect(server, config, tmp_path):
+  server.refuses = {x: f"Unrecognized request argument supplied: {x}" for x in ("top_k", "min_p")}
+  server.refuses["max_tokens"] = "Not supported. Use 'max_completion_tokens' instead."
+  config.server.retries = 0
+  rl4reason.evaluate(config, tmp_path / "w")
+  assert len(server.requests) == 3 + 12 and server.requests[-1]["max_completion_tokens"] == 1024
+  config.sampling.top_k = 5  # Leaving this out would change the samples.
+  with pytest.raises(UserError, match="top_k"):
+    rl4reason.evaluate(config, tmp_path / "truncated")
+
+
+def test_a_reply_may_be_empty_a_refusal_or_in_parts(server, config, tmp_path):
+  parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+  messages = [{"content": None}, {}, {"content": None, "refusal": "No."}, {"content": parts}]
+  server.script = [(200, json.dumps({"choices": [{"message": x}]})) for x in messages]
+  rl4reason.evaluate(config, tmp_path / "w")
+  assert read_rows(tmp_path / "w/responses.jsonl")[0]["responses"] == ["", "", "No.", "ab"]
+
+
+def test_every_form_of_retry_after_is_read():
+  later = email.utils.formatdate(time.time() + 1000, usegmt=True)
+  forms = [{"Retry-After": "1.5"}, {"Retry-After-Ms": "20"}, {"Retry-After": "soon"}, {}]
+  assert list(map(_asked_wait, forms)) == [1.5, 0.02, 0, 0]
+  assert 500 < _asked_wait({"Retry-After": later}) <= 1000
 
 
 def test_a_prompt_too_long_for_the_server_is_counted(server, config, tmp_path):

@@ -18,7 +18,8 @@ from rl4reason.tasks.robot import video
 from rl4reason.tasks.robot.episode import Camera, Episode, Listed, Signals, in_metres
 
 _STATE, _SUCCESS = "observation.state", "next.success"
-_STROKES = {"so100": (100, 0), "so101": (100, 0)}  # Open and shut, by the start of `robot_type`.
+# Open and shut, by the start of `robot_type`. Newer recordings give both arms the last name.
+_STROKES = dict.fromkeys(("so100", "so101", "so_follower"), (100, 0))
 
 
 def list_episodes(root: Path, signals: Signals) -> list[Listed]:

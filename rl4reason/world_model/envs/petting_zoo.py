@@ -24,6 +24,8 @@ class PettingZoo(Env):
         f"env.name gave a {type(env).__name__}, not a PettingZoo ParallelEnv. "
         "pettingzoo.utils.aec_to_parallel converts most others."
       )
+    if not hasattr(env, "possible_agents"):
+      raise UserError("MATWM must know the whole team: give the environment possible_agents.")
     seen = {x: unwrapped(env.observation_space(x))[0] for x in env.possible_agents}
     if other := next((space for space in seen.values() if type(space).__name__ != "Box"), None):
       raise UserError(f"MATWM needs observations that are a Box, not a {type(other).__name__}.")
@@ -69,7 +71,8 @@ class PettingZoo(Env):
   def _view(
     self, seen: Mapping[str, Any], infos: Mapping[str, Any]
   ) -> tuple[np.ndarray, np.ndarray]:
-    legal = {agent: info.get("action_mask") for agent, info in infos.items()}
+    # Other keys, such as "common", may hold anything.
+    legal = {x: infos.get(x, {}).get("action_mask") for x in self._env.agents}
     return self.spec.stack({x: seen[x] for x in self._env.agents if x in seen}, legal)
 
 

@@ -59,6 +59,13 @@ def test_an_so101s_shut_rest_is_no_contact():
     assert tuple(x.phase for x in spans) == PHASES and held.min() > 9 and held.max() < 14
 
 
+@pytest.mark.parametrize("kind", ["so100", "so101_follower", "so_follower"])
+def test_each_name_of_the_so_arms_has_a_known_gripper(kind):
+  features = {"observation.state": {"names": ["wrist.pos", "gripper.pos"]}}
+  known = lerobot._known({"robot_type": kind, "features": features})
+  assert known == Signals("observation.state[1]", 100, 0)
+
+
 def test_bridges_gripper_is_open_at_one():
   listed = rlds.list_episodes(shared.path("robot/rlds/bridge_dataset/1.0.0"), Signals())
   episodes = [x.load() for x in listed]
