@@ -24,10 +24,8 @@ _WITH_RESPONSES = ("responses", "page", "answer-format", "answer-rule", "domain"
 def define_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_string("responses", None, "Stored rows {question, responses}, or a workdir.", values)
   flags.DEFINE_string("page", None, "Draw the first questions' graphs in this HTML file.", values)
-  rules, domains = (
-    ["checked", "structure", "majority"],
-    ["numerical", "premises", "symbolic", "proof"],
-  )
+  rules = ["checked", "structure", "majority"]
+  domains = ["numerical", "premises", "symbolic", "proof"]
   flags.DEFINE_enum("answer-rule", "checked", rules, "How votes are weighted.", values)
   flags.DEFINE_enum("domain", None, domains, "How to read steps (default: by their look).", values)
   flags.DEFINE_integer("k", 16, "The most samples a question.", 1, None, values)

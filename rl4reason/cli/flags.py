@@ -9,9 +9,8 @@ from rl4reason.runtime import settings
 
 _ROLES = ("question", "answer", "solution", "options", "images", "level", "subject")
 
-Keys = dict[
-  str, tuple[str, str]
-]  # Each flag's key in a config, which has its default, and its help.
+# Each flag's key in a config, which has its default, and its help.
+Keys = dict[str, tuple[str, str]]
 
 
 def define_keys(keys: Keys, values: flags.FlagValues) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 import types
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from absl import flags
 
 import rl4reason
 from rl4reason.cli import (
+  configs,
   consistency,
   eval,
   export,
@@ -25,11 +27,13 @@ from rl4reason.cli import (
   train,
 )
 from rl4reason.runtime.errors import UserError, suggest
+from rl4reason.runtime.files import FULL
 from rl4reason.runtime.process import configure_process
 
 # Each has `define_flags` and `run`, and imports JAX only inside `run`.
 _COMMANDS = {
   "train": train,
+  "configs": configs,
   "sweep": sweep,
   "report": report,
   "generate": generate,
@@ -54,7 +58,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0
   except (UserError, OSError) as error:
-    print(f"error: {error}", file=sys.stderr)
+    is_full = getattr(error, "errno", None) in FULL
+    mend = ". What was saved is safe. Free some space, and run the same command." * is_full
+    print(f"error: {error}{mend}", file=sys.stderr)
     return 1
   except KeyboardInterrupt as stop:
     print(str(stop) or "Interrupted.", file=sys.stderr)
@@ -77,12 +83,13 @@ def _dispatch(args: list[str]) -> None:
   command, values = _COMMANDS[args[0]], flags.FlagValues()
   command.define_flags(values)
   if {"-h", "--help"} & set(args):
-    print(command.__doc__)
+    # The formatter strips an example's indent from a docstring that has no other text.
+    print(re.sub(r"(?m)^rl4reason ", "  rl4reason ", str(command.__doc__)))
     for name in values:
       flag = values[name]
       text = flag.help.partition(";\n")[0]  # absl adds a line to those that may be repeated.
       default = "" if flag.default in (None, [], "") else f" (default: {flag.default})"
-      print(f"  --{name:16}{text}{default}")
+      print(f"  --{name:19} {text}{default}")
     return
   paths: list[str] = []
   overrides = _parse(args[1:], values, paths if hasattr(command, "TAKES_PATHS") else None)

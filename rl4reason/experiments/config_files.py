@@ -1,6 +1,5 @@
 """Finds and runs config files: Python files that define `get_config()`."""
 
-import importlib.resources
 import importlib.util
 import os
 import sys
@@ -9,13 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from rl4reason.experiments.kinds import AnyConfig
+from rl4reason.experiments.shipped import shipped_configs
 from rl4reason.runtime.errors import UserError, suggest
 from rl4reason.runtime.settings import digest
-
-
-def shipped_configs() -> dict[str, Path]:
-  folder = Path(str(importlib.resources.files("rl4reason.configs")))
-  return {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
 
 
 def load_config(name_or_file: str | os.PathLike[str]) -> Any:

@@ -5,7 +5,7 @@ import sys
 import pytest
 import transformers
 
-from rl4reason.cli import generate
+from rl4reason.cli import generate, main
 
 TINY = ["train", "--config=grpo_tiny", "--config.mesh.fsdp=1"]
 
@@ -64,6 +64,26 @@ def test_help_shows_a_commands_own_flags_without_loading_jax():
     [sys.executable, "-c", code], capture_output=True, text=True, check=True
   ).stdout
   assert "--output" in out and "--prompt" not in out and "jax" not in out.split()
+
+
+@pytest.mark.parametrize("command", main._COMMANDS)
+def test_help_has_an_example(run, command):
+  status, out, _ = run(command, "--help")
+  assert status == 0 and f"\n  rl4reason {command} " in out
+
+
+def test_configs_are_listed_and_shown(run):
+  lines = run("configs")[1].splitlines()
+  assert len(lines) > 40 and all(len(line.split()) > 3 for line in lines)
+  shown = json.loads(run("configs", "--config=grpo_tiny", "--config.objective=dapo")[1])
+  assert (shown["steps"], shown["objective"]["clip_high"]) == (60, 0.28)
+
+
+def test_offline_without_a_cached_model_says_what_to_do(run, tmp_path, monkeypatch):
+  monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+  monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+  status, _, err = run("train", "--config=grpo_quickstart", f"--workdir={tmp_path}/run")
+  assert status == 1 and "hf download HuggingFaceTB/SmolLM2" in err and "grpo_tiny" in err
 
 
 def test_output_cannot_drive_a_terminal():

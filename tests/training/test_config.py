@@ -6,7 +6,7 @@ import pytest
 
 import rl4reason
 from rl4reason import Objective, Stage, UserError
-from rl4reason.experiments.config_files import shipped_configs
+from rl4reason.experiments.shipped import shipped_configs
 from rl4reason.runtime import settings
 from rl4reason.training.config import stage_configs
 from tests import tiny

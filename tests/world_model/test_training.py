@@ -8,8 +8,8 @@ from PIL import Image
 
 import rl4reason
 from rl4reason import UserError
-from rl4reason.experiments.config_files import shipped_configs
 from rl4reason.experiments.kinds import check, plan
+from rl4reason.experiments.shipped import shipped_configs
 from rl4reason.runtime import settings
 from rl4reason.runtime.mesh import make_mesh
 from rl4reason.world_model.agents import Agents
@@ -25,7 +25,7 @@ WRAPS = {"replay__capacity": 136, "evaluation__every": 2, "evaluation__episodes"
 def stored(workdir):
   from orbax.checkpoint import v1 as ocp
 
-  (path,) = workdir.glob("checkpoints/*/arrays")
+  path = max(workdir.glob("checkpoints/*/arrays"), key=lambda x: int(x.parent.name))
   return jax.device_get(ocp.load_checkpointables(path))
 
 
