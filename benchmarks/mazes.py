@@ -12,7 +12,7 @@ from benchmarks.record import record
 from rl4reason.runtime.metrics import read_rows
 
 _WORKDIR = flags.DEFINE_string("workdir", "runs/mazes", "Keeps the runs, so that it can resume.")
-_SIZES = flags.DEFINE_list("sizes", "3", "Each gets a record of its own.")
+_SIZES = flags.DEFINE_list("sizes", "3,4", "Each gets a record of its own.")
 _SEEDS = (1, 2, 3)  # The settings were chosen with seed 0, on the dev split.
 _KINDS = ("drawing", "no_drawing")
 
@@ -28,7 +28,7 @@ def _run(root: Path, size: int, kind: str, seed: int) -> runs.Figures:
   # A stage's first samples come from the weights that the stage before left.
   rates = sampled["rejection"][0], sampled["rl"][0], sampled["rl"][-1]
   figures: dict[str, Any] = {}
-  for (name, held_out), rate in zip(stages.items(), rates, strict=True):
+  for (name, held_out), rate in zip(list(stages.items())[-3:], rates, strict=True):
     figures[f"{name}/accuracy"] = held_out["accuracy"]
     figures[f"{name}/reflective_when_greedy"] = held_out["measure/reflective"]
     figures[f"{name}/reflective_when_sampling"] = rate

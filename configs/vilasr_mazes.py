@@ -9,12 +9,12 @@ def get_config(size: int = 3, *, draws: bool = True) -> rl4reason.Config:
   """Without `draws`, the model thinks in words alone, and stage 2 keeps every right answer."""
   mazes = rl4reason.Mazes("train", size, 4096, compact=True, drawn=draws)
   # A step without drawings takes a third of the time, so it gets three times as many.
-  steps = (900 + 500 * (size - 3)) * (1 if draws else 3)
+  steps = (900 if size == 3 else 700) * (1 if draws else 3)
   config = rl4reason.Config(steps, checkpoint_every=200, prompts_per_step=16)
   config.data.train = mazes
   config.data.eval = dataclasses.replace(mazes, split="test", count=512)  # Tuned on "dev".
   if draws:
-    config.environment = rl4reason.Drawing(2 * size + 4, max_pixels=None, stroke=2)
+    config.environment = rl4reason.Drawing(2 * size + 4, max_pixels=None, stroke=mazes.stroke)
   config.reward = rl4reason.DrawingReward()
   scratch = config.model.scratch
   scratch.layers, scratch.heads, scratch.rope_theta = 3, 4, 1000.0
@@ -34,9 +34,16 @@ def get_config(size: int = 3, *, draws: bool = True) -> rl4reason.Config:
   cold_start |= {"optimizer.schedule": "linear", "optimizer.decay_steps": steps}
   rejection = {"objective": "rejection", "reward.reflective_only": draws}
   rl = {"objective.clip_high": 0.3}
-  config.stages = [
+  stages = [
     rl4reason.Stage("cold_start", cold_start),
     rl4reason.Stage("rejection", rejection, steps=8),
     rl4reason.Stage("rl", rl, steps=16),
   ]
+  if size > 3:
+    # A pretrained model can read. On larger mazes, this one would never learn to from the traces.
+    reading = {"method": "sft", "prompts_per_step": 32, "optimizer.warmup_steps": 30}
+    reading |= {"data.train": dataclasses.replace(traces, finished=True, seed=2)}
+    reading |= {"optimizer.learning_rate": 1e-3}
+    stages.insert(0, rl4reason.Stage("reading", reading, steps=256))
+  config.stages = stages
   return config

@@ -62,10 +62,8 @@ def parity(split: Split, length: int = 16) -> list[Example]:
     x, y = _bits(rng, length), _bits(rng, length)
     home = {0: "dev", 1: "test"}.get(random.Random(str(x)).getrandbits(3), "train")
     if home == {"drills": "train"}.get(split, split):
-      question, trace = (
-        " ".join(map(str, x)),
-        _drill(rng, x, y) if split == "drills" else chain(x, y),
-      )
+      question = " ".join(map(str, x))
+      trace = _drill(rng, x, y) if split == "drills" else chain(x, y)
       origin = f"parity:{split}, problem {len(examples) + 1}"
       examples.append(Example(question, "any valid chain", trace, origin=origin))
   return examples

@@ -41,6 +41,16 @@ def started(**settings):
   return drawing
 
 
+def test_a_finished_maze_is_its_traces_last_turn():
+  mazes = Mazes("dev", 4, 3, compact=True, slips=0)
+  for whole, last in zip(mazes(), dataclasses.replace(mazes, finished=True)(), strict=True):
+    pad = Drawing(max_pixels=None, stroke=mazes.stroke)
+    pad.reset(whole)
+    *_, (picture, *texts) = (pad.step(turn.text) for turn in whole.earlier_turns)
+    assert (last.question, last.solution) == ("".join(texts), whole.solution)
+    assert last.images[0].load() == picture.load() and not last.earlier_turns
+
+
 def test_mean_relative_accuracy():
   pairs = [("4.4", 5), ("12.3", 10), (9, 5), (7, 5), (0, 0), ("0.1", 0), (-5, -5)]
   found = [relative_accuracy(Fraction(a), Fraction(b)) for a, b in pairs]

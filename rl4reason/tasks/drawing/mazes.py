@@ -14,7 +14,7 @@ from rl4reason.data.images import Picture, key_of
 from rl4reason.runtime.settings import Probability, Rule, Seed
 from rl4reason.tasks.drawing import teacher
 from rl4reason.tasks.drawing.canvas import font
-from rl4reason.tasks.drawing.environment import ANSWER_NOW, GO_ON
+from rl4reason.tasks.drawing.environment import ANSWER_NOW, GO_ON, Drawing
 from rl4reason.tasks.drawing.turns import Operation
 
 Split = Literal["train", "dev", "test"]
@@ -39,6 +39,7 @@ class Mazes:
   drawn: bool = True  # Whether the traces draw, or only think.
   slips: Probability = 0.25  # The share of the traces that mend a wrong line.
   hidden_letters: Probability = 0.0  # The chance that each wrong letter is left out.
+  finished: bool = False  # Shows the walk already drawn, so that only the letter is left to read.
   seed: Seed = 0
 
   def __call__(self) -> list[Example]:
@@ -62,6 +63,11 @@ class Mazes:
       *("</think> Action: Answer\n<answer> ", " </answer>", f": {self._side} x {self._side}.\n"),
       *sorted(points),
     ]
+
+  @property
+  def stroke(self) -> int:
+    """A width of line that suits these images."""
+    return 2 if self.compact else 4
 
   @property
   def _side(self) -> int:
@@ -113,6 +119,8 @@ class Mazes:
     )
     conclusion = _SEEN[example.answer] + _CONCLUSION
     slips_rng = random.Random(rng.random())  # So that the traces' kind changes no later maze.
+    if self.finished:
+      return teacher.last_turn(example, steps, conclusion, Drawing(10**3, 10**3, None, self.stroke))
     if not self.drawn:
       return teacher.taught_in_words(example, steps, conclusion)
     return teacher.taught(example, steps, conclusion, self.slips, slips_rng)
@@ -123,11 +131,9 @@ class Mazes:
   def _drawn(self, passages: Passages, start: Cell, letters: Mapping[Cell, str]) -> Image.Image:
     pen = ImageDraw.Draw(image := Image.new("RGB", (self._side, self._side), "white"))
     left, top, right, bottom = self._box
-    wide, high, thickness = (
-      (right - left) / self.size,
-      (bottom - top) / self.size,
-      self._side // 150 + 1,
-    )
+    wide = (right - left) / self.size
+    high = (bottom - top) / self.size
+    thickness = self._side // 150 + 1
     pen.rectangle((left, top, right - 1, bottom - 1), outline="black", width=thickness)
     for row, column in itertools.product(range(self.size), repeat=2):
       x, y = left + (column + 1) * wide, top + (row + 1) * high

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rl4reason.data.example import Example, Turn
+from rl4reason.tasks.drawing.environment import Drawing
 from rl4reason.tasks.drawing.turns import Operation, answer_turn, drawing_turn
 
 CORRECTION = "That mark is wrong. "
@@ -35,6 +36,16 @@ def taught(
     newest[operation.index] = len(example.images) + len(turns)
   solution = answer_turn(conclusion, example.answer)
   return dataclasses.replace(example, solution=solution, earlier_turns=tuple(turns))
+
+
+def last_turn(example: Example, steps: Sequence[Step], conclusion: str, pad: Drawing) -> Example:
+  """The answer's turn alone, with what `pad` shows after the last step as its question."""
+  whole, shown = taught(example, steps, conclusion, 0, random.Random()), pad.reset(example)
+  for turn in whole.earlier_turns:
+    shown = pad.step(turn.text) or ()
+  question = "".join(x for x in shown if isinstance(x, str))
+  images = [x for x in shown if not isinstance(x, str)]
+  return dataclasses.replace(whole, question=question, images=images, earlier_turns=())
 
 
 def taught_in_words(example: Example, steps: Sequence[Step], conclusion: str) -> Example:

@@ -113,10 +113,8 @@ def _operation(item: Any) -> Operation | None:
   )
   if not all(isinstance(x, list | tuple) and len(x) * len(parts) == 4 for x in parts):
     return None
-  points, index, label = (
-    tuple(x for part in parts for x in part),
-    item.get("index"),
-    item.get("label"),
-  )
+  points = tuple(x for part in parts for x in part)
+  index = item.get("index")
+  label = item.get("label")
   valid = type(index) is int and isinstance(label, str) and {*map(type, points)} <= {int, float}
   return Operation(index, label, points, is_box) if valid else None  # type: ignore[arg-type]

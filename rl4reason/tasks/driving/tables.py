@@ -29,10 +29,8 @@ def read_tables(folder: Path, scenes: Sequence[str]) -> list[list[KeyFrame]]:
   samples = {
     x["token"]: x for x in rows("sample") if not scenes or names[x["scene_token"]] in scenes
   }
-  channels, sensors = (
-    column("sensor", "channel"),
-    {x["token"]: x for x in rows("calibrated_sensor")},
-  )
+  channels = column("sensor", "channel")
+  sensors = {x["token"]: x for x in rows("calibrated_sensor")}
   data = collections.defaultdict[str, dict[str, Any]](dict)
   for row in rows("sample_data"):
     if row["is_key_frame"] and row["sample_token"] in samples:
