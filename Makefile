@@ -7,7 +7,8 @@ PEERS := .venv/peers/trl/.installed .venv/peers/tunix/.installed
 PACKAGES_trl := torch==2.13.0 trl==1.20.0
 PACKAGES_tunix := google-tunix==0.1.7
 
-.PHONY: run test test-slow test-hosts test-tpu lint bench bench-g bench-scaling bench-accelerator
+.PHONY: run test test-slow test-hosts test-tpu test-colabs test-install lint
+.PHONY: bench bench-g bench-scaling bench-accelerator bench-faults
 .PHONY: bench-quickstart bench-grading bench-reading bench-pass-at-k
 .PHONY: bench-parity bench-parity-24 bench-guided bench-guided-real bench-real-traces
 .PHONY: bench-es-small bench-es-real bench-es-speed
@@ -25,6 +26,12 @@ test-slow: .venv/.test
 
 test-hosts: .venv/.test
 	$(BIN)/pytest -m "" tests/test_isolated.py
+
+test-colabs: .venv/.test .venv/.colab
+	$(BIN)/pytest -m colab
+
+test-install: .venv/.test
+	$(BIN)/pytest -m install
 
 # The TPU compiler is large and stays out of .venv. The network namespace is empty.
 test-tpu: .venv/.test .venv/libtpu/.installed
@@ -48,6 +55,9 @@ bench-scaling: .venv/.run
 
 bench-accelerator: .venv/.run
 	$(BIN)/python -m benchmarks.accelerator
+
+bench-faults: .venv/.search
+	unshare --user --map-root-user --mount $(BIN)/python -m benchmarks.faults
 
 bench-quickstart: .venv/.run
 	$(BIN)/python -m benchmarks.quickstart
@@ -124,7 +134,7 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
-.venv/.test .venv/.lint .venv/.marl .venv/.robot .venv/.search: .venv/.%: setup.py | $(BIN)/python
+.venv/.test .venv/.lint .venv/.marl .venv/.robot .venv/.search .venv/.colab: .venv/.%: setup.py | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	@touch $@ .venv/.run
 

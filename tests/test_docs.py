@@ -7,9 +7,10 @@ import pytest
 
 import rl4reason
 from rl4reason.experiments.kinds import check
+from rl4reason.experiments.shipped import shipped_configs
 from rl4reason.runtime import settings
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).resolve().parent.parent
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 CONFIGS = [
   pytest.param(code, id=f"{path.stem}-{number}")
@@ -29,9 +30,11 @@ def test_an_example_is_a_valid_config(code, tmp_path):
   check(load(code, tmp_path))  # Raises if it is not.
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("code", CONFIGS)
+@pytest.mark.parametrize(
+  "code", [x if "extending" in x.id else x._replace(marks=[pytest.mark.slow]) for x in CONFIGS]
+)
 def test_an_example_trains(code, tmp_path):
+  assert code.count("\n") < 40
   config = load(code, tmp_path)
   config.steps, config.mesh.fsdp, config.model.path = 1, 1, None
   config.sampling.max_new_tokens, config.evaluation.problems = 2, 2
@@ -47,10 +50,26 @@ def test_every_config_key_is_documented(kind):
   assert [key for key in public if f"`{key}`" not in manual] == []
 
 
+def test_every_public_name_is_documented():
+  page = PAGES[ROOT / "docs/api.md"]
+  assert [name for name in rl4reason.__all__ if f"`{name}`" not in page] == []
+  assert all(getattr(rl4reason, name) for name in rl4reason.__all__)
+
+
+def test_the_table_of_papers_names_real_configs_and_modules():
+  names = re.findall(r"`([\w/.]+)`", PAGES[ROOT / "docs/papers.md"])
+  modules = [name for name in names if "/" in name]
+  assert modules and [x for x in modules if not (ROOT / "rl4reason" / x).exists()] == []
+  assert [x for x in shipped_configs() if x not in names and not x.endswith("_tiny")] == []
+
+
 def test_links_lead_somewhere():
-  links = [
-    path.parent / link
-    for path, text in PAGES.items()
-    for link in re.findall(r"\]\((?!http)([^)#]+)", text)
-  ]
-  assert links and [link for link in links if not link.exists()] == []
+  def exists(page, link):
+    name, _, anchor = link.partition("#")
+    target = (page.parent / name).resolve() if name else page
+    titles = re.findall(r"(?m)^#+ (.+)", PAGES.get(target, ""))
+    anchors = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+    return target.exists() and anchor in ("", *anchors)
+
+  links = [(x, y) for x, text in PAGES.items() for y in re.findall(r"\]\((?!http)([^)]+)", text)]
+  assert links and [link for link in links if not exists(*link)] == []
