@@ -6,7 +6,6 @@ from typing import Any
 from absl import app, flags
 from rl4reason.configs.vilasr_mazes import get_config
 
-import rl4reason
 from benchmarks import runs
 from benchmarks.record import record
 from rl4reason.runtime.metrics import read_rows
@@ -20,7 +19,7 @@ _KINDS = ("drawing", "no_drawing")
 def _run(root: Path, size: int, kind: str, seed: int) -> runs.Figures:
   config, workdir = get_config(size, draws=kind == "drawing"), root / f"{size}/{kind}/seed-{seed}"
   config.seed, config.logging.tensorboard = seed, False
-  stages, rows = rl4reason.train(config, workdir)["stages"], read_rows(workdir / "metrics.jsonl")
+  stages, rows = runs.results_of(config, workdir)["stages"], read_rows(workdir / "metrics.jsonl")
   sampled = {
     name: [x["measure/reflective"] for x in rows if x["stage"] == name]
     for name in ("rejection", "rl")

@@ -11,6 +11,7 @@ from typing import Any
 import rl4reason
 from benchmarks.record import RESULTS
 from rl4reason.runtime import settings
+from rl4reason.runtime.files import read_json
 from rl4reason.runtime.metrics import read_rows
 from rl4reason.runtime.process import configure_process
 
@@ -39,6 +40,12 @@ def part_of(name: str, stages: Sequence[str], changes: Mapping[str, Any]) -> "rl
   config.logging.tensorboard = False
   settings.override(config, copy.deepcopy(changes))
   return config
+
+
+def results_of(config: "rl4reason.Config", workdir: Path) -> dict[str, Any]:
+  """Trains, unless that run has finished: to open one again can take minutes."""
+  stored = workdir / "results.json"
+  return read_json(stored) if stored.exists() else rl4reason.train(config, workdir)
 
 
 def costs(workdir: Path) -> Figures:
