@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ import pyarrow.parquet as pq
 
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import replacing
+from rl4reason.runtime.process import release_free_memory
 from rl4reason.tasks.robot.episode import Calibration, Episode, Listed
 from rl4reason.tasks.robot.phases import spans_of
 from rl4reason.tasks.robot.questions import ask
@@ -65,6 +67,9 @@ class Shard:
         report |= {"questions": {x: tags.count(x) for x in tags}, "skipped": asked.skipped}
         writer.write_table(pa.Table.from_pylist(asked.rows, schema))
       writer.add_key_value_metadata({_FOOTER: json.dumps(reports)})
+    gc.collect()  # Frames are large but few, so they do not set a collection off.
+    pa.default_memory_pool().release_unused()
+    release_free_memory()
 
   def _completed(self, name: str, episode: Episode) -> Episode:
     known = self.calibrations[name]
