@@ -40,7 +40,8 @@ class Video:
     # As a file, so that no playlist in its place can name other files or hosts.
     with self._path.open("rb") as file, decoder().open(file, format="mp4") as container:
       stream = container.streams.video[0]
-      stream.thread_count, self._half_frame = 1, 0.5 / float(stream.average_rate or 30)
+      stream.codec_context.thread_count = 1
+      self._half_frame = 0.5 / float(stream.average_rate or 30)
       start = float((stream.start_time or 0) * stream.time_base)
       container.seek(int((start + seconds) / stream.time_base), stream=stream)
       for frame in container.decode(stream):
