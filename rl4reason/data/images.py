@@ -18,15 +18,8 @@ from rl4reason.runtime.errors import UserError
 
 MAX_PIXELS, MAX_BYTES, MAX_ASPECT = 2**26, 2**28, 200
 KEY_BITS = 46
-_FORMATS = (
-  "JPEG",
-  "PNG",
-  "WEBP",
-  "GIF",
-  "BMP",
-  "TIFF",
-  "PPM",
-)  # PIL runs programs for some others.
+# PIL runs programs for some other formats.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
