@@ -8,6 +8,7 @@ import types
 from collections.abc import Sequence
 
 from absl import flags
+from absl import logging as absl_logging
 
 import rl4reason
 from rl4reason.cli import (
@@ -142,3 +143,9 @@ def _log_to_stderr() -> None:
   logger.handlers = [logging.StreamHandler(sys.stderr)]
   logger.propagate = False
   logger.setLevel(logging.INFO)
+  absl_logging.get_absl_logger().addFilter(_is_news)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+  """Each of Orbax's threads logs the traceback of an error that is then raised to us."""
+  return not (record.exc_info and "orbax" in record.pathname)
