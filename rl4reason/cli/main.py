@@ -96,6 +96,7 @@ def _dispatch(args: list[str]) -> None:
   overrides = _parse(args[1:], values, paths if hasattr(command, "TAKES_PATHS") else None)
   configure_process()
   _log_to_stderr()
+  _hush_echoes()
   named = {name.replace("-", "_"): value for name, value in values.flag_values_dict().items()}
   given = [name for name in values if values[name].present]
   command.run(types.SimpleNamespace(**named, given=given, overrides=overrides, paths=paths))
@@ -143,9 +144,14 @@ def _log_to_stderr() -> None:
   logger.handlers = [logging.StreamHandler(sys.stderr)]
   logger.propagate = False
   logger.setLevel(logging.INFO)
-  absl_logging.get_absl_logger().addFilter(_is_news)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-  """Each of Orbax's threads logs the traceback of an error that is then raised to us."""
-  return not (record.exc_info and "orbax" in record.pathname)
+def _hush_echoes() -> None:
+  """When a save fails, its threads print dozens of tracebacks beside the error that reaches us."""
+
+  def hook(unraisable: "sys.UnraisableHookArgs") -> None:
+    if str(unraisable.exc_value) != "Event loop is closed":  # TensorStore outlives Orbax's loop.
+      sys.__unraisablehook__(unraisable)
+
+  sys.unraisablehook = hook
+  absl_logging.get_absl_logger().addFilter(lambda x: not (x.exc_info and "orbax" in x.pathname))
