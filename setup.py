@@ -62,6 +62,7 @@ setup(
       "pytest>=8",
       "pytest-xdist>=3.5",
       "reasoning-gym>=0.1.25",
+      "scipy>=1.13",
       "torch==2.13.0",
       "wandb>=0.19",
       *MARL,
