@@ -19,7 +19,7 @@ run: .venv/.run
 	$(BIN)/rl4reason train --config=grpo_quickstart --workdir=$(WORKDIR)
 
 test: .venv/.test
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
 test-slow: .venv/.test
 	$(BIN)/pytest --numprocesses=2 -m slow

@@ -60,7 +60,7 @@ setup(
     # torch is the reference that logits are checked against; the library never imports it.
     "test": [
       "pytest>=8",
-      "pytest-xdist>=3.5",
+      "pytest-xdist>=3.8",
       "reasoning-gym>=0.1.25",
       "scipy>=1.13",
       "torch==2.13.0",

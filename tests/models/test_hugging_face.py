@@ -107,8 +107,7 @@ def test_logits_match_and_an_export_with_lora_matches_too(tmp_path, family):
   "name",
   [
     "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "HuggingFaceTB/SmolLM2-135M",
-    *tiny.slow("HuggingFaceTB/SmolLM2-360M-Instruct"),
+    *tiny.slow("HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M-Instruct"),
   ],
 )
 def test_real_models_match(name):
@@ -121,6 +120,7 @@ def test_real_models_match(name):
   assert gap < 1e-3
 
 
+@pytest.mark.slow
 def test_a_real_model_and_its_export_answer_as_in_transformers(tmp_path):
   model, question = load("HuggingFaceTB/SmolLM2-135M-Instruct"), "What is the capital of France?"
   write_folder(model, tmp_path)

@@ -52,7 +52,8 @@ def compare(kernel, mesh, dtype, tolerance):
 
   with jax.set_mesh(mesh):
     found = jax.jit(lambda forest: outputs(fused, forest))(put_batch(mesh, packs.forest))
-  tiny.assert_trees_close(found, jax.jit(lambda: outputs(plain, packs))(), tolerance)
+  # Under jit, XLA would spend most of a minute folding these constants.
+  tiny.assert_trees_close(found, outputs(plain, packs), tolerance)
 
 
 @pytest.mark.parametrize("kernel", KERNELS)

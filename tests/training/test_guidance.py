@@ -16,7 +16,6 @@ from rl4reason.training.learner import Learner
 from rl4reason.training.problems import Problems
 from rl4reason.training.rows import rows_of
 from tests import tiny
-from tests.tiny import slow
 
 EXAMPLES = [Example(str(n), "9", "1 2 3 4 9") for n in range(4)]
 NAMES = ["luffy", "r3", "adaback", "bread"]
@@ -144,7 +143,8 @@ def tiny_method(name, **changes):
   return config
 
 
-@pytest.mark.parametrize("name", ["adaback", *slow("luffy", "r3", "bread")])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["adaback", "luffy", "r3", "bread"])
 def test_a_recipe_resumes_in_sft_and_with_the_guides_state(tmp_path, name):
   def train(folder, steps, budget=None):
     config = tiny.config(steps=steps, max_generated_tokens=budget, evaluation__problems=None)

@@ -26,6 +26,7 @@ def on_v5e(*flags, config="grpo_math_7b"):
   return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
+@pytest.mark.slow
 def test_a_plan_counts_the_arrays_of_a_run(monkeypatch):
   config = small()
   found, scratch = planning.plan(config, jax.devices()), config.model.scratch

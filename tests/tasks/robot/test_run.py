@@ -56,6 +56,7 @@ def test_every_family_is_written_in_both_forms(ask, recorded, tmp_path):
   assert not {x.extra["episode"] for x in train} & {x.extra["episode"] for x in test}
 
 
+@pytest.mark.slow
 def test_train_takes_the_output_and_scores_each_family(ask, recorded, tmp_path):
   results, out = ask(recorded), str(tmp_path / "out")
   config = tiny.config(data__train=out, data__train__rewrite="answer_only", data__eval=out, steps=1)

@@ -27,7 +27,8 @@ def written_out(weights, member, config):
 
 @pytest.mark.parametrize(
   ("rank", "shape"),
-  [(0, (2, 2, 2)), (2, (1, 1, 1)), pytest.param(1, (2, 2, 2), marks=pytest.mark.slow)],
+  [(0, (1, 1, 1)), (2, (1, 1, 1))]
+  + [pytest.param(rank, (2, 2, 2), marks=pytest.mark.slow) for rank in (0, 1)],
 )
 def test_each_row_decodes_as_its_member_would_alone(model, rank, shape):
   config = EvolutionConfig(sigma=0.05, noise_rank=rank, mirrored=True)
