@@ -27,8 +27,7 @@ def written_out(weights, member, config):
 
 @pytest.mark.parametrize(
   ("rank", "shape"),
-  [(0, (1, 1, 1)), (2, (1, 1, 1))]
-  + [pytest.param(rank, (2, 2, 2), marks=pytest.mark.slow) for rank in (0, 1)],
+  [(0, (2, 2, 2)), (2, (1, 1, 1)), pytest.param(1, (2, 2, 2), marks=pytest.mark.slow)],
 )
 def test_each_row_decodes_as_its_member_would_alone(model, rank, shape):
   config = EvolutionConfig(sigma=0.05, noise_rank=rank, mirrored=True)
