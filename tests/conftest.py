@@ -1,6 +1,7 @@
 import importlib.metadata
 import logging
 import os
+import sys
 
 # Before JAX is imported. Tiny models spend their time compiling, so LLVM is told not to optimise.
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -47,6 +48,7 @@ def run(capsys, monkeypatch):
   logger = logging.getLogger("rl4reason")
   for name in ("handlers", "propagate", "level"):  # Put back afterwards.
     monkeypatch.setattr(logger, name, getattr(logger, name))
+  monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
   monkeypatch.setattr(cli, "configure_process", lambda: None)
 
   def run(*args):
