@@ -35,6 +35,7 @@ setup(
     "jinja2>=3.1",
     "math-verify>=0.9,<0.10",
     "matplotlib>=3.8",
+    "mpmath>=1.3",
     "numpy>=2.0",
     "optax>=0.2.6",
     "orbax-checkpoint>=0.12.13",

@@ -13,7 +13,7 @@ from absl import app, flags
 from benchmarks.record import ROOT, record
 from rl4reason import CorrectAnswer, Example, Response, load_examples
 from rl4reason.data.files import read_rows
-from rl4reason.rewards.answers import extract_answer
+from rl4reason.rewards.extraction import extract_answer
 
 _DATA = flags.DEFINE_string("data", None, "Holds math/, solutions/ and verifier/.", required=True)
 _TIME = flags.DEFINE_string("time", None, "Time one grader, in this process, and print it.")

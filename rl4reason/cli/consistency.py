@@ -47,7 +47,7 @@ def run(args: Any) -> None:
 
   def rows() -> Iterator[dict[str, Any]]:
     for row in read_generations(source, needs_answer=False):
-      found = judge.analyse(row.example.question, [response.text for response in row.responses])
+      found = judge.analyse_responses(row.example.question, row.responses)
       if len(shown) < page.MOST_QUESTIONS:
         shown.append((row.example.question, found))
       yield found.as_json()

@@ -9,7 +9,7 @@ from rl4reason.data.files import read_rows
 from rl4reason.data.formats import Row
 from rl4reason.data.reader import ExampleReader
 from rl4reason.data.values import as_text
-from rl4reason.rewards.answers import CorrectAnswer, extract_answer
+from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.rewards.pool import WORKERS
 from rl4reason.runtime.errors import UserError, abridge
 from rl4reason.runtime.threads import in_parallel
@@ -25,12 +25,13 @@ def grade_file(path: Path, reward: CorrectAnswer) -> Iterator[dict[str, Any]]:
     text = look_up(row, "response")
     if not isinstance(text, str | int | float):
       raise UserError(f"{origin} has no 'response' text. Its fields are {abridge(row, 12)}.")
-    example, text = reader(origin, row), as_text(text)
-    grade = reward(example, Response(text))
+    finish = row.get("finish") or row.get("finish_reason")
+    example, response = reader(origin, row), Response(as_text(text), finish=finish)
+    grade = reward(example, response)
     return {
       "correct": bool(grade),
       "status": grade.status if grade or reward.can_grade(example) else "ungradable_answer",
-      "extracted": extract_answer(text, reward.answer_format),
+      "extracted": reward.extract(response),
     }
 
   results = in_parallel(graded, read_rows(path), WORKERS)

@@ -9,7 +9,7 @@ import numpy as np
 
 from rl4reason.evaluation.estimators import NO_ANSWER, RIGHT
 from rl4reason.evaluation.stored import Generations
-from rl4reason.rewards.answers import CorrectAnswer, answer_key, extract_answer
+from rl4reason.rewards.answers import CorrectAnswer, answer_key
 from rl4reason.rewards.consistency.analysis import AnswerRule, Consistency
 from rl4reason.rewards.pool import WORKERS
 from rl4reason.runtime.errors import UserError, abridge
@@ -77,7 +77,7 @@ def _problem(row: Generations, reward: CorrectAnswer, rule: AnswerRule | None) -
   for response in row.responses:
     grade = reward(example, response)
     events.update([grade.status, str(response.finish)])
-    if grade or (answer := extract_answer(response.text, reward.answer_format)) is None:
+    if grade or (answer := reward.extract(response)) is None:
       votes.append(RIGHT if grade else NO_ANSWER)
     else:
       votes.append(wrong.setdefault(answer_key(answer), NO_ANSWER + 1 + len(wrong)))
@@ -96,6 +96,6 @@ def _problem(row: Generations, reward: CorrectAnswer, rule: AnswerRule | None) -
 
 def _credit(row: Generations, votes: list[int], judge: Consistency) -> float:
   """Ties are split evenly."""
-  found = judge.analyse(row.example.question, [response.text for response in row.responses])
+  found = judge.analyse_responses(row.example.question, row.responses)
   right = {x.kind for x, vote in zip(found.readings, votes, strict=True) if vote == RIGHT}
   return len(right.intersection(found.leaders)) / max(1, len(found.leaders))

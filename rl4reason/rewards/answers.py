@@ -1,24 +1,24 @@
-"""Finds a response's final answer, and grades it against the gold one."""
+"""Grades a response's final answer against the gold one."""
 
 import dataclasses
 import functools
 import re
-from typing import Annotated
 
-from rl4reason.data.boxes import last_boxed
 from rl4reason.data.example import Example
+from rl4reason.rewards import golds
 from rl4reason.rewards.arithmetic import MAX_CHARACTERS, exact
+from rl4reason.rewards.extraction import AnswerFormat, extract_answer, written_as
 from rl4reason.rewards.maths.notation import normalise, rational
-from rl4reason.rewards.numbers import as_number, last_number
+from rl4reason.rewards.maths.units import split_unit
+from rl4reason.rewards.numbers import as_number
 from rl4reason.rewards.pool import GraderPool
 from rl4reason.rewards.scoring import Grade
-from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.settings import NonNegative, Rule
+from rl4reason.runtime.settings import NonNegative
 from rl4reason.sampling.responses import Response
 
-AnswerFormat = Annotated[str, Rule("not blank", lambda text: bool(text.strip()))]
-
 _LABEL = re.compile(r"[(~]*(\w)~?(?:$|\)|[.:][ ~])")
+_CURRENCIES = {"$": "dollars", "\u20ac": "euros", "\u00a3": "pounds", "\u00a5": "yen"}
+_PRICE = re.compile(rf"\s*(-?)\\?([{''.join(_CURRENCIES)}]) ?([\d.,{{}}]+)\s*")
 _POOL = GraderPool("rl4reason.rewards.maths.comparison")
 
 
@@ -33,8 +33,7 @@ class CorrectAnswer:
   concurrent = True
 
   def __call__(self, example: Example, response: Response) -> Grade:
-    text = response.text if self.after is None else [*response.text.split(self.after), ""][1]
-    answer = extract_answer(text, self.answer_format)
+    answer = self.extract(response)
     if answer is None:
       return Grade(0, "no_answer")
     grades = []
@@ -44,39 +43,21 @@ class CorrectAnswer:
         return grades[-1]
     return next((grade for grade in grades if grade.status != "wrong"), Grade(0))
 
+  def extract(self, response: Response) -> str | None:
+    """Returns the final answer that is graded, or None if the response has none."""
+    text = response.text if self.after is None else [*response.text.split(self.after), ""][1]
+    return extract_answer(text, self.answer_format, response.finish)
+
   def can_grade(self, example: Example) -> bool:
-    """Whether a response that gave the gold answer in this format would be graded right."""
-    form, gold = self.answer_format, example.answer
-    if form == "last-number":
-      return as_number(gold) is not None or rational(normalise(gold[:MAX_CHARACTERS])) is not None
-    written = f"\\boxed{{{gold}}}" if form == "boxed" else form + gold + _closing_tag(form)
-    return bool(self(example, Response((self.after or "") + written)))
-
-
-def extract_answer(text: str, answer_format: str) -> str | None:
-  """The final answer, or None.
-
-  "boxed" takes the last box, and "last-number" the last number. Any other format is a marker:
-  a tag such as "<answer>" takes what its last pair holds, and text such as "####" takes the line
-  that follows its last use.
-  """
-  if answer_format == "boxed":
-    return last_boxed(text)
-  if answer_format == "last-number":
-    return last_number(text)
-  if re.fullmatch(r"(?i)\\?box(ed)?(\{\})?|last[-_ ]?number", answer_format):
-    raise UserError(f"'{answer_format}' would be a marker. Did you mean boxed or last-number?")
-  _, marker, after = text.rpartition(answer_format)
-  answer, end, _ = after.lstrip(" \t\r\n*").partition(_closing_tag(answer_format) or "\n")
-  if not marker or (_closing_tag(answer_format) and not end):
-    return None
-  return answer.strip() or None
-
-
-def marker_of(reward: object) -> str | None:
-  """The text that announces the answer to `reward`, if it has such an `answer_format`."""
-  form = getattr(reward, "answer_format", None)
-  return None if form in ("boxed", "last-number") else form
+    """Returns whether a response that gave the gold answer in this format would be graded right."""
+    for gold in golds.readings(example.answer):
+      if self.answer_format == "last-number":
+        number = split_unit(normalise(gold))[0]
+        if as_number(gold) is not None or rational(number) is not None:
+          return True
+      elif self(example, Response((self.after or "") + written_as(gold, self.answer_format))):
+        return True
+    return False
 
 
 def answer_key(answer: str) -> str:
@@ -93,25 +74,32 @@ def compare(answer: str, gold: str, tolerance: float = 0.0) -> Grade:
   """Plain numbers and identical texts are settled here; the rest goes to a worker."""
   if max(len(answer), len(gold)) > MAX_CHARACTERS:
     return Grade(0)
+  prices = [_PRICE.fullmatch(answer), _PRICE.fullmatch(gold)]
   answer, gold = normalise(answer), normalise(gold)
+  if prices[0] and prices[1] and prices[0][2] != prices[1][2]:
+    return Grade(0)
   if not answer or not gold or answer == gold:
     return Grade(bool(answer) and answer == gold)
   # 3/4/2020 and 2020-03-04 are dates, not arithmetic.
   value, wanted = rational(answer), None if re.search(r"\d[-/]\d+[-/]", gold) else rational(gold)
   if value is not None and wanted is not None:
     return Grade(abs(value - wanted) <= exact(repr(float(tolerance))) * abs(wanted))
+  answer, gold = _with_currency(answer, prices[0], gold), _with_currency(gold, prices[1], answer)
   status, same = _POOL.call("equivalent", answer, gold, tolerance)
   return Grade(same) if status == "ok" else Grade(0, status)
 
 
+def _with_currency(text: str, price: re.Match[str] | None, other: str) -> str:
+  """Turns a price's sign into a unit if the other side has one, so that $5 is not 5 cents."""
+  unit = split_unit(other)[1] if price else None
+  return f"{text}~{_CURRENCIES[price[2]]}" if price and unit and unit.bases else text
+
+
 def _accepted(example: Example, answer: str) -> list[str]:
   """The gold answers. An option's own text will do, unless the answer starts with a label."""
-  golds, options = [example.answer, *example.alternatives], example.options or {}
+  accepted = [x for gold in (example.answer, *example.alternatives) for x in golds.readings(gold)]
+  options = example.options or {}
   if example.answer not in options:
-    return golds
+    return accepted
   text, label = options[example.answer], _LABEL.match(normalise(answer[:100]))
-  return [*golds, f"{example.answer}) {text}" if label and label[1] in options else text]
-
-
-def _closing_tag(marker: str) -> str:
-  return f"</{marker[1:]}" if re.fullmatch(r"<\w+>", marker) else ""
+  return [*accepted, f"{example.answer}) {text}" if label and label[1] in options else text]

@@ -7,11 +7,30 @@ from fractions import Fraction
 from rl4reason.data.example import Example
 from rl4reason.sampling.responses import Response
 
+# Between groups of three digits: a comma, or one of LaTeX's and Unicode's ways to write a mark.
+_GROUP_MARK = r"\{,\}|,\\! ?|\\[,;: !]|[,'\u00a0\u2009\u202f]"
 # A minus sign counts only where it cannot be a subtraction or a hyphen.
 _NUMBER = re.compile(
-  r"(?P<minus>(?<![\w)%])[-\u2212]\$?)?"
-  r"(?P<digits>(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?|(?<![\w.])\.[0-9]+)"
+  r"(?P<minus>(?<![\w)%])[-\u2212](?:\\?\$)?)?"
+  rf"(?P<digits>(?:[0-9]{{1,3}}(?:(?:{_GROUP_MARK})[0-9]{{3}})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?"
+  r"|(?<![\w.])\.[0-9]+)"
 )
+# Notation in which the last run of digits is only a part of the value. Each ends the text.
+_DIGITS = r"[0-9]++(?:\.[0-9]++)?"
+_COMPOUND = re.compile(
+  rf"""(?:(?<![\w)%])-)?(?<![0-9.])(?:
+    (?:[0-9]+\ ?)?\\[dt]?frac\{{[^{{}}]+\}}\{{[^{{}}]*[0-9]   # \frac{{1}}{{2
+  | (?:{_DIGITS}\ ?)?(?:\\sqrt\{{|sqrt\(|\u221a){_DIGITS}
+  | (?:{_DIGITS}\ ?(?:\\times|\\cdot|[x*\u00d7])\ ?)?{_DIGITS}\^\{{?-?{_DIGITS}
+  | {_DIGITS}(?:[eE][-+]?|:)[0-9]+                          # 1e5, and the time 3:45
+  | (?:[0-9]+\ (?=[0-9]/))?{_DIGITS}/{_DIGITS}
+  | (?<![0-9]\ )[1-9][0-9]{{0,2}}(?:\ [0-9]{{3}})+          # 38 600
+  )\Z""",
+  re.VERBOSE,
+)
+_MULTIPLIER = re.compile(r" ?(?:\\pi\b|\u03c0)| (?:hundred|thousand|[mb]illion|trillion)\b")
+_UNIT_POWER = re.compile(r"(?:[A-Za-z]\}?\^|_)\{?-?\Z")
+_LONGEST_QUANTITY = 200
 _MOST_DIGITS = 1000
 
 
@@ -25,10 +44,26 @@ def places_of(text: str, value: Fraction) -> list[int]:
   return [match.start() for match in _NUMBER.finditer(text) if _value(match) == value]
 
 
-def last_number(text: str) -> str | None:
-  """The last decimal number in `text`, without its commas."""
-  last = collections.deque(_NUMBER.finditer(text), maxlen=1)
-  return "-" * bool(last[0]["minus"]) + last[0]["digits"].replace(",", "") if last else None
+def last_quantity(text: str) -> tuple[str, int, int] | None:
+  """Returns the last number in `text`, with where it starts and ends.
+
+  A fraction, a power or a root is taken whole. The 2 of "cm^2" or "x_2" is no number of its own.
+  """
+  numbers = (
+    x
+    for x in _NUMBER.finditer(text)
+    if not _UNIT_POWER.search(text, max(0, x.start() - 5), x.start())
+  )
+  if not (last := collections.deque(numbers, maxlen=1)):
+    return None
+  start, end = last[0].span()
+  written = "-" * bool(last[0]["minus"]) + _plain_digits(last[0])
+  if compound := _COMPOUND.search(text, max(0, end - _LONGEST_QUANTITY), end):
+    start, written = compound.start(), compound[0]
+    written += "}" * (written.count("{") - written.count("}")) + ")" * written.count("(")
+  if multiplier := _MULTIPLIER.match(text, end):
+    written, end = written + multiplier[0], multiplier.end()
+  return written, start, end
 
 
 def as_number(text: str) -> Fraction | None:
@@ -48,4 +83,8 @@ def mentions_answer(example: Example, response: Response) -> float:
 def _value(match: re.Match[str]) -> Fraction | None:
   if len(match["digits"]) > _MOST_DIGITS:
     return None
-  return Fraction(match["digits"].replace(",", "")) * (-1 if match["minus"] else 1)
+  return Fraction(_plain_digits(match)) * (-1 if match["minus"] else 1)
+
+
+def _plain_digits(match: re.Match[str]) -> str:
+  return re.sub(_GROUP_MARK, "", match["digits"])

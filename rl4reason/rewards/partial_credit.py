@@ -4,7 +4,7 @@ import dataclasses
 from fractions import Fraction
 
 from rl4reason.data.example import Example
-from rl4reason.rewards.answers import AnswerFormat
+from rl4reason.rewards.extraction import AnswerFormat, after_thought
 from rl4reason.rewards.numbers import as_number
 from rl4reason.runtime.settings import Probability
 from rl4reason.sampling.responses import Response
@@ -20,8 +20,9 @@ class PartialCredit:
   wrong_number: Probability = 0.2
 
   def __call__(self, example: Example, response: Response) -> dict[str, float]:
-    _, marker, rest = response.text.rpartition(self.answer_format)
-    return credit(as_number(rest) if marker else None, example, self.wrong_number)
+    _, marker, rest = after_thought(response.text).rpartition(self.answer_format)
+    is_whole = response.finish != "length" or rest.endswith("\n")
+    return credit(as_number(rest) if marker and is_whole else None, example, self.wrong_number)
 
   def can_grade(self, example: Example) -> bool:
     return as_number(example.answer) is not None

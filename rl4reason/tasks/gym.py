@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rl4reason.data.example import Example
-from rl4reason.rewards.answers import AnswerFormat, extract_answer
+from rl4reason.rewards.extraction import AnswerFormat, extract_answer
 from rl4reason.rewards.pool import GraderPool, Status
 from rl4reason.rewards.scoring import Grade
 from rl4reason.runtime.errors import UserError, suggest
@@ -42,7 +42,7 @@ class ReasoningGym:
     return list(self._examples("test", self.test_size))
 
   def __call__(self, example: Example, response: Response) -> Grade:
-    answer = extract_answer(response.text, self.answer_format)
+    answer = extract_answer(response.text, self.answer_format, response.finish)
     return Grade(0, "no_answer") if answer is None else self._score(example, answer)
 
   def can_grade(self, example: Example) -> bool:

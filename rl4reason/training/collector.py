@@ -15,7 +15,7 @@ import numpy as np
 from rl4reason.data import order
 from rl4reason.data.example import Example
 from rl4reason.models.model import Model
-from rl4reason.rewards.answers import marker_of
+from rl4reason.rewards.extraction import marker_of
 from rl4reason.rewards.scoring import Scores, score, script_of
 from rl4reason.runtime import hosts
 from rl4reason.runtime.errors import UserError

@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from rl4reason import CorrectAnswer, Example, Response, UserError, load_examples
-from rl4reason.rewards.answers import answer_key, compare, extract_answer
+from rl4reason.rewards.answers import answer_key, compare
+from rl4reason.rewards.extraction import extract_answer
 from tests import shared
 
 LINES = (Path(__file__).parent / "pairs.txt").read_text(encoding="utf-8").splitlines()

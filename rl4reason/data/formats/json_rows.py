@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rl4reason.data.formats import HeaderScore, Row
+from rl4reason.data.formats.latex_escapes import SUSPECT, restore_latex
 from rl4reason.data.formats.text import MAX_ROW_CHARACTERS
 from rl4reason.runtime.errors import UserError
 
@@ -109,7 +110,9 @@ class _Stream:
           lines = self._text.count("\n", self._at, error.pos)
           near = self._text[error.pos : error.pos + 12]
           place = f", noticed on line {self.line + lines}" if lines else ""
-          raise UserError(f"{where} is not valid JSON ({error.msg} at {near!r}{place}).") from None
+          hint = " In JSON, write each backslash of LaTeX twice." * ("escape" in error.msg)
+          message = f"{where} is not valid JSON ({error.msg} at {near!r}{place}).{hint}"
+          raise UserError(message) from None
       except ValueError as error:
         raise UserError(f"{where}: {error}.") from None
       except RecursionError:
@@ -117,6 +120,10 @@ class _Stream:
     openings = self._text.count("[", self._at, end) + self._text.count("{", self._at, end)
     if openings > MAX_DEPTH and _too_deep(value):
       raise UserError(f"{where} is nested more than {MAX_DEPTH} deep.")
+    # Our own stored rows are written properly, and a model's output stays exactly as it was.
+    is_ours = isinstance(value, dict) and "format_version" in value
+    if not is_ours and SUSPECT.search(self._text, self._at, end):
+      value = restore_latex(value)
     self._advance(end)
     return value
 

@@ -92,7 +92,7 @@ class _Solver:
     return [dataclasses.replace(x, text=kept + x.text) for x in found]
 
   def _analysis(self, example: Example, responses: Sequence[Response]) -> Analysis:
-    return self._judge.analyse(example.question, [response.text for response in responses])
+    return self._judge.analyse_responses(example.question, responses)
 
   def _seed(self, *parts: object) -> int:
     return int(settings.digest([self._config.seed, *parts]), 16) % 2**31

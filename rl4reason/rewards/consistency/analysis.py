@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, Literal
 
 from rl4reason.data.example import Example
-from rl4reason.rewards.answers import AnswerFormat, answer_key, compare, extract_answer
+from rl4reason.rewards.answers import answer_key, compare
 from rl4reason.rewards.arithmetic import MAX_CHARACTERS as LONGEST_ANSWER
 from rl4reason.rewards.consistency import agreement, symbolic
 from rl4reason.rewards.consistency.credibility import credibility
@@ -17,6 +17,7 @@ from rl4reason.rewards.consistency.numerical import read_arithmetic
 from rl4reason.rewards.consistency.premises import cites_premises, read_premises
 from rl4reason.rewards.consistency.proofs import Checker, read_proofs
 from rl4reason.rewards.consistency.steps import MAX_CHARACTERS, REFUTED, Solution, Step
+from rl4reason.rewards.extraction import AnswerFormat, extract_answer
 from rl4reason.rewards.maths.notation import normalise, rational
 from rl4reason.rewards.numbers import as_number
 from rl4reason.runtime import settings
@@ -120,7 +121,7 @@ class Consistency:
 
   def __call__(self, example: Example, responses: Sequence[Response]) -> list[float]:
     """A response with the winning answer gets its confidence, and any other nothing."""
-    found = self.analyse(example.question, [response.text for response in responses])
+    found = self.analyse_responses(example.question, responses)
     return [x.confidence * (x.kind in found.leaders) for x in found.readings]
 
   def check(self, question: str, responses: Sequence[str]) -> dict[str, Any]:
@@ -129,6 +130,11 @@ class Consistency:
     if isinstance(responses, str):
       raise TypeError("check takes a list of responses, not one string.")
     return self.analyse(question, responses).as_json()
+
+  def analyse_responses(self, question: str, responses: Sequence[Response]) -> Analysis:
+    """Analyses responses whose `finish` is known, so that one that was cut off has no answer."""
+    answers = [extract_answer(x.text, self.answer_format, x.finish) for x in responses]
+    return self.analyse(question, [x.text for x in responses], answers)
 
   def analyse(
     self, question: str, texts: Sequence[str], answers: Sequence[str | None] | None = None

@@ -6,8 +6,9 @@ units        what follows a scalar
 words        words, times, dates and numerals in a base
 expressions  scalars as sympy expressions, by math-verify's parser
 scalars      their exact values
+precision    how many digits it takes to tell a difference from zero
 regions      intervals and inequalities as sets of real numbers
 comparison   when two structures are the same
 
-The last four import sympy and can run for ever, so they belong in a worker of the grader pool.
+The last five import sympy and can run for ever, so they belong in a worker of the grader pool.
 """

@@ -18,14 +18,20 @@ from rl4reason.rewards.maths.units import Unit, split_unit
 
 _VARIABLE = r"(?:\\angle ?)?(?:\\[a-zA-Z]+|[a-zA-Z ~]+)(?: ?_ ?(?:\w|\{[^{}]*\}))?'*"
 _NAME = re.compile(rf"{_VARIABLE}(?:(?:\^\{{-1\}})?\([^()]*\))?|\((?:{_VARIABLE},? ?)++\)")
+# A length, or a ratio of named quantities: |PQ|, S_1:S_2 or \frac{AD}{DB}.
+_TERM = r"(?:[A-Z]{1,3}|[a-w])(?:_\{?[^{}]+\}?)?"
+_QUANTITY = re.compile(
+  rf"\|(?:[A-Z]{{2}}|[a-w])\||{_TERM}(?:[:/]{_TERM})+|\\frac\{{\|?{_TERM}\|?\}}\{{\|?{_TERM}\|?\}}"
+)
+_INDEX = re.compile(r"\\(?:sum|prod) ?_\{ ?([a-z]) ?=")
 _FEWEST_POINTS = 2
 
 
 def equivalent(answer: str, gold: str, tolerance: float = 0) -> bool:
   """Whether two normalised answers denote one object. Unreadable text equals only itself."""
-  digits = 100 + len(answer) + len(gold)
+  answer, gold = _with_imaginary_i(answer, gold), _with_imaginary_i(gold, answer)
   try:
-    return _Comparison(digits, tolerance).same(parse(answer), parse(gold))
+    return _Comparison(tolerance).same(parse(answer), parse(gold))
   except Unreadable:
     return words.bare(answer) == words.bare(gold)
 
@@ -40,7 +46,6 @@ def warm_up(isolated: bool) -> None:
 class _Comparison:
   """In every method, `a` is from the response and `b` from the gold answer."""
 
-  digits: int
   tolerance: float
 
   def same(self, a: Node, b: Node) -> bool:
@@ -113,7 +118,8 @@ class _Comparison:
       steps = [side for side in a.items[:-1] if not _is_label(side.text)]
       return all(self.same(side, b) for side in [a.items[-1], *steps])
     if a.kind != "relation":
-      return bool(_name(b)) and self.same(a, b.items[-1])
+      is_quantity = _is_equation(b) and _QUANTITY.fullmatch(words.bare(b.items[0].text))
+      return bool(_name(b) or is_quantity) and self.same(a, b.items[-1])
     names = {_name(a), _name(b)}
     if all(names) and (len(names) == 1 or names == {"y", "f(x)"}):
       return self.same(a.items[-1], b.items[-1])
@@ -125,7 +131,7 @@ class _Comparison:
     if mark != other_mark:
       return False
     pairs = [(x, y) for x, y in self._values(f, g) if x != 0 or y != 0]
-    if len(pairs) < _FEWEST_POINTS or 0 in pairs[0]:
+    if len(pairs) < _FEWEST_POINTS or not all(map(self._can_scale, pairs[0])):
       return False
     x0, y0 = pairs[0]
     if mark in ("<", r"\le") and not (x0 * y0).is_positive:
@@ -134,22 +140,31 @@ class _Comparison:
       return True
     return mark == "=" and _same_without_denominators(f, g)
 
+  def _can_scale(self, value: Any) -> bool:
+    """Cross-multiplying by zero or infinity would make any two sides equal."""
+    return not value.has(sympy.oo, -sympy.oo) and not self._same_value(value, 0)
+
   def _same_ratio(self, a: Node, b: Node) -> bool:
     if not {a.kind, b.kind} <= {"ratio", "scalar"}:
       return False
     f, g = ([x.text for x in node.items] or [node.text, "1"] for node in (a, b))
     if len(f) != len(g) or (a.kind != b.kind and not re.search(r"/|\\frac", a.text + b.text)):
       return False
-    if any(all(self._same_scalar(term, "0") for term in terms) for terms in (f, g)):
-      return False
+    for terms in (f, g):
+      values = [x for term in terms for x, _ in self._values(term, term)]
+      if any(x.is_infinite for x in values) or not any(map(self._can_scale, values)):
+        return False
     crossed = itertools.combinations(range(len(f)), 2)
     return all(self._same_scalar(f"({f[i]})*({g[j]})", f"({f[j]})*({g[i]})") for i, j in crossed)
 
   def _same_quantity(self, a: str, b: str) -> bool:
-    """A unit on one side only may be left out. Known units on both sides must agree."""
+    """A unit on one side only may be left out. Units on both sides must agree."""
     (a, a_unit), (b, b_unit) = split_unit(a), split_unit(b)
+    if a_unit and b_unit and not a_unit.may_describe_the_same(b_unit):
+      return False
+    a_unit, b_unit = (unit if unit and unit.bases else None for unit in (a_unit, b_unit))
     if (verdict := words.same_numeral(a, b)) is not None:
-      return verdict
+      return verdict and bool(a_unit) == bool(b_unit)
     a, b = words.in_digits(a), words.in_digits(b)
     if a_unit and b_unit and a_unit.bases == b_unit.bases:
       return self._same_scalar(f"({a})*({a_unit.size / b_unit.size})", b)
@@ -159,7 +174,7 @@ class _Comparison:
     return bool(a_unit or b_unit) and all(pure) and self._same_scalar(*pure)
 
   def _same_scalar(self, a: str, b: str) -> bool:
-    if words.bare(a) == words.bare(b):
+    if words.bare(_without_index_names(a)) == words.bare(_without_index_names(b)):
       return True
     agreed = 0
     for x, y in self._values(a, b):
@@ -177,7 +192,23 @@ class _Comparison:
           yield value_at(f, point), value_at(g, point)
 
   def _same_value(self, a: Any, b: Any) -> bool:
-    return same_value(sympy.S(a), sympy.S(b), self.digits, self.tolerance)
+    return same_value(sympy.S(a), sympy.S(b), self.tolerance)
+
+
+def _with_imaginary_i(text: str, other: str) -> str:
+  """Reads Python's 4j and SymPy's 4*I as 4i, if the other answer is a complex number."""
+  lone_i = r"(?<![A-Za-z\\])i(?![A-Za-z])"
+  if re.search(lone_i, text) or not re.search(lone_i, other) or "j" in other:
+    return text
+  return re.sub(r"(?<=[\d.])j(?![A-Za-z])|(?<=[-+*\d]) ?I(?![A-Za-z])", " i", text)
+
+
+def _without_index_names(text: str) -> str:
+  """Renames the index of a lone sum or product, since an infinite series is compared as text."""
+  if not (index := _INDEX.match(text)) or len(_INDEX.findall(text)) > 1:
+    return text
+  renamed = re.sub(r"\\?[a-zA-Z]+", lambda x: "#" if x[0] == index[1] else x[0], text)
+  return renamed.replace("^{#}", "^#")
 
 
 def _paired(left: Sequence[Any], right: Sequence[Any], same: Callable[[Any, Any], bool]) -> bool:

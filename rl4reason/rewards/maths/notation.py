@@ -134,6 +134,7 @@ _from_latex = _rules(
 )
 _tidy = _rules(
   (r"\^ ?(?:\{ ?(?:\\circ|°) ?\}|\\circ)|\\circ(?![a-z])", "°"),
+  (r"\^ ?\{ ?((?:\\prime ?)+)\}|\^ ?(\\prime)", lambda m: "'" * m[0].count("prime")),
   (r"\b(?:np|numpy|math|sympy)\.|\{\}(?=°)", ""),
   (r"(?i)(?<![a-z\\])(?:infinity|inf|oo)(?![a-z])", r"\\infty "),
   (rf"~?(?<![a-zA-Z\\])({_FUNCTIONS})(?![a-zA-Z])~?", r"\\\1 "),

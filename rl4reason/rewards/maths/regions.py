@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 from typing import Any
 
 import sympy
@@ -75,7 +76,7 @@ def _solved(node: Node) -> Region:
   """A relation in which the variable stands alone, or in an absolute value."""
   if node.marks == (r"\in",):
     return Region(frozenset([_value(node.items[0])]), read_region(node.items[1]).numbers)
-  sides = [_value(side) for side in node.items]
+  sides = [_side(side) for side in node.items]
   alone = [side for side in (sides if len(sides) == 2 else sides[1:2]) if side.is_Symbol]
   if not alone and len(sides) == 2 and any(isinstance(side, sympy.Abs) for side in sides):
     relation = sympy.Rel(sides[0], sides[1], _SYMPY_SIGNS.get(node.marks[0], node.marks[0]))
@@ -96,6 +97,12 @@ def _solved(node: Node) -> Region:
     others = {"=": sympy.FiniteSet(bound), r"\ne": below | above}
     numbers &= others.get(mark, below if mark in ("<", r"\le") else above)
   return Region(frozenset([x]), numbers)
+
+
+def _side(node: Node) -> Any:
+  """The values of a function such as g(x) stand where a variable could."""
+  is_function = re.fullmatch(r"[fgh] ?\([a-z]\)", node.text)
+  return sympy.Symbol(node.text, real=True) if is_function else _value(node)
 
 
 def _value(node: Node) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import sympy
 
 from rl4reason.rewards.maths.expressions import Expression
+from rl4reason.rewards.maths.precision import numeric_value
 
 _MOST_BITS = 400_000
 _LARGEST_FACTORIAL = 20_000
@@ -68,11 +69,10 @@ def value_at(expression: Expression, point: Point) -> Any:
   return result
 
 
-def same_value(a: Any, b: Any, digits: int, tolerance: float = 0) -> bool:
-  """Whether `a` equals `b`, or is within a share `tolerance` of it.
+def same_value(a: Any, b: Any, tolerance: float = 0) -> bool:
+  """Returns whether `a` equals `b`, or is within a share `tolerance` of it.
 
-  A difference that is not rational is worked out twice, the second time to more digits. A true
-  difference comes out the same, however small it is; what rounding leaves of zero does not.
+  Values that `numeric_value` cannot evaluate reliably are unequal, unless they are written alike.
   """
   if a == b:
     return True
@@ -81,14 +81,12 @@ def same_value(a: Any, b: Any, digits: int, tolerance: float = 0) -> bool:
   difference = a - b
   if difference.free_symbols or difference.atoms(sympy.core.function.AppliedUndef):
     return sympy.expand(difference) == 0
-  if tolerance and abs(difference.evalf(30)) <= sympy.Rational(str(tolerance)) * abs(b.evalf(30)):
-    return True
-  if difference.is_Rational:
-    return difference == 0
-  rough, fine = difference.evalf(15, maxn=digits), difference.evalf(45, maxn=2 * digits)
-  if not all(part.is_Number for part in fine.as_real_imag()):
+  if difference.is_Rational and b.is_Rational:
+    return bool(abs(difference) <= sympy.Rational(str(tolerance)) * abs(b))
+  if (gap := numeric_value(difference)) is None:
     return False
-  return bool(fine == 0 or abs(rough - fine) > abs(fine) / 10**6)
+  size = numeric_value(b) if tolerance else None
+  return bool(abs(gap) <= tolerance * abs(size or 0))
 
 
 def _is_vast(exponent: Any) -> bool:

@@ -43,12 +43,15 @@ _MATRIX = re.compile(
   r"([^&]*?)[(\[]? ?\\begin\{([pbB]?matrix|smallmatrix|array)\}"
   r"(?:\{[lcr| ]+\})?(.*)\\end\{\2\} ?[)\]]?"
 )
+_BETWEEN_MATRICES = r"(?:(?<=matrix\})|(?<=matrix\} ))(?=[-+])"
+_ASSIGNMENTS = re.compile(r"(?: ?[a-zA-Z] ?=[^,;=]+,)+ ?[a-zA-Z] ?=[^,;=]+")
 _CHOICE = re.compile(r"(?:\(~?([A-J])~?\)|([A-J])[).:])[ ~:]*+(?![-+*/^]\s)(.+)")
 _THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?!\d|,\d)")
 _NOTHING = re.compile(r"(?i)\\emptyset|none|(?:the )?empty set|no (?:real )?(?:solution|root)s?")
 _EVERYTHING = re.compile(r"(?i)\\mathbb ?\{?R\}?|all reals?(?: numbers)?(?: ?~?[a-z])?")
 _LEAD_IN = re.compile(
-  r"(?i)^(?:(?:the )?(?:final )?answer(?: is)?|option|choice|an?(?= [a-z]{4})|the)[ ~:]+"
+  r"(?i)^(?:(?:the )?(?:final )?(?:answer|solution|result)s?(?: is| are)?|option|choice"
+  r"|an?(?= [a-z]{4})|the)[ ~:]+"
 )
 
 
@@ -102,7 +105,7 @@ def _parse(text: str, depth: int) -> Node:
     raise Unreadable(f"nested more than {MAX_DEPTH} deep")
   text = trim(text)
   enclosed = _enclosed(text)
-  while enclosed and enclosed[0] + enclosed[2] in ("{}", "()", "[]") and "," not in enclosed[1]:
+  while enclosed and enclosed[0] + enclosed[2] in ("{}", "()", "[]") and _only_groups(*enclosed):
     enclosed = _enclosed(text := trim(enclosed[1]))
 
   def node(kind: str, parts: list[str], marks: list[str]) -> Node:
@@ -119,6 +122,9 @@ def _parse(text: str, depth: int) -> Node:
     hedged = re.search(r"(?<![\w\\])(?:\(~?[A-J]~?\)|[A-J]\)|(?:or|and|,)[ ~]?[A-J]$)", choice[3])
     if not hedged:
       return node("either", [choice[1] or choice[2], choice[3]], [])
+  solutions = split(text, ";")[0]
+  if solutions[1:] and all(_ASSIGNMENTS.fullmatch(part) for part in solutions):
+    return Node("list", text, tuple(_parse(x, depth + 1) for x in solutions), ("or",))
   if len((found := split(text, _SEPARATOR))[0]) > 1:
     return node("list", [part for part in found[0] if trim(part)], found[1])
   if enclosed and enclosed[0] in (r"\{", "{"):
@@ -137,10 +143,7 @@ def _parse(text: str, depth: int) -> Node:
       return node(kind, *found)
   if len((found := split(text, r"-(?= ?\\\{)"))[0]) > 1:
     return node("sets", found[0], [r"\setminus"] * len(found[1]))
-  if matrix := _MATRIX.fullmatch(text):
-    factor = {"": "", "-": "-"}.get(trim(matrix[1]), f"({matrix[1].rstrip(' *')})*")
-    rows = [split(row, "&")[0] for row in split(matrix[3], r"\\\\")[0] if trim(row)]
-    cells = [[f"{factor}({cell})" for cell in row] for row in rows]
+  if cells := _matrix_cells(text):
     return Node("matrix", text, tuple(node("tuple", row, []) for row in cells))
   if enclosed and not enclosed[0].startswith(r"\begin"):
     parts = split(enclosed[1], "[,;]")[0]
@@ -150,6 +153,26 @@ def _parse(text: str, depth: int) -> Node:
   if len((found := split(text, ":"))[0]) > 1:
     return node("ratio", *found)
   return Node("scalar", text)
+
+
+def _only_groups(opening: str, inside: str, closing: str) -> bool:
+  """Returns whether a pair of brackets makes no tuple or set, as in (x + 1) or [x=1, y=2]."""
+  return not re.search("[,;]", inside) or (opening == "[" and bool(_ASSIGNMENTS.fullmatch(inside)))
+
+
+def _matrix_cells(text: str) -> list[list[str]] | None:
+  """Returns the entries, by row, of a matrix or of a sum of matrices with scalar factors."""
+  terms = []
+  for term in re.split(_BETWEEN_MATRICES, text) if r"\begin" in text else ():
+    if not (matrix := _MATRIX.fullmatch(term.lstrip(" +"))) or r"\begin" in matrix[3]:
+      return None
+    factor = {"": "", "-": "-"}.get(trim(matrix[1]), f"({matrix[1].rstrip(' *')})*")
+    rows = [split(row, "&")[0] for row in split(matrix[3], r"\\\\")[0] if trim(row)]
+    terms.append([[f"{factor}({cell})" for cell in row] for row in rows])
+  if len({tuple(map(len, term)) for term in terms}) != 1:
+    return None
+  by_row = zip(*terms, strict=True)
+  return [["+".join(cells) for cells in zip(*rows, strict=True)] for rows in by_row]
 
 
 def _parse_set(text: str, inside: str, depth: int) -> Node:

@@ -26,9 +26,18 @@ _TABLE = (
   ("g gram", "g", "1"),
   ("kg kilogram", "g", "1000"),
   ("oz ounce", "g", "28.349523125"),
-  ("lb", "g", "453.59237"),
+  ("lb pound", "g", "453.59237"),
+  ("tonne", "g", "1000000"),
   ("ml milliliter millilitre", "l", "1/1000"),
   ("l liter litre", "l", "1"),
+  ("gal gallon", "l", "3.785411784"),
+  ("qt quart", "l", "0.946352946"),
+  ("pt pint", "l", "0.473176473"),
+  ("cup", "l", "0.2365882365"),
+  ("tbsp tablespoon", "l", "0.01478676478125"),
+  ("tsp teaspoon", "l", "0.00492892159375"),
+  ("euro eur", "euro", "1"),
+  ("yen", "yen", "1"),
   ("cent", "dollar", "1/100"),
   ("dollar usd", "dollar", "1"),
   ("% percent", "%", "1"),
@@ -37,6 +46,29 @@ _TABLE = (
 )
 _KNOWN = {name: (base, Fraction(size)) for names, base, size in _TABLE for name in names.split()}
 _SYMBOLS = {*"NJKWVACF", "mph", "kph", "Hz", "eV", "mol"}
+_POWERS = {"square": 2, "sq": 2, "squared": 2, "cubic": 3, "cu": 3, "cubed": 3}
+_SPELT_OUT = {"mph": ["mi", "/", "h"], "kph": ["km", "/", "h"], "kmph": ["km", "/", "h"]}
+# Other names for one thing. Two descriptions must share a word once these are applied.
+_SYNONYMS = {
+  "celsiu": "c",
+  "centigrade": "c",
+  "fahrenheit": "f",
+  "kelvin": "k",
+  "newton": "n",
+  "joule": "j",
+  "watt": "w",
+  "volt": "v",
+  "amp": "a",
+  "ampere": "a",
+  "hertz": "hz",
+  "mole": "mol",
+  "people": "person",
+  "children": "child",
+  "men": "man",
+  "women": "woman",
+}
+# These say nothing of what is measured.
+_FILLERS = {"/", "per", "of", "the", "in", "each", "total", "all", "unit", "units", *_POWERS}
 _SCALES = {
   "hundred": 100,
   "thousand": 10**3,
@@ -44,7 +76,6 @@ _SCALES = {
   "billion": 10**9,
   "trillion": 10**12,
 }
-_POWERS = {"square": 2, "sq": 2, "squared": 2, "cubic": 3, "cu": 3, "cubed": 3}
 # These would change what the number says, so they are no unit.
 _QUALIFIERS = {
   *("not", "no", "less", "more", "fewer", "greater", "than", "least", "most", "maybe", "perhaps"),
@@ -54,20 +85,33 @@ _QUALIFIERS = {
 _WORD = re.compile(r"([A-Za-z]+|[%°])\.?(?:[ ~]?\^ ?\{? ?(-?\d) ?\}?)?|/")
 _START = re.compile(r"[%°]|(?<![A-Za-z\\])[A-Za-z]")
 _TAIL = re.compile(rf"(?:(?:{_WORD.pattern})[ ~*]?)++")
+_ANGLE = re.compile(r"""(\d+) ?°[ ~]?([\d.]+) ?'(?:[ ~]?([\d.]+) ?(?:''|"))?""")
+_PRIMED = re.compile(r"""([\d.]+) ?(''|"|')""")
 _LONGEST = 80
 
 
 @dataclasses.dataclass(frozen=True)
 class Unit:
-  bases: frozenset[tuple[str, int]]  # With their powers.
+  bases: frozenset[tuple[str, int]]  # With their powers. Empty if no known unit is named.
   size: Fraction
+  nouns: frozenset[str]  # The other words, such as "apple" or "north".
+
+  def may_describe_the_same(self, other: "Unit") -> bool:
+    """Returns False for apples and pears, and for apples and metres. Bases are not compared."""
+    if self.nouns and other.nouns:
+      return bool(self.nouns & other.nouns)
+    return not ((self.nouns and not self.bases) or (other.nouns and not other.bases))
 
   def is_only(self, base: str) -> bool:
     return self.bases == {(base, 1)}
 
 
 def split_unit(text: str) -> tuple[str, Unit | None]:
-  """The scalar, and its unit if that is one we know. Other nouns ("apples") are dropped."""
+  """Returns the scalar of a normalised answer, and the unit or nouns that follow it, if any."""
+  if angle := _ANGLE.fullmatch(text):
+    text = f"({angle[1]}+{angle[2]}/60+{angle[3] or 0}/3600)°"
+  elif length := _PRIMED.fullmatch(text):
+    text = f"{length[1]}~{'ft' if length[2] == chr(39) else 'inches'}"
   for start in _START.finditer(text, max(1, len(text) - _LONGEST)):
     scalar, tail = text[: start.start()], text[start.start() :]
     if not _TAIL.fullmatch(tail) or not re.search(r"(?:[\d})!]|\\pi)[ ~]?$", scalar[-5:]):
@@ -80,9 +124,9 @@ def split_unit(text: str) -> tuple[str, Unit | None]:
     scalar = scalar.rstrip(" ~")
     while words and (scale := _SCALES.get(words[0][0].lower())):
       scalar, words = f"({scalar})*{scale}", words[1:]
-    unit = _known_unit(words)
-    if unit or not any(word.lower() in _QUALIFIERS for word, _ in words):
-      return scalar, unit
+    unit, rest = _read_unit(words)
+    if not _QUALIFIERS.intersection(rest):
+      return scalar, unit if unit.bases or unit.nouns else None
   return text, None
 
 
@@ -100,22 +144,33 @@ def _look_up(word: str) -> tuple[str, Fraction] | None:
   return _KNOWN.get(name) or (_KNOWN.get(name.removesuffix("s")) if len(name) > 2 else None)
 
 
-def _known_unit(words: list[tuple[str, int]]) -> Unit | None:
+def _read_unit(words: list[tuple[str, int]]) -> tuple[Unit, list[str]]:
+  """Returns the unit that `words` start with, and the words that are left, in lower case."""
+  words = [(x, power) for word, power in words for x in _SPELT_OUT.get(word, [word])]
   factors: list[tuple[str, Fraction, int]] = []
-  sign = raised = 1
+  sign, raised, used = 1, 1, 0
   for word, power in words:
     if word in ("/", "per"):
       sign = -1
     elif word in ("squared", "cubed") and factors:
       factors[-1] = (*factors[-1][:2], factors[-1][2] * _POWERS[word])
-    elif word in _POWERS:
+    elif word in _POWERS and word not in _QUALIFIERS:
       raised = _POWERS[word]
-    elif known := _look_up(word):
+    elif (known := _look_up(word)) and not (word == "in" and factors and words[used + 1 :]):
       factors.append((*known, sign * raised * power))
       raised = 1
     else:
-      return None
+      break
+    used += 1
   size = Fraction(1)
   for _, factor, power in factors:
     size *= factor**power
-  return Unit(frozenset((base, power) for base, _, power in factors), size) if factors else None
+  rest = [word.lower() for word, _ in words[used:]]
+  nouns = frozenset(_singular(word) for word in rest if word not in _FILLERS)
+  return Unit(frozenset((base, power) for base, _, power in factors), size, nouns), rest
+
+
+def _singular(word: str) -> str:
+  """Returns one spelling for a noun and its plural, which need not be a real word."""
+  word = word.removesuffix("s") if len(word) > 2 else word
+  return re.sub(r"(?<=...)(?:ie|y|e|se?)$", "", _SYNONYMS.get(word, word))

@@ -31,6 +31,9 @@ def same_words(a: str, b: str) -> bool | None:
   if _is_word(x) and _is_word(y):
     if x.casefold() == y.casefold():
       return len(x) > 1 or x.upper() in "ABCDE"  # Options have no case; variables do.
+    # A list of words keeps its order, whether commas or spaces part them.
+    if ("," in a) != ("," in b) and _word_sequence(a) == _word_sequence(b):
+      return True
     listed = re.search(r"\b(?:and|or)\b|,", a)
     return None if listed or (_is_product(a) and _is_product(b)) else False
   if _DATE.fullmatch(x) and _DATE.fullmatch(y):
@@ -69,6 +72,10 @@ def _in_base(text: str) -> str | None:
     return str(Fraction(int(sign + whole + places, radix), radix ** len(places))) if radix else None
   except ValueError:
     return None
+
+
+def _word_sequence(text: str) -> list[str]:
+  return re.findall(r"[^ ~,]+", text.casefold())
 
 
 def _is_word(text: str) -> bool:
