@@ -3,12 +3,15 @@
 import contextlib
 import dataclasses
 import functools
+import glob
 import json
 import math
 import os
 import shutil
+import site
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -18,7 +21,6 @@ from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import Count, Positive
 
 _SCRATCH_BYTES, _OPEN_FILES = 2**24, 64
-_SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache")
 CONFINED = str(Path(__file__).with_name("confined.py"))
 # None of our keys, and no library that starts threads.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
@@ -98,18 +100,47 @@ def sandbox_prefix(
 ) -> list[str] | None:
   """What to put before a command to isolate it; None if that cannot be done here.
 
-  The command gets no network and sees no other process. It reads only the system's files,
-  Python's and `readable`, and writes only to a small /tmp of its own, unless bubblewrap's
-  `mounts` add more.
+  The command gets no network and sees no other process. It reads only what Python needs to run and
+  `readable`, and writes only to a small /tmp of its own, unless bubblewrap's `mounts` add more.
   """
   prefix = ["bwrap", "--unshare-all", "--cap-drop", "ALL", "--dev", "/dev"]
   prefix += ["--size", str(_SCRATCH_BYTES), "--tmpfs", "/tmp"]
-  python = os.path.dirname(os.path.realpath(sys.executable))
-  for path in dict.fromkeys([*_SYSTEM, sys.base_prefix, sys.prefix, python, *readable]):
+  paths = list(dict.fromkeys([*_python_paths(), *readable]))
+  for path in paths:
     prefix += ["--ro-bind-try", path, path]
+  python, link = os.path.realpath(sys.executable), sys.executable
+  while os.path.islink(link) and any(Path(link).is_relative_to(path) for path in paths):
+    link = os.path.normpath(os.path.join(os.path.dirname(link), os.readlink(link)))
+  if link != python:  # The first link on the way to the interpreter that no mount holds.
+    prefix += ["--symlink", python, link]
   sealed = ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir"]
   works = shutil.which("bwrap") and _works(*prefix, *sealed, "/")
   return [*prefix, *mounts, *sealed, home] if works else None
+
+
+@functools.cache
+def _python_paths() -> list[str]:
+  """Returns the interpreter, its packages and the shared libraries that they load.
+
+  Never a whole prefix: a virtual environment may be a project's root, and /usr holds /usr/src/app.
+  """
+  architecture = sysconfig.get_config_var("MULTIARCH")
+  libraries = [f"/lib/{architecture}", f"/usr/lib/{architecture}"]
+  if not os.path.isdir(libraries[1]):  # Only Debian's family keeps libraries apart in this way.
+    libraries = ["/lib", "/usr/lib"]
+  libraries += ["/lib64", "/usr/lib64", *glob.glob("/lib/ld-*"), "/etc/ld.so.cache"]
+  own = os.path.join(sys.base_prefix, "lib")  # Conda keeps hundreds of libraries here.
+  is_conda = os.path.isdir(os.path.join(sys.base_prefix, "conda-meta"))
+  libraries += [own] if is_conda else glob.glob("libpython*", root_dir=own)
+  standard = [sysconfig.get_path("stdlib"), sysconfig.get_config_var("DESTSHARED")]
+  return [
+    *(os.path.join(own, path) for path in libraries),
+    *filter(None, standard),
+    *site.getsitepackages(),
+    os.path.join(sys.prefix, "pyvenv.cfg"),
+    os.path.realpath(sys.executable),
+    "/usr/share/zoneinfo",
+  ]
 
 
 @functools.cache

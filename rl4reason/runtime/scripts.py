@@ -73,7 +73,7 @@ class ScriptLimits:
       mounts += ["--ro-bind", str(path), f"{_HOME}/input/{name}"]
     mounts += ["--remount-ro", f"{_HOME}/input"]
     limits = {"RLIMIT_DATA": self.memory_bytes, "RLIMIT_FSIZE": self.disk_bytes, "RLIMIT_CORE": 0}
-    prefix = sandbox.sandbox_prefix([sandbox.CONFINED], mounts, _HOME)
+    prefix = sandbox.sandbox_prefix([sandbox.CONFINED, "/usr/bin", "/bin"], mounts, _HOME)
     assert prefix
     python = [sys.executable, "-P", "-s", "-B"]
     return [*prefix, "--die-with-parent", *python, sandbox.CONFINED, json.dumps(limits), _SCRIPT]

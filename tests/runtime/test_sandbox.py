@@ -1,5 +1,8 @@
 import socket
+import subprocess
 import sys
+import venv
+from pathlib import Path
 
 import pytest
 
@@ -92,3 +95,19 @@ def test_a_program_is_graded_by_what_it_returns(response, reward):
 def test_a_program_that_times_out_is_counted_apart():
   grade = ProgramAnswer(sandbox=Sandbox(0.3))(Example("?", "18"), Response("  while 1: pass"))
   assert (grade["correct"], grade["correct"].status) == (0, "timeout")
+
+
+@isolated
+def test_a_project_around_its_virtual_environment_is_not_mounted(tmp_path):
+  venv.create(tmp_path, symlinks=True)
+  (tmp_path / ".env").write_text("KEY=1")
+  (tmp_path / "lib/answers.csv").write_text("1")
+  paths = [str(tmp_path / name) for name in ("pyvenv.cfg", ".env", "lib/answers.csv")]
+  program = (
+    f"import os, sqlite3; print(*map(os.path.exists, {[*paths, '/usr/src', '/usr/include']}))"
+  )
+  script = f"from rl4reason.runtime.sandbox import *; print(Sandbox(20).run({program!r}).output)"
+  found = subprocess.check_output(
+    [tmp_path / "bin/python", "-c", script], cwd=Path(sandbox.__file__).parents[2]
+  )
+  assert found.split() == [b"True", *[b"False"] * 4]
