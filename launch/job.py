@@ -2,6 +2,7 @@
 
 import shlex
 import subprocess
+import sys
 from collections.abc import Callable, Sequence
 
 from absl import app, flags
@@ -11,11 +12,10 @@ _PYTHON = flags.DEFINE_string("python", "python3", "Python 3.11 or newer, on the
 _DRY_RUN = flags.DEFINE_bool("dry_run", False, "Print the commands, and run nothing.")
 
 ARCHIVE = "rl4reason-job.tar.gz"
-# All that git does not ignore, so a config or a data file need not be committed.
 PACK = [
   'archive="$(mktemp -d)/' + ARCHIVE + '"',
   """trap 'rm -r "${archive%/*}"' EXIT""",
-  'git ls-files -z --cached --others --exclude-standard | tar -czf "$archive" --null -T -',
+  f'{shlex.quote(sys.executable)} -m launch.pack "$archive"',
 ]
 
 

@@ -90,3 +90,12 @@ def test_mistakes_are_refused_before_anything_is_copied(launch, tmp_path):
   assert "must share a workdir" in launch("tpu_vm", train=TRAIN[:1]).stderr
   assert "--config=NAME" in launch("slurm", train=[]).stderr
   assert not any((tmp_path / "remote").iterdir())
+
+
+def test_uncommitted_keys_stay_here(launch, tmp_path):
+  files = {".env": "K=1", "prod.env": "K=1", "id_rsa": "", "project.json": '{"private_key": "k"}'}
+  for name, text in files.items():
+    (tmp_path / "checkout" / name).write_text(text)
+  assert ".env" in launch("gpu_host").stderr
+  sent = {path.name for path in (tmp_path / "remote/rl4reason-job").iterdir()}
+  assert "my data.jsonl" in sent and not sent & files.keys()
