@@ -30,9 +30,8 @@ def joined(coordinator: str, hosts: int, host_id: int) -> Iterator[None]:
     raise UserError(f"The coordinator is host 0's ADDRESS:PORT, not '{coordinator}'.")
   if not 0 <= host_id < hosts:
     raise UserError(f"The host's id must be from 0 to {hosts - 1}, not {host_id}.")
-  # A name may mean loopback on its own machine, so only a job on one machine binds to it alone.
-  interface = name if name in ("127.0.0.1", "localhost") else ""
-  address = (name if host_id else interface), int(port) + 1
+  listening_on = name if host_id else _own_address(name)
+  address = listening_on, int(port) + 1
   peers = _connect(address, host_id) if host_id else _accept(address, hosts)
   watcher = threading.Thread(target=_watch, args=(peers,), daemon=True)
   watcher.start()
@@ -45,7 +44,7 @@ def joined(coordinator: str, hosts: int, host_id: int) -> Iterator[None]:
     hosts,
     host_id,
     cluster_detection_method="deactivate",
-    coordinator_bind_address=coordinator if interface else None,
+    coordinator_bind_address=f"{listening_on}:{port}",
   )
   try:
     yield
@@ -56,6 +55,23 @@ def joined(coordinator: str, hosts: int, host_id: int) -> Iterator[None]:
     for peer in peers:
       with contextlib.suppress(OSError):
         peer.sendall(_LEAVING)
+
+
+def _own_address(name: str) -> str:
+  """Returns the one address that host 0 listens on. Whoever reaches it can join the job."""
+  try:
+    address = socket.gethostbyname(name)
+    socket.create_server((address, 0)).close()
+  except OSError as error:
+    raise UserError(
+      f"Host 0 cannot listen on the coordinator's address {name} ({error}). "
+      "Give the IPv4 address of one of its own interfaces."
+    ) from None
+  if address == "0.0.0.0":
+    raise UserError("The coordinator must be one address of host 0, not all of them.")
+  if address.startswith("127.") and name not in (address, "localhost"):
+    _log.warning("Here %s means %s, which no other machine can reach. Give its IP.", name, address)
+  return address
 
 
 def _accept(address: tuple[str, int], hosts: int) -> dict[socket.socket, int]:
