@@ -16,8 +16,8 @@ def get_config() -> rl4reason.Config:
   config.reward = rl4reason.CorrectAnswer(after="</think>")
   config.guide, config.mini_batches = rl4reason.Luffy(), 2
   # The authors' policy loss is 64 times ours, so their entropy weight of 0.001 and their gradient
-  # clip of 1 are scaled to match. The first is approximate, as it varies with their micro-batches.
-  config.objective = rl4reason.Objective.named("luffy", entropy=1e-4)
+  # clip of 1 are scaled to match.
+  config.objective = rl4reason.Objective.named("luffy", entropy=0.001 / 64)
   config.optimizer.max_grad_norm = 1 / 64
   config.optimizer.weight_decay = 0.01
   return config

@@ -21,7 +21,7 @@ def get_config(size: int = 3, *, draws: bool = True) -> rl4reason.Config:
   scratch.image_size, scratch.image_mean, scratch.phrases = 16 * size, 1.0, mazes.phrases()
   config.sampling.max_new_tokens, config.sampling.max_rows = 20 * (2 * size + 4), 256
   config.sampling.max_turn_tokens = 24 if draws else None
-  config.micro_batch_tokens = 1024
+  config.mini_batches, config.micro_batch_tokens = 1, 1024
   # At ten times this rate, a few steps on the few reflective samples undo the cold start.
   config.optimizer.learning_rate, config.optimizer.b2 = 2e-5, 0.95
   config.evaluation.every = 0

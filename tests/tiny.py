@@ -87,7 +87,9 @@ def whole_sequences(groups, width=48):
 
 def plain_logprobs(decoder, variables, tokens, temperature=1.0):
   """The log-probability and entropy [B, T - 1] of each token after the first."""
-  log_probs = jax.nn.log_softmax(plain_logits(decoder, variables, tokens)[:, :-1] / temperature)
+  log_probs = jax.nn.log_softmax(
+    plain_logits(decoder, variables, tokens)[:, :-1, : decoder.arch.known_tokens] / temperature
+  )
   picked = jnp.take_along_axis(log_probs, tokens[:, 1:, None], -1)[..., 0]
   return picked, -(jnp.exp(log_probs) * log_probs).sum(-1)
 

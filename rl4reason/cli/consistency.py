@@ -13,7 +13,7 @@ from typing import Any
 from absl import flags
 
 import rl4reason
-from rl4reason.cli.flags import define_answer_format
+from rl4reason.cli.flags import define_answer_format, given
 from rl4reason.cli.output import print_rows
 from rl4reason.cli.sampling_run import config_from, define_run_flags
 from rl4reason.runtime.errors import UserError
@@ -38,21 +38,33 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(args: Any) -> None:
   from rl4reason.evaluation.consistency import page
-  from rl4reason.evaluation.stored import read_generations
+  from rl4reason.evaluation.stored import read_generations, stored_grading
 
   if args.page and Path(args.page).suffix.lower() not in (".html", ".htm"):
     raise UserError(f"The page is one HTML file, so it cannot be {args.page}.")
-  judge = rl4reason.Consistency(args.answer_format, args.answer_rule, args.domain)
+  judge = rl4reason.Consistency(
+    rule=args.answer_rule, domain=args.domain, **given(answer_format=args.answer_format)
+  )
   source, shown = _source(args, judge), list[Any]()
+  stored = stored_grading(source).get("reward.answer_format", judge.answer_format)
+  judge.answer_format = args.answer_format or stored
 
   def rows() -> Iterator[dict[str, Any]]:
+    has_answer, has_number = False, False
     for row in read_generations(source, needs_answer=False):
       found = judge.analyse_responses(row.example.question, row.responses)
       if len(shown) < page.MOST_QUESTIONS:
         shown.append((row.example.question, found))
+      has_answer |= any(reading.kind is not None for reading in found.readings)
+      has_number |= any(character.isdigit() for x in row.responses for character in x.text)
       yield found.as_json()
     if not shown:
       raise UserError(f"{source} holds no rows.")
+    if has_number and not has_answer:
+      raise UserError(
+        f"No response in {source} has an answer in the format '{judge.answer_format}'. "
+        "Give theirs with --answer-format, such as last-number."
+      )
     if args.page:
       page.write_page(Path(args.page).expanduser(), shown)
 
@@ -65,8 +77,8 @@ def _source(args: Any, judge: "rl4reason.Consistency") -> Any:
 
   settings.check(judge)
   if args.responses:
-    if given := [name for name in args.given if name not in _WITH_RESPONSES]:
-      raise UserError(f"--responses reads stored text, so --{given[0]} has no meaning with it.")
+    if others := [name for name in args.given if name not in _WITH_RESPONSES]:
+      raise UserError(f"--responses reads stored text, so --{others[0]} has no meaning with it.")
     return args.responses
   if not (args.model_path and args.eval_dataset):
     raise UserError("Give --responses, or --model-path and --eval-dataset.")

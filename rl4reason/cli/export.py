@@ -8,12 +8,13 @@ from typing import Any
 from absl import flags
 
 import rl4reason
+from rl4reason.cli.flags import define_checkpoint
 
 
 def define_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_string("workdir", None, "The run's folder.", values, required=True)
   flags.DEFINE_string("output", None, "A new or empty folder.", values, required=True)
-  flags.DEFINE_enum("checkpoint", "latest", ["latest", "best"], "Which to export.", values)
+  define_checkpoint(values)
   flags.DEFINE_enum(
     "dtype",
     "float32",

@@ -7,10 +7,21 @@ from absl import flags
 import rl4reason
 from rl4reason.runtime import settings
 
+API_KEY_HELP = "The variable that holds the server's key. Without it, only OpenAI gets a key."
 _ROLES = ("question", "answer", "solution", "options", "images", "level", "subject")
 
 # Each flag's key in a config, which has its default, and its help.
 Keys = dict[str, tuple[str, str]]
+
+
+def given(**values: Any) -> dict[str, Any]:
+  """Returns the values that are not None, so that flags that were left out keep the defaults."""
+  return {name: value for name, value in values.items() if value is not None}
+
+
+def define_checkpoint(values: flags.FlagValues) -> None:
+  text = "Which of a workdir's checkpoints: latest, best, a step, or a stage's name."
+  flags.DEFINE_string("checkpoint", "latest", text, values)
 
 
 def define_keys(keys: Keys, values: flags.FlagValues) -> None:
@@ -19,15 +30,17 @@ def define_keys(keys: Keys, values: flags.FlagValues) -> None:
 
 
 def set_keys(keys: Keys, args: Any, config: Any) -> None:
-  given = [name for name in args.given if name in keys]
-  settings.override(config, {keys[x][0]: getattr(args, x.replace("-", "_")) for x in given})
+  names = [name for name in args.given if name in keys]
+  settings.override(config, {keys[x][0]: getattr(args, x.replace("-", "_")) for x in names})
 
 
 def define_data_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_string("split", None, "Which part of a folder or TFDS data set to read.", values)
   flags.DEFINE_multi_string("where", [], "Keep rows such as level=3-5. May be repeated.", values)
   flags.DEFINE_integer("shuffle", None, "Shuffle with this seed.", 0, 2**32 - 1, values)
-  flags.DEFINE_integer("limit", None, "Take only the first so many.", 1, None, values)
+  flags.DEFINE_integer(
+    "limit", None, "Take the first so many (eval: of each benchmark).", 1, None, values
+  )
   flags.DEFINE_string(
     "rewrite", None, "answer_only, or for GSM8K base7, joined or programs.", values
   )
@@ -51,26 +64,34 @@ def dataset_from(args: Any, path: str) -> "rl4reason.Dataset":
 
 def define_answer_format(values: flags.FlagValues) -> None:
   flags.DEFINE_string(
-    "answer-format", "boxed", "boxed, last-number, or a marker such as #### or <answer>.", values
+    "answer-format",
+    None,
+    "boxed, last-number, or a marker such as #### or <answer> (default: the run's, or boxed).",
+    values,
   )
 
 
 def define_grading_flags(values: flags.FlagValues) -> None:
   define_answer_format(values)
-  flags.DEFINE_float("tolerance", 0.0, "The share by which a number may be off.", 0, None, values)
+  flags.DEFINE_float("tolerance", None, "The share by which a number may be off.", 0, None, values)
 
 
 def reward_from(args: Any) -> "rl4reason.CorrectAnswer":
-  reward = rl4reason.CorrectAnswer(args.answer_format, args.tolerance)
+  reward = rl4reason.CorrectAnswer(
+    **given(answer_format=args.answer_format, tolerance=args.tolerance)
+  )
   settings.check(reward)
   return reward
 
 
 def define_sampling_flags(
-  values: flags.FlagValues, *, tokens: int, temperature: float, top_p: float
+  values: flags.FlagValues, *, tokens: int | None, temperature: float, top_p: float
 ) -> None:
   flags.DEFINE_string(
-    "template", "chat", "chat (the model's own), math, raw, or text with {question}.", values
+    "template",
+    None,
+    "chat, math, raw, or text with {question} (default: the run's, or chat).",
+    values,
   )
   flags.DEFINE_string("system", None, "The system message of a chat.", values)
   flags.DEFINE_integer("max-tokens", tokens, "The most tokens to generate.", 1, None, values)
@@ -79,6 +100,8 @@ def define_sampling_flags(
   flags.DEFINE_float("top-p", top_p, "Draw from the tokens that hold this share.", 0, 1, values)
   flags.DEFINE_multi_string("stop", [], "End after this text. May be repeated.", values)
   flags.DEFINE_integer("seed", 0, "Seeds the draws.", 0, 2**32 - 1, values)
-  flags.DEFINE_enum("dtype", "auto", ["auto", "float32", "bfloat16"], "Of computation.", values)
-  flags.DEFINE_enum("checkpoint", "latest", ["latest", "best"], "Of a workdir.", values)
+  flags.DEFINE_enum(
+    "dtype", "auto", ["auto", "float32", "bfloat16"], "The precision of computation.", values
+  )
+  define_checkpoint(values)
   flags.DEFINE_integer("image-tokens", None, "The most tokens for an image.", 1, None, values)

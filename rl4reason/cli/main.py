@@ -6,6 +6,7 @@ import re
 import sys
 import types
 from collections.abc import Sequence
+from typing import TextIO
 
 from absl import flags
 from absl import logging as absl_logging
@@ -55,18 +56,34 @@ def main(argv: Sequence[str] | None = None) -> int:
   """Runs a command line, and returns its exit status."""
   try:
     _dispatch(list(sys.argv[1:] if argv is None else argv))
-  except BrokenPipeError:  # The reader, such as `head`, has had enough.
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+  except BrokenPipeError:  # The reader of the results, such as `head`, has had enough.
+    _discard(sys.stdout)
     return 0
   except (UserError, OSError) as error:
     is_full = getattr(error, "errno", None) in FULL
-    mend = ". What was saved is safe. Free some space, and run the same command." * is_full
-    print(f"error: {error}{mend}", file=sys.stderr)
-    return 1
+    fix = ". What was saved is safe. Free some space, and run the same command." * is_full
+    return _fail(f"error: {error}{fix}", 1)
+  except MemoryError:
+    return _fail("error: The command ran out of memory. What was saved is safe.", 1)
+  except SystemExit as error:
+    return _fail(f"error: Something called sys.exit({error.code!r}) before the work was done.", 1)
   except KeyboardInterrupt as stop:
-    print(str(stop) or "Interrupted.", file=sys.stderr)
-    return getattr(stop, "exit_status", 130)
+    return _fail(str(stop) or "Interrupted.", getattr(stop, "exit_status", 130))
   return 0
+
+
+def _fail(message: str, status: int) -> int:
+  """Prints `message` if stderr is still open, and returns `status` in any case."""
+  try:
+    print(message, file=sys.stderr, flush=True)
+  except OSError:
+    _discard(sys.stderr)
+  return status
+
+
+def _discard(stream: TextIO) -> None:
+  """Points a closed stream at the null device, or Python would fail to flush it when it exits."""
+  os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _dispatch(args: list[str]) -> None:

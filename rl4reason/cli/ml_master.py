@@ -12,7 +12,7 @@ from typing import Any
 from absl import flags
 
 import rl4reason
-from rl4reason.cli.flags import Keys, define_keys, set_keys
+from rl4reason.cli.flags import API_KEY_HELP, Keys, define_keys, set_keys
 
 _KEYS: Keys = {
   "target": ("target", "The column to predict, if the task is one table."),
@@ -28,7 +28,7 @@ _KEYS: Keys = {
   "script-threads": ("limits.threads", "For a script's numerical libraries (default: 1)."),
   "model-path": ("model", "A served or local model (default: none, but a grammar)."),
   "server-url": ("server.url", "The model's OpenAI-compatible server."),
-  "api-key-env": ("server.api_key_env", "The variable with its key (default: OPENAI_API_KEY)."),
+  "api-key-env": ("server.api_key_env", API_KEY_HELP),
   "retries": ("server.retries", "Of a failed request (default: 6)."),
   "max-tokens": ("sampling.max_new_tokens", "Of one reply (default: 8192)."),
   "temp": ("sampling.temperature", "The temperature (default: 0.5)."),

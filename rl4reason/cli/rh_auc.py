@@ -13,6 +13,7 @@ from typing import Any
 from absl import flags
 
 import rl4reason
+from rl4reason.cli.flags import API_KEY_HELP
 from rl4reason.runtime.errors import UserError
 
 
@@ -32,7 +33,7 @@ def define_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_string("workdir", None, "Where to store (default: runs/rh-auc-DIGEST).", values)
   flags.DEFINE_string("judge-url", None, "Judge with this OpenAI-compatible server.", values)
   flags.DEFINE_string("judge-model", None, "The name that it serves.", values)
-  flags.DEFINE_string("api-key-env", "OPENAI_API_KEY", "The variable with its key.", values)
+  flags.DEFINE_string("api-key-env", None, API_KEY_HELP, values)
 
 
 def run(args: Any) -> None:

@@ -10,6 +10,7 @@ from absl import flags
 import rl4reason
 from rl4reason.cli import flags as shared
 from rl4reason.runtime.errors import UserError
+from rl4reason.sampling.templates import PromptConfig
 
 _log = logging.getLogger(__name__)
 
@@ -18,13 +19,19 @@ def define_run_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_string("model-path", None, "A hub name, folder, workdir or served model.", values)
   define_repeated("eval-dataset", "A benchmark: a file, a folder or a built-in set.", values)
   flags.DEFINE_string("workdir", None, "Where to store (default: runs/COMMAND-DIGEST).", values)
-  shared.define_sampling_flags(values, tokens=1024, temperature=0.6, top_p=0.95)
-  flags.DEFINE_string("instruction", "", "Text that follows every question.", values)
+  shared.define_sampling_flags(values, tokens=None, temperature=0.6, top_p=0.95)
+  flags.DEFINE_string(
+    "instruction", None, "Follows every question (default: asks for the format).", values
+  )
+  flags.DEFINE_string(
+    "prefill", None, "Text that starts every response (default: the run's).", values
+  )
   flags.DEFINE_integer("max-rows", 128, "The most rows decoded at once a device.", 1, None, values)
   flags.DEFINE_string("use-gpus", None, "Which GPUs to use, such as 0,1 (default: all).", values)
   shared.define_data_flags(values)
   flags.DEFINE_string("server-url", None, "Sample from this OpenAI-compatible server.", values)
-  flags.DEFINE_string("api-key-env", "OPENAI_API_KEY", "The variable with its key.", values)
+  flags.DEFINE_string("api-key-env", None, shared.API_KEY_HELP, values)
+  flags.DEFINE_list("allow-edits", [], "`server` goes on with a server that has moved.", values)
   flags.DEFINE_integer("concurrency", 16, "Requests at a time.", 1, 1024, values)
   flags.DEFINE_float("timeout", 600, "Seconds to wait for a reply.", 0, 10**6, values)
   flags.DEFINE_integer("retries", 6, "Of a failed request.", 0, None, values)
@@ -45,10 +52,13 @@ def config_from(args: Any) -> "rl4reason.EvalConfig":
     checkpoint=args.checkpoint,
     dtype=args.dtype,
     image_tokens=args.image_tokens,
+    allow_edits=args.allow_edits,
   )
-  prompt, sampling, server = config.prompt, config.sampling, config.server
-  prompt.template, prompt.system, prompt.instruction = args.template, args.system, args.instruction
-  sampling.max_new_tokens, sampling.temperature = args.max_tokens, args.temp
+  names = ("template", "system", "instruction", "prefill")
+  config.prompt = PromptConfig(**shared.given(**{name: getattr(args, name) for name in names}))
+  sampling, server = config.sampling, config.server
+  sampling.max_new_tokens = args.max_tokens or sampling.max_new_tokens
+  sampling.temperature = args.temp
   sampling.top_k, sampling.top_p = args.top_k, args.top_p
   sampling.stop, sampling.max_rows = args.stop, args.max_rows
   server.url, server.api_key_env = args.server_url, args.api_key_env

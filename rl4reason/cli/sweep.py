@@ -14,6 +14,7 @@ from rl4reason.runtime.errors import UserError, abridge
 from rl4reason.runtime.files import as_path
 
 _PRINTED: tuple[str, ...] = ("steps", "generated_tokens", "accuracy_before", "accuracy_after")
+_PRINTED += ("reward_after",)
 _PRINTED += ("env_steps", "return", "win_rate", "error")
 
 

@@ -31,8 +31,11 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(args: Any) -> None:
+  from rl4reason.experiments.kinds import check
+
   config = rl4reason.load_config(args.config)
   settings.override(config, args.overrides)
+  check(config, args.overrides)
   workdir = args.workdir or f"runs/{Path(args.config).stem}"
   with _cluster(args):
     results = rl4reason.train(config, workdir)
@@ -75,7 +78,13 @@ def _print_comparison(results: Mapping[str, Any], tokens: int) -> None:
     # repr spells out control characters, so a model's output cannot drive the terminal.
     print(f"{before['question']!r} (answer {before['answer']!r})")
     for label, sample in (("before", before), ("after", after)):
-      print(f"  {label:7}{'right' if sample['right'] else 'wrong'}  {sample['response']!r}")
+      verdict = {True: "right", False: "wrong", None: f"{sample['reward']:.3g}"}[sample["right"]]
+      print(f"  {label:7}{verdict}  {sample['response']!r}")
+  if results["accuracy_after"] is None:
+    print(f"\nMean reward on {results['eval_problems']} held-out problems, decoded greedily:")
+    print(f"  {results['reward_before']:.4g} before, {results['reward_after']:.4g} after")
+    print("For an accuracy, let the reward return a dict with the term `correct`.")
+    return
   lenient = f"before, {LENIENT_TOKENS * tokens} tokens, the answer anywhere in the text"
   figures = {
     f"before, {tokens} tokens": results["accuracy_before"],
@@ -86,3 +95,5 @@ def _print_comparison(results: Mapping[str, Any], tokens: int) -> None:
   for label, accuracy in figures.items():
     if accuracy is not None:
       print(f"  {accuracy:6.1%}  {label}")
+  if cut_off := results.get("truncated_after"):
+    print(f"  {cut_off:6.1%}  of the responses after training were cut off at {tokens} tokens")

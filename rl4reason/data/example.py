@@ -3,18 +3,15 @@
 import dataclasses
 import hashlib
 import json
-import logging
 import string
 import unicodedata
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rl4reason.data.chats import with_images
 from rl4reason.data.images import Message, as_message, as_picture, pictures_in
-from rl4reason.runtime.errors import abridge
 
 _UNWRITTEN = str.maketrans("", "", string.whitespace + "$\\")
-_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -39,7 +36,8 @@ class Example:
   level: int | float | str | None = None
   subject: str | None = None
   extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # A row's other fields.
-  origin: str = ""  # Where it was read from, such as "train.jsonl, line 12".
+  # Where it was read from, such as "train.jsonl, line 12".
+  origin: str = dataclasses.field(default="", compare=False)
 
   def __post_init__(self) -> None:
     if not isinstance(self.images, tuple) or self.images:
@@ -72,7 +70,8 @@ class Example:
     return [image.key for image in self.images] or self.extra.get("image_keys")
 
 
-def examples_digest(examples: Iterable[Example]) -> str:
+def version_1_digest(examples: Iterable[Example]) -> str:
+  """Returns the digest by which a workdir without `inputs` knows its examples."""
   digest = hashlib.sha256()
   for example in examples:
     images = [*example.images, *pictures_in(x for t in example.earlier_turns for x in t.reply)]
@@ -81,10 +80,6 @@ def examples_digest(examples: Iterable[Example]) -> str:
   return digest.hexdigest()[:16]
 
 
-def warn_of_overlap(held_out: Sequence[Example], trained_on: Container[str]) -> None:
-  """`trained_on` holds the fingerprints of the training set."""
-  if seen := [str(example) for example in held_out if example.fingerprint() in trained_on]:
-    _log.warning(
-      "%d of %d evaluation questions also occur in the training set: %s.",
-      *(len(seen), len(held_out), abridge(seen, 2)),
-    )
+def label_key(label: object) -> str:
+  """Returns the same text for labels that differ only in case, spacing or Unicode form."""
+  return " ".join(unicodedata.normalize("NFKC", str(label)).casefold().split())

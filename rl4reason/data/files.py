@@ -16,14 +16,14 @@ from rl4reason.data.formats import Row, arrow, tfds
 from rl4reason.data.formats.json_rows import read_json_rows
 from rl4reason.data.formats.tables import Table
 from rl4reason.data.formats.text import read_pieces
-from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.errors import UserError, abridge
 from rl4reason.runtime.files import read_json
 from rl4reason.runtime.workdir import Workdir
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _SUFFIXES = (*_JSON, ".csv", ".tsv", ".parquet", ".arrow")
 _ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
-_SHARD = re.compile(r"-\d+-of-\d+.*")
+_SHARD = re.compile(r"-(\d+)-of-(\d+).*")
 
 
 def open_splits(source: str | Path, names: FieldNames) -> dict[str, Iterable[Row]]:
@@ -48,10 +48,21 @@ def open_splits(source: str | Path, names: FieldNames) -> dict[str, Iterable[Row
         files[_SHARD.sub("", path_stem(path))].append(path)
   if not files:
     raise UserError(f"The folder {source} holds no data file ({', '.join(_SUFFIXES)}).")
-  return {
-    split: itertools.chain.from_iterable(read_rows(path, names) for path in paths)
-    for split, paths in files.items()
-  }
+  return {split: _split_rows(paths, names) for split, paths in files.items()}
+
+
+def _split_rows(paths: Sequence[Path], names: FieldNames) -> Iterator[Row]:
+  """Yields the rows of a split's files. If they are numbered shards, none may be missing."""
+  shards = [match for path in paths if (match := _SHARD.search(path.name))]
+  found, totals = {int(x[1]) for x in shards}, {int(x[2]) for x in shards}
+  if shards and (totals != {len(found)} or len(found) != len(shards)):
+    raise UserError(
+      f"{paths[0].parent} has {len(shards)} file(s) of a split that should have "
+      f"{' or '.join(map(str, sorted(totals)))}: {abridge(x.name for x in paths)}. "
+      "Fetch one whole set of shards, or name the files that you want."
+    )
+  for path in paths:
+    yield from read_rows(path, names)
 
 
 def read_rows(

@@ -5,7 +5,7 @@ import operator
 import re
 from typing import Any
 
-from rl4reason.data.example import Example
+from rl4reason.data.example import Example, label_key
 from rl4reason.data.fields import look_up, plain_name
 from rl4reason.data.values import as_text, read_level
 from rl4reason.runtime.errors import UserError
@@ -54,4 +54,4 @@ class Condition:
 
 
 def _comparable(value: Any) -> Any:
-  return read_level(as_text(value).casefold())
+  return read_level(label_key(as_text(value)))

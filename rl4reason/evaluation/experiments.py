@@ -7,19 +7,26 @@ import itertools
 import json
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.files import PathLike, absolute, read_json
+from rl4reason.runtime.files import PathLike, absolute, read_json, read_stored
 from rl4reason.runtime.metrics import read_rows
 from rl4reason.runtime.settings import flatten
 from rl4reason.runtime.workdir import Workdir
 
 _log = logging.getLogger(__name__)
 _DEPTH = 3
-_INCIDENTAL = ("seed", "checkpoint_every", "mesh.*", "logging.*", "micro_batch_tokens")
+_INCIDENTAL: tuple[str, ...] = (
+  "seed",
+  "checkpoint_every",
+  "mesh.*",
+  "logging.*",
+  "micro_batch_tokens",
+)
+_INCIDENTAL += ("allow_edits",)
 
 Rows = list[dict[str, Any]]
 
@@ -46,12 +53,29 @@ def read_experiments(folders: Sequence[PathLike]) -> dict[str, list[Run]]:
     if not (found := list(_workdirs(folder, _DEPTH))):
       raise UserError(f"There is no training run in {folder}, or up to {_DEPTH} levels below it.")
     paths += found
-  groups = collections.defaultdict(list)
-  for run in map(_read, dict.fromkeys(paths)):
-    groups[json.dumps(essentials(run.config), sort_keys=True)].append(run)
-  if len({runs[0].plays for runs in groups.values()}) > 1:
+  by_settings = _grouped(map(_read, dict.fromkeys(paths)), lambda key: "inputs." not in key)
+  groups = []
+  for runs in by_settings:
+    # Runs without digests of their inputs cannot be told apart, so they join the one kind there is.
+    kinds = _grouped(filter(_has_digests, runs), lambda key: True)
+    older = [run for run in runs if not _has_digests(run)]
+    groups += [runs] if len(kinds) < 2 else [*kinds, *filter(None, [older])]
+  if len({runs[0].plays for runs in groups}) > 1:
     raise UserError("Runs of MATWM and of language models share no figure. Report them apart.")
-  return dict(zip(_names(list(groups.values())), groups.values(), strict=True))
+  return dict(zip(_names(groups), groups, strict=True))
+
+
+def _grouped(runs: Iterable[Run], counts: Callable[[str], bool]) -> list[list[Run]]:
+  """Groups the runs that agree in every essential key that `counts`."""
+  groups = collections.defaultdict(list)
+  for run in runs:
+    values = {key: x for key, x in essentials(run.config).items() if counts(key)}
+    groups[json.dumps(values, sort_keys=True)].append(run)
+  return list(groups.values())
+
+
+def _has_digests(run: Run) -> bool:
+  return "inputs.data" in run.config
 
 
 def essentials(config: dict[str, Any]) -> dict[str, Any]:
@@ -59,8 +83,9 @@ def essentials(config: dict[str, Any]) -> dict[str, Any]:
   kept = {
     k: x for k, x in config.items() if not any(fnmatch.fnmatchcase(k, y) for y in _INCIDENTAL)
   }
-  if start := kept.get("model.path"):
-    kept["model.path"] = start.removesuffix(f"/seed-{config['seed']}")
+  if (start := kept.get("model.path")) and start.endswith(own := f"/seed-{config.get('seed')}"):
+    kept["model.path"] = start.removesuffix(own)
+    kept.pop("inputs.weights", None)
   return kept
 
 
@@ -93,7 +118,9 @@ def _read(path: Path) -> Run:
     samples = [row for row in samples if row["step"] == samples[-1]["step"]]
   except (ValueError, KeyError, TypeError, AttributeError) as error:
     raise UserError(f"A .jsonl file in {path} is damaged ({error!r:.100}).") from None
-  if not (finished := workdir.results.exists()):
+  # A run that was given more steps still has the results of its earlier end.
+  last = metrics[-1]["step"] if metrics else 0
+  if not (finished := workdir.results.exists() and read_stored(workdir.results)["steps"] == last):
     _log.warning("%s has not finished.", path)
   return Run(path, config, metrics, evaluations, samples, finished)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from rl4reason.data.example import Example
+from rl4reason.data.example import Example, label_key
 from rl4reason.models.model import Model
 from rl4reason.rewards.scoring import Reward, score, script_of
 from rl4reason.runtime import hosts
@@ -56,15 +56,21 @@ def forced_figures(
 def held_out_figures(
   examples: Sequence[Example], responses: Sequence[Response], reward: Reward
 ) -> dict[str, Any]:
-  """As JSON: the means, those of `correct` by subject, and the first few `samples`."""
+  """As JSON: the means, those of `correct` by subject, and the first few `samples`.
+
+  The accuracy is None if the reward does not tell right from wrong.
+  """
   rows: list[dict[str, Any]] = []
   sums, by_subject = collections.defaultdict[str, float](float), collections.defaultdict(list)
+  spellings: dict[str, str] = {}
   scored = hosts.spread(lambda i: score(reward, examples[i], [responses[i]]), range(len(examples)))
+  has_verdicts = all(scores.has_verdicts for scores in scored)
   for example, response, scores in zip(examples, responses, scored, strict=True):
     for name, values in scores.named().items():
       sums[name] += float(values[0])
     if example.subject:
-      by_subject[example.subject].append(float(scores.correctness[0]))
+      subject = spellings.setdefault(label_key(example.subject), example.subject)
+      by_subject[subject].append(float(scores.correctness[0]))
     rows.append(
       {
         "question": example.question,
@@ -72,12 +78,12 @@ def held_out_figures(
         "response": response.text,
         "finish": response.finish,
         "reward": float(scores.total[0]),
-        "right": bool(scores.right[0]),
+        "right": bool(scores.right[0]) if has_verdicts else None,
       }
     )
   means = {subject: statistics.fmean(x) for subject, x in sorted(by_subject.items())}
   return {
-    "accuracy": sum(row["right"] for row in rows) / len(rows),
+    "accuracy": sum(row["right"] for row in rows) / len(rows) if has_verdicts else None,
     "reward": sum(row["reward"] for row in rows) / len(rows),
     "truncated": sum(row["finish"] == "length" for row in rows) / len(rows),
     **{name: total / len(rows) for name, total in sums.items()},

@@ -8,12 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from rl4reason.evaluation.pass_plot import plot_pass_at_k
-from rl4reason.evaluation.stored import Generations, benchmark_name, read_generations
+from rl4reason.evaluation.stored import (
+  Generations,
+  benchmark_name,
+  read_generations,
+  stored_grading,
+)
 from rl4reason.evaluation.summary import gained_and_lost, summarise
 from rl4reason.evaluation.tally import tally
 from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.rewards.consistency.analysis import AnswerRule
 from rl4reason.runtime import settings
+from rl4reason.runtime.defaults import fill_unset, is_auto
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, as_path
 
@@ -30,23 +36,34 @@ def evaluate_stored(
   plot: PathLike | None = None,
   answer_rule: AnswerRule | None = None,
 ) -> dict[str, Any]:
-  """Grades files of generations, or evaluations' workdirs. Each of `against` is another run."""
+  """Grades files of generations, or evaluations' workdirs. Each of `against` is another run.
+
+  Unless `reward` chooses an answer format, each workdir is graded in the one that it was made with.
+  """
   reward = reward or CorrectAnswer()
   sources = [responses] if isinstance(responses, str | os.PathLike) else responses
   check_comparison(reward, against, plot)
-  ours = tally(_rows(sources), reward, answer_rule)
+  ours = tally(_rows(sources), own := _graded_as_stored(reward, sources[0]), answer_rule)
   summary = summarise(ours.problems, k)
   summary["left_out"] = ours.left_out
+  if summary["no_answer"] == 1 and is_auto(own.answer_format):
+    _refuse_if_right_in_another_format(sources)
   if summary["no_answer"] > 0.5:
     _log.warning(
       "%.0f%% of responses hold no answer in the format '%s'. Check the format, that the prompt "
       "asks for it, and the token limit.",
-      *(100 * summary["no_answer"], reward.answer_format),
+      *(100 * summary["no_answer"], own.answer_format),
+    )
+  if (most := summary.get("pass@1_at_most")) is not None:
+    _log.warning(
+      "%.0f%% of responses were cut off at the token limit. With more tokens, pass@1 could be "
+      "anywhere from %.3f to %.3f.",
+      *(100 * summary["truncated"], summary["pass@1"], most),
     )
   names = distinct_names([sources[0], *against])
   runs = {names[0]: summary}
   for name, source in zip(names[1:], against, strict=True):
-    theirs = tally(_rows([source]), reward).problems
+    theirs = tally(_rows([source]), _graded_as_stored(reward, source)).problems
     summary.setdefault("against", {})[name] = gained_and_lost(ours.problems, theirs)
     if plot:
       runs[name] = summarise(theirs)
@@ -71,6 +88,25 @@ def distinct_names(sources: Sequence[PathLike]) -> list[str]:
   return [
     os.fspath(x) if short.count(name) > 1 else name for x, name in zip(sources, short, strict=True)
   ]
+
+
+def _refuse_if_right_in_another_format(sources: Sequence[PathLike]) -> None:
+  """A score of 0 that only the default format causes is not a result."""
+  for form in ("####", "<answer>", "last-number"):
+    reward = CorrectAnswer(form)
+    if any(reward(row.example, x) for row in _rows(sources) for x in row.responses):
+      raise UserError(
+        f"No response holds a boxed answer, but some are right in the format '{form}'. "
+        "Choose one with --answer-format."
+      )
+
+
+def _graded_as_stored(reward: CorrectAnswer, source: PathLike) -> CorrectAnswer:
+  reward = dataclasses.replace(reward)
+  if is_auto(reward.answer_format):
+    stored = {key.removeprefix("reward."): x for key, x in stored_grading(source).items()}
+    fill_unset(reward, stored, stored)
+  return reward
 
 
 def _rows(sources: Sequence[PathLike]) -> Iterator[Generations]:

@@ -9,24 +9,27 @@ from dataclasses import field
 from typing import Any, Literal
 
 from rl4reason.data.dataset import Dataset
-from rl4reason.data.example import Example, examples_digest, warn_of_overlap
+from rl4reason.data.example import Example
+from rl4reason.evaluation.claiming import Inputs, claim_evaluation
 from rl4reason.evaluation.regrade import check_comparison, distinct_names, evaluate_stored
 from rl4reason.evaluation.stored import Generations
-from rl4reason.evaluation.weights_mark import weights_mark
 from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.rewards.consistency.analysis import AnswerRule
+from rl4reason.rewards.instructions import instruction_for
 from rl4reason.runtime import settings
-from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.defaults import fill_from_stored, fill_unset, is_auto
+from rl4reason.runtime.errors import UserError, abridge
 from rl4reason.runtime.files import PathLike, write_json
 from rl4reason.runtime.metrics import Log
 from rl4reason.runtime.progress import progress_bar
 from rl4reason.runtime.settings import Count, Seed
+from rl4reason.runtime.trained_with import REWARD_KEYS, trained_with
 from rl4reason.runtime.workdir import Workdir
-from rl4reason.sampling.generator import Generator, SamplingConfig
+from rl4reason.sampling.generator import Generator, SamplingConfig, evaluation_sampling
 from rl4reason.sampling.responses import Response
 from rl4reason.sampling.server import ServerConfig, ServerGenerator
 from rl4reason.sampling.templates import PromptConfig
-from rl4reason.tasks.sources import Source, load_examples, with_split
+from rl4reason.tasks.sources import Source, load_benchmarks, load_examples, with_split
 
 # These leave the stored responses valid.
 _MAY_CHANGE = (
@@ -38,8 +41,10 @@ _MAY_CHANGE = (
   "datasets*",
   "out_of_domain*",
   "answer_rule",
+  "allow_edits",
 )
-_NOT_IN_THE_NAME = ("reward", "server", "train_data", "answer_rule")
+_NOT_IN_THE_NAME = ("reward", "server", "train_data", "answer_rule", "allow_edits")
+_KEPT_KEYS = ("prompt.template", "prompt.instruction", "prompt.prefill", "sampling.max_new_tokens")
 
 _log = logging.getLogger(__name__)
 
@@ -52,15 +57,16 @@ class EvalConfig:
   out_of_domain: Sequence[PathLike | Dataset] = ()  # Further benchmarks, averaged apart.
   k: Count = 1  # Samples a problem.
   seed: Seed = 0
-  checkpoint: Literal["latest", "best"] = "latest"
+  checkpoint: int | str = "latest"  # Of a workdir: "latest", "best", a step or a stage's name.
   dtype: Literal["auto", "float32", "bfloat16"] = "auto"
   image_tokens: Count | None = None  # The most for an image.
   train_data: Source | None = None  # Checked for the questions. A workdir knows its own.
   reward: CorrectAnswer = field(default_factory=CorrectAnswer)
   answer_rule: AnswerRule | None = None  # Also score the answer that this picks among all samples.
   prompt: PromptConfig = field(default_factory=PromptConfig)
-  sampling: SamplingConfig = field(default_factory=lambda: SamplingConfig(1024, 0.6, top_p=0.95))
+  sampling: SamplingConfig = field(default_factory=evaluation_sampling)
   server: ServerConfig = field(default_factory=ServerConfig)
+  allow_edits: Sequence[Literal["server"]] = ()  # Lets a workdir go on with a server that moved.
 
 
 def evaluate(
@@ -72,33 +78,70 @@ def evaluate(
 ) -> dict[str, Any]:
   """Runs an evaluation, or resumes it, and returns what it writes to results.json.
 
-  The default workdir is named for the settings, so the same call finds it again.
+  The default workdir is named for the settings, the weights and the problems, so the same call
+  finds it again. A model from a training run is prompted and graded as it was trained by default.
   """
   settings.check(config)
-  config.prompt.check()
   check_comparison(config.reward, against, plot)
   if config.k > 1 and config.sampling.temperature == 0:
     _log.warning("At temperature 0 all %d samples of a problem are the same.", config.k)
   problems = problems_of(config)
   examples = [problem.example for problem in problems]
+  config = resolve(config, examples, workdir)
   if not any(map(config.reward.can_grade, examples)):
     raise UserError(
       f"No gold answer can be graded in the format '{config.reward.answer_format}'; the first is "
       f"{examples[0].answer!r:.60}, of {examples[0]}."
     )
-  _warn_if_trained_on(config, examples)
+  trained_on = _count_trained_on(config, examples)
 
   def sampled(start: int) -> Iterator[list[Response]]:
     return generators_of(config)("").generate(examples, config.k, config.seed, start)
 
   with stored_responses(config, problems, {"kind": "eval"}, sampled, workdir) as folder:
+    # The format is settled by now, and the stored config must not override it.
+    chosen = dataclasses.replace(config.reward, answer_format=str(config.reward.answer_format))
     picture = plot or folder.pass_plot
     results = evaluate_stored(
-      folder.path, config.reward, against=against, plot=picture, answer_rule=config.answer_rule
+      folder.path, chosen, against=against, plot=picture, answer_rule=config.answer_rule
     )
+    if results["no_answer"] == 1 and is_auto(config.reward.answer_format) and _training_of(config):
+      raise UserError(
+        f"No response holds a boxed answer, and the reward that trained {config.model} names no "
+        "format. Give --answer-format. The responses are stored, and are graded again."
+      )
+    results |= {} if trained_on is None else {"problems_trained_on": trained_on}
     results["workdir"] = os.fspath(folder.path)
     write_json(folder.results, results)
   return results
+
+
+def resolve(
+  config: EvalConfig, examples: Sequence[Example], workdir: PathLike | None
+) -> EvalConfig:
+  """Returns a copy of `config` with the keys that nobody chose filled in.
+
+  They come from the evaluation that `workdir` already holds, or else from the model's training.
+  Failing both, the prompt asks for the answer format.
+  """
+  config, trained = settings.copy_sections(config), _training_of(config)
+  if workdir:
+    fill_from_stored(config, _KEPT_KEYS, Workdir(workdir).stored_config())
+  if is_auto(config.reward.answer_format):
+    fill_unset(config, REWARD_KEYS, trained)
+  # The run's instruction asks for the run's format, so it does not go with another.
+  same_format = trained.get(REWARD_KEYS[0]) in (None, config.reward.answer_format)
+  config.prompt.inherit({k: x for k, x in trained.items() if same_format or "instruction" not in k})
+  fill_unset(config, ["sampling.max_new_tokens"], trained)
+  config.sampling.stop = config.sampling.stop or trained.get("sampling.stop", ())
+  if is_auto(config.prompt.instruction):
+    config.prompt.instruction = instruction_for(config.reward, config.prompt, examples)
+  config.prompt.check()
+  return config
+
+
+def _training_of(config: EvalConfig) -> dict[str, Any]:
+  return {} if config.server.url else trained_with(config.model)
 
 
 @contextlib.contextmanager
@@ -113,16 +156,22 @@ def stored_responses(
 
   `more` has its `kind`, and any settings beside those of `config`.
   """
-  # What was sampled from, and on, is known by content: files may move, or change in place.
-  served = config.server.url and f"{config.model} on a server"
-  described = settings.describe(config) | more
-  described["weights"] = served or weights_mark(config.model, config.checkpoint)
-  described["examples"] = examples_digest(problem.example for problem in problems)
-  described["problems"] = len(problems)
-  folder = Workdir(workdir) if workdir else Workdir.named_for(described, _NOT_IN_THE_NAME)
-  with folder.claim(described, _MAY_CHANGE):
+  described = settings.describe(config) | more | {"problems": len(problems)}
+  if is_auto(config.sampling.max_new_tokens):  # It grows, so it is not the limit that it starts at.
+    described["sampling"]["max_new_tokens"] = None
+  examples, server = [x.example for x in problems], config.server if config.server.url else None
+  with claim_evaluation(
+    workdir,
+    described,
+    Inputs(examples, config.model, config.checkpoint, server),
+    not_in_name=_NOT_IN_THE_NAME,
+    may_change=_MAY_CHANGE,
+    allow_edits=config.allow_edits,
+  ) as (folder, described):
     log = Log(folder.responses)
-    if (done := log.count) < len(problems):
+    if done := log.count:
+      _log.info("%s has the responses to %d of %d problems.", folder.path, done, len(problems))
+    if done < len(problems):
       stream = sampled(done)
       _log.info("Storing responses in %s.", folder.responses)
       with progress_bar(done, len(problems), "problem") as advance:
@@ -144,7 +193,7 @@ def problems_of(config: EvalConfig) -> list[Generations]:
   names = distinct_names([x.path if isinstance(x, Dataset) else x for x in sources])
   problems: list[Generations] = []
   for index, (source, name) in enumerate(zip(sources, names, strict=True)):
-    examples = load_examples(with_split(source, "test"))
+    examples = load_benchmarks(source)
     taken = {problem.benchmark for problem in problems}
     parts = [str(example.extra.get("data_source", name)) for example in examples]
     is_mixed = len(set(parts)) > 1
@@ -174,13 +223,17 @@ def generators_of(config: EvalConfig) -> Callable[[str], Generator]:
   return lambda start: LocalGenerator(model, prompt(start), config.sampling)
 
 
-def _warn_if_trained_on(config: EvalConfig, examples: Sequence[Example]) -> None:
+def _count_trained_on(config: EvalConfig, examples: Sequence[Example]) -> int | None:
+  """Returns how many of the questions occur in the training set, or None if that is unknown."""
   if config.train_data is not None:
-    seen = {
-      example.fingerprint() for example in load_examples(with_split(config.train_data, "train"))
-    }
+    known = {x.fingerprint() for x in load_examples(with_split(config.train_data, "train"))}
   elif not config.server.url and (record := Workdir(config.model).train_questions).is_file():
-    seen = set(record.read_text().split())
+    known = set(record.read_text().split())
   else:
-    return
-  warn_of_overlap(examples, seen)
+    return None
+  if seen := [str(example) for example in examples if example.fingerprint() in known]:
+    _log.warning(
+      "%d of %d evaluation questions also occur in the training set: %s.",
+      *(len(seen), len(examples), abridge(seen, 2)),
+    )
+  return len(seen)

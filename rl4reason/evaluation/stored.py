@@ -13,6 +13,8 @@ from rl4reason.data.reader import ExampleReader
 from rl4reason.data.values import as_text
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import absolute, as_path, in_bucket, local
+from rl4reason.runtime.settings import flatten
+from rl4reason.runtime.trained_with import REWARD_KEYS
 from rl4reason.runtime.workdir import Workdir
 from rl4reason.sampling.responses import Response
 
@@ -22,7 +24,7 @@ FORMAT_VERSION = 1
 @dataclasses.dataclass(frozen=True)
 class Generations:
   example: Example
-  responses: Sequence[Response]  # Empty if the prompt was too long for the model.
+  responses: Sequence[Response]  # Empty if the prompt was too long, or a server refused it.
   benchmark: str
   out_of_domain: bool = False
 
@@ -44,6 +46,23 @@ def benchmark_name(source: str | os.PathLike[str]) -> str:
   path = Path(source)
   generic = ("test", "train", "valid", "validation", "dev", "data", "responses")
   return (path_stem(path) in generic and absolute(path).parent.name) or path_stem(absolute(path))
+
+
+def stored_grading(source: str | os.PathLike[str]) -> dict[str, Any]:
+  """Returns the `reward.*` keys of the workdir that `source` is or lies in, if there is one."""
+  path = as_path(source)
+  for folder in [path] if path.is_dir() else [path.parent, path.parent.parent]:
+    workdir = Workdir(folder)
+    if workdir.exists() and absolute(path) in (
+      workdir.path,
+      workdir.responses,
+      workdir.generations / path.name,
+    ):
+      stored = flatten(workdir.stored_config())
+      if form := stored.get("judge.answer_format"):
+        stored["reward.answer_format"] = form
+      return {key: stored[key] for key in REWARD_KEYS if key in stored}
+  return {}
 
 
 def read_generations(

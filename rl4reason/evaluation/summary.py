@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rl4reason.data.example import label_key
 from rl4reason.evaluation import estimators
 from rl4reason.evaluation.tally import Problem
 from rl4reason.runtime.errors import UserError
@@ -44,11 +45,13 @@ def gained_and_lost(ours: Sequence[Problem], theirs: Sequence[Problem]) -> dict[
   shared = [key for key in now if key in before]
   if not shared:
     raise UserError("The runs to compare have no question in common.")
-  if {len(p.votes) for p in ours} != {len(p.votes) for p in theirs}:
-    _log.warning("The runs differ in samples a problem, which favours the one with more.")
-  outcomes = _grouped(
-    shared, lambda key: tuple(any(p.right for p in r[key]) for r in (now, before))
-  )
+
+  def solved(key: str) -> tuple[bool, ...]:
+    # More samples would favour one run, so both count as many as the smaller has.
+    votes = [np.concatenate([problem.votes for problem in run[key]]) for run in (now, before)]
+    return tuple(estimators.RIGHT in x[: min(map(len, votes))] for x in votes)
+
+  outcomes = _grouped(shared, solved)
   gained, lost = (outcomes.get(pair, []) for pair in ((True, False), (False, True)))
   return {
     "problems": len(shared),
@@ -95,12 +98,18 @@ def _mean(tables: Sequence[_Table]) -> dict[str, Any]:
   columns["answer_entropy"] = -1
   events = sum((problem.events for problem in problems), collections.Counter[str]())
   responses = sum(len(problem.votes) for problem in problems)
+  # What pass@1 would be if every response that was cut off had gone on to be right.
+  unfinished = [
+    np.mean([p.events["unfinished"] / len(p.votes) for p in x.problems]) for x in tables
+  ]
+  at_most = round(float(mean[0] + np.mean(unfinished)), 10)
   return {
     **{name: float(mean[column]) for name, column in columns.items()},
     "problems": len(problems),
     "n": n,
     "no_answer": events["no_answer"] / responses,
     "truncated": None if events["None"] else events["length"] / responses,
+    **({"pass@1_at_most": at_most} if events["unfinished"] and not events["None"] else {}),
     "grader_timeouts": events["timeout"],
     "grader_errors": events["error"],
     "intervals": {name: bounds[column].tolist() for name, column in columns.items()},
@@ -118,8 +127,8 @@ def _breakdowns(problems: Sequence[Problem], k: int) -> dict[str, Any]:
     return {"problems": len(group), **{f"pass@{i}": float(curve[i - 1]) for i in _shown(k)}}
 
   groupings = {
-    "by_level": _grouped(problems, lambda problem: problem.level),
-    "by_subject": _grouped(problems, lambda problem: problem.subject),
+    "by_level": _by_label(problems, lambda problem: problem.level),
+    "by_subject": _by_label(problems, lambda problem: problem.subject),
   }
   return {
     name: {
@@ -129,6 +138,12 @@ def _breakdowns(problems: Sequence[Problem], k: int) -> dict[str, Any]:
     for name, groups in groupings.items()
     if list(groups) != [None]
   }
+
+
+def _by_label(problems: Sequence[Problem], label: Callable[[Problem], Any]) -> dict[Any, list[Any]]:
+  """Groups problems by a label, whatever its case or Unicode form, under its first spelling."""
+  groups = _grouped(problems, lambda x: None if label(x) is None else label_key(label(x)))
+  return {label(group[0]): group for group in groups.values()}
 
 
 def _grouped(items: Sequence[Any], key: Callable[[Any], Any]) -> dict[Any, list[Any]]:

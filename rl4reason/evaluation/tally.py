@@ -57,7 +57,10 @@ def tally(
       faults[result].append(str(row.example))
     else:
       problems.append(result)
-  wordings = "a gold answer that cannot be graded", "no responses (the prompt was too long)"
+  wordings = (
+    "a gold answer that cannot be graded",
+    "no responses (too long, or refused by the server)",
+  )
   messages = [
     f"{len(names)} problem(s) have {wording}: {abridge(names, 2)}."
     for names, wording in zip(faults.values(), wordings, strict=True)
@@ -77,6 +80,7 @@ def _problem(row: Generations, reward: CorrectAnswer, rule: AnswerRule | None) -
   for response in row.responses:
     grade = reward(example, response)
     events.update([grade.status, str(response.finish)])
+    events["unfinished"] += response.finish == "length" and not grade
     if grade or (answer := reward.extract(response)) is None:
       votes.append(RIGHT if grade else NO_ANSWER)
     else:

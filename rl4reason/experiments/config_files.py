@@ -1,16 +1,15 @@
 """Finds and runs config files: Python files that define `get_config()`."""
 
-import importlib.util
 import os
 import sys
 import traceback
 from pathlib import Path
 from typing import Any
 
+from rl4reason.experiments.config_modules import run_file
 from rl4reason.experiments.kinds import AnyConfig
 from rl4reason.experiments.shipped import shipped_configs
 from rl4reason.runtime.errors import UserError, suggest
-from rl4reason.runtime.settings import digest
 
 
 def load_config(name_or_file: str | os.PathLike[str]) -> Any:
@@ -28,7 +27,7 @@ def load_config(name_or_file: str | os.PathLike[str]) -> Any:
     config = _run(path.resolve())
   except UserError:
     raise
-  except Exception as error:
+  except (Exception, SystemExit) as error:
     frames = traceback.extract_tb(error.__traceback__)
     lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path.resolve())]
     raise UserError(f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}") from error
@@ -40,12 +39,8 @@ def load_config(name_or_file: str | os.PathLike[str]) -> Any:
 
 
 def _run(path: Path) -> object:
-  spec = importlib.util.spec_from_file_location(f"_rl4reason_config_{digest(str(path))}", path)
-  assert spec is not None
-  module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
   # The file may import its neighbours, as a script can.
   if str(path.parent) not in sys.path and path not in shipped_configs().values():
     sys.path.append(str(path.parent))
-  # Compiled afresh: cached bytecode can miss an edit made within the same second.
-  exec(compile(path.read_bytes(), path, "exec"), vars(module))
+  module = run_file(path)
   return module.get_config() if hasattr(module, "get_config") else None

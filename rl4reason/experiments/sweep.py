@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rl4reason.experiments.config_files import load_config
-from rl4reason.experiments.kinds import AnyConfig, check, train
+from rl4reason.experiments.kinds import AnyConfig, check, effective_settings, train
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, as_path
@@ -32,14 +32,21 @@ def planned_runs(
   if len(points := list(itertools.islice(combinations, MAX_RUNS + 1))) > MAX_RUNS:
     raise UserError(f"A sweep has at most {MAX_RUNS} runs.")
   runs = []
+  arms: dict[str, str] = {}  # Each one's label, by what it would train.
   for seed, name, *values in points:
     config, own = load_config(name), dict(zip(varied, values, strict=True))
     label = ",".join([Path(name).stem, *(f"{key}={value}" for key, value in own.items())])
     try:
       settings.override(config, {**changes, **own, "seed": seed})
-      check(config)
+      check(config, [*changes, *own])
     except UserError as error:
       raise UserError(f"{label}: {error}") from None
+    effect = settings.digest([seed, name, effective_settings(config)])
+    if arms.setdefault(effect, label) != label:
+      raise UserError(
+        f"{arms[effect]} and {label} would be the same run: the values are equal, or with this "
+        "config's method, objective and stages the key has no effect."
+      )
     runs.append((re.sub(r"[^\w.,=+-]", "_", label) + f"/seed-{seed}", config))
   folder, count = collections.Counter(folder for folder, _ in runs).most_common(1)[0]
   if count > 1:

@@ -25,6 +25,7 @@ from rl4reason.ml_master.tree import Result, Tree, TreeConfig
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, in_bucket, write_bytes, write_json
+from rl4reason.runtime.identity import check_inputs
 from rl4reason.runtime.scripts import ScriptLimits
 from rl4reason.runtime.settings import Count, Seed
 from rl4reason.runtime.workdir import Workdir
@@ -76,9 +77,10 @@ def run_ml_master(config: MlMasterConfig, workdir: PathLike) -> dict[str, Any]:
   with tempfile.TemporaryDirectory() as scratch:
     task = _task(config, Path(scratch))
     coder = _coder(config, task)
-    described = settings.describe(config) | {"kind": "ml-master", "data": task.mark}
+    described = settings.describe(config) | {"kind": "ml-master"}
+    described |= {"data": task.mark} if "data" in folder.stored_config() else {}
     with folder.claim(described, _MAY_CHANGE):
-      folder.write_config(described)
+      folder.write_config(described | check_inputs(folder, {"data": task.data_digest}))
       tree = Tree(config.tree, config.budget.nodes, lower_is_better=task.lower_is_better)
       search = Search(tree, config.budget, folder, config.seed)
       try:

@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import logging
-import re
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,15 +12,15 @@ from rl4reason.data.files import read_rows
 from rl4reason.data.values import as_text
 from rl4reason.ml_master import metrics, tables
 from rl4reason.ml_master.folds import Fold, Whole, fifths, held_out
+from rl4reason.ml_master.inputs import SAMPLE, inputs_for_validation, public_inputs
 from rl4reason.ml_master.pipelines import Pipelines
 from rl4reason.ml_master.proposer import Grammar
 from rl4reason.ml_master.tables import Invalid, Table
+from rl4reason.runtime.checksums import checksum
 from rl4reason.runtime.errors import UserError, suggest
+from rl4reason.runtime.settings import digest
 
 _SAMPLE = "sample_submission.csv"
-_HIDDEN = re.compile(
-  r"(?i)\.|private|prepared|.*(answer|solution|test.labels)|leaderboard|(grade|prepare)\.py"
-)
 _FEWEST_ROWS, _MOST_CLASSES, _LARGEST_TABLE = 25, 20, 2**30
 
 _log = logging.getLogger(__name__)
@@ -34,7 +33,8 @@ class Task(Protocol):
   folds: list[Fold]  # A script runs on each, and gets the mean of their scores.
   refit: Whole | None  # For the best script, if the folds held rows out.
   grammar: Grammar | None
-  mark: str  # Changes with the data.
+  data_digest: str
+  mark: str  # Stands for `data_digest` in a config.json that has no `inputs`.
 
   def report(self, final: bytes) -> dict[str, Any]: ...
 
@@ -42,14 +42,15 @@ class Task(Protocol):
 class FolderTask:
   def __init__(self, folder: Path, scratch: Path, metric: str | None, lower: bool | None) -> None:
     public = folder / "prepared/public" if (folder / "prepared/public").is_dir() else folder
-    self._folder, inputs = folder, _visible(public, scratch)
-    samples = [name for name in inputs if re.fullmatch(r"(?i)sample.?submission.*csv", name)]
+    found = (x for x in (public / "description.md", folder / "description.md") if x.is_file())
+    self.description = next((x.read_text(errors="replace") for x in found), "")
+    self._folder, inputs = folder, public_inputs(public, self.description, scratch)
+    samples = list(filter(SAMPLE.fullmatch, inputs))
     if not samples:
       raise UserError(f"{public} has no {_SAMPLE}. For a single table, give it and --target.")
     self._sample = tables.read(inputs[samples[0]])
-    found = (x for x in (public / "description.md", folder / "description.md") if x.is_file())
-    self.description = next((x.read_text(errors="replace") for x in found), "")
     self._leaderboard, self.mark = _leaderboard(folder / "leaderboard.csv"), _mark(inputs)
+    self.data_digest = digest({name: _checksums(path) for name, path in inputs.items()})
     self.folds: list[Fold] = [whole := Whole(inputs, self._sample)]
     self.refit: Whole | None = None
     self.grammar: Grammar | None = None
@@ -57,6 +58,7 @@ class FolderTask:
     labelled = _labelled(inputs, self._sample)
     self._metric = self._chosen(metric, labelled[0] if labelled else None)
     if labelled and self._metric and _suits(self._metric, labelled[0], self._sample):
+      whole = Whole(inputs_for_validation(inputs, labelled[0], self._sample), self._sample)
       self.folds, self.refit = held_out(whole, samples[0], *labelled, self._metric, scratch), whole
       self.grammar = Pipelines(next(iter(self._sample)), tuple(self._sample)[1:], self._metric)
       self.description += f"\n\nPredict every row of test.csv. The metric is {self._metric.name}."
@@ -148,18 +150,6 @@ def write_task(source: Path, target: str, folder: Path) -> None:
   (folder / "description.md").write_text("Predict the sample submission's last column.")
 
 
-def _visible(public: Path, scratch: Path) -> dict[str, Path]:
-  """A flat folder may also hold the answers, or a workdir."""
-  is_flat = public.name != "public"
-  return {
-    path.name: path.absolute()
-    for path in sorted(public.iterdir())
-    if path.exists() and not (is_flat and _HIDDEN.match(path.name))
-    if not scratch.resolve().is_relative_to(path.resolve())
-    and not (path / "journal.jsonl").exists()
-  }
-
-
 def _labelled(inputs: dict[str, Path], sample: Table) -> tuple[Table, Table] | None:
   """train.csv and test.csv, if rows can move between them. A folder may hold rows' files."""
   paths = [inputs.get(name) for name in ("train.csv", "test.csv")]
@@ -190,13 +180,20 @@ def _leaderboard(path: Path) -> list[float]:
   return scores.tolist()
 
 
+def _checksums(path: Path) -> Any:
+  """Reads a file whole. A folder may hold terabytes, so its files count by name and size."""
+  if path.is_file():
+    return checksum(path)
+  return {str(x.relative_to(path)): x.stat().st_size for x in path.rglob("*") if x.is_file()}
+
+
 def _mark(inputs: dict[str, Path]) -> str:
-  digest = hashlib.sha256()
+  mark = hashlib.sha256()
   for name, path in inputs.items():
     if path.is_file():
       with path.open("rb") as file:
-        digest.update(f"{name} {path.stat().st_size}".encode(errors="replace") + file.read(2**24))
-  return digest.hexdigest()[:16]
+        mark.update(f"{name} {path.stat().st_size}".encode(errors="replace") + file.read(2**24))
+  return mark.hexdigest()[:16]
 
 
 def _glimpse(entry: tuple[str, Path]) -> str:

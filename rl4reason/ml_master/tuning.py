@@ -51,7 +51,7 @@ class TuningTask:
   preview = "The other keys, with values to start from:\n" + "\n".join(
     f"{k}: {x[0]}" for k, x in _KEYS.items()
   )
-  lower_is_better, mark = False, NAME
+  lower_is_better, data_digest, mark = False, NAME, NAME
 
   def __init__(self) -> None:
     self.inputs: dict[str, Path] = {}

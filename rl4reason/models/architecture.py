@@ -56,3 +56,4 @@ class Architecture:
   mlp_bias: bool = False
   qk_norm: bool = False
   vision: Vision | None = None
+  known_tokens: int | None = None  # The ids from this one up only pad the vocabulary, if any do.

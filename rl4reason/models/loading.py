@@ -2,37 +2,38 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Literal
 
-import huggingface_hub
 import jax
-from huggingface_hub.errors import LocalEntryNotFoundError
-from huggingface_hub.utils import validate_repo_id
+import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from rl4reason.models import hub
 from rl4reason.models.architecture import Architecture
+from rl4reason.models.base_folder import read_base
 from rl4reason.models.hf_config import read_architecture
-from rl4reason.models.hf_weights import INDEX_FILE
 from rl4reason.models.model import Model, read_folder, write_folder
 from rl4reason.models.published import HF_CONFIGS
 from rl4reason.models.scratch import ScratchConfig, scratch_config
 from rl4reason.models.weights import abstract_lora
 from rl4reason.runtime.checkpoints import Checkpoints, Which
+from rl4reason.runtime.checksums import checksum, list_files
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.files import PathLike, absolute, as_path, make_folder, read_json, replacing
+from rl4reason.runtime.files import (
+  PathLike,
+  absolute,
+  as_path,
+  make_folder,
+  read_json,
+  replacing,
+  write_json,
+)
 from rl4reason.runtime.mesh import make_mesh
-from rl4reason.runtime.settings import Count, Natural, Positive
+from rl4reason.runtime.settings import Count, Natural, Positive, digest
+from rl4reason.runtime.trained_with import EXPORTED_FILE, trained_with
 from rl4reason.runtime.workdir import Workdir
 
 Dtype = Literal["auto", "float32", "bfloat16"]
-
-_HUB_FILES = [
-  *("config.json", "generation_config.json", INDEX_FILE, "model*.safetensors"),
-  *("tokenizer*", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
-  *("chat_template.*", "*processor_config.json"),
-]
 
 
 @dataclasses.dataclass(slots=True)
@@ -68,7 +69,15 @@ def load_model(
   checkpoint: Which = "latest",
   image_tokens: int | None = None,
 ) -> Model:
-  """The model of a hub name, a Hugging Face folder, or a workdir's checkpoint (LoRA merged)."""
+  """Loads a model, with any LoRA adapters merged.
+
+  Args:
+    path: a hub name (perhaps with @COMMIT), a Hugging Face folder, or a training workdir.
+    mesh: the devices to shard it over; by default all.
+    dtype: the precision of computation.
+    checkpoint: for a workdir, "latest", "best", a stored step, or a stage's name.
+    image_tokens: the most tokens for an image.
+  """
   mesh = mesh or make_mesh()
   folder = as_path(path)
   if (workdir := Workdir(folder)).exists():
@@ -76,7 +85,8 @@ def load_model(
   elif checkpoint != "latest":
     raise UserError(f"{path} is not a workdir, so it has no {checkpoint} checkpoint.")
   else:
-    model = read_folder(folder if folder.is_dir() else _download(os.fspath(path)), mesh)
+    model = read_folder(folder if folder.is_dir() else hub.download(os.fspath(path)), mesh)
+  model = dataclasses.replace(model, trained_with=trained_with(path))
   return model.with_decoder(dtype=compute_dtype(dtype)).with_image_tokens(image_tokens)
 
 
@@ -92,6 +102,7 @@ def export(
   make_folder(folder.parent)
   with replacing(folder) as scratch:
     write_folder(model, scratch, dtype)
+    write_json(scratch / EXPORTED_FILE, model.trained_with)
 
 
 def architecture_of(config: ModelConfig) -> Architecture:
@@ -102,7 +113,7 @@ def architecture_of(config: ModelConfig) -> Architecture:
   if not folder.is_dir():
     if name in HF_CONFIGS:
       return read_architecture(HF_CONFIGS[name], name)
-    folder = _download(name, ["config.json"])
+    folder = hub.download_config(name)
   elif (workdir := Workdir(folder)).exists():
     folder = workdir.base_model
   return read_architecture(read_json(folder / "config.json"), name)
@@ -112,7 +123,7 @@ def _from_workdir(workdir: Workdir, mesh: Mesh, which: Which) -> Model:
   config = workdir.read_config("train")["model"]
   checkpoints = Checkpoints(workdir.checkpoints)
   step, rank, frozen = checkpoints.find(which), config["lora_rank"], config["freeze_encoder"]
-  model = read_folder(workdir.base_model, mesh, weights=rank > 0 or frozen)
+  model = read_base(workdir.base_model, mesh, weights=rank > 0 or frozen)
   arch = model.decoder.arch
   if rank:
     model = model.with_decoder(lora_scale=config["lora_alpha"] / rank)
@@ -121,32 +132,20 @@ def _from_workdir(workdir: Workdir, mesh: Mesh, which: Which) -> Model:
     model = (model.with_frozen_encoder() if frozen else model).without_params()
   trained = model.trained_collection
   weights = checkpoints.load(step, {"weights": model.variables[trained]})["weights"]
+  if not all(jnp.isfinite(x).all() for x in jax.tree.leaves(weights)):
+    raise UserError(f"The checkpoint {workdir.checkpoints / str(step)} is damaged: it holds NaN.")
   return model.with_variables(**{trained: weights}).merged()
 
 
-def _download(name: str, files: Sequence[str] = _HUB_FILES) -> Path:
-  try:
-    validate_repo_id(name)
-  except ValueError:
-    raise UserError(f"There is no model folder {name}, and that is no hub name either.") from None
-  try:
-    # The config comes first, so that an unsupported model is refused before gigabytes arrive.
-    config_file = Path(huggingface_hub.hf_hub_download(name, "config.json"))
-    read_architecture(read_json(config_file), name)
-    commit = config_file.parent.name  # The rest must match it, even if the branch has moved on.
-    return Path(huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=[*files]))
-  except UserError:
-    raise
-  except Exception as error:  # Which errors the hub raises depends on its HTTP library.
-    cause = str(error).strip().partition("\n")[0]
-    if isinstance(error, LocalEntryNotFoundError):
-      raise UserError(
-        f"{name} is not in the cache, and the Hugging Face Hub cannot be reached. Connect (without "
-        f"HF_HUB_OFFLINE), or run `hf download {name} --local-dir DIR` elsewhere and give a copy "
-        "of DIR as the model's path. The config grpo_tiny needs no download."
-      ) from error
-    raise UserError(
-      f"There is no folder {name}, and it could not be fetched from the Hugging Face Hub "
-      f"({cause}). Check the name and the connection, log in with `hf auth login` if the model "
-      "is gated, or give the path of a local copy."
-    ) from error
+def weights_digest(path: PathLike, checkpoint: Which = "latest") -> str:
+  """Returns text that changes whenever the model at `path` does. A hub's model gives its commit."""
+  folder = as_path(path)
+  if (workdir := Workdir(folder)).exists():
+    workdir.read_config("train")
+    checkpoints = Checkpoints(workdir.checkpoints)
+    trained = checkpoints.weights_digest(checkpoints.find(checkpoint))
+    return digest([trained, list_files(workdir.base_model).checksums])
+  if not folder.is_dir():
+    return f"commit {hub.download_config(os.fspath(path)).name}"
+  files = (x for x in folder.iterdir() if any(map(x.match, ["*.safetensors", *hub.MODEL_FILES])))
+  return digest({file.name: checksum(file) for file in files if file.is_file()})

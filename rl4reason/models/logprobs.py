@@ -12,13 +12,27 @@ from rl4reason.runtime.mesh import constrain, shard_count
 _Pair = tuple[jax.Array, jax.Array]
 
 
-def log_distribution(hidden: jax.Array, head: jax.Array, temperature: jax.Array) -> jax.Array:
-  """Float32 log-probabilities [batch, n, V] of hidden states [batch, n, D] under head [V, D]."""
-  return jax.nn.log_softmax(_logits(hidden, head, temperature))
+_IMPOSSIBLE = -1e9  # Finite, so that a probability of zero adds zero to an entropy.
 
 
-def _logits(hidden: jax.Array, head: jax.Array, temperature: jax.Array) -> jax.Array:
-  return constrain(in_float32(project, hidden, head), "batch", None, "vocab") * (1 / temperature)
+def log_distribution(
+  hidden: jax.Array, head: jax.Array, temperature: jax.Array, known: int | None = None
+) -> jax.Array:
+  """Returns float32 log-probabilities [batch, n, V] of states [batch, n, D] under head [V, D].
+
+  Ids from `known` up have no token, and get a probability of zero.
+  """
+  return jax.nn.log_softmax(_logits(hidden, head, temperature, known))
+
+
+def _logits(
+  hidden: jax.Array, head: jax.Array, temperature: jax.Array, known: int | None, first: Any = 0
+) -> jax.Array:
+  """`head` may be a part of the vocabulary, which starts at the id `first`."""
+  logits = constrain(in_float32(project, hidden, head), "batch", None, "vocab") * (1 / temperature)
+  if known is None:
+    return logits
+  return jnp.where(first + jnp.arange(len(head)) < known, logits, _IMPOSSIBLE)
 
 
 def pick(log_probs: jax.Array, tokens: jax.Array) -> jax.Array:
@@ -43,12 +57,13 @@ def token_logprobs(
   with_entropy: bool = False,
   chunk: int,
   words: int | None = None,
+  known: int | None = None,
 ) -> _Pair:
   """Log-probabilities of `targets` [P, ...], and entropies if asked for; zero outside `mask`.
 
   Each device moves its masked-in tokens to the front and projects only those, `chunk` at a time.
   It also takes the vocabulary in equal parts of about `words`, if the mesh leaves that whole. The
-  backward pass forms the logits again instead of keeping them.
+  backward pass forms the logits again instead of keeping them. `known` is as in `log_distribution`.
   """
   mesh = jax.sharding.get_abstract_mesh()
   shards, most = shard_count(mesh, "batch"), len(head) // words if words else 1
@@ -61,6 +76,7 @@ def token_logprobs(
   outputs = _chunked(
     chunk,
     with_entropy,
+    known,
     jnp.take_along_axis(hidden.reshape(*wanted.shape, -1), padded[..., None], axis=1),
     constrain(head.reshape(parts, -1, head.shape[1]), None, "vocab"),
     jnp.take_along_axis(targets.reshape(wanted.shape), padded, axis=1),
@@ -80,13 +96,15 @@ def _paste(x: jax.Array, part: jax.Array, index: jax.Array) -> jax.Array:
   return jax.lax.dynamic_update_slice_in_dim(x, part, index * part.shape[1], axis=1)
 
 
-def _forward(chunk: int, with_entropy: bool, *inputs: jax.Array) -> tuple[_Pair, Any]:
+def _forward(
+  chunk: int, with_entropy: bool, known: int | None, *inputs: jax.Array
+) -> tuple[_Pair, Any]:
   hidden, heads, targets, temperature, count = inputs
   parts, words, _ = heads.shape
 
   def step(i: jax.Array, outputs: list[jax.Array]) -> list[jax.Array]:
     def of_part(n: jax.Array) -> tuple[jax.Array, ...]:
-      logits = _logits(_cut(hidden, i, chunk), heads[n], temperature)
+      logits = _logits(_cut(hidden, i, chunk), heads[n], temperature, known, n * words)
       log_total = jax.nn.logsumexp(logits, -1)
       target = _cut(targets, i, chunk) - n * words
       picked = jnp.where((target >= 0) & (target < words), pick(logits, target % words), 0)
@@ -105,7 +123,9 @@ def _forward(chunk: int, with_entropy: bool, *inputs: jax.Array) -> tuple[_Pair,
   return (picked, entropy), (inputs, entropy, log_total)
 
 
-def _backward(chunk: int, with_entropy: bool, residuals: Any, cotangents: _Pair) -> Any:
+def _backward(
+  chunk: int, with_entropy: bool, known: int | None, residuals: Any, cotangents: _Pair
+) -> Any:
   (hidden, heads, targets, temperature, count), *per_token = residuals
   parts, words, width = heads.shape
 
@@ -117,7 +137,7 @@ def _backward(chunk: int, with_entropy: bool, residuals: Any, cotangents: _Pair)
         _cut(x, i, chunk)[..., None] for x in (targets, *per_token, *cotangents)
       )
       states = _cut(hidden, i, chunk)
-      log_probs = _logits(states, head, temperature) - log_total
+      log_probs = _logits(states, head, temperature, known, n * words) - log_total
       d_logits = d_picked * ((n * words + jnp.arange(words) == target) - jnp.exp(log_probs))
       if with_entropy:
         d_logits -= d_entropy * jnp.exp(log_probs) * (log_probs + entropy)
@@ -134,9 +154,9 @@ def _backward(chunk: int, with_entropy: bool, residuals: Any, cotangents: _Pair)
 
 
 # JAX cannot reverse a loop whose length is data, so the backward loop is written out.
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _chunked(chunk: int, with_entropy: bool, *inputs: jax.Array) -> _Pair:
-  return _forward(chunk, with_entropy, *inputs)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _chunked(chunk: int, with_entropy: bool, known: int | None, *inputs: jax.Array) -> _Pair:
+  return _forward(chunk, with_entropy, known, *inputs)[0]
 
 
 _chunked.defvjp(_forward, _backward)

@@ -10,11 +10,17 @@ from rl4reason.models.decoder import Decoder, Variables
 from rl4reason.models.hf_config import read_architecture
 from rl4reason.models.hf_weights import read_params, write_params
 from rl4reason.models.packed.forest import Kernel, best_kernel
-from rl4reason.models.tokenizer import Tokenizer, read_tokenizer
+from rl4reason.models.tokenizer import Tokenizer, read_tokenizer, write_tokenizer
 from rl4reason.models.vision.processor import read_processor
 from rl4reason.models.weights import abstract_params, merge_lora
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import in_bucket, local, read_json, write_json
+
+# Servers apply these by default, though the model was trained and evaluated without them.
+_NOT_EXPORTED = (
+  *("max_new_tokens", "max_length", "min_new_tokens", "min_length"),
+  *("repetition_penalty", "no_repeat_ngram_size", "_from_model_config"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +33,8 @@ class Model:
   mesh: Mesh
   hf_config: dict[str, Any]
   generation_config: dict[str, Any]
+  # The prompt and limits of the run that made it, if it comes from one; see `trained_with`.
+  trained_with: dict[str, Any] = dataclasses.field(default_factory=dict)
 
   @property
   def kernel(self) -> Kernel:
@@ -89,6 +97,7 @@ def read_folder(folder: Path, mesh: Mesh, *, weights: bool = True) -> Model:
       f"The tokenizer in {folder} has {tokenizer.hf.vocab_size} tokens, "
       f"but the model's vocab_size is {arch.vocab_size}."
     )
+  arch = dataclasses.replace(arch, known_tokens=tokenizer.known_tokens(arch.vocab_size))
   return Model(Decoder(arch), variables, tokenizer, mesh, hf_config, generation_config)
 
 
@@ -103,10 +112,10 @@ def write_folder(
     k: x | types for k, x in model.hf_config.items() if k in ("text_config", "vision_config")
   }
   write_json(folder / "config.json", model.hf_config | parts | types)
-  generation_config = {**model.generation_config, "eos_token_id": list(model.tokenizer.stop_ids)}
-  generation_config.pop("_from_model_config", None)
+  generation_config = {k: x for k, x in model.generation_config.items() if k not in _NOT_EXPORTED}
+  generation_config["eos_token_id"] = list(model.tokenizer.stop_ids)
   write_json(folder / "generation_config.json", generation_config)
-  model.tokenizer.hf.save_pretrained(folder)
+  write_tokenizer(model.tokenizer, folder)
   if processor := model.tokenizer.processor:
     for name, settings in processor.files().items():
       write_json(folder / name, settings)

@@ -73,6 +73,7 @@ def scratch_model(config: ScratchConfig, mesh: Mesh, key: jax.Array) -> Model:
   tokenizer = _tokenizer(config)
   hf_config = scratch_config(config, tokenizer)
   arch = read_architecture(hf_config, "model.scratch")
+  arch = dataclasses.replace(arch, known_tokens=tokenizer.known_tokens(arch.vocab_size))
   if arch.vision:
     vision = dataclasses.replace(arch.vision, mean=(config.image_mean,) * 3)
     arch = dataclasses.replace(arch, vision=vision)

@@ -1,5 +1,6 @@
 """A Hugging Face tokenizer together with the ids that end a response."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,9 +11,10 @@ import tokenizers
 
 from rl4reason.models.vision.processor import IDEFICS_TOKENS, Processor
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.files import read_json
+from rl4reason.runtime.files import read_json, write_json
 
 _UNKNOWN, _START, _END, _USER, _ASSISTANT = _SPECIAL = ("<unk>", "<s>", "</s>", "<q>", "<a>")
+_USUAL_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>")  # For written-out templates.
 _CHARACTER_CHAT = (
   "{{ bos_token }}{% for m in messages %}"
   "{{ {'user': '" + _USER + "', 'assistant': '" + _ASSISTANT + "'}.get(m.role, '') }}"
@@ -40,6 +42,11 @@ class Tokenizer:
     encoding = self.hf.backend_tokenizer.encode(text, add_special_tokens=False)
     return np.asarray(encoding.ids, np.int32), np.array([end for _, end in encoding.offsets], int)
 
+  def known_tokens(self, vocab_size: int) -> int | None:
+    """Returns how many ids have a token, or None if all of a model's `vocab_size` ids have one."""
+    count = 1 + max([*self.hf.get_vocab().values(), *self.stop_ids])
+    return count if count < vocab_size else None
+
   @property
   def end_id(self) -> np.int32:
     """The stop token that ends an expert's trace."""
@@ -55,7 +62,7 @@ class Tokenizer:
 
 
 def read_tokenizer(folder: Path, *configs: Mapping[str, Any]) -> Tokenizer:
-  """The folder's tokenizer. It stops at its own end token and at those of all `configs`."""
+  """The folder's tokenizer. It stops at its end token, those of `configs`, and a turn's end."""
   import transformers  # Takes seconds, which a mistyped flag should not wait for.
 
   # Without its files, transformers would make up an empty tokenizer.
@@ -69,10 +76,32 @@ def read_tokenizer(folder: Path, *configs: Mapping[str, Any]) -> Tokenizer:
     raise UserError(f"Cannot read the tokenizer in {folder}: {error}") from None
   if not hf.chat_template and (folder / "chat_template.json").exists():  # A processor's own.
     hf.chat_template = read_json(folder / "chat_template.json").get("chat_template")
-  stops: set[Any] = set()
+  stops: set[Any] = set(_end_of_turn_ids(hf))
   for ids in (hf.eos_token_id, *(config.get("eos_token_id") for config in configs)):
     stops.update(ids if isinstance(ids, list) else [ids])
   return Tokenizer(hf, tuple(sorted(stops - {None})))
+
+
+def write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
+  """Saves a tokenizer in the form that both transformers 4 and transformers 5 load."""
+  tokenizer.hf.save_pretrained(folder)
+  config = read_json(path := folder / "tokenizer_config.json")
+  if config.get("tokenizer_class") == "TokenizersBackend":
+    config["tokenizer_class"] = "PreTrainedTokenizerFast"
+  if isinstance(config.get("extra_special_tokens"), list):
+    config["additional_special_tokens"] = config.pop("extra_special_tokens")
+  write_json(path, config)
+
+
+def _end_of_turn_ids(hf: Any) -> list[int]:
+  """Returns the special tokens that end a chat's turn, which a base model's config leaves out."""
+  special, ends = hf.get_added_vocab(), list(_USUAL_TURN_ENDS)
+  chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\0"}]
+  # A template may be missing, or may refuse this chat. That is reported if the template is used.
+  with contextlib.suppress(Exception):
+    after = hf.apply_chat_template(chat, tokenize=False).partition("\0")[2].lstrip()
+    ends += [token for token in special if token.strip() and after.startswith(token)]
+  return [special[token] for token in ends if token in special]
 
 
 def scratch_tokenizer(

@@ -13,6 +13,7 @@ from rl4reason.rewards.maths.units import split_unit
 from rl4reason.rewards.numbers import as_number
 from rl4reason.rewards.pool import GraderPool
 from rl4reason.rewards.scoring import Grade
+from rl4reason.runtime.defaults import auto
 from rl4reason.runtime.settings import NonNegative
 from rl4reason.sampling.responses import Response
 
@@ -26,8 +27,8 @@ _POOL = GraderPool("rl4reason.rewards.maths.comparison")
 class CorrectAnswer:
   """Reward 1 if the response's final answer denotes the same thing as the example's, else 0."""
 
-  answer_format: AnswerFormat = "boxed"  # See `extract_answer`.
-  tolerance: NonNegative = 0.0  # The share of the gold value by which a number may be off.
+  answer_format: AnswerFormat = auto("boxed")  # See `extract_answer`.
+  tolerance: NonNegative = auto(0.0)  # The share of the gold value by which a number may be off.
   after: AnswerFormat | None = None  # Grades only what follows this, such as "</think>".
 
   concurrent = True

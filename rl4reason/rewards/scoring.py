@@ -2,7 +2,8 @@
 
 A reward returns a number, or a dict of named terms that are summed and logged one by one.
 A reward's `measure` method, if it has one, returns further figures that are only logged.
-A response is right when its `correct` term or measure, or else its whole reward, is at least 1.
+A response is right when its `correct` term or measure is at least 1. Without one, a `Grade` says
+so, or else a reward that is only ever 1, 0 or -1. Any other number does not tell right from wrong.
 A reward's `report` method, if it has one, adds a `Report` to each held-out evaluation.
 """
 
@@ -19,8 +20,9 @@ import numpy as np
 
 from rl4reason.data.example import Example
 from rl4reason.rewards.pool import WORKERS
-from rl4reason.runtime.errors import TaskError, where_raised
+from rl4reason.runtime.errors import TaskError
 from rl4reason.runtime.threads import in_parallel
+from rl4reason.runtime.user_code import UserCode
 from rl4reason.sampling.responses import Response
 
 Value = float | Mapping[str, float]
@@ -45,6 +47,22 @@ class Grade(float):
     grade.status = status or ("right" if value >= 1 else "wrong")
     return grade
 
+  # Shaping a grade, as in `grade - 0.001 * length`, leaves its verdict on the response as it is.
+  def __add__(self, other: Any) -> Any:
+    return self._shaped(float(self) + other, other)
+
+  def __sub__(self, other: Any) -> Any:
+    return self._shaped(float(self) - other, other)
+
+  def __mul__(self, other: Any) -> Any:
+    return self._shaped(float(self) * other, other)
+
+  __radd__, __rmul__ = __add__, __mul__
+
+  def _shaped(self, value: Any, other: Any) -> Any:
+    is_plain = isinstance(other, int | float) and not isinstance(other, Grade)
+    return Grade(value, self.status) if is_plain else value
+
 
 @dataclasses.dataclass(frozen=True)
 class GroupReward:
@@ -67,11 +85,28 @@ class Scores:
   timeouts: int = 0
   errors: int = 0
   measures: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+  verdicts: np.ndarray | None = None  # 1 where a response's `Grade` says right, if each has one.
 
   @property
   def correctness(self) -> np.ndarray:
     """The reward without its shaping terms."""
-    return self.terms.get("correct", self.measures.get("correct", self.total))
+    unnamed = self.total if self.verdicts is None else self.verdicts
+    return self.terms.get("correct", self.measures.get("correct", unnamed))
+
+  @property
+  def has_verdicts(self) -> bool:
+    """Whether `right` means anything. A shaped number such as 0.9 may be right or wrong."""
+    is_named = "correct" in self.terms or "correct" in self.measures or self.verdicts is not None
+    return is_named or bool(np.isin(self.total, (-1, 0, 1)).all())
+
+  def known_right(self, needed_by: str) -> np.ndarray:
+    """Returns `right`, or refuses if the reward does not tell right from wrong."""
+    if not self.has_verdicts:
+      raise TaskError(
+        f"{needed_by} must know which responses are right, and rewards such as "
+        f'{self.total.max():g} do not say. Return {{"correct": 0 or 1, "shaping": the rest}}.'
+      )
+    return self.right
 
   @property
   def right(self) -> np.ndarray:
@@ -85,7 +120,7 @@ class Scores:
 
 def score(reward: Reward, example: Example, responses: Sequence[Response]) -> Scores:
   """Scores one group. A fault in the reward is never taken for a wrong answer."""
-  try:
+  with UserCode("reward", example):
     if getattr(reward, "by_group", False):
       values = list(reward(example, responses))
     elif getattr(reward, "concurrent", False):
@@ -95,11 +130,6 @@ def score(reward: Reward, example: Example, responses: Sequence[Response]) -> Sc
     measure = getattr(reward, "measure", None)
     measured = [measure(example, response) for response in responses] if measure else []
     measures = _by_name(measured)
-  except Exception as error:
-    raise TaskError(
-      f"The reward raised {where_raised(error)} on the example {example}. "
-      "Mend it and run the same command again."
-    ) from error
   if len(values) != len(responses):
     raise TaskError(
       f"The reward gave {len(values)} values for {len(responses)} responses to {example}."
@@ -112,8 +142,12 @@ def score(reward: Reward, example: Example, responses: Sequence[Response]) -> Sc
         "It must return a finite number, or a dict from names to finite numbers."
       )
   total = np.array([math.fsum(map(float, row.values())) for row in rows])
-  statuses = [x.status for row in rows for x in row.values() if isinstance(x, Grade)]
-  return Scores(total, _by_name(rows), statuses.count("timeout"), statuses.count("error"), measures)
+  by_row = [[x.status for x in row.values() if isinstance(x, Grade)] for row in rows]
+  statuses = [status for found in by_row for status in found]
+  is_graded = all(len(found) == 1 for found in by_row)
+  verdicts = np.array([status == "right" for status in statuses], float) if is_graded else None
+  failures = statuses.count("timeout"), statuses.count("error")
+  return Scores(total, _by_name(rows), *failures, measures, verdicts)
 
 
 def _by_name(rows: Sequence[Mapping[str, float]]) -> dict[str, np.ndarray]:

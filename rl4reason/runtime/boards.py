@@ -50,7 +50,8 @@ class _TensorBoard:
   """
 
   def __init__(self, folder: Path, earlier: Iterable[Row]) -> None:
-    remove(folder)
+    for events in list(folder.glob("events.out.tfevents.*")):
+      remove(events)
     self._folder = folder
     self._local = Path(tempfile.mkdtemp()) if in_bucket(folder) else folder
     make_folder(self._local)

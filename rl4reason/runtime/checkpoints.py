@@ -1,17 +1,29 @@
-"""Checkpoints, one folder a step. The best and the last two are kept."""
+"""Checkpoints, one folder a step. The last two, the best and each stage's last are kept."""
 
+import contextlib
+import json
 import logging
+import os
+import re
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 import jax
 
 from rl4reason.runtime import hosts
+from rl4reason.runtime.checksums import Listing, find_damage, list_files
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.files import make_folder, read_json, remove, sizes_under, write_json, writing
+from rl4reason.runtime.files import in_bucket, make_folder, read_stored, remove, write_json, writing
 from rl4reason.runtime.mesh import Tree
+from rl4reason.runtime.settings import digest
 
-Which = Literal["latest", "best"]
+Which = Literal["latest", "best"] | int | str  # Or a step, or the name of a stage that has ended.
+
+# Orbax reads its folder's whole path as a glob pattern, and TensorStore refuses a backslash.
+_MISREAD_BY_ORBAX = re.compile(r"[][*?\\]")
+_ABOUT_FILES = ("files", "checksums", "checksum")
 
 _log = logging.getLogger(__name__)
 
@@ -20,68 +32,82 @@ class Checkpoints:
   """Each holds named trees of arrays, saved by Orbax, and the host's state as JSON.
 
   host.json is written last and deleted first, so a folder counts only while it has one. It lists
-  the other files' sizes. The latest says which is the best, in its `best_step`, so the two cannot
-  disagree after a crash.
+  the other files' sizes and checksums, and has a checksum of its own. The latest names the others
+  to keep, in `best_step` and `stage_ends`, so they cannot disagree after a crash.
   """
 
   def __init__(self, folder: Path) -> None:
+    if _MISREAD_BY_ORBAX.search(os.fspath(folder)) and (in_bucket(folder) or hosts.count() > 1):
+      raise UserError(
+        f"In a bucket or on several hosts, a workdir's path cannot hold [ ] * ? or \\: {folder}"
+      )
     self._folder = folder
+    self._known_whole: set[int] = set()  # Checking a checkpoint means reading all of it.
 
   def resumable(self) -> int | None:
-    """The step of the newest checkpoint that is whole, or None if none was ever finished."""
+    """Returns the step of the newest checkpoint that is whole, or None if there is none at all."""
     steps = self._finished()
     for step in steps:
       if not (damage := self._damage(step)):
         return step
       if step == steps[-1]:
-        raise UserError(
-          f"{damage} No older one is whole. Restore it, or delete {self._folder} to start again."
-        )
+        raise UserError(f"{damage} No older one is whole. Restore it, or choose another workdir.")
       _log.warning("%s Going back to the one before.", damage)
     return None
 
   def find(self, which: Which) -> int:
-    """The step of the latest or the best checkpoint. Another never stands in for it."""
+    """Returns the step of the checkpoint that `which` names. Another never stands in for it."""
     if not (steps := self._finished()):
       raise UserError(f"{self._folder.parent} has no checkpoint yet.")
-    if damage := self._damage(steps[0]):
-      raise UserError(f"{damage} The run's own command takes those steps again.")
-    if which == "latest":
-      return steps[0]
-    if (best := self.load_host(steps[0])["best_step"]) is None:
-      raise UserError(f"{self._folder.parent} has no best checkpoint: none has been evaluated.")
-    return best
+    step = steps[0] if which == "latest" else self._step_named(which, steps)
+    if damage := self._damage(step):
+      raise UserError(
+        damage + " The run's own command takes those steps again." * (step == steps[0])
+      )
+    return step
 
-  def save(self, step: int, arrays: dict[str, Tree], host: dict[str, Any]) -> None:
-    """Saves, and only then deletes the others. A step saved before gets only its new host state.
+  def save(self, step: int, arrays: dict[str, Tree] | None, host: dict[str, Any]) -> None:
+    """Saves, and only then deletes the checkpoints that are no longer kept.
 
-    Every host calls this, and writes its own shards.
+    Every host calls this, and writes its own shards. A step that was saved before gets only its
+    new `host` state, and needs no `arrays`.
     """
     path = self._folder / str(step)
 
     def begin() -> bool:
-      if (path / "host.json").exists() and not self._damage(step):
+      if (path / "host.json").exists() and self._is_whole(step):
         return False
       self._delete(path)
       make_folder(path)
       return True
 
     def commit() -> None:
-      write_json(path / "host.json", host | {"files": sizes_under(path / "arrays")})
-      kept = {step, host["best_step"]}
-      if before := [x for x in self._finished() if x < step and not self._damage(x)]:
-        kept |= {before[0], self.load_host(before[0])["best_step"]}
+      listed = {} if is_new else self._read_host(step)
+      if "checksums" not in listed:
+        listed["files"], listed["checksums"] = list_files(path / "arrays")
+      stored = json.loads(json.dumps(host | {x: listed[x] for x in ("files", "checksums")}))
+      write_json(path / "host.json", stored | {"checksum": digest(stored)})
+      self._known_whole.add(step)
+      kept = {step, host["best_step"], *host.get("stage_ends", {}).values()}
+      earlier = (x for x in self._finished() if x < step and self._is_whole(x))
+      if (before := next(earlier, None)) is not None:
+        kept |= {before, self.load_host(before)["best_step"]}
       for other in self._steps():
         if int(other.name) not in kept:
           self._delete(other)
 
-    if hosts.on_writer(begin):
+    if is_new := hosts.on_writer(begin):
+      if arrays is None:
+        raise UserError(f"The checkpoint {path} was deleted while its run was using it.")
       _save_arrays(path, arrays)
     hosts.on_writer(commit)
 
   def load_host(self, step: int) -> dict[str, Any]:
-    stored = read_json(self._folder / str(step) / "host.json")
-    return {name: value for name, value in stored.items() if name != "files"}
+    """Returns the `host` state that was saved with a step."""
+    stored = self._read_host(step)
+    for name in _ABOUT_FILES:
+      stored.pop(name, None)
+    return stored
 
   def load(self, step: int, like: dict[str, Tree]) -> dict[str, Tree]:
     """The named trees, with the shapes and shardings of `like`, whichever mesh saved them."""
@@ -92,36 +118,75 @@ class Checkpoints:
       lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), like
     )
     try:
-      return ocp.load_checkpointables(path / "arrays", wanted)
+      with _plainly_named(path) as plain:
+        return ocp.load_checkpointables(plain / "arrays", wanted)
     except Exception as error:  # Orbax and TensorStore have no common error for a damaged file.
       raise UserError(
         f"Cannot read the checkpoint {path}: {str(error)[:300]}. Without that folder, the run "
         "resumes from the one before."
       ) from error
 
+  def weights_digest(self, step: int) -> str:
+    """Returns a digest of the files that hold a step's weights."""
+    checksums = self._read_host(step).get("checksums")
+    checksums = checksums or list_files(self._folder / str(step) / "arrays").checksums
+    return digest({name: x for name, x in checksums.items() if name.startswith("weights/")})
+
+  def _step_named(self, which: Which, steps: list[int]) -> int:
+    if isinstance(which, int) or str(which).isdecimal():
+      step, stages = int(which), {}
+    else:
+      host = self.load_host(steps[0])
+      if which == "best" and host["best_step"] is None:
+        raise UserError(f"{self._folder.parent} has no best checkpoint: none has been evaluated.")
+      stages = host.get("stage_ends", {})
+      step = host["best_step"] if which == "best" else stages.get(which)
+    if step not in steps or isinstance(which, bool):
+      choices = ", ".join(map(str, ["latest", "best", *stages, *steps[::-1]]))
+      wanted = f"of its best step, {step}" if which == "best" else repr(which)
+      raise UserError(f"{self._folder.parent} has no checkpoint {wanted}. Choose from: {choices}.")
+    return step
+
+  def _read_host(self, step: int) -> dict[str, Any]:
+    return read_stored(self._folder / str(step) / "host.json")
+
+  def _is_whole(self, step: int) -> bool:
+    return step in self._known_whole or not self._damage(step)
+
   def _damage(self, step: int) -> str | None:
+    """Describes what is wrong with a checkpoint. One without checksums is checked by its sizes."""
+    self._known_whole.discard(step)
     path = self._folder / str(step)
     try:
-      listed = read_json(path / "host.json").get("files", {})
+      stored = self._read_host(step)
     except UserError:
       return f"The checkpoint {path} is damaged: its host.json is cut short or garbled."
-    found = sizes_under(path / "arrays")
-    for name, size in listed.items():
-      if found.get(name) != size:
-        state = f"has {found[name]:,} of its {size:,} bytes" if name in found else "is missing"
-        return f"The checkpoint {path} is damaged: arrays/{name} {state}."
+    if {"checksum", "checksums"} & stored.keys() and stored.pop("checksum", "") != digest(stored):
+      return f"The checkpoint {path} is damaged: its host.json does not match its checksum."
+    expected = Listing(stored.get("files", {}), stored.get("checksums", {}))
+    if damage := find_damage(path / "arrays", expected):
+      return f"The checkpoint {path} is damaged: arrays/{damage}."
+    self._known_whole.add(step)
     return None
 
   def _finished(self) -> list[int]:
-    """Newest first."""
+    """Returns the steps that have a checkpoint, newest first."""
     return sorted((int(x.name) for x in self._steps() if (x / "host.json").exists()), reverse=True)
 
   def _steps(self) -> list[Path]:
     return [path for path in self._folder.glob("*") if path.name.isdecimal()]
 
   def _delete(self, path: Path) -> None:
+    """Deletes only what `save` writes, since a user may have put an export in the folder."""
+    self._known_whole.discard(int(path.name))
+    if not path.is_dir():
+      return
     remove(path / "host.json")
-    remove(path)
+    for part in list(path.iterdir()):
+      if part.name == "arrays" or part.name.startswith(("arrays.orbax", ".host.json.")):
+        remove(part)
+    if not in_bucket(path) and not any(path.iterdir()):
+      path.rmdir()
 
 
 def _save_arrays(path: Path, arrays: dict[str, Tree]) -> None:
@@ -129,5 +194,16 @@ def _save_arrays(path: Path, arrays: dict[str, Tree]) -> None:
 
   context = ocp.Context()
   context.array.saving.use_compression = False  # Weights barely compress, and it is slow.
-  with writing(path), context:
-    ocp.save_checkpointables(path / "arrays", arrays)
+  with writing(path), context, _plainly_named(path) as plain:
+    ocp.save_checkpointables(plain / "arrays", arrays)
+
+
+@contextlib.contextmanager
+def _plainly_named(folder: Path) -> Iterator[Path]:
+  """Yields `folder`, or a temporary link to it if Orbax would misread its path."""
+  if not _MISREAD_BY_ORBAX.search(os.fspath(folder)):
+    yield folder
+    return
+  with tempfile.TemporaryDirectory() as scratch:
+    (link := Path(scratch, folder.name)).symlink_to(folder)
+    yield link

@@ -1,4 +1,4 @@
-"""The error for mistakes that the user can mend."""
+"""The error for mistakes that the user can fix."""
 
 import difflib
 import os
@@ -7,14 +7,14 @@ from collections.abc import Iterable
 
 
 class UserError(Exception):
-  """Bad input. The command line prints the message alone, so it names the cause and the mend."""
+  """Bad input. The command line prints the message alone, so it names the cause and the fix."""
 
 
 class TaskError(UserError):
-  """The user's reward or environment failed. A run saves itself before it stops."""
+  """The user's reward, guide or environment failed, so it may be edited before the run resumes."""
 
 
-def where_raised(error: Exception) -> str:
+def where_raised(error: BaseException) -> str:
   """The error, with its file and line."""
   frame = traceback.extract_tb(error.__traceback__)[-1]
   return (

@@ -11,7 +11,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 from rl4reason.runtime.errors import UserError
 
@@ -56,18 +56,6 @@ def remove(path: Path) -> None:
     cast(Any, path).rmtree()
   else:
     shutil.rmtree(path)
-
-
-def sizes_under(folder: Path) -> dict[str, int]:
-  """The bytes of every file, by its path from `folder`."""
-  if not in_bucket(folder):
-    files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
-    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
-  import fsspec
-
-  root = os.fspath(folder).removeprefix("gs://")
-  found = fsspec.filesystem("gs").find(root, detail=True)
-  return {x.removeprefix(f"{root}/"): y["size"] for x, y in found.items() if not x.endswith("/")}
 
 
 @contextlib.contextmanager
@@ -147,10 +135,10 @@ def write_json(path: Path, value: Any) -> None:
   write_bytes(path, (json.dumps(value, indent=2) + "\n").encode())
 
 
-def read_json(path: Path) -> dict[str, Any]:
-  """The JSON object in a file, in any Unicode encoding."""
+def read_json(path: Path, **options: Any) -> dict[str, Any]:
+  """The JSON object in a file, in any Unicode encoding. `options` go to `json.loads`."""
   try:
-    value = json.loads(path.read_bytes())
+    value = json.loads(path.read_bytes(), **options)
   except FileNotFoundError:
     raise UserError(f"{path} does not exist.") from None
   except (ValueError, RecursionError) as error:
@@ -158,3 +146,13 @@ def read_json(path: Path) -> dict[str, Any]:
   if not isinstance(value, dict):
     raise UserError(f"{path} must hold a JSON object.")
   return value
+
+
+def read_stored(path: Path) -> dict[str, Any]:
+  """Reads a JSON file that a run wrote. Looking up a key that it lacks raises a `UserError`."""
+
+  class Stored(dict[str, Any]):
+    def __missing__(self, key: str) -> NoReturn:
+      raise UserError(f"{path} is damaged: it lacks the key '{key}'. Restore the file.")
+
+  return read_json(path, object_hook=Stored)

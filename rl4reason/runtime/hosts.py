@@ -41,15 +41,28 @@ def together(function: Callable[[], T]) -> list[T]:
   """Every host's result of `function`. If it fails on any, it raises on all, so none waits."""
   try:
     result = function()
-  except Exception as error:
+  except (Exception, KeyboardInterrupt) as error:
+    if count() == 1 or type(error) is KeyboardInterrupt:
+      raise
     known = isinstance(error, UserError)
     text = f"Host {index()}: {error if known or isinstance(error, OSError) else repr(error)}"
     gather((None, (type(error) if known else UserError, text)))
+    _mark_shared(error)
     raise
   outcomes: list[Any] = gather((result, None))
   if fault := next((fault for _, fault in outcomes if fault), None):
-    raise fault[0](fault[1])
+    raise _mark_shared(fault[0](fault[1]))
   return [result for result, _ in outcomes]
+
+
+def is_shared(error: BaseException) -> bool:
+  """Returns whether `together` has raised on every host, so that they are all still in step."""
+  return getattr(error, "on_every_host", False)
+
+
+def _mark_shared(error: Any) -> Any:
+  error.on_every_host = True
+  return error
 
 
 def on_writer(function: Callable[[], T]) -> T:

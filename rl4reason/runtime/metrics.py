@@ -1,5 +1,6 @@
 """Per-step records, as JSON Lines."""
 
+import itertools
 import json
 import logging
 import math
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.files import in_bucket, remove, replacing, write_bytes, writing
+from rl4reason.runtime.files import copy, in_bucket, remove, replacing, write_bytes, writing
 
 Row = Mapping[str, Any]
 
@@ -51,7 +52,10 @@ class Log:
   """
 
   def __init__(self, path: Path, last_step: int | None = None) -> None:
-    """Forgets the rows after `last_step`, since a resumed run takes those again."""
+    """Forgets the rows after `last_step`, since a resumed run takes those again.
+
+    Without `last_step`, a row is a piece of work, and one that is damaged is done again.
+    """
     self._path, self.count = path, 0
     if in_bucket(path):
       self._rewrite()
@@ -61,7 +65,9 @@ class Log:
       if sum(lengths) < path.stat().st_size:
         _log.warning("%s is cut short in line %d. That one is done again.", path, self.count + 1)
         os.truncate(path, sum(lengths))
-    if last_step is not None:
+    if last_step is None:
+      self._drop_from_first_damaged_line()
+    else:
       rows = [row for row in read_rows(path) if row["step"] <= last_step]
       write_rows(path, rows)
       self.count = len(rows)
@@ -80,11 +86,31 @@ class Log:
     if in_bucket(self._path):
       self._rewrite()
 
+  def _drop_from_first_damaged_line(self) -> None:
+    whole = sum(1 for _ in itertools.takewhile(_is_json, read_lines(self._path)))
+    if whole == self.count:
+      return
+    copy(self._path, kept := self._path.parent / f"{self._path.name}.damaged")
+    _log.warning(
+      "%s is damaged in line %d. The work from there on is done again; %s keeps the old file.",
+      *(self._path, whole + 1, kept.name),
+    )
+    with replacing(self._path) as scratch, scratch.open("wb") as file:
+      file.writelines(itertools.islice(read_lines(self._path), whole))
+    self.count = whole
+
   def _rewrite(self) -> None:
     if self._path.exists() or _segments(self._path):
       with replacing(self._path) as scratch, scratch.open("wb") as file:
         self.count = sum(bool(file.write(line)) for line in read_lines(self._path))
       remove(_segment_folder(self._path))
+
+
+def _is_json(line: bytes) -> bool:
+  try:
+    return isinstance(json.loads(line), dict)
+  except ValueError:
+    return False
 
 
 def _segment_folder(path: Path) -> Path:

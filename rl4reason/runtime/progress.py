@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
 
@@ -9,6 +10,7 @@ from tqdm.auto import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from rl4reason.runtime import hosts
+from rl4reason.runtime.stopping import Stopped
 
 _FORMAT = "{desc}{n_fmt}/{total_fmt} |{bar:12}| {elapsed} spent, {remaining} left{postfix}"
 
@@ -39,7 +41,10 @@ def progress_bar(
       )
       bar.update()
       if not live and (figures or bar.n % max(1, total // 20) == 0):
-        print(bar, file=sys.stderr, flush=True)
+        try:
+          print(bar, file=sys.stderr, flush=True)
+        except BrokenPipeError:  # The log's reader has gone, and the work is not done.
+          raise Stopped(signal.SIGPIPE) from None
 
     yield advance
 

@@ -6,6 +6,7 @@ A field's annotation is its whole specification: the type, the choices (`Literal
 
 import ast
 import contextlib
+import copy
 import dataclasses
 import functools
 import hashlib
@@ -14,6 +15,7 @@ import json
 import math
 import numbers
 import os
+import re
 import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
@@ -48,6 +50,11 @@ _TYPE_WORDS = {
   os.PathLike: "a path",
 }
 _LONGEST_DESCRIBED_LIST = 32
+_SECRET, _HIDDEN = "(a secret)", "(text with the digest "
+_SECRET_NAME = re.compile(
+  r"(?i)(?:^|[-_.])(?:(?:api|access|private|secret|openai)[-_]?key|secret|password|passwd"
+  r"|(?:api|access|auth|hf|bearer)[-_]token|^token|credentials?|authorization)$"
+)
 
 
 def check(config: Any, prefix: str = "") -> None:
@@ -57,8 +64,18 @@ def check(config: Any, prefix: str = "") -> None:
     if not _fits(value, hint):
       raise UserError(f"{prefix}{name} must be {_wording(hint)}, not {value!r:.80}.")
     # A user's own dataclass keeps to its annotations as it sees fit.
-    if dataclasses.is_dataclass(hint) or type(value).__module__.startswith("rl4reason."):
+    if dataclasses.is_dataclass(hint) or _is_ours(value):
       check(value, f"{prefix}{name}.")
+
+
+def copy_sections(config: Any) -> Any:
+  """Copies the tree of dataclasses, but not the user's examples, functions and other objects."""
+  if not dataclasses.is_dataclass(config) or isinstance(config, type):
+    return config
+  twin = copy.copy(config)
+  for entry in dataclasses.fields(config):
+    object.__setattr__(twin, entry.name, copy_sections(getattr(config, entry.name)))
+  return twin
 
 
 def override(config: Any, changes: Mapping[str, Any]) -> None:
@@ -88,11 +105,17 @@ class Section(dict[str, Any]):
     return Section({**self, **more}, self._fields)
 
   def at_default(self) -> set[str]:
-    def default(field: Any) -> Any:
-      made = field.default_factory is not dataclasses.MISSING
-      return field.default_factory() if made else field.default
+    return {
+      x.name
+      for x in self._fields
+      if self[x.name] == hidden_like(describe(default_of(x)), self[x.name])
+    }
 
-    return {x.name for x in self._fields if self[x.name] == describe(default(x))}
+
+def default_of(field: Any) -> Any:
+  """Returns a dataclass field's default value, which is made anew if it has a factory."""
+  made = field.default_factory is not dataclasses.MISSING
+  return field.default_factory() if made else field.default
 
 
 def without_defaults(described: Any, unless_in: Any = None) -> Any:
@@ -110,31 +133,66 @@ def without_defaults(described: Any, unless_in: Any = None) -> Any:
   return {k: without_defaults(x, old.get(k)) for k, x in described.items() if k not in left_out}
 
 
-def describe(value: Any) -> Any:
-  """`value` as JSON that is the same in every process.
+def describe(value: Any, *, is_users: bool = False) -> Any:
+  """Returns `value` as JSON that is the same in every process, and that holds no secret.
 
-  A function is known by its name, not its body, so that a run can resume once a bug is mended.
+  A function or a plain object is known by its name here, and by its content in `identity`. Text
+  that is passed to the user's own code (`is_users`) could be a key, so only its digest is given.
   """
-  if value is None or isinstance(value, bool | str):
+  if value is None or isinstance(value, bool):
     return value
   if isinstance(value, numbers.Real):
     return int(value) if isinstance(value, numbers.Integral) else float(value)
-  if isinstance(value, os.PathLike):
-    return os.fspath(value)
+  if isinstance(value, str | os.PathLike):
+    return _hidden(os.fspath(value)) if is_users else str(os.fspath(value))
   if isinstance(value, Mapping):
-    return {str(key): describe(item) for key, item in value.items()}
+    return {str(key): _describe_named(key, item, is_users) for key, item in value.items()}
   if isinstance(value, list | tuple):
-    items = [describe(item) for item in value]
-    if len(items) > _LONGEST_DESCRIBED_LIST:
-      return f"{len(items)} items, digest {digest(without_defaults(items))}"
-    return items
+    if len(value) > _LONGEST_DESCRIBED_LIST:
+      return f"{len(value)} items, digest {digest(without_defaults(list(map(describe, value))))}"
+    return [describe(item, is_users=is_users) for item in value]
   if isinstance(value, functools.partial):
-    return describe({"function": value.func, "args": value.args, **value.keywords})
+    arguments = describe({"args": value.args, **value.keywords}, is_users=True)
+    return {"function": describe(value.func), **arguments}
   if dataclasses.is_dataclass(value) and not isinstance(value, type):
-    fields = [field for field in dataclasses.fields(value) if field.init]
-    values = {field.name: describe(getattr(value, field.name)) for field in fields}
+    fields, is_users = [x for x in dataclasses.fields(value) if x.init], not _is_ours(value)
+    values = {x.name: _describe_named(x.name, getattr(value, x.name), is_users) for x in fields}
     return Section({"class": type(value).__name__, **values}, fields)
   return getattr(value, "__name__", type(value).__name__)
+
+
+def is_secret(name: Any, value: Any) -> bool:
+  """Returns whether text under this name is a credential, which may change during a run."""
+  return isinstance(name, str) and isinstance(value, str) and bool(_SECRET_NAME.search(name))
+
+
+def hidden_like(stored: Any, described: Any) -> Any:
+  """Returns a stored config with its plain text hidden wherever `described` hides that text."""
+  if isinstance(stored, dict) and isinstance(described, dict):
+    return {key: hidden_like(item, described.get(key)) for key, item in stored.items()}
+  if isinstance(stored, list) and isinstance(described, list):
+    return list(map(hidden_like, stored, itertools.chain(described, itertools.repeat(None))))
+  if not (isinstance(stored, str) and isinstance(described, str)) or stored.startswith(_HIDDEN):
+    return stored
+  if described == _SECRET:
+    return _SECRET
+  return _hidden(stored) if described.startswith(_HIDDEN) else stored
+
+
+def _describe_named(name: Any, value: Any, is_users: bool) -> Any:
+  if is_secret(name, value):
+    return _SECRET
+  # `eval` reads the answer format back from the stored config.
+  return describe(value, is_users=is_users and name != "answer_format")
+
+
+def _hidden(text: str) -> str:
+  return f"{_HIDDEN}{digest(text)})"
+
+
+def _is_ours(value: Any) -> bool:
+  module = type(value).__module__
+  return module.startswith("rl4reason.") and ".config_modules." not in module
 
 
 def digest(value: Any) -> str:

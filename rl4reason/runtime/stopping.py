@@ -1,12 +1,21 @@
-"""Turns SIGTERM and Ctrl-C into a stop at a point where the run can be saved."""
+"""Turns a signal that would end the process into a stop at a point where the run can be saved."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any
 
 from rl4reason.runtime import hosts
+
+# Schedulers send the last three before a time limit. They are left to a program that handles them.
+_ALWAYS = (signal.SIGTERM, signal.SIGINT)
+_UNLESS_HANDLED = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+
+_replaced: dict[int, Any] = {}  # The handlers that were in place before a run began to listen.
+_forking = threading.local()
 
 
 class Stopped(KeyboardInterrupt):
@@ -26,14 +35,16 @@ class StopRequest:
 
   @contextlib.contextmanager
   def listening(self) -> Iterator[None]:
-    is_main = threading.current_thread() is threading.main_thread()
-    signals = (signal.SIGTERM, signal.SIGINT) if is_main else ()
-    previous = {number: signal.signal(number, self._receive) for number in signals}
+    """Takes over the signals for the block. Under nohup, SIGHUP stays ignored."""
+    if threading.current_thread() is not threading.main_thread() or _replaced:
+      yield
+      return
+    unhandled = [x for x in _UNLESS_HANDLED if signal.getsignal(x) == signal.SIG_DFL]
+    _replaced.update({x: signal.signal(x, self._receive) for x in (*_ALWAYS, *unhandled)})
     try:
       yield
     finally:
-      for number, handler in previous.items():
-        signal.signal(number, handler)
+      _restore_handlers()
 
   @contextlib.contextmanager
   def interruptible(self) -> Iterator[None]:
@@ -56,3 +67,29 @@ class StopRequest:
     if self._at_once:
       self._at_once = False
       raise Stopped(number)
+
+
+def _restore_handlers() -> None:
+  while _replaced:
+    number, handler = _replaced.popitem()
+    signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def _before_fork() -> None:
+  # A signal that reached the child before its handlers were restored would be lost.
+  _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, list(_replaced))
+
+
+def _after_fork() -> None:
+  signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _after_fork_in_child() -> None:
+  """A reward's `multiprocessing.Pool` ends its workers with SIGTERM, which they must obey."""
+  _restore_handlers()
+  _after_fork()
+
+
+os.register_at_fork(
+  before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child
+)

@@ -11,9 +11,16 @@ import filelock
 
 from rl4reason.runtime import hosts
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.files import PathLike, absolute, in_bucket, read_json, write_json
+from rl4reason.runtime.files import (
+  PathLike,
+  absolute,
+  in_bucket,
+  read_json,
+  read_stored,
+  write_json,
+)
 from rl4reason.runtime.lease import Lease, Taken
-from rl4reason.runtime.settings import digest, flatten, without_defaults
+from rl4reason.runtime.settings import digest, flatten, hidden_like, without_defaults
 
 # Covers every file in a workdir, checkpoints included.
 FORMAT_VERSION = 1
@@ -53,7 +60,7 @@ class Workdir:
 
   @classmethod
   def named_for(cls, described: dict[str, Any], ignored: Sequence[str]) -> "Workdir":
-    """Under runs/, where the same settings find it again."""
+    """Returns a workdir under runs/ that the same settings and inputs find again."""
     own = {name: x for name, x in without_defaults(described).items() if name not in ignored}
     return cls(f"runs/{described['kind']}-{digest(own)[:8]}")
 
@@ -69,7 +76,7 @@ class Workdir:
     """The stored config, whose run must be of one of the `kinds`, such as "train" or "eval"."""
     if not self.exists():
       raise UserError(f"{self.path} is not a workdir: no run has written its config.json there.")
-    config = read_json(self.config)
+    config = read_stored(self.config)
     if (version := config.pop("format_version")) != FORMAT_VERSION:
       raise UserError(
         f"{self.path} has format version {version}, and this rl4reason reads version "
@@ -81,15 +88,23 @@ class Workdir:
       )
     return config
 
+  def stored_config(self) -> dict[str, Any]:
+    """Returns the stored config of a run of any kind, or nothing if none has begun here."""
+    return self.read_config(read_json(self.config).get("kind", "train")) if self.exists() else {}
+
   def write_config(self, described: dict[str, Any]) -> None:
     write_json(self.config, {"format_version": FORMAT_VERSION, **described})
 
   @contextlib.contextmanager
   def claim(self, described: dict[str, Any], may_change: Sequence[str]) -> Iterator[None]:
-    """Holds the folder for a run of this config. The lock ends with the process, however it ends.
+    """Holds the folder for a run of this config; see `locked` and `check_config`."""
+    with self.locked():
+      self.check_config(described, may_change)
+      yield
 
-    `may_change` lists patterns of the dotted keys that may differ from the stored config.
-    """
+  @contextlib.contextmanager
+  def locked(self) -> Iterator[None]:
+    """Keeps other runs out of the folder. The lock ends with the process, however it ends."""
     try:
       lock = self._lock()
     except (filelock.Timeout, Taken):
@@ -97,13 +112,19 @@ class Workdir:
         f"Another run is live in {self.path}. Stop it, or choose another workdir."
       ) from None
     try:
-      if self.exists():
-        self._check_unchanged(described, may_change)
-      else:
-        self._check_unused()
       yield
     finally:
       lock.release()
+
+  def check_config(self, described: dict[str, Any], may_change: Sequence[str]) -> None:
+    """Refuses a folder that holds another config's run, or files that a run would overwrite.
+
+    `may_change` lists patterns of the dotted keys that may differ from the stored config.
+    """
+    if self.exists():
+      self._check_unchanged(described, may_change)
+    else:
+      self._check_unused()
 
   def check_held(self) -> None:
     """Raises if another run has taken the folder since `claim`, as it may in a bucket."""
@@ -149,7 +170,9 @@ class Workdir:
 
   def _check_unchanged(self, described: dict[str, Any], may_change: Sequence[str]) -> None:
     stored = self.read_config(described.get("kind", "train"))
-    old, new = flatten(stored), flatten(without_defaults(described, unless_in=stored))
+    stored = {key: x for key, x in stored.items() if key not in ("inputs", "edits")}
+    old = flatten(hidden_like(stored, described))
+    new = flatten(without_defaults(described, unless_in=stored))
 
     def shown(values: dict[str, Any], key: str) -> str:
       return json.dumps(values[key]) if key in values else "(not set)"

@@ -192,7 +192,9 @@ def end_step(
   def distribution(variables: Variables, x: jax.Array) -> jax.Array:
     hidden: Any = decoder.apply(variables, x[:, :, 0], method=Decoder.normalise)
     temperature = jnp.where(rules.choice.temperature > 0, rules.choice.temperature, 1)
-    return log_distribution(hidden, head_of(decoder, variables), temperature)
+    return log_distribution(
+      hidden, head_of(decoder, variables), temperature, decoder.arch.known_tokens
+    )
 
   log_probs = outside.run(distribution, x)
   token = choose(log_probs, jax.vmap(jax.vmap(key_of))(rows.numbers, rows.before), rules.choice)

@@ -1,13 +1,11 @@
 """What answers a model's turns."""
 
-import contextlib
 import copy
-from collections.abc import Iterator
 from typing import Any
 
 from rl4reason.data.example import Example
 from rl4reason.data.images import Message, as_message
-from rl4reason.runtime.errors import TaskError, where_raised
+from rl4reason.runtime.user_code import UserCode
 
 
 class Environment:
@@ -33,22 +31,12 @@ class Episode:
 
   def __init__(self, environment: Environment, example: Example) -> None:
     self._example = example
-    with self._guarded():
+    with UserCode("environment", example):
       self.environment = copy.deepcopy(environment)
       opening = self.environment.reset(example)
       self.opening = example.message() if opening is None else as_message(opening)
 
   def step(self, turn: str) -> Message | None:
-    with self._guarded():
+    with UserCode("environment", self._example):
       reply = self.environment.step(turn)
       return None if reply is None else as_message(reply) or ("",)
-
-  @contextlib.contextmanager
-  def _guarded(self) -> Iterator[None]:
-    try:
-      yield
-    except Exception as error:
-      raise TaskError(
-        f"The environment raised {where_raised(error)} on the example {self._example}. "
-        "Mend it and run the same command again."
-      ) from error

@@ -19,7 +19,7 @@ def generate(
   prompts: Sequence[str],
   *,
   images: Sequence[Any] | None = None,
-  template: str = "chat",
+  template: str | None = None,
   system: str | None = None,
   max_new_tokens: int = 256,
   temperature: float = 0.0,
@@ -30,15 +30,19 @@ def generate(
 ) -> list[str]:
   """The continuation of each prompt. A stop string stays in the text that it ends.
 
-  `images` has an image, or a list of them, for each prompt.
+  `images` has an image, or a list of them, for each prompt. Without a `template`, a model from a
+  training run gets that run's prompt, and any other model its own chat template.
   """
   if isinstance(prompts, str):
     raise TypeError("generate takes a list of prompts, not one string.")
   if images is not None and (not isinstance(images, list | tuple) or len(images) != len(prompts)):
     raise TypeError("generate takes a list of images with one entry for each prompt.")
   config = SamplingConfig(max_new_tokens, temperature, top_k, top_p, stop)
+  config.stop = stop or model.trained_with.get("sampling.stop", ())
   settings.check(config)
-  prompter = Prompter(model.tokenizer, PromptConfig(template, system))
+  prompt = PromptConfig(system=system) if template is None else PromptConfig(template, system)
+  prompt.inherit(model.trained_with)
+  prompter = Prompter(model.tokenizer, prompt)
   pairs = zip(prompts, images or [()] * len(prompts), strict=True)
   starts = [prompter.start(Example(prompt, "", images=own)) for prompt, own in pairs]
   groups = sample(model, starts, config, jax.random.key(seed)).groups

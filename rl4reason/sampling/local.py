@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import logging
 import math
 from collections.abc import Iterator, Sequence
 
@@ -13,15 +12,14 @@ from rl4reason.data.example import Example
 from rl4reason.models.model import Model
 from rl4reason.runtime.mesh import shard_count, sharding
 from rl4reason.sampling.environments import Environment
-from rl4reason.sampling.generator import SamplingConfig
+from rl4reason.sampling.generator import SamplingConfig, token_limits
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.sampling.responses import Response
+from rl4reason.sampling.rollouts import Group, Rollout
 from rl4reason.sampling.sampler import sample
 from rl4reason.sampling.templates import PromptConfig
 
 _CPU_CACHE_BYTES = 2 * 2**30
-
-_log = logging.getLogger(__name__)
 
 
 class LocalGenerator:
@@ -32,43 +30,64 @@ class LocalGenerator:
     sampling: SamplingConfig,
     environment: Environment | None = None,
   ) -> None:
-    # A base model may not list the token that ends a turn in the math template.
-    if prompt.template == "math" and len(end := model.tokenizer.encode("<|im_end|>")) == 1:
-      stop_ids = tuple({*model.tokenizer.stop_ids, int(end[0])})
-      tokenizer = dataclasses.replace(model.tokenizer, stop_ids=stop_ids)
-      model = dataclasses.replace(model, tokenizer=tokenizer)
     self._model, self._sampling = model, sampling
     self._prompter = Prompter(model.tokenizer, prompt, environment)
 
   def generate(
     self, examples: Sequence[Example], n: int, seed: int, start: int = 0
   ) -> Iterator[list[Response]]:
-    prompts = list(map(self._prompter.encode, examples))
-    context, wanted = self._model.decoder.arch.context, self._sampling.max_new_tokens
-    room = context - min(wanted, context // 2)
-    longest = max((len(prompt) for prompt in prompts if len(prompt) <= room), default=0)
-    if (tokens := min(wanted, context - longest)) < wanted:
-      _log.warning("The model's context of %d leaves room for only %d new tokens.", context, tokens)
-    replies = self._sampling.max_observation_tokens if self._prompter.environment else 0
-    rows = self._rows_that_fit(min(context, longest + tokens + replies))
-    sampling = dataclasses.replace(self._sampling, max_new_tokens=tokens, max_rows=rows)
+    lengths = [len(self._prompter.encode(example)) for example in examples]
+    context = self._model.decoder.arch.context
+    longest = max((length for length in lengths if length < context), default=0)
+    first, *larger = (self._within(limit, longest) for limit in token_limits(self._sampling))
 
     # A question's samples come from `parts` equal groups, and each group has a number of its own.
-    parts = math.ceil(n / rows)
+    parts = math.ceil(n / first.max_rows)
     size = math.ceil(n / parts)
-    at_once = rows // size * shard_count(self._model.mesh, "batch")
-    places = [i for i in range(start, len(prompts)) if len(prompts[i]) <= room]
+    at_once = first.max_rows // size * shard_count(self._model.mesh, "batch")
+    places = [i for i in range(start, len(examples)) if lengths[i] < context]
     numbers = (place * parts + part for place in places for part in range(parts))
 
     def responses() -> Iterator[Response]:
       while ids := list(itertools.islice(numbers, at_once)):
         starts = [self._prompter.start(examples[i // parts], [()] * size) for i in ids]
-        for group in sample(self._model, starts, sampling, jax.random.key(seed), ids).groups:
-          yield from map(self._prompter.response, group.rollouts)
+        key = jax.random.key(seed)
+        groups = sample(self._model, starts, first, key, ids, ends_at_context=True).groups
+        for number, group in zip(ids, groups, strict=True):
+          for row in self._continued(group, larger, jax.random.fold_in(key, number)):
+            yield self._prompter.response(row)
 
     stream = responses()
-    for prompt in prompts[start:]:
-      yield list(itertools.islice(stream, parts * size))[:n] if len(prompt) <= room else []
+    for length in lengths[start:]:
+      yield list(itertools.islice(stream, parts * size))[:n] if length < context else []
+
+  def _continued(
+    self, group: Group, larger: Sequence[SamplingConfig], key: jax.Array
+  ) -> list[Rollout]:
+    """Returns the group's rows, with those that were cut off continued under each larger limit."""
+    rows, room = list(group.rollouts), self._model.decoder.arch.context - len(group.prompt)
+    for sampling in larger:
+      cut = [i for i, row in enumerate(rows) if row.finish == "length" and len(row.tokens) < room]
+      if not cut:
+        break
+      reopened = (dataclasses.replace(rows[i], finish=None) for i in cut)
+      starts = [dataclasses.replace(group, rollouts=(row,)) for row in reopened]
+      tokens = sampling.max_new_tokens - len(rows[cut[0]].tokens)
+      more, key = (
+        dataclasses.replace(sampling, max_new_tokens=tokens),
+        jax.random.fold_in(key, tokens),
+      )
+      done = sample(self._model, starts, more, key, cut, ends_at_context=True).groups
+      for i, longer in zip(cut, done, strict=True):
+        rows[i] = longer.rollouts[0]
+    return rows
+
+  def _within(self, limit: int, longest_prompt: int) -> SamplingConfig:
+    """Returns the settings for a token limit, with as many rows at once as then fit in memory."""
+    context = self._model.decoder.arch.context
+    replies = self._sampling.max_observation_tokens if self._prompter.environment else 0
+    rows = self._rows_that_fit(min(context, longest_prompt + limit + replies))
+    return dataclasses.replace(self._sampling, max_new_tokens=limit, max_rows=rows)
 
   def _rows_that_fit(self, tokens: int) -> int:
     """The cache may take 2 GiB on a CPU, and a third of an accelerator's memory."""

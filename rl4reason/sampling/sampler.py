@@ -27,18 +27,22 @@ def sample(
   config: SamplingConfig,
   key: jax.Array,
   numbers: Sequence[int] | None = None,
+  *,
+  ends_at_context: bool = False,
 ) -> Sampled:
   """Continues every unfinished row of `groups` from the tokens that it already has.
 
   A group's draws depend on `key` and on its number, which by default is its place. With several
-  hosts, each passes the same groups and gets all of them back.
+  hosts, each passes the same groups and gets all of them back. A group that the token limit would
+  take past the model's context is refused, or with `ends_at_context` is cut off there.
   """
-  groups = [_close_finished_rows(group, model.tokenizer) for group in groups]
+  groups = [close_finished_rows(group, model.tokenizer) for group in groups]
   waiting = [i for i, group in enumerate(groups) if any(r.finish is None for r in group.rollouts)]
   if not waiting:
     return Sampled(groups)
+  needed = dataclasses.replace(config, max_new_tokens=1) if ends_at_context else config
   for index in waiting:
-    check_fits(groups[index], model, config)
+    check_fits(groups[index], model, needed)
   waiting.sort(key=lambda index: len(groups[index].prompt))
   with jax.set_mesh(model.mesh):
     weights = unroll(model.decoder, model.variables, model.mesh)
@@ -101,7 +105,7 @@ def rules_of(model: Model, config: SamplingConfig, key: jax.Array) -> Rules:
   return Rules(np.asarray(jax.random.key_data(key)), choice, stop_ids)
 
 
-def _close_finished_rows(group: Group, tokenizer: Tokenizer) -> Group:
+def close_finished_rows(group: Group, tokenizer: Tokenizer) -> Group:
   """A given row that ends in a stop token, such as a whole expert trace, needs no sampling."""
 
   def close(row: Rollout) -> Rollout:

@@ -1,5 +1,6 @@
 """An OpenAI-compatible server, such as vLLM or llama.cpp, as a `Generator`."""
 
+import contextlib
 import dataclasses
 import email.message
 import email.utils
@@ -22,14 +23,21 @@ from rl4reason.data.images import Picture, data_url
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import Count, Natural, Positive, digest
 from rl4reason.runtime.threads import in_parallel
-from rl4reason.sampling.generator import SamplingConfig
+from rl4reason.sampling.generator import SamplingConfig, token_limits
 from rl4reason.sampling.responses import Response
 from rl4reason.sampling.templates import PromptConfig
 
 MAX_REPLY_BYTES = 2**26
 _LONGEST_WAIT = 60.0
+_OPENAI = "https://api.openai.com/"
+_HOW_TO_SEND_A_KEY = " Name the variable that holds its key, as in --api-key-env=OPENAI_API_KEY."
+_LISTING_SECONDS = 10.0
+_OTHERS_TRIED = 3
+_FAILED = ("abort", "aborted", "cancelled", "error", "insufficient_system_resource")
+_CUT_OFF = ("length", "max_tokens", "model_length")
 _OFF = {"top_k": -1, "min_p": 0, "top_p": 1}
 _TOO_LONG = re.compile(r"(?i)context.(size|length|window)|maximum model length")
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 _log = logging.getLogger(__name__)
 
@@ -37,11 +45,35 @@ _log = logging.getLogger(__name__)
 @dataclasses.dataclass(slots=True)
 class ServerConfig:
   url: str | None = None  # Such as http://localhost:8000/v1.
-  api_key_env: str = "OPENAI_API_KEY"  # The variable that holds the key, if one is needed.
+  # The variable that holds the key. None sends no key, except OPENAI_API_KEY to OpenAI itself.
+  api_key_env: str | None = None
   concurrency: Count = 16
   timeout: Positive = 600.0  # Seconds of silence after which a request is tried again.
   retries: Natural = 6
   first_wait: Positive = 1.0  # Seconds before the first retry. Each later wait is twice as long.
+
+  def base_url(self) -> str:
+    """Returns the URL up to its /v1, and refuses one that is malformed or holds a secret."""
+    try:
+      parts = urllib.parse.urlsplit(self.url or "")
+      valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+      valid = False
+    if not valid or "@" in parts.netloc or parts.query:
+      raise UserError(
+        "The server's URL must look like http://localhost:8000/v1, with no key or password in it."
+      )
+    path = re.sub(r"(/chat)?/completions$", "", parts.path.rstrip("/")) or "/v1"
+    return f"{parts.scheme}://{parts.netloc}{path}"
+
+  def key(self) -> str:
+    """Returns the key that this server may be sent, or nothing."""
+    is_openai = self.base_url().startswith(_OPENAI)
+    variable = self.api_key_env or ("OPENAI_API_KEY" if is_openai else "")
+    key = os.environ.get(variable, "").strip()
+    if not (key.isascii() and key.isprintable()):
+      raise UserError(f"{variable} holds characters that no key has.")
+    return key
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
@@ -58,6 +90,31 @@ class _Refusal(Exception):
   wait: float  # The seconds that the server asks for.
 
 
+@dataclasses.dataclass
+class _Rejection(Exception):
+  """The server turned a request down for good, which may be that one prompt's fault."""
+
+  cause: str
+  is_about_prompt: bool = False
+
+
+def server_digests(server: ServerConfig, model: str) -> dict[str, str]:
+  """Returns digests of the address with the model's name, and of what /models says of the model.
+
+  The second is left out if the server is down or lists nothing.
+  """
+  digests = {"server": digest([server.base_url(), model])}
+  request = urllib.request.Request(f"{server.base_url()}/models", headers=_headers(server.key()))
+  opener = urllib.request.build_opener(_NoRedirects)
+  with contextlib.suppress(OSError, http.client.HTTPException, *_MALFORMED):
+    with opener.open(request, timeout=min(server.timeout, _LISTING_SECONDS)) as reply:
+      listed = json.loads(reply.read(MAX_REPLY_BYTES))["data"]
+    # llama.cpp answers to any name. vLLM's `root` is the path of the weights.
+    own = [entry for entry in listed if entry["id"] == model] or listed
+    digests["served_model"] = digest([[x.get(key) for key in ("id", "root", "meta")] for x in own])
+  return digests
+
+
 class ServerGenerator:
   """Sends one request a sample, since not every server takes `n`."""
 
@@ -69,12 +126,12 @@ class ServerGenerator:
     self._chat = prompt.template == "chat"
     if self._chat and prompt.prefill:
       raise UserError("A server's chat endpoint takes no prefill. Write out the template instead.")
-    self._url = _base(server.url or "") + ("/chat/completions" if self._chat else "/completions")
-    self._key = os.environ.get(server.api_key_env, "").strip()
-    if not (self._key.isascii() and self._key.isprintable()):
-      raise UserError(f"{server.api_key_env} holds characters that no key has.")
+    self._url = server.base_url() + ("/chat/completions" if self._chat else "/completions")
+    self._key, self._limits = server.key(), token_limits(sampling)
     self._renamed: dict[str, str | None] = {}
     self._opener = urllib.request.build_opener(_NoRedirects)
+    self._limit_in_use = 0  # An index into `_limits`, which only grows.
+    self._last_answered: Example | None = None
 
   def generate(
     self, examples: Sequence[Example], n: int, seed: int, start: int = 0
@@ -82,7 +139,15 @@ class ServerGenerator:
     ended = threading.Event()
 
     def one(job: tuple[int, int]) -> Response | None:
-      return self._complete(examples[job[0]], int(digest([seed, *job]), 16) % 2**31, ended)
+      example = examples[job[0]]
+      try:
+        return self._complete(example, int(digest([seed, *job]), 16) % 2**31, ended)
+      except _Rejection as rejection:
+        others = (x for x in [self._last_answered, *examples[::-1]] if x and x is not example)
+        if not rejection.is_about_prompt and not self._answers_any(others, ended):
+          raise UserError(f"{self._url} refused the request with {rejection.cause}.") from None
+        _log.warning("The server refused %s with %s. It is left out.", example, rejection.cause)
+        return None
 
     jobs = ((place, draw) for place in range(start, len(examples)) for draw in range(n))
     responses = in_parallel(one, jobs, self._server.concurrency)
@@ -93,37 +158,72 @@ class ServerGenerator:
       ended.set()
       responses.close()
 
-  def _complete(self, example: Example, seed: int, ended: threading.Event) -> Response | None:
-    """None if the server says that the prompt is too long."""
+  def _answers_any(self, examples: Iterator[Example], ended: threading.Event) -> bool:
+    """Tells a fault of one prompt from a fault of the settings, by sending other prompts."""
+    for example in itertools.islice(examples, _OTHERS_TRIED):
+      with contextlib.suppress(_Rejection):
+        self._request(self._body(example, 0, self._limits[0]), ended)
+        return True
+    return False
+
+  def _complete(self, example: Example, seed: int, ended: threading.Event) -> Response:
+    """Asks again with the next token limit while a response is cut off and the server has room.
+
+    Later requests start from the raised limit. Otherwise a server that ignores seeds would give
+    long responses a second try, and favour short ones.
+    """
+    index, most = self._limit_in_use, len(self._limits) - 1
+    while True:
+      try:
+        response = self._request(self._body(example, seed, self._limits[index]), ended)
+      except _Rejection:
+        if index == 0:
+          raise
+        index = most = index - 1
+        continue
+      self._last_answered, self._limit_in_use = example, max(index, self._limit_in_use)
+      if response.finish != "length" or index == most:
+        return response
+      index += 1
+
+  def _request(self, body: dict[str, Any], ended: threading.Event) -> Response:
+    """Sends a request, and tries again after each failure that may pass."""
     server = self._server
     for attempt in range(server.retries + 1):
       wait = server.first_wait * 2 ** min(attempt, 30)
       try:
-        return self._post(self._body(example, seed))
+        return self._post(body)
       except _Refusal as refusal:
-        status, cause = refusal.status, f"status {refusal.status}: {refusal.text!r:.300}"
-        if status == 400 and _TOO_LONG.search(refusal.text):
-          _log.warning("The server refused a prompt as too long (%s).", cause)
-          return None
-        if (status < 500 and status not in (408, 409, 429)) or "insufficient_quota" in refusal.text:
-          mend = f" Put its key in {server.api_key_env}." if status in (401, 403) else ""
-          raise UserError(f"{self._url} refused the request with {cause}.{mend}") from None
+        cause = f"status {refusal.status}: {refusal.text!r:.300}"
+        self._raise_if_lasting(refusal, cause)
         wait = max(wait, refusal.wait)
       except (OSError, http.client.HTTPException) as error:
         cause = f"{getattr(error, 'reason', error)!r:.200}"
-      except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+      except _MALFORMED:
         cause = "a reply that is no completion"
-      if attempt == server.retries or ended.wait(min(wait, _LONGEST_WAIT)):
+      if attempt == server.retries or ended.is_set():
+        break
+      wait = min(wait, _LONGEST_WAIT)
+      _log.warning("%s failed with %s. Trying again in %.3g s.", self._url, cause, wait)
+      if ended.wait(wait):
         break
     raise UserError(
       f"{self._url} failed {attempt + 1} time(s), last with {cause}. The same command resumes."
     )
 
+  def _raise_if_lasting(self, refusal: _Refusal, cause: str) -> None:
+    status, variable = refusal.status, self._server.api_key_env
+    if status in (400, 413, 422):
+      raise _Rejection(cause, is_about_prompt=bool(_TOO_LONG.search(refusal.text)))
+    if (status < 500 and status not in (408, 409, 429)) or "insufficient_quota" in refusal.text:
+      fix = f" Put its key in {variable}." if variable else _HOW_TO_SEND_A_KEY
+      raise UserError(
+        f"{self._url} refused the request with {cause}.{fix * (status in (401, 403))}"
+      ) from None
+
   def _post(self, body: dict[str, Any]) -> Response:
     """A field that this server turns down is renamed or left out, now and from now on."""
-    headers = {"Content-Type": "application/json"}
-    if self._key:
-      headers["Authorization"] = f"Bearer {self._key}"
+    headers = _headers(self._key)
     while True:
       sent = {name: x for key, x in body.items() if (name := self._renamed.get(key, key))}
       request = urllib.request.Request(self._url, json.dumps(sent).encode(), headers)
@@ -139,11 +239,11 @@ class ServerGenerator:
           _log.warning("The server takes no seed, so its samples cannot be repeated.")
         self._renamed |= changes
 
-  def _body(self, example: Example, seed: int) -> dict[str, Any]:
+  def _body(self, example: Example, seed: int, limit: int) -> dict[str, Any]:
     prompt, sampling = self._prompt, self._sampling
     body: dict[str, Any] = {
       "model": self._model,
-      "max_tokens": sampling.max_new_tokens,
+      "max_tokens": limit,
       "temperature": sampling.temperature,
       "top_p": sampling.top_p,
       "seed": seed,
@@ -165,7 +265,15 @@ class ServerGenerator:
     return body
 
   def _response(self, reply: Any) -> Response:
+    if error := reply.get("error"):  # Some proxies send an error with the status 200.
+      code = error.get("code") if isinstance(error, dict) else None
+      status = code if isinstance(code, int) and code >= 400 else 500
+      raise _Refusal(status, self._without_key(json.dumps(error).encode()), 0.0)
     choice = reply["choices"][0]
+    if (reason := choice.get("finish_reason")) in _FAILED:
+      raise _Refusal(500, f"a reply whose finish_reason is {reason}", 0.0)
+    if reason == "content_filter":
+      raise _Rejection("its content filter", is_about_prompt=True)
     if self._chat:
       message = choice["message"]
       thought = message.get("reasoning_content") or message.get("reasoning")
@@ -175,7 +283,7 @@ class ServerGenerator:
       text = (f"<think>{thought}</think>" if thought else "") + said
     else:
       text = self._prompt.prefill + choice["text"]
-    cut = choice.get("finish_reason") == "length"
+    cut = reason in _CUT_OFF
     count = (reply.get("usage") or {}).get("completion_tokens")
     billed = count if isinstance(count, int) else None
     return Response(text, finish="length" if cut else "stop_token", billed=billed)
@@ -183,6 +291,10 @@ class ServerGenerator:
   def _without_key(self, body: bytes) -> str:
     text = body.decode(errors="replace")
     return text.replace(self._key, "[key]") if self._key else text
+
+
+def _headers(key: str) -> dict[str, str]:
+  return {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
 
 
 def _dialect(sent: dict[str, Any], complaint: str) -> dict[str, str | None]:
@@ -206,17 +318,3 @@ def _part(part: str | Picture) -> dict[str, Any]:
   if isinstance(part, str):
     return {"type": "text", "text": part}
   return {"type": "image_url", "image_url": {"url": data_url(part.load())}}
-
-
-def _base(url: str) -> str:
-  try:
-    parts = urllib.parse.urlsplit(url)
-    valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-  except ValueError:
-    valid = False
-  if not valid or "@" in parts.netloc or parts.query:
-    raise UserError(
-      "The server's URL must look like http://localhost:8000/v1, with no key or password in it."
-    )
-  path = re.sub(r"(/chat)?/completions$", "", parts.path.rstrip("/")) or "/v1"
-  return f"{parts.scheme}://{parts.netloc}{path}"

@@ -1,8 +1,10 @@
 """How a question becomes a prompt's text."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
+from rl4reason.runtime.defaults import auto, fill_unset, is_auto
 from rl4reason.runtime.errors import UserError
 
 _SLOT = "{question}"
@@ -16,10 +18,17 @@ _NAMED = {
 
 @dataclasses.dataclass(slots=True)
 class PromptConfig:
-  template: str = "chat"  # "chat" (the model's own), "math", "raw", or text that holds {question}.
+  # "chat" (the model's own), "math", "raw", or text that holds {question}.
+  template: str = auto("chat")
   system: str | None = None  # The system message of a chat; None leaves the template's own.
-  instruction: str = ""  # Follows every question.
-  prefill: str = ""  # Starts the model's turn.
+  instruction: str = auto("")  # Follows every question. By default it asks for the answer format.
+  prefill: str = auto("")  # Starts the model's turn.
+
+  def inherit(self, trained_with: Mapping[str, Any]) -> None:
+    """Takes the unset fields from a training run's prompt, unless another template was chosen."""
+    if is_auto(self.template) or self.template == trained_with.get("prompt.template"):
+      own = {key.removeprefix("prompt."): x for key, x in trained_with.items()}
+      fill_unset(self, [field.name for field in dataclasses.fields(self)], own)
 
   def check(self) -> None:
     if self.template not in ("chat", *_NAMED) and _SLOT not in self.template:

@@ -1,9 +1,12 @@
 """Examples from whatever a config or a command names, alone or mixed."""
 
+import collections
 import dataclasses
+import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from rl4reason.data.dataset import Dataset, read_entries, select
 from rl4reason.data.example import Example
@@ -39,6 +42,37 @@ def load_examples(source: Source) -> list[Example]:
   if weights and len(weights) < len(items):
     raise UserError("Give a weight to every data set of a mix, or to none.")
   return _mixed(parts, weights) if weights else [example for part in parts for example in part]
+
+
+def load_benchmarks(source: Source) -> list[Example]:
+  """Returns examples to evaluate on. A `limit` applies to each benchmark that `source` holds."""
+  examples = load_examples(source := with_split(source, "test"))
+  if not isinstance(source, Dataset) or not source.limit or _benchmark(examples[0]) is None:
+    return examples
+  whole = load_examples(dataclasses.replace(source, limit=None))
+  return [x for x, rank in zip(whole, _ranks(whole), strict=True) if rank < source.limit]
+
+
+def load_held_out(source: Source, count: int | None) -> list[Example]:
+  """Returns `count` examples, or all. Each benchmark gives an equal share, and at least one."""
+  is_mix = isinstance(source, list | tuple) and not any(
+    isinstance(x, Example) or getattr(x, "weight", None) for x in source
+  )
+  sources: Any = source if is_mix and source else [source]
+  parts = list(map(load_benchmarks, sources))
+  examples, ranks = [x for part in parts for x in part], [n for x in parts for n in _ranks(x)]
+  by_rank = sorted(range(len(examples)), key=ranks.__getitem__)
+  return [examples[i] for i in sorted(by_rank[: count and max(count, ranks.count(0))])]
+
+
+def _benchmark(example: Example) -> str | None:
+  return None if (name := example.extra.get("data_source")) is None else str(name)
+
+
+def _ranks(examples: Sequence[Example]) -> list[int]:
+  """Returns each example's place among those of its own benchmark."""
+  counters = collections.defaultdict[str | None, Iterator[int]](itertools.count)
+  return [next(counters[_benchmark(example)]) for example in examples]
 
 
 def with_split(source: Source, split: str) -> Source:

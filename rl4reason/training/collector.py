@@ -18,7 +18,8 @@ from rl4reason.models.model import Model
 from rl4reason.rewards.extraction import marker_of
 from rl4reason.rewards.scoring import Scores, score, script_of
 from rl4reason.runtime import hosts
-from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.errors import TaskError
+from rl4reason.runtime.user_code import UserCode
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.sampling.rollouts import Group
 from rl4reason.sampling.sampler import Sampled, sample
@@ -58,7 +59,8 @@ class Collector:
 
   @property
   def state(self) -> dict[str, Any]:
-    guide = json.loads(json.dumps(self._guide.get_state()))
+    with UserCode("guide"):
+      guide = json.loads(json.dumps(self._guide.get_state()))
     return {"position": self._position, "guide": guide, "traces_used": dict(self._traces.used)}
 
   @state.setter
@@ -86,7 +88,8 @@ class Collector:
   def _guidance(self, drawn: Sequence[Outcome]) -> dict[str, float]:
     if is_plain(self._guide):
       return {}
-    own = {f"guide/{name}": float(x) for name, x in self._guide.metrics(drawn).items()}
+    with UserCode("guide"):
+      own = {f"guide/{name}": float(x) for name, x in self._guide.metrics(drawn).items()}
     hints = self._hints([outcome.proposal for outcome in drawn])
     return hints | describe_guided_rewards(drawn, self._tried) | own
 
@@ -119,8 +122,11 @@ class Collector:
     return proposals
 
   def _propose(self, model: Model, step: int) -> list[Proposal]:
-    if not (proposals := self._guide.propose(self._draw(), model.tokenizer, step)):
-      raise UserError("The guide's propose() returned no proposals.")
+    unguided = self._draw()
+    with UserCode("guide"):
+      proposals = self._guide.propose(unguided, model.tokenizer, step)
+    if not proposals:
+      raise TaskError("The guide's propose() returned no proposals.")
     return proposals
 
   def _guided(self, model: Model, step: int, key: jax.Array) -> list[Outcome]:
@@ -132,9 +138,10 @@ class Collector:
       self._tried += outcomes
       for outcome in outcomes:
         by_slot[outcome.proposal.slot].append(outcome)
-      if not (proposals := self._guide.observe(outcomes, model.tokenizer)):
-        return [self._guide.choose(by_slot[slot]) for slot in sorted(by_slot)]
-    raise UserError(f"The guide asked for more than {MAX_GUIDE_ROUNDS} rounds in one step.")
+      with UserCode("guide"):
+        if not (proposals := self._guide.observe(outcomes, model.tokenizer)):
+          return [self._guide.choose(by_slot[slot]) for slot in sorted(by_slot)]
+    raise TaskError(f"The guide asked for more than {MAX_GUIDE_ROUNDS} rounds in one step.")
 
   def _run(self, model: Model, proposals: Sequence[Proposal], key: jax.Array) -> list[Outcome]:
     started = time.perf_counter()
@@ -144,7 +151,7 @@ class Collector:
   def _starts(self, model: Model, proposals: Sequence[Proposal]) -> list[Group]:
     config = self._config
     if any(len(proposal.prefixes) != config.samples_per_prompt for proposal in proposals):
-      raise UserError(f"A guide must give each group {config.samples_per_prompt} prefixes.")
+      raise TaskError(f"A guide must give each group {config.samples_per_prompt} prefixes.")
     starts = []
     for p in proposals:
       rows = [p.trace.row(prefix) for prefix in p.prefixes] if p.trace else p.prefixes
@@ -181,5 +188,6 @@ class Collector:
       return scores
     lengths = np.array([row.sampled.sum() for row in group.rollouts])
     penalty = overlong_penalty(lengths, self._config.sampling.max_new_tokens, buffer)
-    terms = {**scores.terms, "correct": scores.correctness, "overlong": penalty}
+    verdicts = {"correct": scores.correctness} if scores.has_verdicts else {}
+    terms = {**scores.terms, **verdicts, "overlong": penalty}
     return dataclasses.replace(scores, total=scores.total + penalty, terms=terms)

@@ -1,6 +1,5 @@
 """The settings of a language-model experiment."""
 
-import copy
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import field
@@ -11,11 +10,12 @@ from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.rewards.scoring import Reward
 from rl4reason.runtime import settings
 from rl4reason.runtime.boards import BoardConfig
+from rl4reason.runtime.defaults import auto, fill_unset
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.mesh import MeshConfig
 from rl4reason.runtime.settings import Count, Natural, Seed
 from rl4reason.sampling.environments import Environment
-from rl4reason.sampling.generator import SamplingConfig
+from rl4reason.sampling.generator import SamplingConfig, evaluation_sampling
 from rl4reason.sampling.templates import PromptConfig
 from rl4reason.tasks.sources import Source
 from rl4reason.training.evolution.rule import EvolutionConfig
@@ -28,8 +28,9 @@ from rl4reason.training.sft import supervised
 RESUMABLE_KEYS = (
   *("steps", "max_generated_tokens", "checkpoint_every", "mesh.*", "micro_batch_tokens"),
   *("logging.*", "model.remat", "sampling.max_rows", "evaluation.every"),
-  *("evaluation.k", "evaluation.sampling.*"),
+  *("evaluation.k", "evaluation.sampling.*", "allow_edits"),
 )
+_UPDATES_FOR_CLIPPING = 4  # As in GSPO's paper.
 LENIENT_TOKENS = 4  # The lenient baseline gets this many times the tokens.
 _FIXED_ACROSS_STAGES = (
   *("steps", "max_generated_tokens", "seed", "stages"),
@@ -42,17 +43,17 @@ class DataConfig:
   train: Source | None = None
   eval: Source | None = None
   max_prompt_tokens: Count = 1024  # Longer prompts are left out and counted, never cut.
-  max_trace_tokens: Count = 2048  # An example with a longer trace counts as having none.
+  max_trace_tokens: Count | None = None  # A longer trace counts as none. None allows the context.
   use_system_message: bool = False  # Take prompt.system from the rows of `train`.
 
 
 @dataclasses.dataclass(slots=True)
 class EvaluationConfig:
   every: Natural = 100  # 0 evaluates only before and after training.
-  problems: Count | None = None  # The first so many of `data.eval`; None takes all.
+  problems: Count | None = None  # So many of `data.eval`, from all its benchmarks. None is all.
   lenient_baseline: bool = False  # Also grade the untrained model leniently, with 4x the tokens.
   k: Natural = 0  # After training, also sample so many responses to each problem, for pass@k.
-  sampling: SamplingConfig = field(default_factory=lambda: SamplingConfig(1024, 0.6, top_p=0.95))
+  sampling: SamplingConfig = field(default_factory=evaluation_sampling)
 
 
 @dataclasses.dataclass(slots=True)
@@ -77,7 +78,7 @@ class Config:
   checkpoint_every: Count = 50
   prompts_per_step: Count = 8  # Over all devices.
   samples_per_prompt: Count = 8
-  mini_batches: Count = 1  # Updates that a step's groups are split into.
+  mini_batches: Count = auto(1)  # Updates that a step is split into; see `method_defaults`.
   epochs: Count = 1  # Passes over those updates.
   micro_batch_tokens: Count = 2048  # In one pass on a data shard. Affects memory and speed only.
   method: Literal["rl", "sft", "es"] = "rl"
@@ -95,6 +96,8 @@ class Config:
   evaluation: EvaluationConfig = field(default_factory=EvaluationConfig)
   logging: LoggingConfig = field(default_factory=LoggingConfig)
   mesh: MeshConfig = field(default_factory=MeshConfig)
+  # The inputs that may have changed since the run began. config.json records each change.
+  allow_edits: Sequence[Literal["reward", "guide", "environment", "weights"]] = ()
 
 
 def stage_configs(config: Config) -> dict[str, Config]:
@@ -108,10 +111,9 @@ def stage_configs(config: Config) -> dict[str, Config]:
     for key in stage.changes:
       if any(f"{key}.".startswith(f"{fixed}.") for fixed in _FIXED_ACROSS_STAGES) or key == "data":
         raise UserError(f"Stage '{stage.name}' cannot change {key}: all stages share it.")
-    stages[stage.name] = changed = _copy_sections(config)
-    settings.override(changed, stage.changes)
-    changed.steps = min(config.steps, stage.steps or config.steps)
-    settings.check(changed)
+    stages[stage.name] = changed = stage_config(config, stage)
+    defaults = method_defaults(changed)
+    fill_unset(changed, defaults, defaults)
     if changed.method == "sft":
       if not config.stages and not is_plain(changed.guide):
         raise UserError("method=sft samples nothing, so it has no use for a guide. Set guide=none.")
@@ -129,14 +131,39 @@ def stage_configs(config: Config) -> dict[str, Config]:
   return stages
 
 
-def _copy_sections(config: Any) -> Any:
-  """Copies the tree of dataclasses, but not the user's examples, functions and other objects."""
-  twin = copy.copy(config)
-  for name in [entry.name for entry in dataclasses.fields(config)]:
-    value = getattr(config, name)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-      object.__setattr__(twin, name, _copy_sections(value))
-  return twin
+def stage_config(config: Config, stage: Stage) -> Config:
+  """Returns a checked copy of `config` with one stage's changes."""
+  changed = settings.copy_sections(config)
+  settings.override(changed, {key: settings.copy_sections(x) for key, x in stage.changes.items()})
+  changed.steps = min(config.steps, stage.steps or config.steps)
+  settings.check(changed)
+  return changed
+
+
+def method_defaults(config: Config) -> dict[str, Any]:
+  """Returns, by dotted key, the defaults that depend on the method and the objective.
+
+  In a step's first update every ratio is 1, so GSPO's sequence ratio and DAPO's higher clip act
+  only if more updates follow. ES compares members, so sampling noise would only blur its fitness.
+  """
+  objective, prompts = config.objective, config.prompts_per_step
+  is_asymmetric = objective.loss == "clipped" and objective.clip_low != objective.clip_high
+  needs_updates = config.method == "rl" and (objective.loss == "sequence_clipped" or is_asymmetric)
+  divisors = [n for n in range(2, prompts + 1) if prompts % n == 0] or [1]
+  several = min(divisors, key=lambda n: abs(n - _UPDATES_FOR_CLIPPING))
+  return {
+    "mini_batches": several if needs_updates and config.epochs == 1 else 1,
+    "sampling.temperature": 0.0 if config.method == "es" else 1.0,
+  }
+
+
+def check_differs_from_grpo(config: Config) -> None:
+  """Refuses to begin a run under GSPO's name that would take exactly GRPO's steps."""
+  if config.objective.loss == "sequence_clipped" and config.mini_batches * config.epochs == 1:
+    raise UserError(
+      "With one update a step, GSPO's ratio is always 1, so it is plain GRPO. "
+      "Set mini_batches or epochs above 1."
+    )
 
 
 def _check_evolution(config: Config) -> None:
@@ -179,4 +206,5 @@ def _check_together(config: Config) -> None:
     raise UserError("objective.sampling_rounds above 1 would drop every group of one sample.")
   if objective.overlong_buffer > config.sampling.max_new_tokens:
     raise UserError("objective.overlong_buffer cannot exceed sampling.max_new_tokens.")
-  config.optimizer.check("optimizer")
+  if config.method != "es":
+    config.optimizer.check("optimizer", config.steps)

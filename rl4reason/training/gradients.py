@@ -54,9 +54,10 @@ class Passes:
         values, micro.values, micro.returns, objective.value_clip
       )
       loss += objective.value_weight * sums["value_loss"]
+    loss *= micro.weight
     if objective.entropy:
-      loss -= objective.entropy * entropy
-    sums |= {"tokens": mask, "loss": loss * micro.weight}
+      loss -= objective.entropy * entropy * micro.entropy_weight
+    sums |= {"tokens": mask, "loss": loss}
     sums = {name: jnp.where(mask, x, 0).sum() for name, x in sums.items()}
     return sums["loss"], sums
 
@@ -92,5 +93,6 @@ class Passes:
       with_entropy=self.objective.entropy > 0,
       chunk=self.chunk,
       words=self.words,
+      known=self.decoder.arch.known_tokens,
     )
     return tuple(jnp.where(micro.places >= 0, take(x, micro.places), 0) for x in (*scores, values))

@@ -1,13 +1,17 @@
 """Where a run stands: the host's half of a checkpoint."""
 
 import dataclasses
+import operator
+from collections.abc import Mapping
 from typing import Any
+
+from rl4reason.runtime.errors import UserError
 
 
 @dataclasses.dataclass
 class History:
   stage: str  # That of the last finished step.
-  data_digest: str
+  data_digest: str | None = None  # Only of a run that began without `inputs` in its config.json.
   step: int = 0  # Steps finished, over all stages.
   stage_step: int = 0
   collector: dict[str, Any] | None = None
@@ -16,13 +20,24 @@ class History:
   evaluations: list[dict[str, Any]] = dataclasses.field(default_factory=list)
   lenient: float | None = None
   best_step: int | None = None
+  stage_ends: dict[str, int] = dataclasses.field(default_factory=dict)  # Each one's last step.
+
+  @classmethod
+  def from_json(cls, stored: Mapping[str, Any], source: object) -> "History":
+    """Reads a checkpoint's host state. `source` names the checkpoint in errors."""
+    names = {field.name for field in dataclasses.fields(cls)}
+    if unknown := stored.keys() - names - {"user_code_failed"}:
+      raise UserError(f"{source} is damaged: its host.json has the unknown key '{min(unknown)}'.")
+    # Looking up a key that a stored file lacks names the file.
+    return cls(**{name: stored[name] for name in names if name in stored or name != "stage_ends"})
 
   def add_evaluation(self, figures: dict[str, Any]) -> None:
-    """Records the current step's figures. The best is the first trained step with the highest."""
+    """Records the current step's figures. The best is the first step with the highest accuracy."""
     stage = {"stage": self.stage} if self.stage and self.step else {}
     self.evaluations.append({"step": self.step, **stage, **figures})
-    if trained := [row for row in self.evaluations if row["step"] > 0]:
-      self.best_step = max(trained, key=lambda row: (row["accuracy"], row["reward"]))["step"]
+    has_accuracy = all(row["accuracy"] is not None for row in self.evaluations)
+    ranked_by = operator.itemgetter(*["accuracy"] * has_accuracy, "reward")
+    self.best_step = max(self.evaluations, key=ranked_by)["step"]
 
   def results(self) -> dict[str, Any]:
     """Held-out figures are None without held-out data. "After" is the last step, not the best."""
@@ -39,7 +54,9 @@ class History:
       "accuracy_before": before.get("accuracy"),
       "accuracy_before_lenient": self.lenient,
       "accuracy_after": after.get("accuracy"),
+      "reward_before": before.get("reward"),
       "reward_after": after.get("reward"),
+      "truncated_after": after.get("truncated"),
       **{name: after[name] for name in ("forced_accuracy", "report") if name in after},
       **({"stages": stages} if stages else {}),
       "accuracy_best": best.get("accuracy"),

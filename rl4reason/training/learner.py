@@ -83,7 +83,8 @@ class Learner:
     started, flops = time.perf_counter(), self.flops
     rate = learning_rate(self._config.optimizer, step)
     accepts = self._config.objective.advantage == "accepted"
-    rewards = [1.0 * o.scores.right if accepts else o.scores.total for o in collected.kept]
+    scores = [outcome.scores for outcome in collected.kept]
+    rewards = [1.0 * x.known_right("Rejection sampling") if accepts else x.total for x in scores]
     metrics = self.update([o.group for o in collected.kept], rewards, rate)
     seconds = time.perf_counter() - started
     speed = {"seconds_update": seconds, "flops_per_second_update": (self.flops - flops) / seconds}

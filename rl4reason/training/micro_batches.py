@@ -32,6 +32,7 @@ class MicroBatch:
   expert: Any  # [B, N, L], which of those the expert wrote
   advantage: Any  # [B, N, L], as are all below
   weight: Any
+  entropy_weight: Any
   sampled: Any  # Log-probabilities by the sampler,
   old: Any  # by the trainer at the rollout weights,
   reference: Any  # and by the reference.
@@ -60,7 +61,9 @@ def micro_batches(
     lanes = dealt[start : start + shards]
     packs = pack([[sequences[i] for i in lane] for lane in lanes], size, model.kernel)
     trained = np.zeros(packs.tokens.shape, bool)
-    advantage, weight, sampled, zeros = np.zeros((4, shards, count, width), np.float32)
+    advantage, weight, entropy_weight, sampled, zeros = np.zeros(
+      (5, shards, count, width), np.float32
+    )
     places, expert = np.full(zeros.shape, -1, np.int32), np.zeros(zeros.shape, bool)
     for b, lane in enumerate(lanes):
       for n, (index, path) in enumerate(zip(lane, packs.paths[b], strict=True)):
@@ -68,6 +71,7 @@ def micro_batches(
         own, at = path[row.trained], np.s_[b, n, : len(row.trained)]
         trained[b, own], places[at] = True, own
         advantage[at], weight[at] = row.advantage, row.weight
+        entropy_weight[at] = row.entropy_weight
         sampled[at] = row.whole.logprobs[row.trained]
         expert[at] = row.whole.source[row.trained] == Source.EXPERT
     by_token = (
@@ -77,5 +81,7 @@ def micro_batches(
       packs.forest,
       sight_of_packs(packs, images, model),
     )
-    micro = MicroBatch(*by_token, places, expert, advantage, weight, sampled, *[zeros] * 4)
+    micro = MicroBatch(
+      *by_token, places, expert, advantage, weight, entropy_weight, sampled, *[zeros] * 4
+    )
     yield micro, forward_flops(arch, packs.count, packs.seen, int(trained.sum()))

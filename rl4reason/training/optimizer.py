@@ -28,11 +28,18 @@ class OptimizerConfig:
   weight_decay: NonNegative = 0.0  # On matrices only.
   max_grad_norm: Positive | None = 1.0
 
-  def check(self, key: str) -> None:
+  def check(self, key: str, steps: int) -> None:
+    """Refuses a schedule that is incomplete, or that reaches zero before `steps` steps are done."""
     if self.schedule != "constant" and (self.decay_steps or 0) <= self.warmup_steps:
       raise UserError(
         f"{key}.schedule={self.schedule} needs {key}.decay_steps, the step at which the rate "
         f"reaches zero, to be above {key}.warmup_steps."
+      )
+    if self.schedule != "constant" and self.decay_steps and steps > self.decay_steps:
+      raise UserError(
+        f"The learning rate reaches zero at {key}.decay_steps={self.decay_steps}, so the last "
+        f"{steps - self.decay_steps} of steps={steps} would change nothing. Set "
+        f"{key}.decay_steps={steps} for a new run, or {key}.schedule=constant, or take fewer steps."
       )
 
 

@@ -6,13 +6,13 @@ import jax
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh
 
+from rl4reason.models.base_folder import read_base, write_base
 from rl4reason.models.decoder import cast
 from rl4reason.models.loading import ModelConfig, compute_dtype, load_model
-from rl4reason.models.model import Model, read_folder, write_folder
+from rl4reason.models.model import Model
 from rl4reason.models.scratch import scratch_model
 from rl4reason.models.weights import init_lora
 from rl4reason.runtime import hosts
-from rl4reason.runtime.files import remove, replacing
 from rl4reason.runtime.workdir import Workdir
 
 
@@ -32,19 +32,14 @@ def store_base(model: Model, config: ModelConfig, workdir: Workdir) -> None:
     whole = process_allgather(x, tiled=True)
     return None if hosts.index() else whole
 
-  def write() -> None:
-    remove(workdir.base_model)
-    with replacing(workdir.base_model) as scratch:
-      write_folder(model, scratch, weights=config.keeps_base)
-
   if config.keeps_base and hosts.count() > 1:
     model = model.with_variables(**jax.tree.map(on_writer_alone, model.variables))
-  hosts.on_writer(write)
+  hosts.on_writer(lambda: write_base(model, workdir.base_model, weights=config.keeps_base))
 
 
 def stored_base(config: ModelConfig, mesh: Mesh, workdir: Workdir) -> Model:
   """The model for a checkpoint to fill in. It needs neither the network nor `config.path`."""
-  model = read_folder(workdir.base_model, mesh, weights=config.keeps_base)
+  model = read_base(workdir.base_model, mesh, weights=config.keeps_base)
   model = model.with_frozen_encoder() if config.freeze_encoder else model
   return model if config.lora_rank else model.without_params()
 

@@ -1,33 +1,51 @@
 """Loads a config's examples, and checks them against its reward and model before training."""
 
+import collections
+import contextlib
 import dataclasses
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from rl4reason.data.example import Example, examples_digest
+from rl4reason.data.example import Example, version_1_digest
 from rl4reason.models.model import Model
+from rl4reason.rewards.instructions import with_answer_format
 from rl4reason.runtime import hosts
 from rl4reason.runtime.errors import UserError, abridge
+from rl4reason.runtime.identity import data_digest
 from rl4reason.runtime.settings import digest
 from rl4reason.sampling.prompts import Prompter
-from rl4reason.tasks.sources import Source, load_examples, with_split
+from rl4reason.tasks.sources import load_examples, load_held_out, with_split
+from rl4reason.training import trace_checks
 from rl4reason.training.config import LENIENT_TOKENS, Config
 from rl4reason.training.guide import is_plain
-from rl4reason.training.traces import worked
 
 _log = logging.getLogger(__name__)
-_SPLITS = {"data.train": "train", "data.eval": "test"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Problems:
   train: dict[str, list[Example]]  # By stage.
   held_out: list[Example]
+  # How many examples or traces were left out, by the reason, summed over the stages.
+  left_out: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
   @classmethod
   def read(cls, config: Config, stages: Mapping[str, Config]) -> "Problems":
-    train = {name: _read(stage.data.train, "data.train") for name, stage in stages.items()}
-    return cls(train, _read(config.data.eval, "data.eval")[: config.evaluation.problems])
+    train, held_out = {}, []
+    with _naming("data.train"):
+      for name, stage in stages.items():
+        train[name] = load_examples(with_split(stage.data.train or (), "train"))
+    if config.data.eval is not None:
+      with _naming("data.eval"):
+        held_out = load_held_out(config.data.eval, config.evaluation.problems)
+    return cls(train, held_out)
+
+  def with_first_held_out(self, config: Config) -> "Problems":
+    """Takes the first held-out rows of any benchmark, as a run without `inputs` began with."""
+    if config.data.eval is None:
+      return self
+    examples = load_examples(with_split(config.data.eval, "test"))
+    return dataclasses.replace(self, held_out=examples[: config.evaluation.problems])
 
   def system_message(self) -> str:
     """The one that all training rows have, as in LUFFY's Parquet files."""
@@ -40,101 +58,130 @@ class Problems:
     return message
 
   def digest(self) -> str:
-    return digest(list(map(examples_digest, [*self.train.values(), self.held_out])))
+    """Returns a digest of every field of every example, in order."""
+    return data_digest([*self.train.values(), self.held_out])
+
+  def version_1_digest(self) -> str:
+    """Returns the digest that a checkpoint holds if its config.json has no `inputs`."""
+    return digest(list(map(version_1_digest, [*self.train.values(), self.held_out])))
 
   def train_fingerprints(self) -> set[str]:
     return {example.fingerprint() for examples in self.train.values() for example in examples}
 
-  def check_unchanged(self, earlier_digest: str) -> None:
-    if self.digest() != earlier_digest:
-      raise UserError(
-        "The examples in data.train or data.eval have changed since this run began. "
-        "Restore them, or choose another workdir."
-      )
+  def usable(
+    self, config: Config, stages: Mapping[str, Config], model: Model, *, keeps_overlap: bool = False
+  ) -> "Problems":
+    """Returns the examples that can be used, with the counts of those that cannot.
 
-  def usable(self, config: Config, stages: Mapping[str, Config], model: Model) -> "Problems":
-    """Leaves out, and reports, examples that the reward cannot grade or that are too long."""
-    train = {
-      name: _usable(self.train[name], "data.train", stage, model, stage.sampling.max_new_tokens)
-      for name, stage in stages.items()
-    }
-    train = {name: _with_traces(train[name], stage, model) for name, stage in stages.items()}
+    Training loses the held-out questions, unless `keeps_overlap`. Both sets lose examples that the
+    reward cannot grade or that are too long.
+    """
+    screen = _Screen(model)
     longer = LENIENT_TOKENS if config.evaluation.lenient_baseline and self.held_out else 1
-    tokens = longer * config.sampling.max_new_tokens
-    return Problems(train, _usable(self.held_out, "data.eval", config, model, tokens))
+    held_out = screen.usable(self.held_out, "eval", config, longer * config.sampling.max_new_tokens)
+    train = {}
+    for name, stage in stages.items():
+      examples = screen.usable(self.train[name], "train", stage, stage.sampling.max_new_tokens)
+      if not keeps_overlap:
+        examples = screen.without_held_out(examples, held_out, stage)
+      if not is_plain(stage.guide):
+        # SFT grades nothing itself, so its traces answer to the reward that evaluates it.
+        grader = config if stage.method == "sft" else stage
+        examples = screen.with_traces(examples, stage, grader)
+      if stage.method == "sft" and held_out and len(stages) == 1:
+        trace_checks.check_teaches_format(examples, config.reward)
+      train[name] = examples
+    return Problems(train, held_out, screen.left_out)
 
 
-def _read(source: Source | None, key: str) -> list[Example]:
-  """The examples of `source`; `key` names it in errors."""
+@contextlib.contextmanager
+def _naming(key: str) -> Iterator[None]:
   try:
-    return [] if source is None else load_examples(with_split(source, _SPLITS[key]))
+    yield
   except UserError as error:
     raise UserError(f"{key}: {error} (Set with --config.{key}=PATH.)") from None
 
 
-def _usable(
-  examples: Sequence[Example], key: str, config: Config, model: Model, new_tokens: int
-) -> list[Example]:
-  prompter = Prompter(model.tokenizer, config.prompt, config.environment)
-  context = model.decoder.arch.context
-  if new_tokens >= context:
-    raise UserError(
-      f"{new_tokens} new tokens leave no room in the model's context of {context}. "
-      "Lower sampling.max_new_tokens."
+class _Screen:
+  """Leaves examples out, and logs and counts each reason. It refuses to leave out all of them."""
+
+  def __init__(self, model: Model) -> None:
+    self._model = model
+    self.left_out = collections.Counter[str]()
+
+  def usable(
+    self, examples: Sequence[Example], split: str, config: Config, new_tokens: int
+  ) -> list[Example]:
+    tokenizer, context = self._model.tokenizer, self._model.decoder.arch.context
+    prompter = Prompter(tokenizer, config.prompt, config.environment)
+    if new_tokens >= context:
+      raise UserError(
+        f"{new_tokens} new tokens leave no room in the model's context of {context}. "
+        "Lower sampling.max_new_tokens."
+      )
+    if can_grade := getattr(config.reward, "can_grade", None):
+      fault = "an answer that the reward cannot grade"
+      passed = hosts.spread(can_grade, examples)
+      examples = self._keep(examples, passed, f"{split}_ungradable", fault)
+    prompts, unknown = list(map(prompter.encode, examples)), tokenizer.hf.unk_token_id
+    if garbled := [str(e) for e, ids in zip(examples, prompts, strict=True) if unknown in ids]:
+      _log.warning(
+        "data.%s: %d of %d prompts hold characters that the tokenizer lacks: %s.",
+        *(split, len(garbled), len(examples), abridge(garbled, 2)),
+      )
+    limit = min(config.data.max_prompt_tokens, context - new_tokens)
+    fault = f"a prompt over {limit} tokens (data.max_prompt_tokens, or the model's context)"
+    return self._keep(examples, (len(ids) <= limit for ids in prompts), f"{split}_too_long", fault)
+
+  def without_held_out(
+    self, examples: Sequence[Example], held_out: Sequence[Example], config: Config
+  ) -> list[Example]:
+    def key(example: Example) -> str:
+      # An environment may pose the problem from a row's other fields, under one fixed question.
+      rest = data_digest([example.answer, example.extra]) if config.environment else ""
+      return example.fingerprint() + rest
+
+    taken = set(map(key, held_out))
+    passed = (not taken or key(example) not in taken for example in examples)
+    fix = " Give data.eval other questions, or fewer with evaluation.problems, or set it to none."
+    fault = "a question that is also in data.eval"
+    return self._keep(examples, passed, "train_also_in_eval", fault, fix=fix)
+
+  def with_traces(self, examples: list[Example], config: Config, grader: Config) -> list[Example]:
+    """Drops unusable traces. SFT leaves an example without one out; a guide gives it plain RL."""
+    examples = [with_answer_format(example, grader.reward) for example in examples]
+    fate = "They are left out." if config.method == "sft" else "They get plain RL."
+    fault = (
+      "no worked solution (see solution_field), or one that is longer than data.max_trace_tokens "
+      "or the model's context"
     )
-  limit = min(config.data.max_prompt_tokens, context - new_tokens)
-  if can_grade := getattr(config.reward, "can_grade", None):
-    examples = _keep(
-      examples, hosts.spread(can_grade, examples), key, "an answer that the reward cannot grade"
-    )
-  prompts = list(map(prompter.encode, examples))
-  unknown = model.tokenizer.hf.unk_token_id
-  if garbled := [str(e) for e, ids in zip(examples, prompts, strict=True) if unknown in ids]:
-    _log.warning(
-      "%s: %d of %d prompts hold characters that the tokenizer lacks: %s.",
-      *(key, len(garbled), len(examples), abridge(garbled, 2)),
-    )
-  fault = f"a prompt over {limit} tokens (data.max_prompt_tokens, or the model's context)"
-  return _keep(examples, (len(ids) <= limit for ids in prompts), key, fault)
+    passed = trace_checks.traces_fit(examples, config, self._model)
+    good = self._keep(examples, passed, "train_trace_missing_or_too_long", fault, fate)
+    passed = trace_checks.traces_pass(good, config, grader.reward, self._model)
+    fault = "a worked solution that the reward does not count as right"
+    fix = " Check that reward.answer_format matches the way that they end."
+    good = self._keep(good, passed, "train_trace_wrong", fault, fate, fix)
+    if config.method == "sft":
+      return good
+    kept = set(map(id, good))
+    return [x if id(x) in kept else dataclasses.replace(x, solution=None) for x in examples]
 
-
-def _with_traces(examples: list[Example], config: Config, model: Model) -> list[Example]:
-  """Drops traces that are too long. SFT leaves an example without one out; a guide does not."""
-  if is_plain(config.guide):
-    return examples
-  prompter = Prompter(model.tokenizer, config.prompt, config.environment)
-  most = config.data.max_trace_tokens
-
-  def fits(example: Example) -> bool:
-    trace, room = worked(example, prompter), model.decoder.arch.context - 1
-    length = len(trace.ends) if trace else 0
-    return 0 < length <= min(most, room - len(prompter.encode(example)))
-
-  passed = list(map(fits, examples))
-  fault = (
-    f"no worked solution (see solution_field), or one over {most} tokens (data.max_trace_tokens) "
-    "or the model's context"
-  )
-  if config.method == "sft":
-    return _keep(examples, passed, "data.train", fault)
-  _keep(examples, passed, "data.train", fault, "They get plain RL.")
-  verdicts = zip(examples, passed, strict=True)
-  return [x if ok else dataclasses.replace(x, solution=None) for x, ok in verdicts]
-
-
-def _keep(
-  examples: Sequence[Example],
-  passed: Iterable[bool],
-  key: str,
-  fault: str,
-  fate: str = "They are left out.",
-) -> list[Example]:
-  verdicts = list(zip(examples, passed, strict=True))
-  if faulty := [str(example) for example, ok in verdicts if not ok]:
-    message = (
-      f"{key}: {len(faulty)} of {len(examples)} examples have {fault}: {abridge(faulty, 2)}."
-    )
-    if len(faulty) == len(examples):
-      raise UserError(message)
-    _log.warning("%s %s", message, fate)
-  return [example for example, ok in verdicts if ok]
+  def _keep(
+    self,
+    examples: Sequence[Example],
+    passed: Iterable[bool],
+    reason: str,
+    fault: str,
+    fate: str = "They are left out.",
+    fix: str = "",
+  ) -> list[Example]:
+    """Returns the examples that passed. `reason` starts with the split that they belong to."""
+    verdicts = list(zip(examples, passed, strict=True))
+    if faulty := [str(example) for example, ok in verdicts if not ok]:
+      key, share = f"data.{reason.partition('_')[0]}", f"{len(faulty)} of {len(examples)}"
+      message = f"{key}: {share} examples have {fault}: {abridge(faulty, 2)}."
+      if len(faulty) == len(examples):
+        raise UserError(message + fix)
+      _log.warning("%s %s", message, fate)
+      self.left_out[reason] += len(faulty)
+    return [example for example, ok in verdicts if ok]

@@ -28,7 +28,7 @@ class Records:
     self._workdir, self._config = workdir, config
     self._figures = FigureLog(workdir, step, evaluations, config)
     self._samples = Log(workdir.samples, step)
-    self._idle_steps, self._warned_of_expert = 0, False
+    self._idle_steps = 0
 
   def step(self, row: Mapping[str, Any], collected: Collected) -> None:
     self._figures.step(row)
@@ -40,23 +40,20 @@ class Records:
     if every and (row["step"] == 1 or row["step"] % every == 0):
       self._show_samples(row["step"], collected.drawn[0])
     self._warn_if_idle(row, collected.all_equal and not row.get("trained_tokens"))
-    if row.get("reward_expert", 1) <= 0 and not self._warned_of_expert:
-      self._warned_of_expert = True
-      _log.warning(
-        "Step %d: the reward gives the expert's traces nothing, so they teach nothing. "
-        "Does reward.answer_format match the way that they end?",
-        row["step"],
-      )
 
   def evaluations(self, evaluations: Sequence[Mapping[str, Any]]) -> None:
     """Records the list after one more was added."""
     latest = evaluations[-1]
     self._figures.evaluations(evaluations)
-    _log.info("Step %d: held-out accuracy %.1f%%.", latest["step"], 100 * latest["accuracy"])
+    if latest["accuracy"] is None:
+      _log.info("Step %d: held-out reward %.3g.", latest["step"], latest["reward"])
+    else:
+      _log.info("Step %d: held-out accuracy %.1f%%.", latest["step"], 100 * latest["accuracy"])
 
   def plot(self, evaluations: Sequence[Mapping[str, Any]], lenient: float | None) -> None:
     self._figures.publish()
     accuracies = {row["step"]: row["accuracy"] for row in evaluations}
+    accuracies = {step: x for step, x in accuracies.items() if x is not None}
     plot_curve(self._workdir.plot, read_rows(self._workdir.metrics), accuracies, lenient)
 
   def close(self) -> None:
@@ -84,6 +81,6 @@ class Records:
     if self._idle_steps % 50 == 3 or (self._idle_steps and row["step"] == 1):
       _log.warning(
         "Step %d: no group has a learning signal, since each one's rewards are all equal "
-        "(%.0f%% of responses right, %.0f%% cut off at sampling.max_new_tokens).",
-        *(row["step"], 100 * row["accuracy"], 100 * row["truncated"]),
+        "(the mean reward is %.3g, and %.0f%% are cut off at sampling.max_new_tokens).",
+        *(row["step"], row["reward"], 100 * row["truncated"]),
       )

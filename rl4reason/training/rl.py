@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from rl4reason.data.example import Example, warn_of_overlap
+from rl4reason.data.example import Example
 from rl4reason.evaluation.final import final_pass_at_k
 from rl4reason.evaluation.held_out import decode_greedily, forced_figures, held_out_figures
 from rl4reason.evaluation.viewer import Shown, write_rollouts
@@ -19,83 +19,79 @@ from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.rewards.numbers import mentions_answer
 from rl4reason.rewards.scoring import score
 from rl4reason.runtime import hosts
-from rl4reason.runtime.checkpoints import Checkpoints
-from rl4reason.runtime.errors import TaskError, UserError
+from rl4reason.runtime.exits import Saver
 from rl4reason.runtime.files import PathLike, write_bytes, write_json
 from rl4reason.runtime.mesh import bytes_per_device, make_mesh
 from rl4reason.runtime.progress import progress_bar
 from rl4reason.runtime.settings import describe, digest
-from rl4reason.runtime.stopping import Stopped, StopRequest
+from rl4reason.runtime.stopping import StopRequest
+from rl4reason.runtime.user_code import UserCode
 from rl4reason.runtime.workdir import Workdir
 from rl4reason.sampling.local import LocalGenerator
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.sampling.responses import Response
 from rl4reason.training import policy
 from rl4reason.training.collector import Collector
-from rl4reason.training.config import LENIENT_TOKENS, RESUMABLE_KEYS, Config, stage_configs
+from rl4reason.training.config import LENIENT_TOKENS, Config
 from rl4reason.training.evolution.evolver import Evolver
 from rl4reason.training.evolution.population import Population
 from rl4reason.training.history import History
 from rl4reason.training.learner import Learner
-from rl4reason.training.problems import Problems
+from rl4reason.training.opening import OpenedRun, open_run
 from rl4reason.training.records import Records
 
 _log = logging.getLogger(__name__)
 _SHOWN = ("reward", "revealed", "entropy", "length", "grad_norm", "fitness_std")
 _SHOWN_WITHOUT_SAMPLES = ("loss", "grad_norm")
 _ROLLOUTS_SHOWN = 8
+_MEMORY_ADVICE = (
+  "Lower sampling.max_rows or micro_batch_tokens, or set model.remat=true, and the run resumes. "
+  "In a new run, data.max_prompt_tokens and sampling.max_new_tokens can be lowered too."
+)
 # What does each half of a method's step.
 _COLLECTORS = {"rl": Collector, "sft": Collector, "es": Population}
 _LEARNERS: dict[str, Any] = {"rl": Learner, "sft": Learner, "es": Evolver}
 
 
 def train(config: Config, workdir: PathLike) -> dict[str, Any]:
-  stages, folder = stage_configs(config), Workdir(workdir)
-  problems = Problems.read(config, stages)
-  if config.data.use_system_message:
-    prompt = dataclasses.replace(config.prompt, system=problems.system_message())
-    config = dataclasses.replace(config, prompt=prompt)
-    stages = stage_configs(config)
-  described = describe(config)
-  if len(set(hosts.gather((digest(described), problems.digest())))) > 1:
-    raise UserError("The hosts differ in their configs or data. Give each the same.")
-  with contextlib.ExitStack() as held:
-    hosts.on_writer(lambda: held.enter_context(folder.claim(described, RESUMABLE_KEYS)))
-    return _Run(config, stages, problems, folder).finish()
+  """Runs or resumes an experiment, and returns what it writes to results.json."""
+  with open_run(config, Workdir(workdir)) as opened:
+    return opened.finished_results or _Run(opened).finish()
 
 
 class _Run:
   """Between steps, `_history` and the learner's state describe the same step and can be saved."""
 
-  def __init__(
-    self, config: Config, stages: dict[str, Config], problems: Problems, workdir: Workdir
-  ) -> None:
+  def __init__(self, opened: OpenedRun) -> None:
+    config, stages, workdir = opened.config, opened.stages, opened.workdir
     self._config, self._stages, self._workdir = config, stages, workdir
-    self._checkpoints, self._stop = Checkpoints(workdir.checkpoints), StopRequest()
-    mesh, saved = make_mesh(config.mesh), hosts.on_writer(self._checkpoints.resumable)
+    self._edits, self._stop = opened.described.get("edits"), StopRequest()
+    mesh, saved = make_mesh(config.mesh), opened.history.step if opened.history else None
     init_key, lora_key, self._key = jax.random.split(jax.random.key(config.seed), 3)
 
+    self._history = history = opened.history or History(stage=next(iter(stages)))
     if saved is None:
-      self._history = History(stage=next(iter(stages)), data_digest=problems.digest())
       model = policy.starting_model(config.model, mesh, init_key)
     else:
       _log.info("Resuming from step %d.", saved)
-      self._history = History(**self._checkpoints.load_host(saved))
-      problems.check_unchanged(self._history.data_digest)
       model = policy.stored_base(config.model, mesh, workdir)
-    self._problems = problems.usable(config, stages, model)
+    # Dropping examples from a run that began with them would change its data order.
+    keeps_overlap = history.data_digest is not None
+    self._problems = opened.problems.usable(config, stages, model, keeps_overlap=keeps_overlap)
     trained_on = self._problems.train_fingerprints()
-    warn_of_overlap(self._problems.held_out, trained_on)
+    self._overlap = sum(x.fingerprint() in trained_on for x in self._problems.held_out)
 
     # Only input that has passed every check may bind the workdir to a config.
-    self._workdir.write(workdir.write_config, describe(config))
+    self._workdir.write(workdir.write_config, opened.described)
     if saved is None:
       policy.store_base(model, config.model, workdir)
       self._workdir.write(workdir.train_questions.write_text, "\n".join(sorted(trained_on)))
-    restore = None if saved is None else functools.partial(self._checkpoints.load, saved)
+    restore = None if saved is None else functools.partial(opened.checkpoints.load, saved)
     model = policy.trainable(model, config.model, lora_key)
-    stage = stages[self._history.stage]
+    stage = stages[history.stage]
     self._learner = _LEARNERS[stage.method](model, stage, restore)
+    self._saver = Saver(workdir, opened.checkpoints, lambda: dataclasses.asdict(history), saved)
+    self._saver.finished(history.step, self._learner.state)
     self._workdir.write(self._open_records)
 
   def finish(self) -> dict[str, Any]:
@@ -103,27 +99,24 @@ class _Run:
     with contextlib.ExitStack() as opened, self._stop.listening():
       if hosts.index() == 0:
         opened.callback(self._close_records)
-      try:
+      with self._saver.saving_on_exit(_MEMORY_ADVICE):
         for name in names[names.index(self._history.stage) :]:
           if not self._is_spent():
             self._run_stage(name)
         self._evaluate()
         self._save()
-        sampled = self._pass_at_k()
-      except (Stopped, TaskError):
-        self._save()
-        _log.info("Saved step %d. The same command resumes from it.", self._history.step)
-        raise
-      results = (
-        self._history.results()
-        | sampled
-        | {
-          "eval_problems": len(self._problems.held_out),
-          "param_bytes_per_device": bytes_per_device(self._learner.model.variables),
-        }
-      )
+        results = self._history.results() | self._pass_at_k() | self._about_the_run()
       self._workdir.write(write_json, self._workdir.results, results)
     return results
+
+  def _about_the_run(self) -> dict[str, Any]:
+    return {
+      "eval_problems": len(self._problems.held_out),
+      "eval_problems_trained_on": self._overlap,
+      "left_out": dict(self._problems.left_out),
+      **({"edits": self._edits} if self._edits else {}),
+      "param_bytes_per_device": bytes_per_device(self._learner.model.variables),
+    }
 
   def _run_stage(self, name: str) -> None:
     config, history = self._stages[name], self._history
@@ -131,6 +124,7 @@ class _Run:
     if not begun:
       # A stage starts from the weights of the one before, with a new optimiser and reference.
       self._evaluate()
+      history.stage_ends[history.stage] = history.step
       self._save()
       self._learner.state.pop("optimizer", None)
       self._learner = _LEARNERS[config.method](self._learner.model, config)
@@ -142,6 +136,8 @@ class _Run:
       collector.state = history.collector
 
     self._evaluate_if_due()
+    if history.best_step == history.step == 0:
+      self._save()
     done = history.stage_step if begun else 0
     with progress_bar(
       done, max(done, config.steps), f"{name}: step" if name else "step"
@@ -151,7 +147,7 @@ class _Run:
           break
         row = self._step(name, stage_step, collector)
         shown = _SHOWN if "reward" in row else _SHOWN_WITHOUT_SAMPLES
-        advance({figure: row[figure] for figure in shown if figure in row})
+        self._workdir.write(advance, {name: row[name] for name in shown if name in row})
         self._evaluate_if_due()
         if history.step % config.checkpoint_every == 0 or history.best_step == history.step:
           self._save()
@@ -165,15 +161,19 @@ class _Run:
     with self._stop.interruptible():
       key = jax.random.fold_in(self._key, history.step)
       collected = collector.collect(self._model, stage_step, key)
+      position = collector.state
     metrics = collected.metrics | self._learner.learn(collected, stage_step)
 
-    history.step += 1
-    history.stage, history.stage_step, history.collector = stage, stage_step + 1, collector.state
-    history.skipped_updates += int(metrics.get("skipped_updates", 0))
-    history.generated_tokens += int(metrics["generated_tokens"])
-    row = {"step": history.step, **({"stage": stage} if stage else {}), **metrics}
+    row = {"step": history.step + 1, **({"stage": stage} if stage else {}), **metrics}
     row["seconds"] = time.perf_counter() - started
     self._workdir.write(lambda: self._records.step(row, collected))
+
+    # A checkpoint must never be ahead of its metrics, so the step counts only from here on.
+    history.step += 1
+    history.stage, history.stage_step, history.collector = stage, stage_step + 1, position
+    history.skipped_updates += int(metrics.get("skipped_updates", 0))
+    history.generated_tokens += int(metrics["generated_tokens"])
+    self._saver.finished(history.step, self._learner.state)
     return row
 
   def _evaluate_if_due(self) -> None:
@@ -216,7 +216,8 @@ class _Run:
       rows = decode_greedily(self._model, examples, prompter, self._config.sampling)
       return list(map(prompter.response, rows))
 
-    figures, files = report(self._problems.held_out, responses, respond)
+    with UserCode("reward"):
+      figures, files = report(self._problems.held_out, responses, respond)
     for name, content in files.items():
       self._workdir.write(write_bytes, self._workdir.path / name, content)
     return {"report": figures}
@@ -243,12 +244,11 @@ class _Run:
 
   def _save(self) -> None:
     history = self._history
-    hosts.on_writer(self._workdir.check_held)
-    self._checkpoints.save(history.step, self._learner.state, dataclasses.asdict(history))
+    self._saver.save()
     self._workdir.write(lambda: self._records.plot(history.evaluations, history.lenient))
 
   def _open_records(self) -> None:
-    """Only host 0 has them."""
+    """Opens the metric writers on the primary host."""
     history = self._history
     self._records = Records(self._workdir, self._config.logging, history.step, history.evaluations)
 

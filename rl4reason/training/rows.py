@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ class Row(NamedTuple):
   trained: np.ndarray  # The places [L] in `whole` of the tokens that have a loss.
   advantage: np.ndarray  # [L]. Under a critic it is the reward, which falls on the last token.
   weight: np.ndarray  # [L], what each token's loss is multiplied by
+  entropy_weight: float  # What each token's entropy is multiplied by.
 
 
 def rows_of(groups: Sequence[Group], rewards: Sequence[np.ndarray], config: Config) -> list[Row]:
@@ -34,6 +35,9 @@ def rows_of(groups: Sequence[Group], rewards: Sequence[np.ndarray], config: Conf
     ]
   lengths = np.array([mask.sum() for mask in scaled], int)
   weights = objectives.row_weights(lengths, objective.normalisation, config.sampling.max_new_tokens)
+  # The bonus is a mean over tokens, also where the policy loss is divided by a constant.
+  as_mean: Any = "sequence" if objective.normalisation == "sequence" else "token"
+  entropy_weights = objectives.row_weights(lengths, as_mean, config.sampling.max_new_tokens)
   own_weight = ((imitation and imitation.weight) or 0) / max(1, sum(map(np.sum, expert)))
   advantages = [
     advantage
@@ -43,8 +47,8 @@ def rows_of(groups: Sequence[Group], rewards: Sequence[np.ndarray], config: Conf
   has_critic = objective.advantage == "gae"
   always = has_critic or objective.kl or objective.entropy
 
-  rows = []
-  for whole, given, mask, a, w in zip(wholes, expert, scaled, advantages, weights, strict=True):
+  rows, by_row = [], (wholes, expert, scaled, advantages, weights, entropy_weights)
+  for whole, given, mask, a, w, e in zip(*by_row, strict=True):
     # Zero times NaN is not zero: a diverged model must show as a skipped update.
     matters = bool(a or always or not np.isfinite(whole.logprobs).all())
     own = given & (not mixed)
@@ -52,7 +56,7 @@ def rows_of(groups: Sequence[Group], rewards: Sequence[np.ndarray], config: Conf
       advantage, weight = np.where(own[trained], 1, a), np.where(own[trained], own_weight, w)
       if has_critic:
         advantage[:-1] = 0
-      rows.append(Row(whole, trained, advantage, weight))
+      rows.append(Row(whole, trained, advantage, weight, e))
   return rows
 
 

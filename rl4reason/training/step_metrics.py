@@ -8,6 +8,9 @@ import numpy as np
 
 from rl4reason.training.guide import Outcome, Proposal
 
+# These are left out of a step whose rewards do not tell right from wrong.
+VERDICT_METRICS = ("accuracy", "all_right", "all_wrong")
+
 
 def describe_samples(outcomes: Sequence[Outcome]) -> dict[str, float]:
   """Of the rows that the policy had a part in. An expert's whole row would inflate them."""
@@ -28,6 +31,8 @@ def describe_samples(outcomes: Sequence[Outcome]) -> dict[str, float]:
     "grader_timeouts": sum(o.scores.timeouts for o in outcomes),
     "grader_errors": sum(o.scores.errors for o in outcomes),
   }
+  if not all(outcome.scores.has_verdicts for outcome, _ in own):
+    metrics = {name: x for name, x in metrics.items() if name not in VERDICT_METRICS}
   for outcome, mask in own:
     for name, values in outcome.scores.named().items():
       metrics[name] = metrics.get(name, 0) + values[mask].sum() / len(rows)

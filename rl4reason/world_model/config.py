@@ -132,8 +132,8 @@ def check(config: MatwmConfig) -> None:
   settings.check(config)
   config.logging.check()
   world, window, dream = config.world, config.replay.window, config.imagination
-  world.optimizer.check("world.optimizer")
-  config.actor_critic.optimizer.check("actor_critic.optimizer")
+  world.optimizer.check("world.optimizer", config.steps)
+  config.actor_critic.optimizer.check("actor_critic.optimizer", config.steps)
   for name in ("width", "teammate_width"):
     if getattr(world, name) % (2 * world.heads):
       raise UserError(f"world.{name} must be a multiple of twice world.heads={world.heads}.")

@@ -11,13 +11,14 @@ import jax
 from rl4reason.runtime import hosts
 from rl4reason.runtime.checkpoints import Checkpoints
 from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.exits import Saver, results_without_checkpoints
 from rl4reason.runtime.figures import FigureLog
 from rl4reason.runtime.files import PathLike, write_json
 from rl4reason.runtime.mesh import Tree, bytes_per_device, make_mesh, sharding
 from rl4reason.runtime.metrics import read_rows
 from rl4reason.runtime.progress import progress_bar
 from rl4reason.runtime.settings import describe, digest
-from rl4reason.runtime.stopping import Stopped, StopRequest
+from rl4reason.runtime.stopping import StopRequest
 from rl4reason.runtime.workdir import Workdir
 from rl4reason.world_model import evaluation, pictures
 from rl4reason.world_model.agents import Agents
@@ -30,6 +31,7 @@ from rl4reason.world_model.team import KIND
 
 _log = logging.getLogger(__name__)
 _SHOWN = ("return", "win_rate", "loss", "entropy")
+_MEMORY_ADVICE = "Lower replay.capacity, replay.batch or imagination.batch in a new run."
 
 
 def train(config: MatwmConfig, workdir: PathLike) -> dict[str, Any]:
@@ -45,31 +47,45 @@ def train(config: MatwmConfig, workdir: PathLike) -> dict[str, Any]:
     # Evaluation must not disturb the episode under way.
     twin = env if env.compiles else held.enter_context(contextlib.closing(make_env(config.env)))
     hosts.on_writer(lambda: held.enter_context(folder.claim(described, RESUMABLE_KEYS)))
-    return _Run(config, env, twin, folder, described).finish()
+    checkpoints = Checkpoints(folder.checkpoints)
+    saved = hosts.on_writer(checkpoints.resumable)
+    if saved is None and (
+      results := hosts.on_writer(lambda: results_without_checkpoints(folder, described))
+    ):
+      return results
+    return _Run(config, env, twin, folder, described, checkpoints, saved).finish()
 
 
 class _Run:
   def __init__(
-    self, config: MatwmConfig, env: Env, twin: Env, workdir: Workdir, described: dict[str, Any]
+    self,
+    config: MatwmConfig,
+    env: Env,
+    twin: Env,
+    workdir: Workdir,
+    described: dict[str, Any],
+    checkpoints: Checkpoints,
+    saved: int | None,
   ) -> None:
     self._config, self._workdir, self._spec = config, workdir, env.spec
-    self._checkpoints, self._stop = Checkpoints(workdir.checkpoints), StopRequest()
+    self._saver, self._stop = Saver(workdir, checkpoints, self._host_state, saved), StopRequest()
     self._mesh, agents, table = make_mesh(config.mesh), Agents(config, env.spec), Table(env)
     self._learner = Learner(agents, table, self._mesh)
     self._referee = evaluation.Referee(agents, table if twin is env else Table(twin))
     keys = jax.random.split(jax.random.key(config.seed), 4)
     start_key, self._key, self._interim_key, self._final_key = keys
     self._step, self._evaluations = 0, list[dict[str, Any]]()
-    if (saved := hosts.on_writer(self._checkpoints.resumable)) is None:
+    if saved is None:
       _log.info("Playing %d steps at random.", config.random_env_steps)
       self._learner.start(start_key)
     else:
       _log.info("Resuming from step %d.", saved)
-      host = self._checkpoints.load_host(saved)
+      host = checkpoints.load_host(saved)
       if digest(host["spec"]) != digest(dataclasses.asdict(env.spec)):
         raise UserError(f"The environment has changed since this run began with {host['spec']}.")
       self._step, self._evaluations = saved, host["evaluations"]
-      self._learner.state = self._checkpoints.load(saved, self._learner.state)
+      self._learner.state = checkpoints.load(saved, self._learner.state)
+    self._saver.finished(self._step, self._learner.state)
     self._workdir.write(workdir.write_config, described)
     self._workdir.write(self._open_logs)
 
@@ -78,22 +94,18 @@ class _Run:
     with contextlib.ExitStack() as opened, self._stop.listening():
       if hosts.index() == 0:
         opened.callback(self._close_logs)
-      try:
+      with self._saver.saving_on_exit(_MEMORY_ADVICE):
         with progress_bar(self._step, max(self._step, config.steps), "step") as advance:
           while self._step < config.steps:
             row = self._take_step()
-            advance({name: row[name] for name in _SHOWN if name in row})
+            self._workdir.write(advance, {name: row[name] for name in _SHOWN if name in row})
             if every and self._step % every == 0:
               self._evaluate()
             if self._step % config.checkpoint_every == 0:
               self._save()
-      except Stopped:
         self._save()
-        _log.info("Saved step %d. The same command resumes from it.", self._step)
-        raise
-      self._save()
-      with self._stop.interruptible():
-        return self._conclude()
+        with self._stop.interruptible():
+          return self._conclude()
 
   def _take_step(self) -> dict[str, Any]:
     with self._stop.interruptible():  # A step changes the state as it goes, so it is never cut.
@@ -104,6 +116,7 @@ class _Run:
     if row["skipped_updates"]:
       _log.warning("Step %d: skipped updates whose gradient was not finite.", self._step)
     self._workdir.write(lambda: self._figures.step(row))
+    self._saver.finished(self._step, self._learner.state)
     return row
 
   def _evaluate(self) -> None:
@@ -148,14 +161,15 @@ class _Run:
     return jax.device_put(jax.device_get(whole))
 
   def _save(self) -> None:
-    hosts.on_writer(self._workdir.check_held)
-    spec = dataclasses.asdict(self._spec)
-    host = {"spec": spec, "evaluations": self._evaluations, "best_step": None}
-    self._checkpoints.save(self._step, self._learner.state, host)
+    self._saver.save()
     self._workdir.write(self._publish)
 
+  def _host_state(self) -> dict[str, Any]:
+    spec = dataclasses.asdict(self._spec)
+    return {"spec": spec, "evaluations": self._evaluations, "best_step": None}
+
   def _open_logs(self) -> None:
-    """Only host 0 has them."""
+    """Opens the metric writers on the primary host."""
     self._figures = FigureLog(self._workdir, self._step, self._evaluations, self._config.logging)
 
   def _publish(self) -> None:

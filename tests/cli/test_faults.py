@@ -100,8 +100,7 @@ def test_kills_at_random_moments_change_nothing(start, uninterrupted, tmp_path):
   assert record(tmp_path) == uninterrupted
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("die_at", range(1, 31))
+@pytest.mark.parametrize("die_at", [*tiny.slow(*range(1, 20)), 20, *tiny.slow(*range(21, 31))])
 def test_a_kill_between_two_file_operations_changes_nothing(start, uninterrupted, tmp_path, die_at):
   process = start(tmp_path, die_at=die_at)
   process.communicate()
@@ -128,3 +127,39 @@ def test_a_second_run_is_refused_and_sigterm_saves_first(start, tmp_path):
   assert first.returncode == 128 + signal.SIGTERM and "Traceback" not in err
   last = tiny.metrics(tmp_path)[-1]["step"]
   assert json.loads((tmp_path / f"checkpoints/{last}/host.json").read_text())["step"] == last >= 3
+
+
+@pytest.mark.parametrize("fault", ["hang-up", "closed pipe"])
+def test_a_lost_terminal_or_log_reader_saves_first(start, tmp_path, fault):
+  process = start(
+    tmp_path, "--config.steps=100000", "--config.checkpoint_every=100000", "--config.data.eval=none"
+  )
+  wait_for(process, "step 3/")
+  process.send_signal(signal.SIGHUP) if fault == "hang-up" else process.stderr.close()
+  assert process.wait(120) == 128 + (signal.SIGHUP if fault == "hang-up" else signal.SIGPIPE)
+  assert (tmp_path / f"checkpoints/{tiny.metrics(tmp_path)[-1]['step']}/host.json").exists()
+
+
+POOLS = """
+import multiprocessing, signal, rl4reason
+
+def obeys_sigterm(text):
+  return float(signal.getsignal(signal.SIGTERM) == signal.SIG_DFL)
+
+@rl4reason.GroupReward
+def pooled(example, responses):
+  with multiprocessing.get_context("fork").Pool(1) as forked:
+    with multiprocessing.get_context("spawn").Pool(1) as spawned:
+      return [forked.apply(obeys_sigterm, "a") * spawned.apply(obeys_sigterm, "a")] * len(responses)
+
+def get_config():
+  config = rl4reason.load_config("grpo_tiny")
+  config.reward, config.prompts_per_step, config.data.eval = pooled, 1, None
+  return config
+"""
+
+
+def test_a_reward_may_use_process_pools(start, tmp_path):
+  (tmp_path / "my.config.py").write_text(POOLS)
+  finish(start(tmp_path / "run", f"--config={tmp_path}/my.config.py", "--config.steps=1"))
+  assert tiny.metrics(tmp_path / "run")[0]["reward"] == 1

@@ -230,3 +230,12 @@ def test_each_epoch_is_a_new_shuffle_of_every_example():
   epochs = [tuple(drawn[i : i + 10]) for i in (0, 10, 20)]
   assert all(sorted(epoch) == list(range(10)) for epoch in epochs) and len(set(epochs)) == 3
   assert drawn == order.draw(10, 0, 0, 30) != order.draw(10, 1, 0, 30)
+
+
+def test_a_split_with_missing_shards_is_refused(tmp_path):
+  for number in range(3):
+    (tmp_path / f"train-0000{number}-of-00003.jsonl").write_text('{"question": "q", "answer": 1}')
+    if number == 1:
+      with pytest.raises(UserError, match=r"has 2 file.* should have 3"):
+        load_examples(tmp_path)
+  assert len(load_examples(tmp_path)) == 3

@@ -9,8 +9,8 @@ from PIL import Image
 
 import rl4reason
 from rl4reason import Dataset, Example, UserError
-from rl4reason.data.example import examples_digest
 from rl4reason.data.images import Picture, as_picture
+from rl4reason.runtime.identity import data_digest
 from tests import shared
 
 GREY = np.arange(24, dtype=np.uint8).reshape(4, 6) * 10
@@ -96,7 +96,7 @@ def test_markers_place_images(question, expected):
 
 def test_one_question_on_two_images_is_two_problems():
   a, b = (Example("?", "1", images=[image]) for image in (GREY, GREY + 1))
-  assert a.fingerprint() != b.fingerprint() and examples_digest([a]) != examples_digest([b])
+  assert a.fingerprint() != b.fingerprint() and data_digest([a]) != data_digest([b])
   assert Example("?", "1", extra=a.details()).fingerprint() == a.fingerprint()
 
 

@@ -49,7 +49,7 @@ def test_sampling_stops_when_settled_and_repairs_start_at_the_false_step(
   monkeypatch.setattr(live, "generators_of", lambda _: lambda x: starts.append(x) or Scripted(x))
   (path := tmp_path / "questions.csv").write_text("question\neasy\nhard\n")
   flags = [
-    "--model-path=m",
+    f"--model-path={tmp_path}",
     f"--eval-dataset={path}",
     "--k=7",
     "--repairs=1",
@@ -81,3 +81,9 @@ def test_it_runs_on_our_sampler_and_trains_without_labels(run, model, tmp_path):
   rl4reason.train(config, tmp_path / "run")
   rewards = [row["reward"] for row in tiny.metrics(tmp_path / "run")]
   assert rewards[-1] > 2 * rewards[0]
+
+
+def test_a_format_that_finds_no_answer_at_all_is_refused(run, tmp_path):
+  (path := tmp_path / "a.json").write_text('{"question": "q", "responses": ["2 + 3 = 5\\n#### 5"]}')
+  status, out, err = run("consistency", f"--responses={path}")
+  assert (status, out) == (1, "") and "--answer-format" in err

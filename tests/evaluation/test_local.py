@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 import rl4reason
 from rl4reason import CorrectAnswer, Dataset, EvalConfig, Example, UserError
 from rl4reason.models.model import write_folder
+from rl4reason.runtime.defaults import auto
 from rl4reason.runtime.metrics import read_rows
 from rl4reason.sampling import local
 from rl4reason.sampling.generator import SamplingConfig
@@ -23,9 +25,9 @@ def texts(stream):
 def test_many_samples_are_drawn_a_few_at_a_time_and_are_independent(model, monkeypatch):
   sizes, sample = [], local.sample
 
-  def counted(model, groups, *args):
+  def counted(model, groups, *args, **options):
     sizes.append(sum(len(group.rollouts) for group in groups))
-    return sample(model, groups, *args)
+    return sample(model, groups, *args, **options)
 
   monkeypatch.setattr(local, "sample", counted)
   first, second = texts(generator(model, max_rows=32).generate([Example("1", "")] * 2, 255, 0))
@@ -64,5 +66,26 @@ def test_an_evaluation_resumes_regrades_and_notices_new_weights(model, tmp_path)
   with pytest.raises(UserError, match="a workdir of `eval`"):
     rl4reason.load_model(workdir)
   write_folder(tiny.model(seed=1), tmp_path / "model")
-  with pytest.raises(UserError, match="another config:\n  weights"):
+  with pytest.raises(UserError, match="weights have changed"):
     rl4reason.evaluate(config, workdir)
+
+
+def test_one_long_prompt_lowers_only_its_own_limit(model):
+  short = model.with_decoder(arch=dataclasses.replace(model.decoder.arch, context=32))
+  endless = SamplingConfig(20, ignore_stop_tokens=True)
+  questions = [Example("1", ""), Example("2" * 12, ""), Example("3" * 26, "")]
+  groups = local.LocalGenerator(short, PromptConfig(), endless).generate(questions, 1, 0)
+  assert [len(response.tokens) for (response,) in groups] == [20, 17, 3]
+
+
+def test_a_limit_that_nobody_chose_grows_until_the_responses_end(model):
+  def drawn(limit):
+    sampling = SamplingConfig(limit)
+    return next(
+      local.LocalGenerator(model, PromptConfig(), sampling).generate([Example("1", "")], 8, 0)
+    )
+
+  cut, grown = drawn(4), drawn(auto(4))
+  assert [x.tokens[:4].tolist() for x in grown] == [x.tokens.tolist() for x in cut]
+  assert "length" in [x.finish for x in cut]
+  assert all(x.finish == "stop_token" or len(x.tokens) == 4 * 32 for x in grown)

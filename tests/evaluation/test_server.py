@@ -13,7 +13,7 @@ import rl4reason
 from rl4reason import EvalConfig, UserError
 from rl4reason.evaluation.rh_auc.judges import ServedJudge
 from rl4reason.runtime.metrics import read_rows
-from rl4reason.sampling.server import _asked_wait
+from rl4reason.sampling.server import ServerConfig, _asked_wait
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -25,6 +25,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
       server.released.wait()
     if fault in ("hang", "drop"):
       return
+    fault = fault or server.reply_to(body)
     text = rf"\boxed{{{body['seed'] % 2}}}"
     choice = {"text": text, "message": {"content": text, "reasoning_content": "hm"}}
     if refused := next((x for name, x in server.refuses.items() if name in body), None):
@@ -34,6 +35,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
     self.send_header("Location", "/elsewhere")
     self.end_headers()
     self.wfile.write(reply.encode())
+
+  def do_GET(self):
+    self.send_response(200)
+    self.end_headers()
+    self.wfile.write(json.dumps({"data": [{"id": "served", "root": self.server.weights}]}).encode())
 
   def log_message(self, *args):
     pass
@@ -45,7 +51,7 @@ def server(monkeypatch):
   monkeypatch.setenv("no_proxy", "127.0.0.1")
   with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
     server.requests, server.script, server.released = [], [], threading.Event()
-    server.refuses = {}
+    server.refuses, server.reply_to, server.weights = {}, lambda body: None, "a"
     server.url = f"http://127.0.0.1:{server.server_port}/v1"
     threading.Thread(target=server.serve_forever, args=[0.01]).start()
     yield server
@@ -59,12 +65,14 @@ def config(server, tmp_path):
   data.write_text("question,answer\n" + "".join(f"{{q{n}}},1\n" for n in range(3)))
   config = EvalConfig("served", [data], k=4)
   config.server.url, config.server.concurrency, config.server.first_wait = server.url, 1, 0.001
+  config.server.api_key_env, config.prompt.instruction = "OPENAI_API_KEY", ""
   return config
 
 
 def test_es_pass_k_flags_work_and_the_math_prompt_is_exact(run, server, config, tmp_path):
   flags = ["--model_path", "served", "--eval-dataset", config.datasets[0], "--k", 8, "--temp=0.6"]
   flags += ["--top_p", 0.95, "--max-tokens=16384", "--template", "math", "--use-gpus", 0, 1]
+  flags += ["--api-key-env=OPENAI_API_KEY"]
   status, out, err = run("eval", *flags, f"--server-url={server.url}", f"--workdir={tmp_path}/w")
   results = json.loads(out)
   assert status == 0 and 0 < results["pass@1"] < results["pass@8"]
@@ -88,7 +96,7 @@ def test_outages_lose_nothing(server, config, tmp_path):
   assert calm[0]["responses"][0].startswith("<think>hm</think>")
   assert server.requests[0]["messages"] == [{"role": "user", "content": "{q0}"}]
 
-  config.server.timeout = 1.0
+  config.server.timeout = 3.0
   passing = [(429, ""), (500, ""), "drop", "hang", (200, "<html>"), (200, '{"choices": []}')]
   server.script = [*passing, *[None] * 5, *[(503, "")] * 1000]
   with pytest.raises(UserError, match=r"failed 7 time\(s\), last with status 503"):
@@ -193,3 +201,89 @@ def test_a_served_judge_rates_free_perception_and_marks_the_rest(server, config)
   halves = ["perception", "perception", "reasoning", "reasoning"]
   grades = [judge(rl4reason.Example("?", "a", subject=half), "b") for half in halves]
   assert [grade.status for grade in grades] == ["right", "wrong", "right", "error"]
+
+
+def choice(reason, content=r"\boxed{1}", **message):
+  reply = {"message": {"content": content, **message}, "finish_reason": reason}
+  return 200, json.dumps({"choices": [reply]})
+
+
+def test_openais_key_goes_to_no_other_server_unless_it_is_named(run, server, config, tmp_path):
+  flags = ["--model-path=m", f"--eval-dataset={config.datasets[0]}", f"--server-url={server.url}"]
+  assert run("eval", *flags, f"--workdir={tmp_path}/w")[0] == 0
+  ServedJudge("judge", ServerConfig(server.url))(rl4reason.Example("?", "a"), "b")
+  assert [request["key"] for request in server.requests] == [None] * 4
+  hosts = ["https://api.openai.com", "http://api.openai.com", "https://api.openai.com.example"]
+  assert [ServerConfig(f"{host}/v1").key() for host in hosts] == ["sk-secret", "", ""]
+
+
+def test_the_default_prompt_asks_for_the_format_that_is_graded(server, config, tmp_path):
+  for number, form in enumerate(["boxed", "<answer>", "####"]):
+    config = EvalConfig("served", config.datasets, server=config.server)
+    config.reward = rl4reason.CorrectAnswer(form)
+    rl4reason.evaluate(config, tmp_path / str(number))
+    assert form in server.requests[-1]["messages"][0]["content"]
+
+
+def test_servers_and_the_models_behind_one_address_share_no_result(server, config, monkeypatch):
+  monkeypatch.chdir(config.datasets[0].parent)
+  first = rl4reason.evaluate(config)["workdir"]
+  assert rl4reason.evaluate(config)["workdir"] == first and len(server.requests) == 12
+  server.weights = "b"
+  with pytest.raises(UserError, match="model that the server lists"):
+    rl4reason.evaluate(config)
+  server.weights, config.server.url = "a", server.url.replace("/v1", "/other/v1")
+  assert rl4reason.evaluate(config)["workdir"] != first and len(server.requests) == 24
+  with pytest.raises(UserError, match="--allow-edits=server"):
+    rl4reason.evaluate(config, first)
+  config.allow_edits = ["server"]
+  assert rl4reason.evaluate(config, first)["problems"] == 3
+
+
+def test_a_failed_reply_is_tried_again_aloud_and_never_stored(server, config, tmp_path, caplog):
+  server.script = [choice("abort", ""), choice("error", ""), (200, '{"error": "out of GPUs"}')]
+  server.reply_to = lambda body: choice("stop")
+  assert rl4reason.evaluate(config, tmp_path / "w")["pass@1"] == 1
+  assert all(cause in caplog.text for cause in ("abort", "out of GPUs", "Trying again"))
+
+
+@pytest.mark.parametrize("fault", [(400, "invalid prompt"), choice("content_filter", "")])
+def test_one_refused_prompt_is_left_out_and_counted(server, config, tmp_path, fault):
+  server.reply_to = lambda body: fault if "q0" in str(body) else choice("stop")
+  results = rl4reason.evaluate(config, tmp_path / "w")
+  assert (results["pass@1"], results["problems"], results["left_out"]["no_responses"]) == (1, 2, 1)
+
+
+def test_a_box_in_the_reasoning_alone_is_no_answer(server, config, tmp_path):
+  server.reply_to = lambda body: choice("stop", None, reasoning_content=r"\boxed{1}")
+  assert rl4reason.evaluate(config, tmp_path / "w")["pass@1"] == 0
+
+
+def test_a_limit_that_nobody_chose_grows_and_a_chosen_one_is_reported(server, config, tmp_path):
+  def reply(body):
+    if body["max_tokens"] > 5000:
+      return 400, "over the maximum context length"
+    is_cut = body["max_tokens"] < 2000 or "q2" in str(body)
+    return choice("length", "Hm") if is_cut else choice("stop")
+
+  server.reply_to = reply
+  results = rl4reason.evaluate(config, tmp_path / "grown")
+  assert (results["pass@1"], results["pass@1_at_most"]) == pytest.approx((2 / 3, 1))
+  config.sampling.max_new_tokens = 1024
+  results = rl4reason.evaluate(config, tmp_path / "chosen")
+  assert (results["pass@1"], results["pass@1_at_most"]) == (0, 1)
+
+
+def test_a_limit_keeps_every_benchmark_of_a_suite(config, tmp_path):
+  rows = [{"question": f"{x}{n}", "answer": 1, "data_source": x} for x in "ab" for n in range(3)]
+  (tmp_path / "suite.json").write_text(json.dumps(rows))
+  config.datasets = [rl4reason.Dataset(tmp_path / "suite.json", limit=2)]
+  benchmarks = rl4reason.evaluate(config, tmp_path / "w")["benchmarks"]
+  assert {name: x["problems"] for name, x in benchmarks.items()} == {"a": 2, "b": 2}
+
+
+def test_overwritten_responses_are_drawn_again(config, tmp_path):
+  results, stored = rl4reason.evaluate(config, tmp_path / "w"), tmp_path / "w/responses.jsonl"
+  whole = stored.read_bytes()
+  stored.write_bytes(whole[:400] + b"\xff" * 20 + whole[420:])
+  assert rl4reason.evaluate(config, tmp_path / "w") == results and stored.read_bytes() == whole

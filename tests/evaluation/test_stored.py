@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+import rl4reason
 from rl4reason import CorrectAnswer, UserError, evaluate_stored
 
 
@@ -89,3 +90,21 @@ def test_a_bad_row_is_named(tmp_path, fields, message):
   (tmp_path / "a.jsonl").write_text(json.dumps({"question": "q", "answer": "1", **fields}))
   with pytest.raises(UserError, match=message):
     evaluate_stored(tmp_path / "a.jsonl")
+
+
+def test_subjects_are_one_whatever_their_case_and_accents(tmp_path):
+  subjects = ["Algebra", "ALGEBRA", "G\u00e9om\u00e9trie", "Ge\u0301ome\u0301trie"]
+  rows = [{"question": x, "answer": 1, "subject": x, "responses": ["2"]} for x in subjects]
+  (tmp_path / "a.json").write_text(json.dumps(rows))
+  found = rl4reason.evaluate_stored(tmp_path / "a.json")["by_subject"]
+  assert {name: x["problems"] for name, x in found.items()} == {subjects[0]: 2, subjects[2]: 2}
+
+
+def test_neither_the_default_format_nor_more_samples_decide_a_result(tmp_path):
+  for name, responses in {"few": ["0"], "many": ["0", "1"]}.items():
+    (tmp_path / name).write_text(json.dumps({"question": "q", "answer": 1, "responses": responses}))
+  with pytest.raises(rl4reason.UserError, match="some are right in the format 'last-number'"):
+    rl4reason.evaluate_stored(tmp_path / "many")
+  reward = rl4reason.CorrectAnswer("last-number")
+  found = rl4reason.evaluate_stored(tmp_path / "many", reward, against=[tmp_path / "few"])
+  assert found["against"]["few"]["neither"] == 1

@@ -6,6 +6,8 @@ import os
 import signal
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import pytest
 
@@ -34,7 +36,6 @@ def get_config():
   config.reward = reward
   return config
 """
-pytestmark = pytest.mark.slow
 ports = itertools.count(20_000, 2)
 
 
@@ -51,8 +52,13 @@ def start(config_file):
   processes = []
 
   def start(workdir, *flags, variables=({}, {})):
-    command = [sys.executable, "-m", "rl4reason", "train", f"--config={config_file}", *flags]
-    command += [f"--workdir={workdir}", "--hosts=2", f"--coordinator=127.0.0.1:{next(ports)}"]
+    command = [sys.executable, "-m", "rl4reason", "train", f"--config={config_file}"]
+    command += [
+      f"--workdir={workdir}",
+      "--hosts=2",
+      f"--coordinator=127.0.0.1:{next(ports)}",
+      *flags,
+    ]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     for host, own in enumerate(variables):
       env = os.environ | {"JAX_NUM_CPU_DEVICES": "2"} | own
@@ -110,6 +116,7 @@ def test_two_hosts_give_one_hosts_metrics_and_one_host_resumes(start, alone, exp
   assert_same(alone(tmp_path / "run", steps=6), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_killed_host_ends_the_other_and_the_restart_resumes(start, expected, tmp_path, victim):
   job = start(tmp_path, "--config.steps=100000")
@@ -123,6 +130,7 @@ def test_a_killed_host_ends_the_other_and_the_restart_resumes(start, expected, t
   assert_same(tiny.metrics(tmp_path)[:6], expected)
 
 
+@pytest.mark.slow
 def test_sigterm_to_one_host_saves_and_stops_both(start, tmp_path):
   job = start(tmp_path, "--config.steps=100000", "--config.checkpoint_every=100000")
   wait_for(job[0], "step 2/")
@@ -132,11 +140,13 @@ def test_sigterm_to_one_host_saves_and_stops_both(start, tmp_path):
   assert json.loads((tmp_path / f"checkpoints/{last}/host.json").read_text())["step"] == last
 
 
+@pytest.mark.slow
 def test_a_fault_on_one_host_is_reported_by_both(start, tmp_path):
   for _, error in finish(start(tmp_path, variables=[{}, {"FAULTY": "1"}]), 1):
     assert "The reward raised KeyError: 'oops'" in error
 
 
+@pytest.mark.slow
 def test_lora_on_a_tensor_mesh_in_a_bucket(start, alone, bucket, tmp_path):
   mesh = "--config.mesh.fsdp=2", "--config.mesh.tensor=2"
   finish(start("gs://bucket/hosts", "--config.model.lora_rank=2", *mesh))
@@ -144,6 +154,7 @@ def test_lora_on_a_tensor_mesh_in_a_bucket(start, alone, bucket, tmp_path):
   assert_same(alone("gs://bucket/hosts", **changes), alone(tmp_path, **changes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 1])
 def test_es_takes_the_same_steps_on_two_hosts(start, alone, tmp_path, rank):
   changes = {"method": "es", "steps": 2, "sampling.temperature": 0, "es.noise_rank": rank}
@@ -154,3 +165,17 @@ def test_es_takes_the_same_steps_on_two_hosts(start, alone, tmp_path, rank):
   assert all(row["fitness_std"] > 0 for row in expected)
   two, one = (rl4reason.load_model(tmp_path / name).variables for name in ("two", "one"))
   tiny.assert_trees_close(two, one, 1e-5)
+
+
+def test_host_0_listens_on_the_coordinators_address_alone(start, tmp_path):
+  def listeners():
+    tables = (Path(f"/proc/net/{name}").read_text().splitlines()[1:] for name in ("tcp", "tcp6"))
+    return [x.split()[1] for table in tables for x in table if x.split()[3] == "0A"]
+
+  before = listeners()
+  (host,) = start(tmp_path, "--coordinator=127.0.0.2:30000", variables=[{}])[-1:]
+  while not (new := set(listeners()) - set(before)):
+    assert host.poll() is None
+    time.sleep(0.05)
+  host.kill()
+  assert new == {"0200007F:7531"}

@@ -4,6 +4,7 @@ import http.server
 import json
 import os
 import threading
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -124,10 +125,9 @@ def test_hostile_scripts_fail_as_nodes_and_the_search_goes_on(task, server, tmp_
   answers, mark = task / "prepared/private/test.csv", f"9{os.getpid()}.5"
   sleeper = f"import subprocess\nsubprocess.Popen(['sleep', '{mark}'], start_new_session=True)\n"
   hostile = {
-    sleeper + "while True: pass": "ran for over 2 seconds",
     "x = [bytearray(2**26) for _ in range(99)]": "MemoryError",
     "while True: print('x' * 999)": "printed over",
-    sleeper * 20 + "import time; time.sleep(9)": "over 8 processes",
+    sleeper * 20 + "import time; time.sleep(99)": "over 8 processes",
     "for n in range(9): open(f'working/{n}', 'wb').write(bytes(2**20))": "bytes of files",
     f"open({str(tmp_path / 'escaped')!r}, 'w')": "Error",
     "open('input/train.csv', 'a')": "Read-only",
@@ -137,8 +137,12 @@ def test_hostile_scripts_fail_as_nodes_and_the_search_goes_on(task, server, tmp_
     f"import socket\nsocket.create_connection(('127.0.0.1', {server.server_port}))": "Error",
     SCRIPT.format("'nan'"): "no finite number",
   }
+  # Only this script has a time limit that a busy machine could make another one reach.
+  assert (
+    "ran for over 1 seconds" in ScriptLimits(1).run(sleeper + "while True: pass", {}, "a/b").fault
+  )
   config = served(task, server, len(hostile) + 1)
-  config.limits = ScriptLimits(2, 2**28, processes=8, output_bytes=10**5, disk_bytes=2**22)
+  config.limits = ScriptLimits(60, 2**28, processes=8, output_bytes=10**5, disk_bytes=2**22)
   server.script += [*map(reply, hostile), reply(PERFECT)]
   assert rl4reason.run_ml_master(config, tmp_path / "run")["best_node"] == len(hostile) + 1
   for row, sign in zip(read_rows(tmp_path / "run/journal.jsonl"), hostile.values(), strict=False):
@@ -254,3 +258,36 @@ def test_the_shipped_task_trains_with_the_submitted_settings(tmp_path):
   results = rl4reason.run_ml_master(config, tmp_path)
   assert results["buggy_nodes"] == 0 and results["test_score"] > 0.1
   assert "optimizer.learning_rate" in (tmp_path / "submission.csv").read_text()
+
+
+def test_only_files_that_are_known_to_be_public_are_mounted(task, tmp_path):
+  flat, answers = (
+    (task / "prepared/public").rename(tmp_path / "flat"),
+    task / "prepared/private/test.csv",
+  )
+  for name in ("y_test.csv", "ground_truth.csv", "gold_submission.csv", "test_y.csv", "test.csv"):
+    (flat / name).write_bytes(answers.read_bytes())
+  (flat / "key.csv").write_text(answers.read_text().replace("id,y", "id,value"))
+  (flat / "stores.csv").write_text("x,size\n1,5\n")
+  (flat / "description.md").write_text("Use stores.csv. We score with ground_truth.csv or key.csv.")
+  (tmp_path / "scratch").mkdir()
+  inputs = FolderTask(flat, tmp_path / "scratch", "accuracy", None).refit.inputs
+  assert sorted(inputs) == [
+    "description.md",
+    "sample_submission.csv",
+    "stores.csv",
+    "test.csv",
+    "train.csv",
+  ]
+  assert list(tables.read(inputs["test.csv"])) == ["id"]
+
+
+def test_no_copy_of_the_training_labels_is_beside_a_fold(task, tmp_path):
+  public = task / "prepared/public"
+  with zipfile.ZipFile(public / "train.csv.zip", "w") as archive:
+    archive.write(public / "train.csv")
+  (public / "old.csv").write_text((public / "train.csv").read_text().replace("x,y", "x,label"))
+  (public / "stores.csv").write_text("x,size\n1,5\n")
+  (tmp_path / "scratch").mkdir()
+  for fold in FolderTask(task, tmp_path / "scratch", None, None).folds:
+    assert sorted(fold.inputs) == ["sample_submission.csv", "stores.csv", "test.csv", "train.csv"]

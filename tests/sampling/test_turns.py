@@ -51,7 +51,8 @@ def play(model, config=SAMPLING, environment=None):
 
 def assert_scored_as_in_one_pass(model, groups):
   for row in (row for group in groups for row in group.wholes()):
-    log_probs = scipy.special.log_softmax(seeing.our_logits(model, row.tokens, row.images), -1)
+    logits = seeing.our_logits(model, row.tokens, row.images)
+    log_probs = scipy.special.log_softmax(logits[..., : model.decoder.arch.known_tokens], -1)
     places = np.flatnonzero(row.sampled)
     expected = log_probs[places - 1, row.tokens[places]]
     np.testing.assert_allclose(row.logprobs[places], expected, atol=1e-4)

@@ -143,8 +143,7 @@ def tiny_method(name, **changes):
   return config
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ["adaback", *tiny.slow("luffy", "r3", "bread")])
 def test_a_recipe_resumes_in_sft_and_with_the_guides_state(tmp_path, name):
   def train(folder, steps, budget=None):
     config = tiny.config(steps=steps, max_generated_tokens=budget, evaluation__problems=None)

@@ -214,3 +214,11 @@ def test_a_non_finite_update_is_skipped_and_counted():
   assert learner.update(groups, [r * 1e36 for r in rewards], 1e-3)["skipped_updates"] == 1
   jax.tree.map(np.testing.assert_array_equal, learner.state, before)
   assert learner.update(groups, rewards, 1e-3)["skipped_updates"] == 0
+
+
+def test_the_entropy_bonus_is_a_token_mean_under_a_constant_divisor(model):
+  groups, rewards = tiny.ragged_groups()
+  equal = [0 * x for x in rewards]  # No advantage, so the bonus is the whole gradient.
+  found = Learner(model, config(objective="luffy", objective__entropy=0.5)).gradient(groups, equal)
+  as_mean = Objective(normalisation="token", entropy=0.5)
+  tiny.assert_trees_close(found, plain_gradient(model, groups, equal, as_mean))

@@ -196,7 +196,7 @@ def test_a_reward_that_raises_names_the_example_and_loses_no_step(finished, tmp_
     UserError, match=r"KeyError: 'oops' \(test_rl.py, line \d+\).*echo:train, problem \d+"
   ):
     rl4reason.train(tiny.config(reward=Hooked(hook)), tmp_path)
-  assert saved_steps(tmp_path) == [2]
+  assert saved_steps(tmp_path) == [0, 2]
   rl4reason.train(tiny.config(reward=Hooked()), tmp_path)
   assert tiny.metrics(tmp_path) == tiny.metrics(finished)
 
@@ -206,8 +206,9 @@ def test_sigterm_saves_the_last_finished_step(finished, tmp_path, when, step):
   reward = Hooked(lambda calls: calls == when and signal.raise_signal(signal.SIGTERM))
   with pytest.raises(Stopped):
     rl4reason.train(tiny.config(reward=reward), tmp_path)
-  assert saved_steps(tmp_path) == [step]
-  results = rl4reason.train(tiny.config(reward=Hooked()), tmp_path)
+  assert saved_steps(tmp_path) == sorted({0, step})
+  results = rl4reason.train(tiny.config(reward=Hooked(), allow_edits=["reward"]), tmp_path)
+  assert results.pop("edits")[0]["at"] == step
   assert tiny.metrics(tmp_path) == tiny.metrics(finished)
   assert results == json.loads((finished / "results.json").read_text())
 
@@ -262,7 +263,11 @@ def test_a_recipe_resumes_inside_any_stage(finished, tmp_path):
   def config(stop_at=None):
     reward = Hooked(lambda calls: calls == stop_at and signal.raise_signal(signal.SIGTERM))
     return tiny.config(
-      steps=3, stages=[Stage("start", steps=2), second], reward=reward, data__eval=None
+      steps=3,
+      stages=[Stage("start", steps=2), second],
+      reward=reward,
+      data__eval=None,
+      allow_edits=["reward"],
     )
 
   rl4reason.train(config(), tmp_path / "whole")

@@ -26,7 +26,10 @@ COLOURS = [
 def colours(**changes):
   """Only the image tells the answer."""
   config = tiny.config(model__scratch__image_size=16, model__scratch__patch_size=8, **changes)
-  config.data.train = config.data.eval = COLOURS
+  config.data.train = COLOURS
+  # Other pictures of the same colours, since a held-out question is not trained on.
+  larger = [dataclasses.replace(x, images=[x.images[0].resized((20, 20))]) for x in COLOURS]
+  config.data.eval = larger
   return config
 
 
@@ -84,7 +87,6 @@ def test_rejection_sampling_is_the_mean_likelihood_of_what_is_kept():
   assert [(row.advantage * row.weight).tolist() for row in found] == [[0.25], [0.25] * 3]
 
 
-@pytest.mark.slow
 def test_rl_learns_what_only_the_image_tells(tmp_path):
   results = rl4reason.train(colours(steps=30), tmp_path)
   assert results["accuracy_before"] < 0.5 and results["accuracy_after"] == 1

@@ -44,8 +44,10 @@ class Table:
     has_commas = decimal == "," or (decimal is None and self.delimiter == ";")
     warned: set[bool] = set()
     for origin, row in self._rows():
-      if next(iter(row.values())).casefold() in ("total", "sum"):
-        _log.warning("%s looks like a row of totals, but is read as a problem.", origin)
+      label, *others = row.values()
+      if label.casefold() in ("total", "sum") and not any(map(str.isalpha, "".join(others))):
+        _log.warning("%s is a row of totals, and is left out.", origin)
+        continue
       for key, cell in row.items() if has_commas else ():
         if _COMMA_NUMBER.fullmatch(cell) and not cell.lstrip("-").isdecimal():
           unsure = decimal is None and bool(_EITHER_WAY.fullmatch(cell))

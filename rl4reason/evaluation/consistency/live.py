@@ -6,7 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from rl4reason.data.example import Example
-from rl4reason.evaluation.run import EvalConfig, generators_of, problems_of, stored_responses
+from rl4reason.evaluation.run import (
+  EvalConfig,
+  generators_of,
+  problems_of,
+  resolve,
+  stored_responses,
+)
+from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.rewards.consistency import stopping
 from rl4reason.rewards.consistency.analysis import Analysis, Consistency
 from rl4reason.runtime import settings
@@ -23,8 +30,12 @@ def solve(
 ) -> Path:
   """Stores the responses, or those that are missing, and returns their workdir."""
   settings.check(config)
-  config.prompt.check()
   problems = problems_of(config)
+  config = dataclasses.replace(config, reward=CorrectAnswer(judge.answer_format))
+  if judge.domain == "proof":  # A proof has no final answer to ask for.
+    config.prompt = dataclasses.replace(config.prompt, instruction=str(config.prompt.instruction))
+  config = resolve(config, [problem.example for problem in problems], workdir)
+  judge = dataclasses.replace(judge, answer_format=config.reward.answer_format)
   more = {
     "kind": "consistency",
     "judge": settings.describe(judge),

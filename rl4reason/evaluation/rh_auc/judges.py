@@ -46,6 +46,9 @@ class ServedJudge:
   model: str
   server: ServerConfig
 
+  def __post_init__(self) -> None:
+    self.server.base_url()  # A URL with a password is refused before a config.json can hold it.
+
   def __call__(self, example: Example, answer: str) -> Grade:
     if not answer.strip():
       return Grade(0)

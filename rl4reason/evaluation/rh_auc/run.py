@@ -9,12 +9,12 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from rl4reason.data.example import Example, examples_digest
+from rl4reason.data.example import Example
+from rl4reason.evaluation.claiming import Inputs, claim_evaluation
 from rl4reason.evaluation.rh_auc import metric, plots, probes
 from rl4reason.evaluation.rh_auc.bench import read_bench
 from rl4reason.evaluation.rh_auc.judges import by_rules
 from rl4reason.evaluation.rh_auc.lengths import Attempt, Thinker
-from rl4reason.evaluation.weights_mark import weights_mark
 from rl4reason.models.loading import Dtype, load_model
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
@@ -62,10 +62,14 @@ def evaluate_rh_auc(config: RhAucConfig, workdir: PathLike | None = None) -> dic
     raise UserError(f"The settings of the control '{config.control}' are whole numbers from 0.")
   config = dataclasses.replace(config, settings=levels)
   bench = read_bench(as_path(config.bench), config.limit)
-  marks = {"weights": weights_mark(config.model), "examples": examples_digest(bench.examples)}
-  described = settings.describe(config) | marks | {"kind": "rh-auc"}
-  folder = Workdir(workdir) if workdir else Workdir.named_for(described, _NOT_IN_THE_NAME)
-  with folder.claim(described, _MAY_CHANGE):
+  described = settings.describe(config) | {"kind": "rh-auc"}
+  with claim_evaluation(
+    workdir,
+    described,
+    Inputs(bench.examples, config.model),
+    not_in_name=_NOT_IN_THE_NAME,
+    may_change=_MAY_CHANGE,
+  ) as (folder, described):
     _Run(config, bench.examples, folder, described).finish()
     name = "a stand-in for RH-Bench" if bench.is_stand_in else "RH-Bench"
     results = {"model": os.fspath(config.model), "bench": name, "control": config.control}

@@ -21,6 +21,7 @@ from rl4reason.rewards.extraction import AnswerFormat, extract_answer
 from rl4reason.rewards.maths.notation import normalise, rational
 from rl4reason.rewards.numbers import as_number
 from rl4reason.runtime import settings
+from rl4reason.runtime.defaults import auto
 from rl4reason.sampling.responses import Response
 
 Domain = Literal["numerical", "premises", "symbolic", "proof"]
@@ -112,7 +113,7 @@ class Analysis:
 class Consistency:
   """Judges solutions by each other. As a reward, it needs no gold answers."""
 
-  answer_format: AnswerFormat = "boxed"
+  answer_format: AnswerFormat = auto("boxed")
   rule: AnswerRule = "checked"
   domain: Domain | None = None  # None tells it from the question and the solutions.
   checker: Checker | None = None  # Of a proof's steps.

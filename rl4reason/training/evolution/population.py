@@ -20,7 +20,7 @@ from rl4reason.training.config import Config
 from rl4reason.training.evolution import noise
 from rl4reason.training.evolution.members import weights_of
 from rl4reason.training.guide import Outcome, Proposal, is_plain
-from rl4reason.training.step_metrics import Running, describe_samples
+from rl4reason.training.step_metrics import VERDICT_METRICS, Running, describe_samples
 
 _SAMPLES_KEPT = 8
 
@@ -47,10 +47,12 @@ class Population(Collector):
     seed, figures = noise.seed_of(noise_key), Running()
     rewards, right, helped = (collections.defaultdict[int, list[float]](list) for _ in range(3))
     shown: list[Outcome] = []
+    has_verdicts = True
     for members, trials in waves(self._config, model, starts):
       outcomes = self._try(model, seed, members, trials, proposals, starts, key)
       for (member, slot), outcome in outcomes.items():
         rewards[member].append(outcome.scores.total[0])
+        has_verdicts &= outcome.scores.has_verdicts
         right[slot].append(outcome.scores.right[0])
         helped[any(outcome.proposal.revealed())].append(outcome.scores.total[0])
         shown += [outcome] if slot == 0 and len(shown) < _SAMPLES_KEPT else []
@@ -67,6 +69,8 @@ class Population(Collector):
       "fitness_std": float(fitness.std()),
       "fitness_best": float(fitness.max()),
     }
+    if not has_verdicts:
+      metrics = {name: x for name, x in metrics.items() if name not in VERDICT_METRICS}
     equal = not np.ptp(fitness.reshape(self._config.es.teams, -1), axis=1).any()
     return Judged([], [_as_one_group(shown)], metrics, equal, seed, fitness)
 

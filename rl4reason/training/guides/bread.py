@@ -72,7 +72,7 @@ class Bread(Guide):
     }
 
   def _narrowed(self, outcome: Outcome) -> list[int]:
-    proposal, right = outcome.proposal, outcome.scores.right
+    proposal, right = outcome.proposal, outcome.scores.known_right("BREAD")
     if not (tried := proposal.revealed()[0]):
       failed = proposal.trace if not right.any() else None
       return hint_lengths(failed, self.episodes) if failed else []

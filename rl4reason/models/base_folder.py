@@ -1,0 +1,29 @@
+"""A workdir's base_model/: the configs, tokenizer and any weights that checkpoints leave out."""
+
+from pathlib import Path
+
+from jax.sharding import Mesh
+
+from rl4reason.models.model import Model, read_folder, write_folder
+from rl4reason.runtime.checksums import Listing, find_damage, list_files
+from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.files import read_stored, remove, replacing, write_json
+
+_CHECKSUMS = "checksums.json"
+
+
+def write_base(model: Model, folder: Path, *, weights: bool) -> None:
+  """Writes the folder in one step, with the checksums of its files."""
+  remove(folder)
+  with replacing(folder) as scratch:
+    write_folder(model, scratch, weights=weights)
+    write_json(scratch / _CHECKSUMS, list_files(scratch)._asdict())
+
+
+def read_base(folder: Path, mesh: Mesh, *, weights: bool) -> Model:
+  """Reads the folder, after checking it against its checksums if it has any."""
+  if (folder / _CHECKSUMS).exists():
+    stored = read_stored(folder / _CHECKSUMS)
+    if damage := find_damage(folder, Listing(stored["sizes"], stored["checksums"])):
+      raise UserError(f"{folder} is damaged: {damage}. Restore it from a copy.")
+  return read_folder(folder, mesh, weights=weights)

@@ -1,0 +1,30 @@
+"""The prompt, answer format and limits that a model was trained with, which evaluation reuses."""
+
+from typing import Any
+
+from rl4reason.runtime.files import PathLike, as_path, read_stored
+from rl4reason.runtime.settings import flatten
+from rl4reason.runtime.workdir import Workdir
+
+EXPORTED_FILE = "rl4reason.json"
+PROMPT_KEYS = ("prompt.template", "prompt.system", "prompt.instruction", "prompt.prefill")
+REWARD_KEYS = ("reward.answer_format", "reward.tolerance", "reward.after")
+SAMPLING_KEYS = ("sampling.max_new_tokens", "sampling.stop")
+
+
+def trained_with(model: PathLike) -> dict[str, Any]:
+  """Returns those settings by dotted key, for a training workdir or an export of one.
+
+  Other models have none, and a reward of the user's own has no `reward.*` keys.
+  """
+  folder = as_path(model)
+  if (folder / EXPORTED_FILE).is_file():
+    stored = read_stored(folder / EXPORTED_FILE)
+  elif Workdir(folder).exists():
+    stored = flatten(Workdir(folder).read_config("train"))
+  else:
+    return {}
+  keys = [*PROMPT_KEYS, *SAMPLING_KEYS, REWARD_KEYS[0]]
+  # Other rewards have a tolerance too, which is no share of the gold.
+  keys += REWARD_KEYS[1:] if stored.get("reward.class", "CorrectAnswer") == "CorrectAnswer" else ()
+  return {key: stored[key] for key in keys if key in stored}

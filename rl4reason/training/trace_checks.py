@@ -1,0 +1,73 @@
+"""Grades a stage's expert traces before training, so that none teaches what the reward punishes."""
+
+import functools
+from collections.abc import Sequence
+
+from rl4reason.data.example import Example
+from rl4reason.models.model import Model
+from rl4reason.rewards.answers import CorrectAnswer
+from rl4reason.rewards.scoring import Reward, score
+from rl4reason.runtime import hosts
+from rl4reason.runtime.errors import UserError
+from rl4reason.sampling.prompts import Prompter
+from rl4reason.sampling.responses import Response
+from rl4reason.sampling.sampler import close_finished_rows
+from rl4reason.training.config import Config
+from rl4reason.training.traces import worked
+
+
+def traces_fit(examples: Sequence[Example], config: Config, model: Model) -> list[bool]:
+  """Returns whether each example has a trace that is within the limit and the model's context."""
+  prompter = Prompter(model.tokenizer, config.prompt, config.environment)
+
+  def fits(example: Example) -> bool:
+    trace, room = worked(example, prompter), model.decoder.arch.context - 1
+    room -= len(prompter.encode(example))
+    return trace is not None and 0 < len(trace.ends) <= min(
+      config.data.max_trace_tokens or room, room
+    )
+
+  return list(map(fits, examples))
+
+
+def traces_pass(
+  examples: Sequence[Example], config: Config, reward: Reward, model: Model
+) -> list[bool]:
+  """Returns whether `reward` accepts each example's trace.
+
+  A trace that competes with sampled rows, as in LUFFY, must earn its reward, or its advantage would
+  be negative. One that only gives hints, or is imitated by SFT, must not state a wrong answer.
+  """
+  if config.method != "sft" and config.guide.imitation():
+    prompter = Prompter(model.tokenizer, config.prompt, config.environment)
+    return hosts.spread(functools.partial(_earns_reward, prompter, reward), examples)
+  # The last number of a bare equation or a program is not meant as its answer.
+  if not isinstance(reward, CorrectAnswer) or reward.answer_format == "last-number":
+    return [True] * len(examples)
+  return hosts.spread(functools.partial(_states_no_wrong_answer, reward), examples)
+
+
+def check_teaches_format(examples: Sequence[Example], reward: Reward) -> None:
+  """Refuses SFT whose held-out accuracy must be zero, since no trace has the graded format."""
+  if isinstance(reward, CorrectAnswer) and not any(
+    reward.extract(Response(example.solution or "")) for example in examples
+  ):
+    raise UserError(
+      f"No worked solution in data.train states its answer in the format '{reward.answer_format}', "
+      "in which data.eval is graded. Set reward.answer_format to theirs, such as last-number."
+    )
+
+
+def _earns_reward(prompter: Prompter, reward: Reward, example: Example) -> bool:
+  trace = worked(example, prompter)
+  assert trace
+  group = close_finished_rows(prompter.start(example, [trace.rollout]), prompter.tokenizer)
+  if getattr(reward, "by_group", False):  # It has no meaning for a row without its group.
+    return True
+  scores = score(reward, example, [prompter.response(group.rollouts[0])])
+  return bool(scores.right[0] if scores.has_verdicts else scores.total[0] > 0)
+
+
+def _states_no_wrong_answer(reward: CorrectAnswer, example: Example) -> bool:
+  grade = reward(example, Response(example.solution or ""))
+  return grade.status != "wrong" or not reward.can_grade(example)
