@@ -9,7 +9,7 @@ import pytest
 
 import rl4reason
 from rl4reason.runtime.workdir import FORMAT_VERSION
-from tests import tiny
+from tests import golden, tiny
 from tests.formats import store
 
 ARCHIVES = sorted(Path(__file__).parent.glob("v*.tar.xz"))
@@ -36,13 +36,14 @@ def test_stored_weights_do_what_they_did(runs, name):
   np.testing.assert_allclose(store.behaviour(name), runs[name]["behaviour"], atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["rl", *tiny.slow("es", "vision", "matwm")])
+@pytest.mark.parametrize("name", ["rl", "es", "vision", "matwm"])
 def test_stored_training_goes_on(run, runs, name):
   before = tiny.metrics(Path(name))
   status, _, err = run(*store.arguments(runs[name]["command"], name), "--config.steps=3")
   after = tiny.metrics(Path(name))
   assert status == 0 and "Resuming" in err
   assert len(after) > len(before) and after[: len(before)] == before
+  golden.check(f"v1_{name}", after[len(before) :])
 
 
 @pytest.mark.parametrize("name", ["eval", "consistency", "rh-auc", "search", "questions"])

@@ -1,4 +1,5 @@
 import collections
+import itertools
 import random
 import threading
 import time
@@ -96,6 +97,8 @@ def test_parallel_workers_keep_the_tree_whole_and_a_journal_rebuilds_it(tmp_path
     with lock:
       busy[proposal.plan] += 1
       most[:] = max(most[0], busy[proposal.plan]), max(most[1], busy.total())
+    if next(executed) < 2:
+      first_two.wait(timeout=60)  # So two are certain to run at once.
     time.sleep(0.002)
     with lock:
       busy[proposal.plan] -= 1
@@ -104,7 +107,7 @@ def test_parallel_workers_keep_the_tree_whole_and_a_journal_rebuilds_it(tmp_path
       proposal.plan, "code", "out", *(("bug", None) if metric < 0.4 else (None, metric))
     ), None
 
-  rng = random.Random(seed)
+  rng, executed, first_two = random.Random(seed), itertools.count(), threading.Barrier(2)
   search.run(coder, execute, workers=4)
   nodes = search.tree.nodes
   assert len(search.rows) == 150 > len(nodes) - 1 and len(nodes[0].children) == 5
@@ -112,7 +115,8 @@ def test_parallel_workers_keep_the_tree_whole_and_a_journal_rebuilds_it(tmp_path
   for node in nodes[1:]:
     assert len(node.children) <= (0 if node.is_terminal else 1 if node.is_buggy else 3)
     assert node.visits - sum(x.visits for x in node.children) in (0, 1) and not node.reserved
-  assert max(sizes[75:]) < 1.25 * max(sizes[:25])
+  # In any order of the threads, a prompt has one parent and at most 4 other attempts.
+  assert max(sizes) < 700
 
   def state(tree):
     return [

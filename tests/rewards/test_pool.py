@@ -13,8 +13,11 @@ MODULE, ROOT = "tests.rewards.graders", Path(__file__).parents[2]
 
 
 @pytest.fixture
-def pool():
-  pool = GraderPool(MODULE, seconds=0.5)
+def pool(request):
+  """Only a test that waits for a time-out has a limit that a busy machine could reach."""
+  pool = GraderPool(
+    MODULE, seconds=2 if "spin" in request.node.name or "thread" in request.node.name else 60
+  )
   yield pool
   pool.close()
 
@@ -47,7 +50,8 @@ def test_a_worker_that_was_killed_is_replaced(pool):
 
 def test_a_worker_sees_no_keys(pool, monkeypatch):
   monkeypatch.setenv("OPENAI_API_KEY", "secret")
-  assert "OPENAI_API_KEY" not in pool.call("environment")[1]
+  status, environment = pool.call("environment")
+  assert status == "ok" and "PATH" in environment and "secret" not in environment.values()
 
 
 def test_a_grader_that_cannot_start_is_never_a_zero():

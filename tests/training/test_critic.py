@@ -35,8 +35,7 @@ def test_a_clipped_value_gets_no_gradient():
   assert [x.item() for x in loss(0.6, 0.5, 1.0, 0.2)] == pytest.approx([0.08, -0.4])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 2, 2)])
+@pytest.mark.parametrize("shape", [(1, 1, 1), *tiny.slow((2, 2, 2))])
 def test_the_gradient_of_ppo_over_several_micro_batches(model, shape):
   groups, rewards = tiny.ragged_groups(count=12)
   tokens, sampled = tiny.whole_sequences(groups)

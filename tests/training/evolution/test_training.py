@@ -26,7 +26,6 @@ def weights(workdir):
   return jax.device_get(rl4reason.load_model(workdir).variables)
 
 
-@pytest.mark.slow
 def test_a_resumed_run_ends_on_the_same_weights_and_gives_pass_at_k(tmp_path):
   rl4reason.train(config(), tmp_path / "whole")
   rl4reason.train(config(steps=1), tmp_path / "parts")
