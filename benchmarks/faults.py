@@ -1,4 +1,4 @@
-"""Every loop under kills at random moments, a full disk and a file that is cut short.
+"""Every loop under kills, a hang-up, a closed pipe, a full disk, and damaged files.
 
 After each fault the same command runs again, and must end with what an undisturbed run stores.
 Run it in a mount namespace of its own, as `make bench-faults` does: the full disk is a small tmpfs.
@@ -10,11 +10,12 @@ import multiprocessing
 import os
 import random
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,7 @@ class Loop:
     return self.arguments[0] == "train"
 
   def start(self, workdir: Path, output: Path) -> Any:
+    """Starts a run whose log goes to `output`, which may be a named pipe."""
     arguments = [*self.arguments, f"--workdir={workdir}"]
     process = multiprocessing.get_context("forkserver").Process(
       target=_child, args=(arguments, output)
@@ -169,17 +171,48 @@ def _small_disk(folder: Path) -> Iterator[Path]:
     subprocess.run(["umount", "--lazy", folder], check=True)
 
 
-def _cut_short(loop: Loop, root: Path, calm: Any) -> str:
-  """Halves the newest checkpoint's largest file, or else the log that stands for checkpoints."""
-  shutil.copytree(root / "calm", workdir := root / "cut")
+def _interrupted(loop: Loop, root: Path, calm: Any, *, closes_pipe: bool) -> dict[str, int]:
+  """Sends SIGHUP, or closes the pipe that the log goes to, once some work is done."""
+  workdir, output = root / "interrupted", root / ("pipe" if closes_pipe else "output")
+  if closes_pipe:
+    os.mkfifo(output)
+  process = loop.start(workdir, output)
+  with output.open("rb") if closes_pipe else contextlib.nullcontext():
+    loop.await_work(process, workdir)
+    if not closes_pipe:
+      os.kill(process.pid, signal.SIGHUP)
+  process.join(_PATIENCE)
+  logged, kept = len(list(read_lines(workdir / loop.log))), loop.finished(workdir)
+  _require(kept == logged, f"Only {kept} of {logged} finished pieces of work were kept.")
+  has_finished = (workdir / "results.json").exists()
+  _require(has_finished == (process.exitcode == 0), f"It ended with status {process.exitcode}.")
+  loop.run(workdir, root / "output")
+  _require(loop.stored(workdir) == calm, "After an interruption, the results differ.")
+  shutil.rmtree(workdir)
+  return {"status": process.exitcode, "done": logged, "kept": kept}
+
+
+def _cut_in_half(path: Path) -> None:
+  os.truncate(path, path.stat().st_size // 2)
+
+
+def _overwrite_middle(path: Path) -> None:
+  size = path.stat().st_size
+  with path.open("r+b") as file:
+    file.seek(size // 2)
+    file.write(b"\xff" * min(4096, size // 4))
+
+
+def _damaged(loop: Loop, root: Path, calm: Any, damage: Callable[[Path], None]) -> str:
+  """Damages the newest checkpoint's largest file, or else the log that stands for checkpoints."""
+  shutil.copytree(root / "calm", workdir := root / damage.__name__)
   newest = workdir.glob(f"checkpoints/{loop.finished(workdir)}/**/*")
   files = [x for x in newest if x.is_file()] if loop.has_checkpoints else [workdir / loop.log]
-  largest = max(files, key=lambda x: x.stat().st_size)
-  os.truncate(largest, largest.stat().st_size // 2)
+  damage(max(files, key=lambda x: x.stat().st_size))
   told = loop.run(workdir, root / "output").replace(str(workdir), "WORKDIR").splitlines()
   named = [x for x in told if "damaged" in x or "cut short" in x]
   _require(bool(named), "The damage was not named.")
-  _require(loop.stored(workdir) == calm, "After a file was cut short, the results differ.")
+  _require(loop.stored(workdir) == calm, "After a file was damaged, the results differ.")
   return named[0]
 
 
@@ -196,7 +229,13 @@ def _try(loop: Loop, root: Path) -> dict[str, Any]:
   span = (time.monotonic() - began) / 5
   _require(process.exitcode == 0, f"The run failed:\n{(root / 'output').read_text()[-3000:]}")
   calm = loop.stored(root / "calm")
-  found = {"full_disk": _full_disk(loop, root, calm), "cut_short": _cut_short(loop, root, calm)}
+  found: dict[str, Any] = {
+    "full_disk": _full_disk(loop, root, calm),
+    "cut_short": _damaged(loop, root, calm, _cut_in_half),
+    "overwritten": _damaged(loop, root, calm, _overwrite_middle),
+    "sighup": _interrupted(loop, root, calm, closes_pipe=False),
+    "closed_pipe": _interrupted(loop, root, calm, closes_pipe=True),
+  }
   return found | _kills(loop, root, calm, span)
 
 
@@ -211,8 +250,7 @@ def main(_: list[str]) -> None:
       if name == "eval" and not (root / "rl").exists():
         loops["rl"].run(root / "rl/calm", root / "output")
       figures[name] = _try(loops[name], root / name)
-      print(name, figures[name], file=sys.stderr)
-  record("faults", "make bench-faults", figures)
+      record("faults", "make bench-faults", figures)
 
 
 if __name__ == "__main__":
