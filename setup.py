@@ -33,6 +33,7 @@ setup(
     "importlib-resources>=6",  # tensorflow-datasets needs it, but does not say so.
     "jax>=0.10.2",
     "jinja2>=3.1",
+    "lazy-loader>=0.4",
     "math-verify>=0.9,<0.10",
     "matplotlib>=3.8",
     "mpmath>=1.3",

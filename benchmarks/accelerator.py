@@ -22,14 +22,14 @@ from rl4reason.models.cost import layer_weights
 from rl4reason.models.decoder import Decoder
 from rl4reason.models.hf_config import read_architecture
 from rl4reason.models.model import Model
-from rl4reason.models.packed.forest import attend_packed
+from rl4reason.models.packed.prefix_tree import attend_packed
 from rl4reason.models.published import HF_CONFIGS
 from rl4reason.models.tokenizer import scratch_tokenizer
 from rl4reason.models.weights import init_params
+from rl4reason.rollouts.groups import Group
 from rl4reason.runtime.devices import chip_of, memory_bytes
 from rl4reason.runtime.mesh import make_mesh, shard_count
 from rl4reason.sampling.packing import pack
-from rl4reason.sampling.rollouts import Group
 from rl4reason.sampling.sampler import sample
 from rl4reason.training.learner import Learner
 
@@ -76,8 +76,8 @@ def _attention_error(model: Model) -> float:
     results = jax.jit(both)(*(x.astype(dtype) for x in (q, k, v, d_out)))
     return [np.asarray(x, np.float32) for x in results]
 
-  forest = jax.tree.map(jnp.asarray, packs.forest)
-  found = outputs(lambda q, k, v: attend_packed(q, k, v, forest), jnp.bfloat16)
+  prefix_tree = jax.tree.map(jnp.asarray, packs.prefix_tree)
+  found = outputs(lambda q, k, v: attend_packed(q, k, v, prefix_tree), jnp.bfloat16)
   pairs = zip(found, outputs(plain, np.float32), strict=True)
   return float(np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs]))
 

@@ -16,9 +16,9 @@ import numpy as np
 import rl4reason
 from benchmarks import runs
 from benchmarks.record import record
+from rl4reason.rollouts.groups import Group
 from rl4reason.runtime.metrics import read_rows
 from rl4reason.sampling.prompts import Prompter
-from rl4reason.sampling.rollouts import Group
 from rl4reason.sampling.sampler import sample, sample_with
 from rl4reason.training.evolution.members import weights_of
 from rl4reason.training.evolution.noise import seed_of

@@ -29,8 +29,8 @@ _FRAMES, _HELD_OUT, _BATCH, _SHOWN = 6000, 500, 16, 8
 _REGIONS = {"left_paddle": slice(0, 3), "ball": slice(4, 47), "right_paddle": slice(48, 64)}
 
 
-def _frames(table: games.Table, count: int, seed: int) -> np.ndarray:
-  played = itertools.islice(table.play(games.at_random, jax.random.key(seed)), count)
+def _frames(runner: games.EnvRunner, count: int, seed: int) -> np.ndarray:
+  played = itertools.islice(runner.play(games.at_random, jax.random.key(seed)), count)
   return np.stack([turn.step.observations[0] for _, turn in played])
 
 
@@ -70,12 +70,12 @@ def _trained_alone(world: World, statistics: Any, frames: np.ndarray) -> Any:
 def _likeness(real: np.ndarray, drawn: np.ndarray) -> dict[str, float]:
   """Intersection over union of the pixels that are more than half lit, and the ball's place."""
   a, b = (x.mean(-1) > 127 for x in (real, drawn))
-  figures = {name: (a & b)[..., x].sum() / (a | b)[..., x].sum() for name, x in _REGIONS.items()}
+  metrics = {name: (a & b)[..., x].sum() / (a | b)[..., x].sum() for name, x in _REGIONS.items()}
   fields = [x.mean(-1)[..., _REGIONS["ball"]] for x in (real, drawn)]
   true, found = (np.unravel_index(x.reshape(len(x), -1).argmax(1), x.shape[1:]) for x in fields)
   is_near = np.abs(np.subtract(true, found)).max(0) <= 2
-  figures["ball_within_2_pixels"] = is_near[fields[0].max((1, 2)) > 127].mean()
-  return {name: round(float(x), 3) for name, x in figures.items()}
+  metrics["ball_within_2_pixels"] = is_near[fields[0].max((1, 2)) > 127].mean()
+  return {name: round(float(x), 3) for name, x in metrics.items()}
 
 
 def _draw(rows: list[np.ndarray]) -> None:
@@ -93,7 +93,7 @@ def main(_: list[str]) -> None:
   losses = {name: [x, rows[-1][name]] for name, x in rows[0].items() if name.startswith("loss")}
 
   with contextlib.closing(make_env(config.env)) as env:
-    frames, held_out = (_frames(games.Table(env), *x) for x in ((_FRAMES, 0), (_HELD_OUT, 1)))
+    frames, held_out = (_frames(games.EnvRunner(env), *x) for x in ((_FRAMES, 0), (_HELD_OUT, 1)))
   world, variables = World(config.world, env.spec), rl4reason.load_team(workdir)._weights["world"]
   alone = _trained_alone(world, variables["statistics"], frames)
   guesses: dict[str, Any] = {"mean_frame": np.broadcast_to(frames.mean(0), held_out.shape)}
@@ -102,8 +102,8 @@ def main(_: list[str]) -> None:
   real, *drawn = (np.reshape(x, (-1, *env.spec.observation)) for x in (held_out, *guesses.values()))
   _draw([real, *drawn[1:]])
   overlaps = {name: _likeness(real, x) for name, x in zip(guesses, drawn, strict=True)}
-  figures = {"first_and_last_step": losses, "overlap": overlaps, "return": results["return"]}
-  record("matwm_pong", "make bench-matwm-pong", figures)
+  metrics = {"first_and_last_step": losses, "overlap": overlaps, "return": results["return"]}
+  record("matwm_pong", "make bench-matwm-pong", metrics)
 
 
 if __name__ == "__main__":

@@ -13,11 +13,11 @@ from absl import app, flags
 
 import rl4reason
 from benchmarks.record import record
+from rl4reason.robo2vlm.asking import NONE_OF_THESE
+from rl4reason.robo2vlm.shards import read_questions
 from rl4reason.runtime.files import read_json, remove
 from rl4reason.runtime.metrics import read_rows
 from rl4reason.runtime.process import configure_process
-from rl4reason.tasks.robot.asking import NONE_OF_THESE
-from rl4reason.tasks.robot.shards import read_questions
 
 _DATA = flags.DEFINE_string("data", "data", "The folder that holds robot/.")
 _WORKDIR = flags.DEFINE_string("workdir", "runs/robo2vlm", "Keeps the outputs, to resume.")

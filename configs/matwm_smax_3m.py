@@ -17,7 +17,7 @@ def get_config() -> rl4reason.MatwmConfig:
   config.imagination.batch, config.imagination.context, config.imagination.horizon = 240, 3, 5
   # With less entropy or larger steps, the team settles on a poor habit before the model is good.
   agents.width, agents.shared, agents.entropy = 128, True, 8e-3
-  # In a dream, most of what follows an action is the teammates' doing.
+  # In an imagined rollout, most of what follows an action is the teammates' doing.
   agents.discount, agents.return_lambda = 0.9, 0.5
   for optimizer, rate in ((world.optimizer, 3e-3), (agents.optimizer, 4e-4)):
     optimizer.learning_rate, optimizer.schedule, optimizer.decay_steps = rate, "linear", 110

@@ -30,10 +30,12 @@ if TYPE_CHECKING:
   from rl4reason.rewards.programs import ProgramAnswer as ProgramAnswer
   from rl4reason.rewards.scoring import GroupReward as GroupReward
   from rl4reason.rewards.tags import TagFormat as TagFormat
+  from rl4reason.robo2vlm.run import Robo2VlmConfig as Robo2VlmConfig
+  from rl4reason.robo2vlm.run import run_robo2vlm as run_robo2vlm
+  from rl4reason.rollouts.responses import Response as Response
   from rl4reason.runtime.errors import UserError as UserError
   from rl4reason.sampling.environments import Environment as Environment
   from rl4reason.sampling.generation import generate as generate
-  from rl4reason.sampling.responses import Response as Response
   from rl4reason.tasks.countdown import Countdown as Countdown
   from rl4reason.tasks.drawing.environment import Drawing as Drawing
   from rl4reason.tasks.drawing.mazes import Mazes as Mazes
@@ -46,8 +48,6 @@ if TYPE_CHECKING:
   from rl4reason.tasks.gsm8k import JoinedAnswers as JoinedAnswers
   from rl4reason.tasks.gym import ReasoningGym as ReasoningGym
   from rl4reason.tasks.parity import Parity as Parity
-  from rl4reason.tasks.robot.run import Robo2VlmConfig as Robo2VlmConfig
-  from rl4reason.tasks.robot.run import run_robo2vlm as run_robo2vlm
   from rl4reason.tasks.sources import load_examples as load_examples
   from rl4reason.training.config import Config as Config
   from rl4reason.training.config import Stage as Stage
@@ -90,11 +90,11 @@ _HOMES = {
   "PartialCredit": "rewards.partial_credit",
   "ProgramAnswer": "rewards.programs",
   "ReasoningGym": "tasks.gym",
-  "Response": "sampling.responses",
+  "Response": "rollouts.responses",
   "ReverseCurriculum": "training.guides.reverse_curriculum",
   "RhAucConfig": "evaluation.rh_auc.run",
   "Roads": "tasks.driving.roads",
-  "Robo2VlmConfig": "tasks.robot.run",
+  "Robo2VlmConfig": "robo2vlm.run",
   "Scenes": "tasks.drawing.scenes",
   "Stage": "training.config",
   "TagFormat": "rewards.tags",
@@ -112,7 +112,7 @@ _HOMES = {
   "report": "evaluation.report",
   "rh_auc": "evaluation.rh_auc.metric",
   "run_ml_master": "ml_master.run",
-  "run_robo2vlm": "tasks.robot.run",
+  "run_robo2vlm": "robo2vlm.run",
   "train": "experiments.kinds",
 }
 __all__ = list(_HOMES)

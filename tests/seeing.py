@@ -9,9 +9,9 @@ import transformers
 from PIL import Image
 
 from rl4reason.models.decoder import head_of
+from rl4reason.models.forward import forward_packed
 from rl4reason.models.tokenizer import scratch_tokenizer
-from rl4reason.models.vision.sight import read_packs
-from rl4reason.sampling.image_tokens import sight_of_packs
+from rl4reason.sampling.image_tokens import image_inputs_of_packs
 from rl4reason.sampling.packing import bucket, pack
 
 FAMILIES = ("idefics3", "qwen2_5_vl")
@@ -74,12 +74,12 @@ def their_logits(folder, ids, images, **options):
     return model(input_ids=tokens, **pixels, **more).logits[0].numpy()
 
 
-_read = jax.jit(read_packs, static_argnums=0)
+_read = jax.jit(forward_packed, static_argnums=0)
 
 
 def our_logits(model, ids, images):
   """Of one whole sequence in one pass."""
   packs = pack([[ids]], bucket(len(ids), 256), "blockwise")
-  sight = sight_of_packs(packs, images, model)
-  hidden = _read(model.decoder, model.variables, packs.tokens, packs.forest, sight)
+  image_inputs = image_inputs_of_packs(packs, images, model)
+  hidden = _read(model.decoder, model.variables, packs.tokens, packs.prefix_tree, image_inputs)
   return np.asarray(hidden[0, : len(ids)] @ head_of(model.decoder, model.variables).T)

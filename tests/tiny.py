@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import rl4reason
-from rl4reason.models.decoder import head_of, read
+from rl4reason.models.decoder import forward, head_of
 from rl4reason.models.scratch import ScratchConfig, scratch_model
+from rl4reason.rollouts.groups import Group, Rollout, TokenSource
 from rl4reason.runtime import settings
 from rl4reason.runtime.mesh import MeshConfig, make_mesh
 from rl4reason.runtime.metrics import read_rows
-from rl4reason.sampling.rollouts import Group, Rollout, Source
 
 VOCAB = 16
 STOP = 2
@@ -60,11 +60,11 @@ def ragged_groups(seed=0, count=3, rows=4):
 
   groups = []
   for index in range(count):
-    common = given(3, 3, Source.EXPERT) if index % 3 == 1 else Rollout.given()
+    common = given(3, 3, TokenSource.EXPERT) if index % 3 == 1 else Rollout.given()
     # Rows have their prefixes in pairs, since a row with no peer has no advantage.
-    own = [given(n % 3, n % 3, Source.EXPERT) for n in range(0, rows, 2)]
+    own = [given(n % 3, n % 3, TokenSource.EXPERT) for n in range(0, rows, 2)]
     prefixes = [common.then(own[g // 2]) if index % 3 == 2 else common for g in range(rows)]
-    rollouts = [prefix.then(given(1, 6, Source.POLICY)) for prefix in prefixes]
+    rollouts = [prefix.then(given(1, 6, TokenSource.POLICY)) for prefix in prefixes]
     groups.append(Group(rng.integers(0, VOCAB, 1 + 5 * (index % 3)), tuple(rollouts)))
   return groups, [rng.normal(size=rows) for _ in groups]
 
@@ -72,7 +72,7 @@ def ragged_groups(seed=0, count=3, rows=4):
 @functools.partial(jax.jit, static_argnums=0)
 def plain_logits(decoder, variables, tokens):
   """Logits [B, T, V] of whole sequences: no cache, no sharing, no chunks, no masked tokens."""
-  hidden, _ = read(decoder, variables, tokens[:, None], jnp.ones_like(tokens[:, None], bool))
+  hidden, _ = forward(decoder, variables, tokens[:, None], jnp.ones_like(tokens[:, None], bool))
   return hidden[:, 0].astype(jnp.float32) @ head_of(decoder, variables).T.astype(jnp.float32)
 
 

@@ -9,8 +9,8 @@ from absl import flags
 
 import rl4reason
 from rl4reason.cli import flags as shared
+from rl4reason.rollouts.prompt_config import PromptConfig
 from rl4reason.runtime.errors import UserError
-from rl4reason.sampling.templates import PromptConfig
 
 _log = logging.getLogger(__name__)
 

@@ -86,13 +86,13 @@ def _print_comparison(results: Mapping[str, Any], tokens: int) -> None:
     print("For an accuracy, let the reward return a dict with the term `correct`.")
     return
   lenient = f"before, {LENIENT_TOKENS * tokens} tokens, the answer anywhere in the text"
-  figures = {
+  accuracies = {
     f"before, {tokens} tokens": results["accuracy_before"],
     lenient: results["accuracy_before_lenient"],
     f"after, {tokens} tokens": results["accuracy_after"],
   }
   print(f"\nAccuracy on {results['eval_problems']} held-out problems, decoded greedily:")
-  for label, accuracy in figures.items():
+  for label, accuracy in accuracies.items():
     if accuracy is not None:
       print(f"  {accuracy:6.1%}  {label}")
   if cut_off := results.get("truncated_after"):

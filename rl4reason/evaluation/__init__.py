@@ -1,1 +1,1 @@
-"""Held-out figures and pictures of a run."""
+"""Held-out metrics and pictures of a run."""

@@ -9,13 +9,13 @@ import numpy as np
 from rl4reason.evaluation.experiments import Rows, Run
 from rl4reason.evaluation.pass_plot import literal
 
-_POINTS = 60  # Training figures are noisy, so they are averaged in at most this many stretches.
+_POINTS = 60  # Training metrics are noisy, so they are averaged in at most this many stretches.
 _AXES = {"step": "steps", "tokens": "generated tokens"}
 _AXES_OF_PLAY = {"step": "steps", "env_steps": "environment steps"}
 
 
 def panels_of(run: Run) -> dict[str, tuple[Rows, str]]:
-  """By title, the rows that a panel draws and the name of its figure in them."""
+  """By title, the rows that a panel draws and the name of its metric in them."""
   if run.plays:
     return {
       "Return in evaluation": (run.evaluations, "return"),
@@ -35,9 +35,9 @@ def panels_of(run: Run) -> dict[str, tuple[Rows, str]]:
   }
 
 
-def curve(rows: Rows, axis: str, figure: str) -> np.ndarray:
+def curve(rows: Rows, axis: str, metric: str) -> np.ndarray:
   """[2, points]. Where `axis` stands still, as tokens do in SFT, the last value counts."""
-  last = {row[axis]: row[figure] for row in rows if row.get(figure) is not None}
+  last = {row[axis]: row[metric] for row in rows if row.get(metric) is not None}
   points = np.array(list(last.items()), float).reshape(-1, 2)
   if len(points) > _POINTS:
     points = np.array([part.mean(0) for part in np.array_split(points, _POINTS)])
@@ -53,7 +53,7 @@ def spread(curves: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def plot_comparison(experiments: Mapping[str, Sequence[Run]]) -> bytes | None:
-  """A PNG, unless no run has a figure yet."""
+  """A PNG, unless no run has a metric yet."""
   from matplotlib.figure import Figure
   from matplotlib.lines import Line2D
   from matplotlib.ticker import EngFormatter

@@ -17,7 +17,7 @@ def plot_curve(
   accuracies: Mapping[int, float],
   lenient: float | None,
 ) -> None:
-  """Writes a PNG. `accuracies` are held-out figures by step; `lenient` is the untrained model's."""
+  """Writes a PNG. `accuracies` are held-out metrics by step; `lenient` is the untrained model's."""
   from matplotlib.figure import Figure  # Not pyplot, which would touch a notebook's own figures.
   from matplotlib.ticker import MaxNLocator, PercentFormatter
 

@@ -1,4 +1,4 @@
-"""Figures of one problem's n samples, and intervals for their means over problems."""
+"""Metrics of one problem's n samples, and intervals for their means over problems."""
 
 import functools
 import itertools
@@ -42,11 +42,11 @@ def answer_entropy(votes: np.ndarray) -> float:
   return float((shares * np.log(1 / shares)).sum())
 
 
-def bootstrap(figures: np.ndarray, problems: Sequence[str], seed: int) -> np.ndarray:
-  """`DRAWS` resampled means of `figures` [rows, F]. Rows of one problem are drawn together."""
+def bootstrap(metrics: np.ndarray, problems: Sequence[str], seed: int) -> np.ndarray:
+  """`DRAWS` resampled means of `metrics` [rows, F]. Rows of one problem are drawn together."""
   _, place, rows = np.unique(problems, return_inverse=True, return_counts=True)
-  sums = np.zeros((len(rows), figures.shape[1]))
-  np.add.at(sums, place, figures)
+  sums = np.zeros((len(rows), metrics.shape[1]))
+  np.add.at(sums, place, metrics)
   rng, size = np.random.RandomState(seed), len(rows)
   weights = (np.bincount(rng.randint(size, size=size), minlength=size) for _ in range(DRAWS))
   return np.stack([weight @ sums / (weight @ rows) for weight in weights])

@@ -61,7 +61,7 @@ def read_experiments(folders: Sequence[PathLike]) -> dict[str, list[Run]]:
     older = [run for run in runs if not _has_digests(run)]
     groups += [runs] if len(kinds) < 2 else [*kinds, *filter(None, [older])]
   if len({runs[0].plays for runs in groups}) > 1:
-    raise UserError("Runs of MATWM and of language models share no figure. Report them apart.")
+    raise UserError("Runs of MATWM and of language models share no metric. Report them apart.")
   return dict(zip(_names(groups), groups, strict=True))
 
 

@@ -27,7 +27,7 @@ def final_pass_at_k(
   path: Path,
   check_held: Callable[[], None],
 ) -> dict[str, Any]:
-  """The figures of `eval`. Responses go to `path` as they come, and a second call goes on there."""
+  """The metrics of `eval`. Responses go to `path` as they come, and a second call goes on there."""
   log: Any = None
 
   def begin() -> int:
@@ -44,11 +44,11 @@ def final_pass_at_k(
     log.close()
     return evaluate_stored(path, reward)
 
-  done = hosts.on_writer(begin)
+  done = hosts.on_primary(begin)
   _log.info("Storing %d responses to each held-out problem in %s.", k, path)
   stream = generator.generate(examples, k, 0, done)
   with progress_bar(done, len(examples), "problem") as advance:
     for example, responses in zip(examples[done:], stream, strict=True):
-      hosts.on_writer(functools.partial(store, Generations(example, responses, "held_out")))
+      hosts.on_primary(functools.partial(store, Generations(example, responses, "held_out")))
       advance({})
-  return hosts.on_writer(grade)
+  return hosts.on_primary(grade)

@@ -11,9 +11,9 @@ from rl4reason.data.reader import ExampleReader
 from rl4reason.data.values import as_text
 from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.rewards.pool import WORKERS
+from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.errors import UserError, abridge
 from rl4reason.runtime.threads import in_parallel
-from rl4reason.sampling.responses import Response
 
 
 def grade_file(path: Path, reward: CorrectAnswer) -> Iterator[dict[str, Any]]:

@@ -12,11 +12,11 @@ import jax
 from rl4reason.data.example import Example, label_key
 from rl4reason.models.model import Model
 from rl4reason.rewards.scoring import Reward, score, script_of
+from rl4reason.rollouts.groups import Rollout, Tokens
+from rl4reason.rollouts.responses import Response
+from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.runtime import hosts
-from rl4reason.sampling.generator import SamplingConfig
 from rl4reason.sampling.prompts import Prompter
-from rl4reason.sampling.responses import Response
-from rl4reason.sampling.rollouts import Rollout, Tokens
 from rl4reason.sampling.sampler import sample
 
 _SAMPLES_KEPT = 3
@@ -37,7 +37,7 @@ def decode_greedily(
   return [group.rollouts[0] for group in sample(model, starts, greedy, jax.random.key(0)).groups]
 
 
-def forced_figures(
+def forced_metrics(
   model: Model,
   examples: Sequence[Example],
   prompter: Prompter,
@@ -50,10 +50,10 @@ def forced_figures(
   if not any(map(len, scripts)):
     return {}
   responses = map(prompter.response, decode_greedily(model, examples, prompter, sampling, scripts))
-  return {"forced_accuracy": held_out_figures(examples, list(responses), reward)["accuracy"]}
+  return {"forced_accuracy": held_out_metrics(examples, list(responses), reward)["accuracy"]}
 
 
-def held_out_figures(
+def held_out_metrics(
   examples: Sequence[Example], responses: Sequence[Response], reward: Reward
 ) -> dict[str, Any]:
   """As JSON: the means, those of `correct` by subject, and the first few `samples`.

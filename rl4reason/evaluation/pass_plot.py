@@ -16,8 +16,8 @@ def plot_pass_at_k(path: Path, runs: Mapping[str, Mapping[str, Any]]) -> None:
 
   curves: dict[str, dict[str, Any]] = {}
   for run, summary in runs.items():
-    for benchmark, figures in summary.get("benchmarks", {"": summary}).items():
-      curves.setdefault(benchmark, {})[run] = figures["curve"]
+    for benchmark, metrics in summary.get("benchmarks", {"": summary}).items():
+      curves.setdefault(benchmark, {})[run] = metrics["curve"]
   rows, columns = -(-len(curves) // _COLUMNS), min(len(curves), _COLUMNS)
   figure = Figure(figsize=(4.6 * columns, 3.5 * rows), dpi=120, layout="constrained")
   for place, (benchmark, by_run) in enumerate(curves.items(), 1):

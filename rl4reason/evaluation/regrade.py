@@ -1,4 +1,4 @@
-"""Figures from stored generations. Nothing here needs a model."""
+"""Metrics from stored generations. Nothing here needs a model."""
 
 import dataclasses
 import logging

@@ -26,10 +26,10 @@ _PAGE = """<title>rl4reason report</title>
 {% for row in rows %}<tr>{% for cell in row.values() %}<td>{{ cell }}</td>{% endfor %}</tr>
 {% endfor %}</table>{% endmacro %}
 <h1>Runs compared</h1>
-<p>Each figure is the mean over seeds; brackets and bands give the lowest and the highest.</p>
+<p>Each metric is the mean over seeds; brackets and bands give the lowest and the highest.</p>
 {{ table(summary) }}
 {% if picture %}<h2>Curves</h2>
-<img alt="Each figure as training went on" src="data:image/png;base64,{{ picture }}">
+<img alt="Each metric as training went on" src="data:image/png;base64,{{ picture }}">
 {% endif %}
 {% if differences %}<h2>Settings that differ</h2>
 {{ table(differences) }}{% endif %}
@@ -61,8 +61,8 @@ def report(workdirs: Sequence[PathLike], output: PathLike) -> None:
 
 
 def _summary(name: str, runs: Sequence[Run]) -> dict[str, Any]:
-  def over_seeds(figure: Callable[[Run], float | None], form: str) -> str:
-    if not (values := [x for x in map(figure, runs) if x is not None]):
+  def over_seeds(metric: Callable[[Run], float | None], form: str) -> str:
+    if not (values := [x for x in map(metric, runs) if x is not None]):
       return _NOTHING
     low, mean, high = (format(f(values), form) for f in (min, statistics.fmean, max))
     return mean if low == high else f"{mean}\n({low} to {high})"
@@ -70,14 +70,14 @@ def _summary(name: str, runs: Sequence[Run]) -> dict[str, Any]:
   unfinished = sum(not run.finished for run in runs)
   steps = over_seeds(lambda x: _last(x.metrics, "step"), ",.0f")
   if runs[0].plays:
-    figures = {
+    metrics = {
       "Return": over_seeds(lambda x: _last(x.evaluations, "return"), ".2f"),
       "Win rate": over_seeds(lambda x: _last(x.evaluations, "win_rate"), ".1%"),
       "Steps": steps,
       "Environment steps": over_seeds(lambda x: _last(x.metrics, "env_steps"), ",.0f"),
     }
   else:
-    figures = {
+    metrics = {
       "Held-out accuracy before": over_seeds(lambda x: _last(x.evaluations[:1], "accuracy"), ".1%"),
       "After": over_seeds(lambda x: _last(x.evaluations[1:], "accuracy"), ".1%"),
       "Steps": steps,
@@ -87,7 +87,7 @@ def _summary(name: str, runs: Sequence[Run]) -> dict[str, Any]:
   return {
     "Runs": name,
     "Seeds": f"{len(runs)}, {unfinished} unfinished" if unfinished else len(runs),
-    **figures,
+    **metrics,
     "Seconds in steps": over_seeds(lambda x: sum(row["seconds"] for row in x.metrics), ",.0f"),
   }
 

@@ -16,6 +16,9 @@ from rl4reason.evaluation.stored import Generations
 from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.rewards.consistency.analysis import AnswerRule
 from rl4reason.rewards.instructions import instruction_for
+from rl4reason.rollouts.prompt_config import PromptConfig
+from rl4reason.rollouts.responses import Response
+from rl4reason.rollouts.sampling_config import SamplingConfig, evaluation_sampling
 from rl4reason.runtime import settings
 from rl4reason.runtime.defaults import fill_from_stored, fill_unset, is_auto
 from rl4reason.runtime.errors import UserError, abridge
@@ -25,10 +28,8 @@ from rl4reason.runtime.progress import progress_bar
 from rl4reason.runtime.settings import Count, Seed
 from rl4reason.runtime.trained_with import REWARD_KEYS, trained_with
 from rl4reason.runtime.workdir import Workdir
-from rl4reason.sampling.generator import Generator, SamplingConfig, evaluation_sampling
-from rl4reason.sampling.responses import Response
+from rl4reason.sampling.generator import Generator
 from rl4reason.sampling.server import ServerConfig, ServerGenerator
-from rl4reason.sampling.templates import PromptConfig
 from rl4reason.tasks.sources import Source, load_benchmarks, load_examples, with_split
 
 # These leave the stored responses valid.

@@ -11,12 +11,12 @@ from rl4reason.data.fields import FieldNames, look_up
 from rl4reason.data.files import path_stem, read_rows
 from rl4reason.data.reader import ExampleReader
 from rl4reason.data.values import as_text
+from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import absolute, as_path, in_bucket, local
 from rl4reason.runtime.settings import flatten
 from rl4reason.runtime.trained_with import REWARD_KEYS
 from rl4reason.runtime.workdir import Workdir
-from rl4reason.sampling.responses import Response
 
 FORMAT_VERSION = 1
 

@@ -1,4 +1,4 @@
-"""From graded problems to the figures that `eval` prints. Every rate is a fraction."""
+"""From graded problems to the metrics that `eval` prints. Every rate is a fraction."""
 
 import collections
 import logging
@@ -16,7 +16,7 @@ _log = logging.getLogger(__name__)
 
 
 def summarise(problems: Sequence[Problem], k: int | None = None) -> dict[str, Any]:
-  """Figures up to `k`. With several benchmarks, the top ones are their unweighted means."""
+  """Metrics up to `k`. With several benchmarks, the top ones are their unweighted means."""
   counts = [len(problem.votes) for problem in problems]
   if k is not None and k > min(counts):
     raise UserError(f"pass@{k} needs {k} responses a problem, but one has only {min(counts)}.")
@@ -73,7 +73,7 @@ def _pass_curves(problems: Sequence[Problem], k: int) -> np.ndarray:
 
 
 class _Table:
-  """One benchmark's figures: a row a problem; pass@1..k, majority@k, any rule, and entropy."""
+  """One benchmark's metrics: a row a problem; pass@1..k, majority@k, any rule, and entropy."""
 
   def __init__(self, problems: Sequence[Problem], k: int, seed: int) -> None:
     others = [
@@ -81,9 +81,9 @@ class _Table:
       + [*p.picked.values(), estimators.answer_entropy(p.votes)]
       for p in problems
     ]
-    figures = np.concatenate([_pass_curves(problems, k), others], axis=1)
-    self.problems, self.k, self.mean = problems, k, figures.mean(0)
-    self.resampled = estimators.bootstrap(figures, [p.key for p in problems], seed)
+    metrics = np.concatenate([_pass_curves(problems, k), others], axis=1)
+    self.problems, self.k, self.mean = problems, k, metrics.mean(0)
+    self.resampled = estimators.bootstrap(metrics, [p.key for p in problems], seed)
 
 
 def _mean(tables: Sequence[_Table]) -> dict[str, Any]:
@@ -122,7 +122,7 @@ def _mean(tables: Sequence[_Table]) -> dict[str, Any]:
 
 
 def _breakdowns(problems: Sequence[Problem], k: int) -> dict[str, Any]:
-  def figures(group: Sequence[Problem]) -> dict[str, Any]:
+  def metrics(group: Sequence[Problem]) -> dict[str, Any]:
     curve = _pass_curves(group, k).mean(0).round(10)
     return {"problems": len(group), **{f"pass@{i}": float(curve[i - 1]) for i in _shown(k)}}
 
@@ -132,7 +132,7 @@ def _breakdowns(problems: Sequence[Problem], k: int) -> dict[str, Any]:
   }
   return {
     name: {
-      "unknown" if key is None else str(key): figures(groups[key])
+      "unknown" if key is None else str(key): metrics(groups[key])
       for key in sorted(groups, key=str)
     }
     for name, groups in groupings.items()

@@ -1,4 +1,4 @@
-"""Grades stored generations, keeping of each problem only what the figures need."""
+"""Grades stored generations, keeping of each problem only what the metrics need."""
 
 import collections
 import dataclasses

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rl4reason.data.images import Message, Picture, data_url
+from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.pages import write_html
-from rl4reason.sampling.responses import Response
 
 _PAGE = """<title>rl4reason rollouts</title>
 <style>

@@ -5,7 +5,7 @@ from typing import Any
 
 from rl4reason.runtime.files import PathLike
 from rl4reason.runtime.settings import describe
-from rl4reason.training import ignored_keys, rl
+from rl4reason.training import ignored_keys, loop
 from rl4reason.training.config import Config, stage_configs
 from rl4reason.training.plan import plan as plan_language
 from rl4reason.world_model import config as matwm_config
@@ -23,7 +23,7 @@ def train(config: AnyConfig, workdir: PathLike) -> dict[str, Any]:
   """
   if isinstance(config, MatwmConfig):
     return matwm.train(config, workdir)
-  return rl.train(config, workdir)
+  return loop.train(config, workdir)
 
 
 def check(config: AnyConfig, overridden: Iterable[str] = ()) -> None:

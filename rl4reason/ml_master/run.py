@@ -22,6 +22,8 @@ from rl4reason.ml_master.search import Budget, Search
 from rl4reason.ml_master.tables import Invalid
 from rl4reason.ml_master.task import FolderTask, Task, write_task
 from rl4reason.ml_master.tree import Result, Tree, TreeConfig
+from rl4reason.rollouts.prompt_config import PromptConfig
+from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, in_bucket, write_bytes, write_json
@@ -29,9 +31,7 @@ from rl4reason.runtime.identity import check_inputs
 from rl4reason.runtime.scripts import ScriptLimits
 from rl4reason.runtime.settings import Count, Seed
 from rl4reason.runtime.workdir import Workdir
-from rl4reason.sampling.generator import SamplingConfig
 from rl4reason.sampling.server import ServerConfig
-from rl4reason.sampling.templates import PromptConfig
 
 _SUBMISSION = "submission/submission.csv"
 _MAY_CHANGE = (

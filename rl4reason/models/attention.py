@@ -12,7 +12,7 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 
-from rl4reason.models.layers import in_float32
+from rl4reason.models.cpu_ops import in_float32
 from rl4reason.models.packed.blocks import MASKED
 
 _FEW_READERS = 4

@@ -22,7 +22,7 @@ from rl4reason.models.architecture import Architecture
 from rl4reason.models.attention import Cache, Pair, View, attend
 from rl4reason.models.layers import Linear, RMSNorm, rotary_tables, rotate
 from rl4reason.models.packed.blocks import SAVED
-from rl4reason.models.packed.forest import Forest, attend_packed
+from rl4reason.models.packed.prefix_tree import PrefixTreeMask, attend_packed
 from rl4reason.runtime.mesh import Tree, constrain
 
 Variables = dict[str, Any]
@@ -42,7 +42,7 @@ class Block(nn.Module):
     self,
     x: jax.Array,
     past: list[Pair],
-    views: list[View] | Forest,
+    views: list[View] | PrefixTreeMask,
     rotary: Pair,
     slot: jax.Array | None = None,
   ) -> tuple[jax.Array, Pair]:
@@ -82,9 +82,9 @@ class Block(nn.Module):
 
   @nn.nowrap
   def _attend(
-    self, q: jax.Array, past: list[Pair], new: Pair, views: list[View] | Forest
+    self, q: jax.Array, past: list[Pair], new: Pair, views: list[View] | PrefixTreeMask
   ) -> jax.Array:
-    if isinstance(views, Forest):
+    if isinstance(views, PrefixTreeMask):
       return attend_packed(q[:, 0], new[0][:, 0], new[1][:, 0], views)[:, None]
     mixed, weights = attend(q, [*past, new], views)
     if self.is_mutable_collection("intermediates"):
@@ -127,7 +127,7 @@ class Decoder(nn.Module):
     self,
     embeddings: jax.Array,
     positions: jax.Array,
-    mask: jax.Array | Forest,
+    mask: jax.Array | PrefixTreeMask,
     past: Sequence[Cache] = (),
   ) -> tuple[jax.Array, Cache]:
     """Runs new tokens, which see all of `past` and, causally, each other.
@@ -141,8 +141,8 @@ class Decoder(nn.Module):
     Returns:
       Hidden states [P, G, T, D], and the new tokens' cache. A later turn adds that to `past`.
     """
-    views: list[View] | Forest
-    if isinstance(mask, Forest):
+    views: list[View] | PrefixTreeMask
+    if isinstance(mask, PrefixTreeMask):
       views, mask = mask, jnp.ones(embeddings.shape[:3], bool)
     else:
       views = [cache.view() for cache in past]
@@ -169,10 +169,10 @@ class Decoder(nn.Module):
     return (self.embedding if self.arch.tied_head else self.untied_head).astype(self.dtype)
 
   def text(
-    self, tokens: jax.Array, mask: jax.Array | Forest, past: Sequence[Cache] = ()
+    self, tokens: jax.Array, mask: jax.Array | PrefixTreeMask, past: Sequence[Cache] = ()
   ) -> tuple[jax.Array, Cache]:
     """`__call__` on token ids [P, G, T]. Positions count real tokens, so padding moves nothing."""
-    if isinstance(mask, Forest):
+    if isinstance(mask, PrefixTreeMask):
       positions = mask.depths[:, None]
     else:
       positions = sum(c.mask.sum(-1, keepdims=True) for c in past) + jnp.cumsum(mask, -1) - 1
@@ -185,11 +185,11 @@ class Decoder(nn.Module):
     return jnp.stack([positions] * len(sections), -1) if sections else positions
 
 
-def read(
+def forward(
   decoder: Decoder,
   variables: Variables,
   tokens: jax.Array,
-  mask: jax.Array | Forest,
+  mask: jax.Array | PrefixTreeMask,
   past: Sequence[Cache] = (),
 ) -> tuple[jax.Array, Cache]:
   """`Decoder.text` as a function of the variables."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +10,11 @@ from jax.sharding import Mesh
 from rl4reason.models import hub
 from rl4reason.models.architecture import Architecture
 from rl4reason.models.base_folder import read_base
+from rl4reason.models.config import Dtype, ModelConfig, compute_dtype
 from rl4reason.models.hf_config import read_architecture
 from rl4reason.models.model import Model, read_folder, write_folder
 from rl4reason.models.published import HF_CONFIGS
-from rl4reason.models.scratch import ScratchConfig, scratch_config
+from rl4reason.models.scratch import scratch_config
 from rl4reason.models.weights import abstract_lora
 from rl4reason.runtime.checkpoints import Checkpoints, Which
 from rl4reason.runtime.checksums import checksum, list_files
@@ -29,36 +29,9 @@ from rl4reason.runtime.files import (
   write_json,
 )
 from rl4reason.runtime.mesh import make_mesh
-from rl4reason.runtime.settings import Count, Natural, Positive, digest
+from rl4reason.runtime.settings import digest
 from rl4reason.runtime.trained_with import EXPORTED_FILE, trained_with
 from rl4reason.runtime.workdir import Workdir
-
-Dtype = Literal["auto", "float32", "bfloat16"]
-
-
-@dataclasses.dataclass(slots=True)
-class ModelConfig:
-  path: PathLike | None = None  # A hub name, a folder or a workdir. None starts from `scratch`.
-  checkpoint: Which = "latest"  # Which one to start from, if `path` is a workdir.
-  dtype: Dtype = "auto"  # Of computation. The trained weights are always float32.
-  remat: bool = False  # Recompute each layer in the backward pass, to save memory.
-  lora_rank: Natural = 0  # 0 trains all weights.
-  lora_alpha: Positive = 16.0
-  freeze_encoder: bool = False  # Of images, with its connector.
-  image_tokens: Count | None = None  # The most for an image. None leaves the model's own limit.
-  scratch: ScratchConfig = dataclasses.field(default_factory=ScratchConfig)
-
-  @property
-  def keeps_base(self) -> bool:
-    """Whether some weights are not trained, and so are in no checkpoint."""
-    return self.lora_rank > 0 or self.freeze_encoder
-
-
-def compute_dtype(dtype: Dtype) -> str:
-  """ "auto" is float32 on a CPU, where bfloat16 is slower, and bfloat16 on accelerators."""
-  if dtype == "auto":
-    return "float32" if jax.default_backend() == "cpu" else "bfloat16"
-  return dtype
 
 
 def load_model(

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from rl4reason.models.layers import in_float32, outer_sum, project
+from rl4reason.models.cpu_ops import in_float32, outer_sum, project
 from rl4reason.runtime.mesh import constrain, shard_count
 
 _Pair = tuple[jax.Array, jax.Array]
@@ -56,17 +56,21 @@ def token_logprobs(
   *,
   with_entropy: bool = False,
   chunk: int,
-  words: int | None = None,
+  vocab_chunk_size: int | None = None,
   known: int | None = None,
 ) -> _Pair:
   """Log-probabilities of `targets` [P, ...], and entropies if asked for; zero outside `mask`.
 
   Each device moves its masked-in tokens to the front and projects only those, `chunk` at a time.
-  It also takes the vocabulary in equal parts of about `words`, if the mesh leaves that whole. The
-  backward pass forms the logits again instead of keeping them. `known` is as in `log_distribution`.
+  It also takes the vocabulary in equal parts of about `vocab_chunk_size`, if the mesh leaves that
+  whole. The backward pass forms the logits again instead of keeping them. `known` is as in
+  `log_distribution`.
   """
   mesh = jax.sharding.get_abstract_mesh()
-  shards, most = shard_count(mesh, "batch"), len(head) // words if words else 1
+  shards, most = (
+    shard_count(mesh, "batch"),
+    len(head) // vocab_chunk_size if vocab_chunk_size else 1,
+  )
   parts = max(n for n in range(1, max(most, 1) + 1) if len(head) % n == 0)
   parts = parts if shard_count(mesh, "vocab") == 1 else 1
   wanted = mask.reshape(shards, -1)
@@ -100,14 +104,14 @@ def _forward(
   chunk: int, with_entropy: bool, known: int | None, *inputs: jax.Array
 ) -> tuple[_Pair, Any]:
   hidden, heads, targets, temperature, count = inputs
-  parts, words, _ = heads.shape
+  parts, part_size, _ = heads.shape
 
   def step(i: jax.Array, outputs: list[jax.Array]) -> list[jax.Array]:
     def of_part(n: jax.Array) -> tuple[jax.Array, ...]:
-      logits = _logits(_cut(hidden, i, chunk), heads[n], temperature, known, n * words)
+      logits = _logits(_cut(hidden, i, chunk), heads[n], temperature, known, n * part_size)
       log_total = jax.nn.logsumexp(logits, -1)
-      target = _cut(targets, i, chunk) - n * words
-      picked = jnp.where((target >= 0) & (target < words), pick(logits, target % words), 0)
+      target = _cut(targets, i, chunk) - n * part_size
+      picked = jnp.where((target >= 0) & (target < part_size), pick(logits, target % part_size), 0)
       return picked, entropy_of(logits - log_total[..., None]), log_total
 
     picked, entropies, log_totals = jax.lax.map(of_part, jnp.arange(parts))
@@ -127,7 +131,7 @@ def _backward(
   chunk: int, with_entropy: bool, known: int | None, residuals: Any, cotangents: _Pair
 ) -> Any:
   (hidden, heads, targets, temperature, count), *per_token = residuals
-  parts, words, width = heads.shape
+  parts, part_size, width = heads.shape
 
   def of_part(d_hidden: jax.Array, n: jax.Array) -> _Pair:
     head = heads[n]
@@ -137,15 +141,15 @@ def _backward(
         _cut(x, i, chunk)[..., None] for x in (targets, *per_token, *cotangents)
       )
       states = _cut(hidden, i, chunk)
-      log_probs = _logits(states, head, temperature, known, n * words) - log_total
-      d_logits = d_picked * ((n * words + jnp.arange(words) == target) - jnp.exp(log_probs))
+      log_probs = _logits(states, head, temperature, known, n * part_size) - log_total
+      d_logits = d_picked * ((n * part_size + jnp.arange(part_size) == target) - jnp.exp(log_probs))
       if with_entropy:
         d_logits -= d_entropy * jnp.exp(log_probs) * (log_probs + entropy)
       d_logits = (d_logits * (1 / temperature)).astype(head.dtype)
       d_states = _cut(grads[0], i, chunk) + d_logits @ head
       return _paste(grads[0], d_states, i), grads[1] + outer_sum(states, d_logits)
 
-    zeros = constrain(jnp.zeros((width, words)), None, "vocab")
+    zeros = constrain(jnp.zeros((width, part_size)), None, "vocab")
     d_hidden, d_head = jax.lax.fori_loop(0, count, step, (d_hidden, zeros))
     return d_hidden, d_head.T.astype(head.dtype)
 

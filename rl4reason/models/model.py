@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from rl4reason.models.decoder import Decoder, Variables
 from rl4reason.models.hf_config import read_architecture
 from rl4reason.models.hf_weights import read_params, write_params
-from rl4reason.models.packed.forest import Kernel, best_kernel
+from rl4reason.models.packed.prefix_tree import Kernel, best_kernel
 from rl4reason.models.tokenizer import Tokenizer, read_tokenizer, write_tokenizer
 from rl4reason.models.vision.processor import read_processor
 from rl4reason.models.weights import abstract_params, merge_lora

@@ -13,9 +13,9 @@ from rl4reason.rewards.maths.units import split_unit
 from rl4reason.rewards.numbers import as_number
 from rl4reason.rewards.pool import GraderPool
 from rl4reason.rewards.scoring import Grade
+from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.defaults import auto
 from rl4reason.runtime.settings import NonNegative
-from rl4reason.sampling.responses import Response
 
 _LABEL = re.compile(r"[(~]*(\w)~?(?:$|\)|[.:][ ~])")
 _CURRENCIES = {"$": "dollars", "\u20ac": "euros", "\u00a3": "pounds", "\u00a5": "yen"}

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from rl4reason.data.boxes import last_boxed
 from rl4reason.rewards.numbers import last_quantity
+from rl4reason.rollouts.responses import Finish
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import Rule
-from rl4reason.sampling.responses import Finish
 
 AnswerFormat = Annotated[str, Rule("not blank", lambda text: bool(text.strip()))]
 

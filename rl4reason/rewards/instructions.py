@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from rl4reason.data.example import Example
 from rl4reason.data.values import MARKER
 from rl4reason.rewards.extraction import closing_tag, extract_answer, written_as
-from rl4reason.sampling.templates import PromptConfig
+from rl4reason.rollouts.prompt_config import PromptConfig
 
 _FORMATS_OF_DATA_SETS = ("boxed", "<answer>", MARKER)
 

@@ -5,7 +5,7 @@ import re
 from fractions import Fraction
 
 from rl4reason.data.example import Example
-from rl4reason.sampling.responses import Response
+from rl4reason.rollouts.responses import Response
 
 # Between groups of three digits: a comma, or one of LaTeX's and Unicode's ways to write a mark.
 _GROUP_MARK = r"\{,\}|,\\! ?|\\[,;: !]|[,'\u00a0\u2009\u202f]"

@@ -6,8 +6,8 @@ from fractions import Fraction
 from rl4reason.data.example import Example
 from rl4reason.rewards.extraction import AnswerFormat, after_thought
 from rl4reason.rewards.numbers import as_number
+from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.settings import Probability
-from rl4reason.sampling.responses import Response
 
 _NEAR = Fraction(1, 100)
 

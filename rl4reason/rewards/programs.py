@@ -9,9 +9,9 @@ from rl4reason.data.example import Example
 from rl4reason.rewards.numbers import as_number
 from rl4reason.rewards.partial_credit import credit
 from rl4reason.rewards.scoring import Grade
+from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.sandbox import Sandbox
 from rl4reason.runtime.settings import Probability
-from rl4reason.sampling.responses import Response
 
 _HEADER = "def solution():"
 

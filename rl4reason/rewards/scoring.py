@@ -1,7 +1,7 @@
 """Runs a reward over groups of responses.
 
 A reward returns a number, or a dict of named terms that are summed and logged one by one.
-A reward's `measure` method, if it has one, returns further figures that are only logged.
+A reward's `measure` method, if it has one, returns further metrics that are only logged.
 A response is right when its `correct` term or measure is at least 1. Without one, a `Grade` says
 so, or else a reward that is only ever 1, 0 or -1. Any other number does not tell right from wrong.
 A reward's `report` method, if it has one, adds a `Report` to each held-out evaluation.
@@ -20,10 +20,10 @@ import numpy as np
 
 from rl4reason.data.example import Example
 from rl4reason.rewards.pool import WORKERS
+from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.errors import TaskError
 from rl4reason.runtime.threads import in_parallel
 from rl4reason.runtime.user_code import UserCode
-from rl4reason.sampling.responses import Response
 
 Value = float | Mapping[str, float]
 Reward = Callable[[Example, Any], Any]
@@ -33,7 +33,7 @@ _QUICK_SECONDS = 1e-3
 
 
 class Report(NamedTuple):
-  figures: dict[str, Any]  # As JSON.
+  metrics: dict[str, Any]  # As JSON.
   files: dict[str, bytes]  # For the workdir, by name.
 
 

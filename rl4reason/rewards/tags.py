@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from rl4reason.data.example import Example
-from rl4reason.sampling.responses import Response
+from rl4reason.rollouts.responses import Response
 
 
 @dataclasses.dataclass(slots=True)

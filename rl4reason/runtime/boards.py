@@ -1,4 +1,4 @@
-"""Dashboards that mirror a run's figures: TensorBoard, and Weights & Biases."""
+"""Dashboards that mirror a run's metrics: TensorBoard, and Weights & Biases."""
 
 import dataclasses
 import importlib.util
@@ -29,7 +29,7 @@ class BoardConfig:
       raise UserError("logging.wandb needs its package. Run: pip install 'rl4reason[wandb]'")
 
 
-class Board(Protocol):
+class Dashboard(Protocol):
   def write(self, row: Row) -> None: ...
 
   def publish(self) -> None:
@@ -38,8 +38,8 @@ class Board(Protocol):
   def close(self) -> None: ...
 
 
-def open_boards(config: BoardConfig, workdir: Workdir, earlier: Iterable[Row]) -> list[Board]:
-  boards: list[Board] = [_Wandb(config.wandb, workdir)] if config.wandb else []
+def open_boards(config: BoardConfig, workdir: Workdir, earlier: Iterable[Row]) -> list[Dashboard]:
+  boards: list[Dashboard] = [_Wandb(config.wandb, workdir)] if config.wandb else []
   return boards + ([_TensorBoard(workdir.tensorboard, earlier)] if config.tensorboard else [])
 
 

@@ -96,11 +96,11 @@ class Checkpoints:
         if int(other.name) not in kept:
           self._delete(other)
 
-    if is_new := hosts.on_writer(begin):
+    if is_new := hosts.on_primary(begin):
       if arrays is None:
         raise UserError(f"The checkpoint {path} was deleted while its run was using it.")
       _save_arrays(path, arrays)
-    hosts.on_writer(commit)
+    hosts.on_primary(commit)
 
   def load_host(self, step: int) -> dict[str, Any]:
     """Returns the `host` state that was saved with a step."""

@@ -38,7 +38,7 @@ class Compiled:
     return jax.jit(self._function, compiler_options=settings, **self._options)
 
 
-class Rehearsal:
+class AotCompiler:
   """Stands in for calling programs: it compiles them, and gives the shapes of their outputs."""
 
   def __init__(self) -> None:

@@ -47,7 +47,7 @@ class Saver:
 
   def save(self, **more: Any) -> None:
     """Saves the last finished step, with `more` added to its host state."""
-    hosts.on_writer(self._workdir.check_held)
+    hosts.on_primary(self._workdir.check_held)
     self._checkpoints.save(self._step, self._arrays, self._host_state() | more)
     self._saved_step, self._arrays = self._step, None
 

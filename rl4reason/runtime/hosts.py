@@ -37,7 +37,7 @@ def gather(value: T) -> list[T]:
   return [pickle.loads(row) for row in process_allgather(np.pad(data, (0, size - len(data))))]
 
 
-def together(function: Callable[[], T]) -> list[T]:
+def run_on_all(function: Callable[[], T]) -> list[T]:
   """Every host's result of `function`. If it fails on any, it raises on all, so none waits."""
   try:
     result = function()
@@ -56,7 +56,7 @@ def together(function: Callable[[], T]) -> list[T]:
 
 
 def is_shared(error: BaseException) -> bool:
-  """Returns whether `together` has raised on every host, so that they are all still in step."""
+  """Returns whether `run_on_all` has raised on every host, so that they are all still in step."""
   return getattr(error, "on_every_host", False)
 
 
@@ -65,14 +65,14 @@ def _mark_shared(error: Any) -> Any:
   return error
 
 
-def on_writer(function: Callable[[], T]) -> T:
+def on_primary(function: Callable[[], T]) -> T:
   """Runs `function` on host 0, while the others wait for its result."""
-  results: list[Any] = together(function if index() == 0 else lambda: None)
+  results: list[Any] = run_on_all(function if index() == 0 else lambda: None)
   return results[0]
 
 
 def spread(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
   """`map`, with each host working on its share of the same `items`."""
   hosts = count()
-  shares = together(lambda: [function(item) for item in items[index() :: hosts]])
+  shares = run_on_all(lambda: [function(item) for item in items[index() :: hosts]])
   return [shares[i % hosts][i // hosts] for i in range(len(items))]

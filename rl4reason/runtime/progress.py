@@ -19,12 +19,12 @@ _FORMAT = "{desc}{n_fmt}/{total_fmt} |{bar:12}| {elapsed} spent, {remaining} lef
 def progress_bar(
   done: int, total: int, label: str
 ) -> Iterator[Callable[[Mapping[str, float]], None]]:
-  """Yields a function to call after each step, with the figures to show.
+  """Yields a function to call after each step, with the metrics to show.
 
-  A log file gets every step that has figures, and else twenty lines in all.
+  A log file gets every step that has metrics, and else twenty lines in all.
   """
   if hosts.index():
-    yield lambda figures: None
+    yield lambda metrics: None
     return
   live = sys.stderr.isatty() or "ipykernel" in sys.modules
   file = sys.stderr if live else _Discard()
@@ -35,12 +35,12 @@ def progress_bar(
     else contextlib.nullcontext(),
   ):
 
-    def advance(figures: Mapping[str, float]) -> None:
+    def advance(metrics: Mapping[str, float]) -> None:
       bar.set_postfix_str(
-        ", ".join(f"{name} {x:.3g}" for name, x in figures.items()), refresh=False
+        ", ".join(f"{name} {x:.3g}" for name, x in metrics.items()), refresh=False
       )
       bar.update()
-      if not live and (figures or bar.n % max(1, total // 20) == 0):
+      if not live and (metrics or bar.n % max(1, total // 20) == 0):
         try:
           print(bar, file=sys.stderr, flush=True)
         except BrokenPipeError:  # The log's reader has gone, and the work is not done.

@@ -138,7 +138,7 @@ class Workdir:
       self.check_held()
       function(*args)
 
-    hosts.on_writer(write)
+    hosts.on_primary(write)
 
   def _lock(self) -> filelock.BaseFileLock | Lease:
     if in_bucket(self.path):

@@ -12,15 +12,15 @@ from rl4reason.models.cost import forward_flops, tokens_worth
 from rl4reason.models.model import Model
 from rl4reason.models.tokenizer import Tokenizer
 from rl4reason.models.unrolling import Unrolled
+from rl4reason.rollouts.groups import Group, Partner, Rollout, TokenSource, images_in
+from rl4reason.rollouts.responses import Finish
+from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.runtime.mesh import put_batch
 from rl4reason.sampling.caches import Caches
 from rl4reason.sampling.decoding import Drawn, Rows, Rules
-from rl4reason.sampling.generator import SamplingConfig
 from rl4reason.sampling.image_tokens import positions_of
 from rl4reason.sampling.layout import Layout, seat
 from rl4reason.sampling.packing import bucket, common_length
-from rl4reason.sampling.responses import Finish
-from rl4reason.sampling.rollouts import Group, Partner, Rollout, Source, images_in
 
 _STEPS_PER_VISIT = 4  # The host looks for stop strings, drops finished rows, and hears signals.
 # Every shape of cache is compiled. So rows are dropped and slots added in steps of at least these,
@@ -216,7 +216,7 @@ class _Turn:
     drawn = self._drawn
     kept = (*place, slice(int(drawn.real[place].sum())))
     own = self.script[kept] < 0
-    source = np.where(own, np.int8(Source.POLICY), np.int8(Source.OBSERVATION))
+    source = np.where(own, np.int8(TokenSource.POLICY), np.int8(TokenSource.OBSERVATION))
     scores = drawn.logprobs[kept] * own, drawn.entropy[kept] * own
     return Rollout(drawn.tokens[kept], source, *scores, self._finishes.get(place, "length"))
 

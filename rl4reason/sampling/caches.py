@@ -109,13 +109,15 @@ class Caches:
 
 
 def given_of(layout: Layout) -> Given:
-  return Given(layout.packs.forest, layout.levels(), layout.owners)
+  return Given(layout.packs.prefix_tree, layout.levels(), layout.owners)
 
 
 def unread_of(layout: Layout, model: Model) -> tuple[Unread, Tiles | None]:
-  tokens, depths = layout.packs.tokens[:, None], layout.packs.forest.depths[:, None]
-  if sight := layout.sight:
-    return Unread(tokens, sight.positions[:, None], sight.places[:, None]), sight.tiles
+  tokens, depths = layout.packs.tokens[:, None], layout.packs.prefix_tree.depths[:, None]
+  if image_inputs := layout.image_inputs:
+    return Unread(
+      tokens, image_inputs.positions[:, None], image_inputs.places[:, None]
+    ), image_inputs.tiles
   axes = len(model.decoder.arch.rope_sections)
   return Unread(tokens, depths[..., None].repeat(axes, -1) if axes else depths), None
 

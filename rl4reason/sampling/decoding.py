@@ -19,10 +19,10 @@ from rl4reason.models.attention import Cache, Pair, View
 from rl4reason.models.decoder import Block, Decoder, Variables, head_of
 from rl4reason.models.layers import rotary_tables
 from rl4reason.models.logprobs import entropy_of, log_distribution, pick
-from rl4reason.models.packed.forest import Forest
+from rl4reason.models.packed.prefix_tree import PrefixTreeMask
 from rl4reason.models.unrolling import Part
 from rl4reason.models.vision.encoder import Tiles
-from rl4reason.models.vision.sight import see, with_images
+from rl4reason.models.vision.inputs import encode_images, with_images
 from rl4reason.runtime.compiling import compiled
 from rl4reason.runtime.mesh import constrain
 from rl4reason.sampling.choice import Choice, choose
@@ -49,7 +49,7 @@ class Rules:
 class Given:
   """Where the tokens lie that a batch starts from."""
 
-  forest: Forest
+  prefix_tree: PrefixTreeMask
   places: list[Any]  # For each level of the caches, [B, G, S]
   owners: Any  # [B, T], the row of each token, if none is shared
 
@@ -86,7 +86,7 @@ class Drawn:
 
 @compiled(static_argnums=0)
 def encode_tiles(decoder: Decoder, outside: Part, tiles: Tiles) -> jax.Array:
-  return _by_row(outside.run(functools.partial(see, decoder), tiles))
+  return _by_row(outside.run(functools.partial(encode_images, decoder), tiles))
 
 
 @compiled(static_argnums=0)
@@ -107,7 +107,7 @@ def prefill_layer(
   def gather(packs: jax.Array, places: jax.Array) -> jax.Array:
     return _by_row_and_head(jax.vmap(lambda x, at: x[0][:, at].swapaxes(0, 1))(packs, places))
 
-  inputs: Any = x, [], given.forest, rotary
+  inputs: Any = x, [], given.prefix_tree, rotary
   x, (keys, values) = layer.run(block.apply, *inputs, owners=given.owners[:, None])
   return _by_row(x), [(gather(keys, at), gather(values, at)) for at in given.places]
 

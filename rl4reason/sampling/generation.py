@@ -7,11 +7,11 @@ import jax
 
 from rl4reason.data.example import Example
 from rl4reason.models.model import Model
+from rl4reason.rollouts.prompt_config import PromptConfig
+from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.runtime import settings
-from rl4reason.sampling.generator import SamplingConfig
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.sampling.sampler import sample
-from rl4reason.sampling.templates import PromptConfig
 
 
 def generate(

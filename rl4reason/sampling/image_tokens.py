@@ -12,8 +12,8 @@ import numpy as np
 from rl4reason.data.images import Picture
 from rl4reason.models.model import Model
 from rl4reason.models.vision.encoder import Tiles, tiles_at_once
+from rl4reason.models.vision.inputs import ImageInputs
 from rl4reason.models.vision.processor import Processor
-from rl4reason.models.vision.sight import Sight
 from rl4reason.sampling.packing import Packs, bucket
 
 Images = Mapping[int, Picture]  # By key.
@@ -51,16 +51,16 @@ def positions_of(ids: np.ndarray, images: Images, model: Model) -> np.ndarray:
   return (np.cumsum(steps, dtype=np.int32) - steps)[:, None] + within
 
 
-def sight_of_packs(packs: Packs, images: Images, model: Model) -> Sight | None:
+def image_inputs_of_packs(packs: Packs, images: Images, model: Model) -> ImageInputs | None:
   if not (packs.ids < 0).any():
     return None
-  positions = packs.forest.depths
+  positions = packs.prefix_tree.depths
   if model.decoder.arch.rope_sections:
     positions = np.zeros((*positions.shape, 3), np.int32)
     for b, paths in enumerate(packs.paths):
       for path in paths:
         positions[b, path] = positions_of(packs.ids[b, path], images, model)
-  return Sight(*tiles_of(packs.ids, images, model), positions)
+  return ImageInputs(*tiles_of(packs.ids, images, model), positions)
 
 
 def tiles_of(ids: np.ndarray, images: Images, model: Model) -> tuple[Tiles, np.ndarray]:

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from rl4reason.models.model import Model
-from rl4reason.models.vision.sight import Sight
-from rl4reason.sampling.image_tokens import sight_of_packs
+from rl4reason.models.vision.inputs import ImageInputs
+from rl4reason.rollouts.groups import Group, images_in
+from rl4reason.sampling.image_tokens import image_inputs_of_packs
 from rl4reason.sampling.packing import Packs, bucket, common_length, pack, pack_size, packed_length
-from rl4reason.sampling.rollouts import Group, images_in
 
 _PREAMBLE_UNIT = 64  # Its length is rounded down to this, so that chance agreement changes nothing.
 
@@ -29,7 +29,7 @@ class Layout:
   owners: np.ndarray  # [B, T], a row that each token of `packs` belongs to
   last: np.ndarray  # [B, P x G], each row's last given token, which the first step reads
   open: np.ndarray  # [B, P x G], whether there is a row to sample
-  sight: Sight | None
+  image_inputs: ImageInputs | None
 
   def levels(self) -> list[np.ndarray]:
     """The places of each level that is in use. The last is the rows' own."""
@@ -92,8 +92,8 @@ def lay_out(
     first[b, 0] = path[:preamble]
     second[b, n // rows, : cut - preamble] = path[preamble:cut]
     third[b, n, : len(path) - cut] = path[cut:]
-  sight = sight_of_packs(packs, images_in(groups), model)
-  return Layout(packs, first, second, third, owners, last, is_open, sight)
+  image_inputs = image_inputs_of_packs(packs, images_in(groups), model)
+  return Layout(packs, first, second, third, owners, last, is_open, image_inputs)
 
 
 def _common_start(sequences: Sequence[np.ndarray]) -> np.ndarray:

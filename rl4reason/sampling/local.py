@@ -10,14 +10,14 @@ import numpy as np
 
 from rl4reason.data.example import Example
 from rl4reason.models.model import Model
+from rl4reason.rollouts.groups import Group, Rollout
+from rl4reason.rollouts.prompt_config import PromptConfig
+from rl4reason.rollouts.responses import Response
+from rl4reason.rollouts.sampling_config import SamplingConfig, token_limits
 from rl4reason.runtime.mesh import shard_count, sharding
 from rl4reason.sampling.environments import Environment
-from rl4reason.sampling.generator import SamplingConfig, token_limits
 from rl4reason.sampling.prompts import Prompter
-from rl4reason.sampling.responses import Response
-from rl4reason.sampling.rollouts import Group, Rollout
 from rl4reason.sampling.sampler import sample
-from rl4reason.sampling.templates import PromptConfig
 
 _CPU_CACHE_BYTES = 2 * 2**30
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from rl4reason.data.images import Message, Picture, pictures_in
 from rl4reason.models.tokenizer import Tokenizer
+from rl4reason.rollouts.prompt_config import PromptConfig
 from rl4reason.runtime.errors import UserError
 from rl4reason.sampling.image_tokens import ids_of
-from rl4reason.sampling.templates import PromptConfig
 
 _ANSWER = "\x00!"  # No template writes this itself.
 

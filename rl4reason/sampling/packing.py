@@ -10,7 +10,7 @@ import numpy as np
 from rl4reason.models.architecture import Architecture
 from rl4reason.models.cost import tokens_worth
 from rl4reason.models.packed.cudnn import Paths
-from rl4reason.models.packed.forest import UNIT, Forest, Kernel
+from rl4reason.models.packed.prefix_tree import UNIT, Kernel, PrefixTreeMask
 
 # Every size of pack is compiled, which only pays if it spares about this much arithmetic.
 _WORTH_A_SHAPE = 2e10
@@ -43,7 +43,7 @@ class Packs:
 
   ids: np.ndarray  # [B, T]
   parents: np.ndarray  # [B, T], the place of the token before
-  forest: Forest
+  prefix_tree: PrefixTreeMask
   paths: list[list[np.ndarray]]  # For each pack and each of its sequences, the tokens' places.
   count: int  # Tokens that are not padding.
   seen: int  # The keys that those see between them.
@@ -73,8 +73,10 @@ def pack(
       tokens[b, new], depths[b, new] = sequence[shared:], np.arange(shared, len(sequence))
       ends[b, path], parents[b, path[1:]] = used, path[:-1]
     count += used
-  forest = Forest(ends, depths, _padded(paths, size) if kernel == "cudnn" else None, kernel)
-  return Packs(tokens, parents, forest, paths, count, count + int(depths.sum(dtype=np.int64)))
+  prefix_tree = PrefixTreeMask(
+    ends, depths, _padded(paths, size) if kernel == "cudnn" else None, kernel
+  )
+  return Packs(tokens, parents, prefix_tree, paths, count, count + int(depths.sum(dtype=np.int64)))
 
 
 def packed_length(sequences: Sequence[np.ndarray], *, apart: bool = False) -> int:

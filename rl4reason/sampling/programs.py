@@ -8,13 +8,13 @@ import numpy as np
 
 from rl4reason.models.model import Model
 from rl4reason.models.unrolling import Unrolled
-from rl4reason.runtime.compiling import Rehearsal
+from rl4reason.rollouts.groups import Group
+from rl4reason.rollouts.sampling_config import SamplingConfig
+from rl4reason.runtime.compiling import AotCompiler
 from rl4reason.runtime.mesh import Tree, abstract_batch
 from rl4reason.sampling import decoding
 from rl4reason.sampling.batch import first_rows
 from rl4reason.sampling.caches import all_seats, given_of, masks_of, unread_of
-from rl4reason.sampling.generator import SamplingConfig
-from rl4reason.sampling.rollouts import Group
 from rl4reason.sampling.sampler import batch_shape, layout_of, rules_of
 
 
@@ -37,7 +37,7 @@ def compile_sampler(
   rows = first_rows(layout)
   masks = masks_of(layout, layout.own >= 0, seats, config.max_new_tokens)
   rows, given, masks, seats = abstract_batch(mesh, (rows, given_of(layout), masks, seats))
-  rules, run = rules_of(model, config, jax.random.key(0)), Rehearsal()
+  rules, run = rules_of(model, config, jax.random.key(0)), AotCompiler()
   with jax.set_mesh(mesh):
     unread, tiles = abstract_batch(mesh, unread_of(layout, model))
     seen = run(decoding.encode_tiles, decoder, weights.outside, tiles) if tiles else None

@@ -9,11 +9,11 @@ import numpy as np
 from rl4reason.data.example import Example, Turn
 from rl4reason.data.images import Message, Picture, as_picture, pictures_in
 from rl4reason.models.tokenizer import Tokenizer
+from rl4reason.rollouts.groups import Group, Rollout, Tokens, TokenSource
+from rl4reason.rollouts.prompt_config import PromptConfig
+from rl4reason.rollouts.responses import Response
 from rl4reason.sampling.environments import Environment, Episode
 from rl4reason.sampling.messages import ChatFormat, plain_text, tokenised
-from rl4reason.sampling.responses import Response
-from rl4reason.sampling.rollouts import Group, Rollout, Source, Tokens
-from rl4reason.sampling.templates import PromptConfig
 
 _REMEMBERED = 8192  # Messages. A chat template is slow beside a small model.
 _ANY_IMAGE = as_picture(np.zeros((1, 1), np.uint8))
@@ -64,7 +64,7 @@ class Prompter:
     ids, stop_ids = self._encode(reply, False), self.tokenizer.stop_ids
     # The template would end the turn a second time.
     ids = ids[1:] if len(ids) and rollout.tokens[-1] in stop_ids and ids[0] in stop_ids else ids
-    more = Rollout.given(ids, Source.OBSERVATION)
+    more = Rollout.given(ids, TokenSource.OBSERVATION)
     turn = Turn(self.last_turn(rollout), reply)
     longer = rollout.then(dataclasses.replace(more, images=_by_key(reply), turns=(turn,)))
     return dataclasses.replace(longer, turn_start=len(longer.tokens))

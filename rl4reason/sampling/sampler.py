@@ -9,16 +9,16 @@ import numpy as np
 from rl4reason.models.model import Model
 from rl4reason.models.tokenizer import Tokenizer
 from rl4reason.models.unrolling import Unrolled, unroll
+from rl4reason.rollouts.groups import Group, Rollout, images_in
+from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.mesh import shard_count
 from rl4reason.sampling.batch import SLOT_UNIT, Batch, Sampled
 from rl4reason.sampling.choice import Choice
 from rl4reason.sampling.decoding import Rules
-from rl4reason.sampling.generator import SamplingConfig
 from rl4reason.sampling.image_tokens import keys_of
 from rl4reason.sampling.layout import Layout, lay_out
 from rl4reason.sampling.packing import bucket
-from rl4reason.sampling.rollouts import Group, Rollout, images_in
 
 
 def sample(

@@ -20,12 +20,12 @@ from typing import Any
 
 from rl4reason.data.example import Example
 from rl4reason.data.images import Picture, data_url
+from rl4reason.rollouts.prompt_config import PromptConfig
+from rl4reason.rollouts.responses import Response
+from rl4reason.rollouts.sampling_config import SamplingConfig, token_limits
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import Count, Natural, Positive, digest
 from rl4reason.runtime.threads import in_parallel
-from rl4reason.sampling.generator import SamplingConfig, token_limits
-from rl4reason.sampling.responses import Response
-from rl4reason.sampling.templates import PromptConfig
 
 MAX_REPLY_BYTES = 2**26
 _LONGEST_WAIT = 60.0

@@ -12,8 +12,8 @@ from rl4reason.data.fields import look_up
 from rl4reason.rewards.arithmetic import calculate, exact
 from rl4reason.rewards.extraction import extract_answer
 from rl4reason.rewards.numbers import as_number
+from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.settings import NonNegative
-from rl4reason.sampling.responses import Response
 
 _QUESTION = (
   "Use each of the numbers {} once, with + - * / and brackets, to make {}. Think between <think> "

@@ -10,8 +10,8 @@ from rl4reason.data.example import Example
 from rl4reason.data.values import MARKER
 from rl4reason.rewards.arithmetic import calculate
 from rl4reason.rewards.numbers import as_number
+from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.settings import Probability
-from rl4reason.sampling.responses import Response
 
 _DECIMAL = re.compile(r"\.[0-9]")
 _INTEGER = re.compile(r"[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]{1,1000}")

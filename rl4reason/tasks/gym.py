@@ -13,10 +13,10 @@ from rl4reason.data.example import Example
 from rl4reason.rewards.extraction import AnswerFormat, extract_answer
 from rl4reason.rewards.pool import GraderPool, Status
 from rl4reason.rewards.scoring import Grade
+from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.errors import UserError, suggest
 from rl4reason.runtime.sandbox import sandbox_prefix
 from rl4reason.runtime.settings import Count
-from rl4reason.sampling.responses import Response
 
 # Item i is drawn from seed + i, so the two splits must lie far apart.
 _SEEDS = {"train": 0, "test": 2**30}

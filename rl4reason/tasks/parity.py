@@ -13,8 +13,8 @@ from typing import Any, Literal
 import numpy as np
 
 from rl4reason.data.example import Example
+from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.settings import Probability
-from rl4reason.sampling.responses import Response
 
 Split = Literal["drills", "train", "dev", "test"]
 

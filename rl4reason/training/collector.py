@@ -17,11 +17,11 @@ from rl4reason.data.example import Example
 from rl4reason.models.model import Model
 from rl4reason.rewards.extraction import marker_of
 from rl4reason.rewards.scoring import Scores, score, script_of
+from rl4reason.rollouts.groups import Group
 from rl4reason.runtime import hosts
 from rl4reason.runtime.errors import TaskError
 from rl4reason.runtime.user_code import UserCode
 from rl4reason.sampling.prompts import Prompter
-from rl4reason.sampling.rollouts import Group
 from rl4reason.sampling.sampler import Sampled, sample
 from rl4reason.training.config import Config
 from rl4reason.training.guide import Outcome, Proposal, is_plain

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from dataclasses import field
 from typing import Any, Literal
 
-from rl4reason.models.loading import ModelConfig
+from rl4reason.models.config import ModelConfig
 from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.rewards.scoring import Reward
+from rl4reason.rollouts.prompt_config import PromptConfig
+from rl4reason.rollouts.sampling_config import SamplingConfig, evaluation_sampling
 from rl4reason.runtime import settings
 from rl4reason.runtime.boards import BoardConfig
 from rl4reason.runtime.defaults import auto, fill_unset
@@ -15,8 +17,6 @@ from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.mesh import MeshConfig
 from rl4reason.runtime.settings import Count, Natural, Seed
 from rl4reason.sampling.environments import Environment
-from rl4reason.sampling.generator import SamplingConfig, evaluation_sampling
-from rl4reason.sampling.templates import PromptConfig
 from rl4reason.tasks.sources import Source
 from rl4reason.training.evolution.rule import EvolutionConfig
 from rl4reason.training.guide import Guide, is_plain

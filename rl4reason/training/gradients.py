@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from rl4reason.models.decoder import Decoder, Variables, head_of
+from rl4reason.models.forward import forward_packed
 from rl4reason.models.logprobs import token_logprobs
-from rl4reason.models.vision.sight import read_packs
 from rl4reason.training import critic, objectives
 from rl4reason.training.guide import Imitation
 from rl4reason.training.micro_batches import MicroBatch
@@ -80,7 +80,9 @@ class Passes:
   def _score(self, variables: Variables, micro: MicroBatch) -> tuple[jax.Array, ...]:
     """Scores each token of the packs once, and hands the results to the rows that have it."""
     take = jax.vmap(lambda x, places: x[places])
-    hidden = read_packs(self.decoder, variables, micro.tokens, micro.forest, micro.sight)
+    hidden = forward_packed(
+      self.decoder, variables, micro.tokens, micro.prefix_tree, micro.image_inputs
+    )
     hidden = take(hidden, micro.parents)
     head = variables.get("critic")
     values = critic.values_of(head, hidden) if head else jnp.zeros(micro.tokens.shape)
@@ -92,7 +94,7 @@ class Passes:
       jnp.float32(self.temperature),
       with_entropy=self.objective.entropy > 0,
       chunk=self.chunk,
-      words=self.words,
+      vocab_chunk_size=self.words,
       known=self.decoder.arch.known_tokens,
     )
     return tuple(jnp.where(micro.places >= 0, take(x, micro.places), 0) for x in (*scores, values))

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from rl4reason.data.example import Example
 from rl4reason.models.tokenizer import Tokenizer
 from rl4reason.rewards.scoring import Scores
+from rl4reason.rollouts.groups import Group, Tokens
+from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.errors import UserError, suggest
-from rl4reason.sampling.responses import Response
-from rl4reason.sampling.rollouts import Group, Tokens
 from rl4reason.training.traces import Trace
 
 if TYPE_CHECKING:
@@ -99,7 +99,7 @@ class Guide:
     return None
 
   def metrics(self, chosen: Sequence[Outcome]) -> dict[str, float]:
-    """Figures to log for a step, as `guide/NAME`."""
+    """Metrics to log for a step, as `guide/NAME`."""
     return {}
 
   def get_state(self) -> Any:

@@ -16,10 +16,10 @@ import optax
 
 from rl4reason.models.decoder import Variables
 from rl4reason.models.model import Model
+from rl4reason.rollouts.groups import Group
 from rl4reason.runtime.compiling import Compiled
 from rl4reason.runtime.mesh import Tree, abstract_batch, put_batch, sharding, shardings_of
 from rl4reason.runtime.process import release_free_memory
-from rl4reason.sampling.rollouts import Group
 from rl4reason.training import critic
 from rl4reason.training.collector import Collected
 from rl4reason.training.config import Config

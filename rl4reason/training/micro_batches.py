@@ -11,12 +11,12 @@ import numpy as np
 
 from rl4reason.models.cost import forward_flops
 from rl4reason.models.model import Model
-from rl4reason.models.packed.forest import Forest
-from rl4reason.models.vision.sight import Sight
+from rl4reason.models.packed.prefix_tree import PrefixTreeMask
+from rl4reason.models.vision.inputs import ImageInputs
+from rl4reason.rollouts.groups import TokenSource
 from rl4reason.runtime.mesh import shard_count
-from rl4reason.sampling.image_tokens import sight_of_packs
+from rl4reason.sampling.image_tokens import image_inputs_of_packs
 from rl4reason.sampling.packing import bucket, divide, pack
-from rl4reason.sampling.rollouts import Source
 from rl4reason.training.config import Config
 from rl4reason.training.rows import Row
 
@@ -26,8 +26,8 @@ class MicroBatch:
   tokens: Any  # [B, T]
   parents: Any  # [B, T], the place of the token whose hidden state predicts this one
   trained: Any  # [B, T], whether any row has a loss on it
-  forest: Forest
-  sight: Sight | None
+  prefix_tree: PrefixTreeMask
+  image_inputs: ImageInputs | None
   places: Any  # [B, N, L], where in the pack a row's trained tokens lie; -1 is padding
   expert: Any  # [B, N, L], which of those the expert wrote
   advantage: Any  # [B, N, L], as are all below
@@ -73,13 +73,13 @@ def micro_batches(
         advantage[at], weight[at] = row.advantage, row.weight
         entropy_weight[at] = row.entropy_weight
         sampled[at] = row.whole.logprobs[row.trained]
-        expert[at] = row.whole.source[row.trained] == Source.EXPERT
+        expert[at] = row.whole.source[row.trained] == TokenSource.EXPERT
     by_token = (
       packs.tokens,
       packs.parents,
       trained,
-      packs.forest,
-      sight_of_packs(packs, images, model),
+      packs.prefix_tree,
+      image_inputs_of_packs(packs, images, model),
     )
     micro = MicroBatch(
       *by_token, places, expert, advantage, weight, entropy_weight, sampled, *[zeros] * 4

@@ -18,13 +18,13 @@ from rl4reason.models.tokenizer import scratch_tokenizer
 from rl4reason.models.unrolling import Unrolled, unroll
 from rl4reason.models.vision.processor import plain_processor
 from rl4reason.models.weights import abstract_lora, abstract_params
-from rl4reason.runtime.compiling import Rehearsal
+from rl4reason.rollouts.groups import Group, Rollout, TokenSource
+from rl4reason.runtime.compiling import AotCompiler
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.fitting import added_bytes, census, verdict
+from rl4reason.runtime.memory_plan import added_bytes, memory_breakdown, verdict
 from rl4reason.runtime.mesh import Tree, bytes_per_device, make_mesh
 from rl4reason.sampling.image_tokens import ids_of
 from rl4reason.sampling.programs import compile_sampler
-from rl4reason.sampling.rollouts import Group, Rollout, Source
 from rl4reason.training.config import Config, stage_configs
 from rl4reason.training.evolution.evolver import Evolver
 from rl4reason.training.evolution.members import weights_of
@@ -98,7 +98,7 @@ def _plan_stage(config: Config, model: Model) -> dict[str, Any]:
     "bytes_per_device": max(phases.values()),
     "concurrent_rows": sampler.rows,
     "phases": phases,
-    "arrays": census(model.mesh, arrays),
+    "arrays": memory_breakdown(model.mesh, arrays),
   }
 
 
@@ -116,7 +116,7 @@ def _descent(config: Config, model: Model, starts: list[Group], finished: list[G
 
 def _evolution(config: Config, model: Model, starts: list[Group]) -> _Parts:
   members, trials = next(waves(config, model, starts))
-  seed, noise, update = seed_of(jax.random.key(0)), Rehearsal(), Rehearsal()
+  seed, noise, update = seed_of(jax.random.key(0)), AotCompiler(), AotCompiler()
   weights = weights_of(np.array(members), model, seed, config.es, noise)
   Evolver(model, config).moved(seed, np.arange(config.es.population), update)
   wave = [starts[slot] for _, slot in trials]
@@ -137,7 +137,7 @@ def _longest_groups(config: Config, model: Model) -> tuple[list[Group], list[Gro
     return dataclasses.replace(group, images=given.images)
 
   def sampled(_: Rollout) -> Rollout:
-    own = Rollout.given(rng.integers(arch.vocab_size, size=new), Source.POLICY)
+    own = Rollout.given(rng.integers(arch.vocab_size, size=new), TokenSource.POLICY)
     return _seen(replies, model, rng).then(own)
 
   starts = [start() for _ in range(config.prompts_per_step)]
@@ -157,4 +157,4 @@ def _seen(length: int, model: Model, rng: np.random.Generator) -> Rollout:
     for start in range(0, length - each - 1, each + 1):
       image = Picture(key_of(rng.random()), size, load)
       images[image.key], tokens[start : start + each] = image, ids_of(image, processor).ravel()
-  return dataclasses.replace(Rollout.given(tokens, Source.OBSERVATION), images=images)
+  return dataclasses.replace(Rollout.given(tokens, TokenSource.OBSERVATION), images=images)

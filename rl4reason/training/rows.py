@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rl4reason.sampling.rollouts import Group, Rollout, Source
+from rl4reason.rollouts.groups import Group, Rollout, TokenSource
 from rl4reason.training import objectives
 from rl4reason.training.config import Config
 
@@ -24,7 +24,7 @@ def rows_of(groups: Sequence[Group], rewards: Sequence[np.ndarray], config: Conf
   objective, imitation = config.objective, config.guide.imitation()
   mixed = imitation is not None and imitation.weight is None
   wholes = [whole for group in groups for whole in group.wholes()]
-  expert = [(row.source == Source.EXPERT) & (imitation is not None) for row in wholes]
+  expert = [(row.source == TokenSource.EXPERT) & (imitation is not None) for row in wholes]
   scaled = [
     (row.sampled | (given & mixed)) & (not objective.drop_truncated or row.finish != "length")
     for row, given in zip(wholes, expert, strict=True)
@@ -71,7 +71,7 @@ def _advantages(
     return rewards
   peers = collections.defaultdict(list)
   for g, row in enumerate(group.rollouts):
-    peers[b"" if mixed else row.tokens[row.source == Source.EXPERT].tobytes()].append(g)
+    peers[b"" if mixed else row.tokens[row.source == TokenSource.EXPERT].tobytes()].append(g)
   found = np.zeros(len(rewards))
   for places in peers.values():
     found[places] = objectives.advantages(rewards[places], kind)

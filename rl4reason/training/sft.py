@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from rl4reason.data.example import Example
 from rl4reason.models.tokenizer import Tokenizer
-from rl4reason.sampling.responses import Response
+from rl4reason.rollouts.responses import Response
 from rl4reason.training.guide import Guide, Imitation, Proposal
 from rl4reason.training.objectives import Objective
 

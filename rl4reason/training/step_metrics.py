@@ -1,4 +1,4 @@
-"""The figures that describe a step's groups."""
+"""The metrics that describe a step's groups."""
 
 import collections
 from collections.abc import Iterable, Mapping, Sequence

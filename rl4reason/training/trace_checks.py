@@ -7,13 +7,13 @@ from rl4reason.data.example import Example
 from rl4reason.models.model import Model
 from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.rewards.scoring import Reward, score
+from rl4reason.rollouts.responses import Response
 from rl4reason.runtime import hosts
 from rl4reason.runtime.errors import UserError
 from rl4reason.sampling.prompts import Prompter
-from rl4reason.sampling.responses import Response
 from rl4reason.sampling.sampler import close_finished_rows
 from rl4reason.training.config import Config
-from rl4reason.training.traces import worked
+from rl4reason.training.traces import tokenize_trace
 
 
 def traces_fit(examples: Sequence[Example], config: Config, model: Model) -> list[bool]:
@@ -21,7 +21,7 @@ def traces_fit(examples: Sequence[Example], config: Config, model: Model) -> lis
   prompter = Prompter(model.tokenizer, config.prompt, config.environment)
 
   def fits(example: Example) -> bool:
-    trace, room = worked(example, prompter), model.decoder.arch.context - 1
+    trace, room = tokenize_trace(example, prompter), model.decoder.arch.context - 1
     room -= len(prompter.encode(example))
     return trace is not None and 0 < len(trace.ends) <= min(
       config.data.max_trace_tokens or room, room
@@ -59,7 +59,7 @@ def check_teaches_format(examples: Sequence[Example], reward: Reward) -> None:
 
 
 def _earns_reward(prompter: Prompter, reward: Reward, example: Example) -> bool:
-  trace = worked(example, prompter)
+  trace = tokenize_trace(example, prompter)
   assert trace
   group = close_finished_rows(prompter.start(example, [trace.rollout]), prompter.tokenizer)
   if getattr(reward, "by_group", False):  # It has no meaning for a row without its group.

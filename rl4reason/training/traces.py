@@ -11,16 +11,16 @@ import numpy as np
 
 from rl4reason.data.example import Example, Turn
 from rl4reason.rewards.disclosure import safe_length, working_length
+from rl4reason.rollouts.groups import Rollout, Tokens, TokenSource
 from rl4reason.runtime.errors import UserError
 from rl4reason.sampling.environments import Episode
 from rl4reason.sampling.prompts import Prompter
-from rl4reason.sampling.rollouts import Rollout, Source, Tokens
 
 _REMEMBERED = 8192  # A small model takes no longer to learn from a trace than we take to read it.
 _WORDING_TOKENS = 32  # Room for the words that introduce a hint in the question.
 
 
-class Worked(NamedTuple):
+class TokenizedTrace(NamedTuple):
   """An expert's turns, with the replies between them."""
 
   rollout: Rollout  # Ends in the stop token.
@@ -29,7 +29,7 @@ class Worked(NamedTuple):
   turn_starts: list[int]
 
 
-def worked(example: Example, prompter: Prompter) -> Worked | None:
+def tokenize_trace(example: Example, prompter: Prompter) -> TokenizedTrace | None:
   if not (last := prompter.answering(example, example.solution)):
     return None
   tokenizer, rollout, text, ends, starts = prompter.tokenizer, Rollout.given(), "", [], [0]
@@ -43,7 +43,7 @@ def worked(example: Example, prompter: Prompter) -> Worked | None:
       rollout = prompter.answered(rollout, reply)
       ends += [len(text)] * (len(rollout.tokens) - len(ends))
       starts.append(rollout.turn_start)
-  return Worked(rollout, text, np.array(ends, int), starts)
+  return TokenizedTrace(rollout, text, np.array(ends, int), starts)
 
 
 def _answered(example: Example, prompter: Prompter) -> Iterator[Turn]:
@@ -65,21 +65,21 @@ class Trace:
 
   tokens: np.ndarray  # Ends in the stop token.
   limit: int  # The longest hint that keeps the final answer back and leaves room to respond.
-  _worked: Worked
+  _tokenized: TokenizedTrace
   _working: int
 
   def hint(self, length: int) -> np.ndarray:
     """The first `length` tokens, or `limit` if that is fewer. No hint ends inside a reply."""
-    return self.tokens[: _outside_replies(self._worked, min(length, self.limit))]
+    return self.tokens[: _outside_replies(self._tokenized, min(length, self.limit))]
 
   def cuts(self, step: str) -> list[int]:
     """The length of the hint that ends with each match of `step` before the answer's marker."""
-    ends = [match.end() for match in re.finditer(step, self._worked.text[: self._working])]
-    return [len(self.hint(n)) for n in np.searchsorted(self._worked.ends, ends, "right")]
+    ends = [match.end() for match in re.finditer(step, self._tokenized.text[: self._working])]
+    return [len(self.hint(n)) for n in np.searchsorted(self._tokenized.ends, ends, "right")]
 
   def row(self, prefix: Tokens) -> Rollout:
     """The row that starts from `prefix`. If that is a hint, it knows its turns and images."""
-    whole, starts = self._worked.rollout, self._worked.turn_starts
+    whole, starts = self._tokenized.rollout, self._tokenized.turn_starts
     if not np.array_equal(prefix, self.tokens[: len(prefix)]):
       return Rollout.given(prefix)
     turns = bisect.bisect_right(starts, len(prefix)) - 1
@@ -88,9 +88,9 @@ class Trace:
     )
 
 
-def _outside_replies(trace: Worked, length: int) -> int:
+def _outside_replies(trace: TokenizedTrace, length: int) -> int:
   """A turn's stop token goes with the reply that follows it."""
-  while Source.OBSERVATION in trace.rollout.source[length:][:1]:
+  while TokenSource.OBSERVATION in trace.rollout.source[length:][:1]:
     length -= 1
   return length
 
@@ -104,7 +104,9 @@ class Traces:
     """`room` is what the context leaves for a prompt and its hint."""
     self._examples, self._prompter, self._room, self._marker = examples, prompter, room, marker
     self.used: dict[str, int] = {}  # The most tokens shown of each; JSON keys are text.
-    self._worked = functools.lru_cache(_REMEMBERED)(lambda i: worked(examples[i], prompter))
+    self._tokenized = functools.lru_cache(_REMEMBERED)(
+      lambda i: tokenize_trace(examples[i], prompter)
+    )
     self.get = functools.lru_cache(_REMEMBERED)(self._read)
 
   def note_use(self, index: int, tokens: int) -> None:
@@ -120,7 +122,7 @@ class Traces:
     }
 
   def _read(self, index: int) -> Trace | None:
-    example, trace = self._examples[index], self._worked(index)
+    example, trace = self._examples[index], self._tokenized(index)
     if not trace:
       return None
     safe = np.searchsorted(trace.ends, safe_length(trace.text, example, self._marker), "right")
@@ -130,6 +132,6 @@ class Traces:
 
   @functools.cached_property
   def _totals(self) -> tuple[int, int]:
-    traces = map(self._worked, range(len(self._examples)))
+    traces = map(self._tokenized, range(len(self._examples)))
     lengths = [len(x.rollout.tokens) for x in traces if x]
     return len(lengths), sum(lengths)

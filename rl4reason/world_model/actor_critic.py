@@ -1,4 +1,4 @@
-"""Each agent's actor and critic, which learn from dreams alone.
+"""Each agent's actor and critic, which learn from imagined rollouts alone.
 
 The critic is semi-centralised: it sees what the agent expects its teammates to do, and no more.
 """
@@ -13,7 +13,7 @@ import numpy as np
 from rl4reason.world_model import distributions as dist
 from rl4reason.world_model.config import ActorCriticConfig, MatwmConfig
 from rl4reason.world_model.envs.interface import Spec
-from rl4reason.world_model.imagination import Dream
+from rl4reason.world_model.imagination import ImaginedRollout
 from rl4reason.world_model.networks import MLP
 
 _stop = jax.lax.stop_gradient
@@ -64,29 +64,29 @@ class ActorCritic:
     return dist.legal_log_probs(logits, legal)
 
   def losses(
-    self, weights: Any, slow_critic: Any, spread: jax.Array, dream: Dream
+    self, weights: Any, slow_critic: Any, spread: jax.Array, imagined: ImaginedRollout
   ) -> tuple[jax.Array, tuple[jax.Array, dict[str, jax.Array]]]:
     """The loss, then each agent's new spread of returns [N] and the metrics."""
     config = self._config
-    outputs: Any = self._critic.apply({"params": weights["critic"]}, dream.states)
+    outputs: Any = self._critic.apply({"params": weights["critic"]}, imagined.states)
     values = _stop(self._value(outputs))
-    slow = self._value(self._critic.apply({"params": slow_critic}, dream.states[:-1]))
-    discounts = config.discount * dream.continues
-    returns = lambda_returns(dream.rewards, discounts, values, config.return_lambda)
+    slow = self._value(self._critic.apply({"params": slow_critic}, imagined.states[:-1]))
+    discounts = config.discount * imagined.continues
+    returns = lambda_returns(imagined.rewards, discounts, values, config.return_lambda)
     low, high = jnp.percentile(returns.reshape(-1, len(spread)), np.array([5, 95]), axis=0)
     spread = config.scale_decay * spread + (1 - config.scale_decay) * (high - low)
     scale = jnp.tile(jnp.maximum(1, spread), returns.shape[1] // len(spread))
 
     # A step counts as much as the episode is likely to reach it.
-    reached = jnp.cumprod(jnp.concatenate([jnp.ones_like(values[:1]), dream.continues[:-1]]), 0)
-    log_probs = self.log_probs(weights, dream.states[:-1], dream.legal)
-    taken = (log_probs * jax.nn.one_hot(dream.actions, log_probs.shape[-1])).sum(-1)
+    reached = jnp.cumprod(jnp.concatenate([jnp.ones_like(values[:1]), imagined.continues[:-1]]), 0)
+    log_probs = self.log_probs(weights, imagined.states[:-1], imagined.legal)
+    taken = (log_probs * jax.nn.one_hot(imagined.actions, log_probs.shape[-1])).sum(-1)
     entropy = -(jnp.exp(log_probs) * log_probs).sum(-1)
     actor = -(returns - values[:-1]) / scale * taken - config.entropy * entropy
     critic = self._error(outputs[:-1], returns) + self._error(outputs[:-1], slow)
     terms = {"loss_actor": (reached * actor).mean(), "loss_critic": (reached * critic).mean()}
-    figures = {"entropy": (reached * entropy).sum() / reached.sum(), "value": values[0].mean()}
-    return terms["loss_actor"] + terms["loss_critic"], (spread, terms | figures)
+    metrics = {"entropy": (reached * entropy).sum() / reached.sum(), "value": values[0].mean()}
+    return terms["loss_actor"] + terms["loss_critic"], (spread, terms | metrics)
 
   def _value(self, outputs: Any) -> jax.Array:
     return dist.two_hot_mean(outputs, self._limit) if self._two_hot else outputs[..., 0]

@@ -131,7 +131,7 @@ def check(config: MatwmConfig) -> None:
   """Refuses whatever can be seen to be wrong without the environment."""
   settings.check(config)
   config.logging.check()
-  world, window, dream = config.world, config.replay.window, config.imagination
+  world, window, imagination = config.world, config.replay.window, config.imagination
   world.optimizer.check("world.optimizer", config.steps)
   config.actor_critic.optimizer.check("actor_critic.optimizer", config.steps)
   for name in ("width", "teammate_width"):
@@ -142,7 +142,7 @@ def check(config: MatwmConfig) -> None:
       f"env_steps_per_update={config.env_steps_per_update} must divide "
       f"env_steps_per_step={config.env_steps_per_step}."
     )
-  if dream.context + dream.horizon >= window:
+  if imagination.context + imagination.horizon >= window:
     raise UserError(
       f"imagination.context + imagination.horizon must be below replay.window={window}, "
       "the longest history that the world model is trained on."

@@ -14,7 +14,7 @@ from rl4reason.runtime.compiling import Compiled
 from rl4reason.runtime.mesh import Tree
 from rl4reason.world_model import games
 from rl4reason.world_model.agents import Agents, Chooser
-from rl4reason.world_model.games import Game, Table, Turn
+from rl4reason.world_model.games import EnvRunner, Game, Turn
 from rl4reason.world_model.imagination import imagine, method_of
 from rl4reason.world_model.replay import Replay, Steps, Windows
 
@@ -23,7 +23,7 @@ _Z = 1.96
 
 
 @dataclasses.dataclass(frozen=True)
-class Match:
+class EvalEpisodes:
   endings: Turn  # The last turn of each episode, stacked.
   steps: Steps  # The first few thousand.
   frames: list[np.ndarray]  # Of the first few episodes, if asked for.
@@ -49,25 +49,25 @@ class Forecast:
     }
 
 
-class Referee:
+class Evaluator:
   """Works on one device, with a copy of the weights."""
 
-  def __init__(self, agents: Agents, table: Table) -> None:
-    self._agents, self._table, self._choose = agents, table, Chooser(agents)
+  def __init__(self, agents: Agents, runner: EnvRunner) -> None:
+    self._agents, self._runner, self._choose = agents, runner, Chooser(agents)
 
-  def match(self, weights: Tree, episodes: int, key: jax.Array, film: bool = False) -> Match:
+  def play(self, weights: Tree, episodes: int, key: jax.Array, film: bool = False) -> EvalEpisodes:
     greedy = self._agents.config.evaluation.greedy
     endings, steps, frames = list[Turn](), list[Steps](), list[Any]()
 
     def shoot(game: Game) -> None:
       if film and len(endings) < 5 and len(frames) < _FRAMES_KEPT:
-        frames.append(self._table.env.render(game.state))
+        frames.append(self._runner.env.render(game.state))
 
     def player(game: Game, key: jax.Array) -> jax.Array:
       shoot(game)
       return self._choose(weights, *game.view(), None if greedy else key)
 
-    for game, turn in self._table.play(player, key):
+    for game, turn in self._runner.play(player, key):
       steps += [turn.step] if len(steps) < _STEPS_KEPT else []
       if turn.over:
         shoot(game)
@@ -75,19 +75,19 @@ class Referee:
         if len(endings) == episodes:
           break
     pictures = [frame for frame in frames if frame is not None]
-    return Match(games.stacked(endings), games.stacked(steps), pictures)
+    return EvalEpisodes(games.stacked(endings), games.stacked(steps), pictures)
 
   def forecast(self, weights: Tree, steps: Steps, key: jax.Array) -> Forecast | None:
     """From evenly spread places in `steps`, if there are enough of them."""
-    spec, dream = self._agents.spec, self._agents.config.imagination
-    length = dream.context + 1 + dream.horizon
+    spec, imagination = self._agents.spec, self._agents.config.imagination
+    length = imagination.context + 1 + imagination.horizon
     if (places := len(steps.actions) - length + 1) < 1:
       return None
     rows = min(_WINDOWS[spec.is_image], places * spec.size)
     starts, agents = np.arange(rows) * places // rows, np.arange(rows) % spec.size
     windows = Replay(steps, 0).windows(starts, agents, length)
     imagined, guesses = jax.device_get(Compiled(self._foresee)(weights["world"], windows, key))
-    later = jax.device_get(_part(windows, slice(dream.context, None)))
+    later = jax.device_get(_part(windows, slice(imagination.context, None)))
     real = later.observations.swapaxes(0, 1).astype(np.float32)
     return Forecast(real, imagined, (later.episodes == later.episodes[:, :1]).T, guesses, later)
 
@@ -125,7 +125,7 @@ def wilson(wins: int, games: int) -> list[float]:
   return [max(0, centre - half), min(1, centre + half)]
 
 
-def foresight(forecast: Forecast) -> dict[str, Any]:
+def prediction_metrics(forecast: Forecast) -> dict[str, Any]:
   """The model's errors, each beside that of a guess that needs no model."""
   found: dict[str, Any] = {"prediction_error": forecast.errors()}
   if forecast.guesses is not None:

@@ -68,7 +68,7 @@ def _typed(env: Env, game: Game) -> Game:
   return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), game)
 
 
-class Table:
+class EnvRunner:
   """Plays from Python, so it serves every environment."""
 
   def __init__(self, env: Env) -> None:

@@ -1,4 +1,4 @@
-"""Rollouts inside the world model. Each agent dreams alone, from a stretch of its real past."""
+"""Rollouts inside the world model. Each agent imagines alone, from a stretch of its real past."""
 
 import functools
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from rl4reason.world_model.world import Memory, World
 Policy = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
 
 
-class Dream(flax.struct.PyTreeNode):
+class ImaginedRollout(flax.struct.PyTreeNode):
   states: jax.Array  # [H + 1, B, S]
   legal: jax.Array  # [H, B, A]
   actions: jax.Array  # [H, B]
@@ -26,7 +26,7 @@ class Dream(flax.struct.PyTreeNode):
 
 def imagine(
   world: World, variables: Any, policy: Policy, past: Windows, horizon: int, key: jax.Array
-) -> Dream:
+) -> ImaginedRollout:
   """Starts at the last step of `past`, as an agent does in play: on what it sees and may do."""
   call = functools.partial(method_of, world, variables)
   start_key, key = jax.random.split(key)
@@ -49,7 +49,7 @@ def imagine(
     step, start, jnp.arange(horizon)
   )
   states = jnp.concatenate([states, call("perceive", memory, latent)[1][None]])
-  return Dream(states, legal, actions, *call("outcome", hidden))
+  return ImaginedRollout(states, legal, actions, *call("outcome", hidden))
 
 
 def method_of(world: World, variables: Any, name: str, *args: Any) -> Any:

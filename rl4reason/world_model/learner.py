@@ -16,7 +16,7 @@ from rl4reason.runtime.mesh import Tree, abstract_batch, sharding, shardings_of
 from rl4reason.training.optimizer import learning_rate
 from rl4reason.world_model import games
 from rl4reason.world_model.agents import Agents, Chooser
-from rl4reason.world_model.games import Game, Table, Turn
+from rl4reason.world_model.games import EnvRunner, Game, Turn
 from rl4reason.world_model.replay import Replay, Steps
 from rl4reason.world_model.update import Metrics, fresh_optimizer, update
 from rl4reason.world_model.world import statistics_of
@@ -28,18 +28,18 @@ class Learner:
   It holds shapes until `start` fills it, or a checkpoint is put in its place.
   """
 
-  def __init__(self, agents: Agents, table: Table, mesh: Mesh) -> None:
-    self._agents, self._config, self._table, self._mesh = agents, agents.config, table, mesh
+  def __init__(self, agents: Agents, runner: EnvRunner, mesh: Mesh) -> None:
+    self._agents, self._config, self._runner, self._mesh = agents, agents.config, runner, mesh
     self.state = self._abstract_state()
     outputs = shardings_of(self.state), sharding(mesh, (), ())
-    body = self._scanned if table.env.compiles else self._round
+    body = self._scanned if runner.env.compiles else self._round
     self.program = Compiled(body, fused_sums=True, donate_argnums=0, out_shardings=outputs)
     self._turns: Iterator[tuple[Game, Turn]] | None = None
 
   def start(self, key: jax.Array) -> None:
     """New weights, and a replay of random play."""
     play_key, init_key = jax.random.split(key)
-    played = self._table.play(games.at_random, play_key)
+    played = self._runner.play(games.at_random, play_key)
     turns = [turn for _, turn in itertools.islice(played, self._config.random_env_steps)]
     steps = games.stacked([turn.step for turn in turns])
     statistics = statistics_of(steps.observations, self._agents.spec, self._config.world)
@@ -47,7 +47,7 @@ class Learner:
     self.state = fresh(_plain(init_key), steps, statistics)
 
   def step(self, number: int, key: jax.Array) -> dict[str, float]:
-    if self._table.env.compiles:
+    if self._runner.env.compiles:
       with jax.set_mesh(self._mesh):
         self.state, found = self.program(self.state, self._rates(number), _plain(key))
     else:
@@ -66,13 +66,13 @@ class Learner:
   def compile(self) -> Any:
     """The executable of `program`, from shapes alone."""
     given = [self._rates(0), _plain(jax.random.key(0))]
-    if not self._table.env.compiles:
+    if not self._runner.env.compiles:
       given.append(Steps.zeros(self._agents.spec, self._config.env_steps_per_update))
     with jax.set_mesh(self._mesh):
       return self.program.ahead_of_time(self.state, *self._replicated(given))
 
   def _scanned(self, state: Tree, rates: Tree, key: Any) -> tuple[Tree, tuple[Turn, Metrics]]:
-    config, env = self._config, self._table.env
+    config, env = self._config, self._runner.env
 
     def turn(weights: Tree, play: Tree, key: jax.Array) -> tuple[Tree, Turn]:
       begin_key, choice_key, move_key = jax.random.split(key, 3)
@@ -96,7 +96,7 @@ class Learner:
     if self._turns is None:
       episode = int(self.state["replay"].steps.episodes.max()) + 1
       player = functools.partial(self._player, Chooser(self._agents))
-      self._turns = self._table.play(player, play_key, episode)
+      self._turns = self._runner.play(player, play_key, episode)
     turns, metrics = [], []
     for own in jax.random.split(key, config.env_steps_per_step // config.env_steps_per_update):
       latest = [turn for _, turn in itertools.islice(self._turns, config.env_steps_per_update)]
@@ -119,7 +119,7 @@ class Learner:
     return {name: np.float32(learning_rate(x.optimizer, number)) for name, x in parts.items()}
 
   def _fresh(self, key: Any, steps: Steps, statistics: Tree) -> Tree:
-    agents, env = self._agents, self._table.env
+    agents, env = self._agents, self._runner.env
     weights = agents.init(key)
     weights["world"]["statistics"] = statistics
     replay = Replay(Steps.zeros(agents.spec, self._config.replay.capacity), jnp.int32(0))

@@ -92,7 +92,7 @@ class Transformer(nn.Module):
       rotary: Any = rotary_tables(jnp.arange(sees.shape[-1]), arch)
     views: list[View] = [(sees[:, None], None)]
     if cache:
-      rotary = jax.tree.map(lambda table: jax.lax.dynamic_slice_in_dim(table, slot, 1), rotary)
+      rotary = jax.tree.map(lambda runner: jax.lax.dynamic_slice_in_dim(runner, slot, 1), rotary)
       views.append((jnp.ones((len(inputs), 1, 1, 1), bool), None))
     x, pairs = RMSNorm(_EPS)(MLP(0, 0, width)(inputs))[:, None], []
     for layer in range(self.layers):

@@ -12,9 +12,9 @@ from rl4reason.runtime import hosts
 from rl4reason.runtime.checkpoints import Checkpoints
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.exits import Saver, results_without_checkpoints
-from rl4reason.runtime.figures import FigureLog
 from rl4reason.runtime.files import PathLike, write_json
 from rl4reason.runtime.mesh import Tree, bytes_per_device, make_mesh, sharding
+from rl4reason.runtime.metric_writer import MetricWriter
 from rl4reason.runtime.metrics import read_rows
 from rl4reason.runtime.progress import progress_bar
 from rl4reason.runtime.settings import describe, digest
@@ -25,7 +25,7 @@ from rl4reason.world_model.agents import Agents
 from rl4reason.world_model.config import RESUMABLE_KEYS, MatwmConfig, check, check_for_team
 from rl4reason.world_model.envs import make_env
 from rl4reason.world_model.envs.interface import Env
-from rl4reason.world_model.games import Table
+from rl4reason.world_model.games import EnvRunner
 from rl4reason.world_model.learner import Learner
 from rl4reason.world_model.team import KIND
 
@@ -46,11 +46,11 @@ def train(config: MatwmConfig, workdir: PathLike) -> dict[str, Any]:
       raise UserError("Only an environment written in JAX can be played on several hosts.")
     # Evaluation must not disturb the episode under way.
     twin = env if env.compiles else held.enter_context(contextlib.closing(make_env(config.env)))
-    hosts.on_writer(lambda: held.enter_context(folder.claim(described, RESUMABLE_KEYS)))
+    hosts.on_primary(lambda: held.enter_context(folder.claim(described, RESUMABLE_KEYS)))
     checkpoints = Checkpoints(folder.checkpoints)
-    saved = hosts.on_writer(checkpoints.resumable)
+    saved = hosts.on_primary(checkpoints.resumable)
     if saved is None and (
-      results := hosts.on_writer(lambda: results_without_checkpoints(folder, described))
+      results := hosts.on_primary(lambda: results_without_checkpoints(folder, described))
     ):
       return results
     return _Run(config, env, twin, folder, described, checkpoints, saved).finish()
@@ -69,9 +69,9 @@ class _Run:
   ) -> None:
     self._config, self._workdir, self._spec = config, workdir, env.spec
     self._saver, self._stop = Saver(workdir, checkpoints, self._host_state, saved), StopRequest()
-    self._mesh, agents, table = make_mesh(config.mesh), Agents(config, env.spec), Table(env)
-    self._learner = Learner(agents, table, self._mesh)
-    self._referee = evaluation.Referee(agents, table if twin is env else Table(twin))
+    self._mesh, agents, runner = make_mesh(config.mesh), Agents(config, env.spec), EnvRunner(env)
+    self._learner = Learner(agents, runner, self._mesh)
+    self._evaluator = evaluation.Evaluator(agents, runner if twin is env else EnvRunner(twin))
     keys = jax.random.split(jax.random.key(config.seed), 4)
     start_key, self._key, self._interim_key, self._final_key = keys
     self._step, self._evaluations = 0, list[dict[str, Any]]()
@@ -115,37 +115,37 @@ class _Run:
     row = self._place() | metrics | {"seconds": time.perf_counter() - started}
     if row["skipped_updates"]:
       _log.warning("Step %d: skipped updates whose gradient was not finite.", self._step)
-    self._workdir.write(lambda: self._figures.step(row))
+    self._workdir.write(lambda: self._metric_writer.step(row))
     self._saver.finished(self._step, self._learner.state)
     return row
 
   def _evaluate(self) -> None:
-    match = self._referee.match(
+    played = self._evaluator.play(
       self._local_weights(), self._config.evaluation.episodes, self._interim_key
     )
-    self._evaluations.append(self._scores(match))
-    self._workdir.write(lambda: self._figures.evaluations(self._evaluations))
+    self._evaluations.append(self._scores(played))
+    self._workdir.write(lambda: self._metric_writer.evaluations(self._evaluations))
 
   def _conclude(self) -> dict[str, Any]:
     """On other episodes than the evaluations along the way."""
     config, weights, workdir = self._config, self._local_weights(), self._workdir
     episodes, draws = config.evaluation.final_episodes, config.logging.pictures
-    match = self._referee.match(weights, episodes, self._final_key, film=draws)
-    forecast = self._referee.forecast(weights, match.steps, self._final_key)
-    results = self._scores(match) | (evaluation.foresight(forecast) if forecast else {})
+    played = self._evaluator.play(weights, episodes, self._final_key, film=draws)
+    forecast = self._evaluator.forecast(weights, played.steps, self._final_key)
+    results = self._scores(played) | (evaluation.prediction_metrics(forecast) if forecast else {})
     if draws:
       self._workdir.write(self._plot, [*self._evaluations, results])
     results["steps"] = results.pop("step")
     results["param_bytes_per_device"] = bytes_per_device(self._learner.state["weights"])
-    if draws and match.frames:
-      self._workdir.write(pictures.write_film, workdir.film, match.frames)
+    if draws and played.frames:
+      self._workdir.write(pictures.write_film, workdir.film, played.frames)
     if draws and forecast:
       self._workdir.write(pictures.plot_forecast, workdir.forecast, forecast, self._spec)
     self._workdir.write(write_json, workdir.results, results)
     return results
 
-  def _scores(self, match: evaluation.Match) -> dict[str, Any]:
-    row = self._place() | evaluation.scores(match.endings, self._spec.has_wins)
+  def _scores(self, played: evaluation.EvalEpisodes) -> dict[str, Any]:
+    row = self._place() | evaluation.scores(played.endings, self._spec.has_wins)
     wins = "" if row["win_rate"] is None else f", {row['win_rate']:.0%} won"
     _log.info(
       "Step %d: return %.3g%s, in %d episodes.", self._step, row["return"], wins, row["episodes"]
@@ -170,10 +170,12 @@ class _Run:
 
   def _open_logs(self) -> None:
     """Opens the metric writers on the primary host."""
-    self._figures = FigureLog(self._workdir, self._step, self._evaluations, self._config.logging)
+    self._metric_writer = MetricWriter(
+      self._workdir, self._step, self._evaluations, self._config.logging
+    )
 
   def _publish(self) -> None:
-    self._figures.publish()
+    self._metric_writer.publish()
     if self._config.logging.pictures:
       self._plot(self._evaluations)
 
@@ -182,4 +184,4 @@ class _Run:
 
   def _close_logs(self) -> None:
     self._workdir.check_held()
-    self._figures.close()
+    self._metric_writer.close()

@@ -1,4 +1,4 @@
-"""One update of the world model on replayed steps, then one of the agents on its dreams."""
+"""One update of the world model on replayed steps, then one of the agents on imagined rollouts."""
 
 from typing import Any
 
@@ -26,9 +26,9 @@ def fresh_optimizer(agents: Agents, weights: Tree) -> Tree:
 
 def update(agents: Agents, state: Tree, rates: Tree, key: jax.Array) -> tuple[Tree, Metrics]:
   """`state` has the weights, the optimizer and the replay; `rates` the two learning rates."""
-  world_key, dream_key = jax.random.split(key)
+  world_key, imagination_key = jax.random.split(key)
   state, of_world = _update_world(agents, state, rates["world"], world_key)
-  state, of_agents = _update_agents(agents, state, rates["agents"], dream_key)
+  state, of_agents = _update_agents(agents, state, rates["agents"], imagination_key)
   finite = jnp.isfinite(jnp.stack([of_world["grad_norm"], of_agents["grad_norm_agents"]]))
   return state, of_world | of_agents | {"skipped_updates": (~finite).sum()}
 
@@ -51,17 +51,21 @@ def _update_world(agents: Agents, state: Tree, rate: Any, key: jax.Array) -> tup
 
 
 def _update_agents(agents: Agents, state: Tree, rate: Any, key: jax.Array) -> tuple[Tree, Metrics]:
-  config, dream = agents.config.actor_critic, agents.config.imagination
+  config, imagination = agents.config.actor_critic, agents.config.imagination
   weights, kept = state["weights"]["agents"], state["optimizer"]
-  past_key, dream_key = jax.random.split(key)
-  past = state["replay"].uniform(dream.per_agent(agents.spec.size), dream.context + 1, past_key)
+  past_key, imagination_key = jax.random.split(key)
+  past = state["replay"].uniform(
+    imagination.per_agent(agents.spec.size), imagination.context + 1, past_key
+  )
 
   def policy(states: jax.Array, legal: jax.Array, _: jax.Array, key: jax.Array) -> jax.Array:
     return jax.random.categorical(key, agents.actor_critic.log_probs(weights, states, legal))
 
-  dreamt = imagine(agents.world, state["weights"]["world"], policy, past, dream.horizon, dream_key)
+  imagined = imagine(
+    agents.world, state["weights"]["world"], policy, past, imagination.horizon, imagination_key
+  )
   gradient = jax.grad(agents.actor_critic.losses, has_aux=True)
-  grads, (spread, metrics) = gradient(weights, kept["slow_critic"], kept["spread"], dreamt)
+  grads, (spread, metrics) = gradient(weights, kept["slow_critic"], kept["spread"], imagined)
   weights, moments, norm = adam_step(
     config.optimizer, weights, kept["agents"], grads, rate, stacked=not config.shared
   )

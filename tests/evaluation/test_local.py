@@ -6,11 +6,11 @@ import pytest
 import rl4reason
 from rl4reason import CorrectAnswer, Dataset, EvalConfig, Example, UserError
 from rl4reason.models.model import write_folder
+from rl4reason.rollouts.prompt_config import PromptConfig
+from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.runtime.defaults import auto
 from rl4reason.runtime.metrics import read_rows
 from rl4reason.sampling import local
-from rl4reason.sampling.generator import SamplingConfig
-from rl4reason.sampling.templates import PromptConfig
 from tests import tiny
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from rl4reason.models.decoder import Decoder, read
+from rl4reason.models.decoder import Decoder, forward
 from rl4reason.models.layers import rotary_tables
 from rl4reason.models.weights import init_lora, merge_lora
 from rl4reason.runtime.mesh import bytes_per_device
@@ -14,7 +14,7 @@ from tests import tiny
 
 TOKENS = np.random.default_rng(0).integers(0, tiny.VOCAB, (2, 3, 10))
 ALL = np.ones_like(TOKENS, bool)
-run = jax.jit(read, static_argnums=0)
+run = jax.jit(forward, static_argnums=0)
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ def inputs(vocab=50, time=7):
 
 
 @pytest.mark.parametrize(("chunk", "words"), [(1, None), (5, 8), (256, 25)])
-def test_chunks_give_the_plain_values_and_gradients(chunk, words):
+def test_chunks_give_the_plain_values_and_gradients(chunk, vocab_chunk_size):
   hidden, head, targets, mask = inputs()
   weights = np.random.default_rng(1).normal(size=(2, *mask.shape))
 
@@ -27,7 +27,14 @@ def test_chunks_give_the_plain_values_and_gradients(chunk, words):
 
   def chunked(hidden, head):
     return token_logprobs(
-      hidden, head, targets, mask, 0.7, with_entropy=True, chunk=chunk, words=words
+      hidden,
+      head,
+      targets,
+      mask,
+      0.7,
+      with_entropy=True,
+      chunk=chunk,
+      vocab_chunk_size=vocab_chunk_size,
     )
 
   def outputs(function):

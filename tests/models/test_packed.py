@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from rl4reason.models.packed.forest import attend_packed
+from rl4reason.models.packed.prefix_tree import attend_packed
 from rl4reason.runtime.mesh import put_batch
 from rl4reason.sampling.packing import pack
 from tests import tiny
@@ -47,11 +47,13 @@ def compare(kernel, mesh, dtype, tolerance):
     out, pull = jax.vjp(lambda *x: attend(*x, layout).astype(jnp.float32) * real, q, k, v)
     return out, pull(weights)
 
-  def fused(q, k, v, forest):
-    return attend_packed(q.astype(dtype), k.astype(dtype), v.astype(dtype), forest)
+  def fused(q, k, v, prefix_tree):
+    return attend_packed(q.astype(dtype), k.astype(dtype), v.astype(dtype), prefix_tree)
 
   with jax.set_mesh(mesh):
-    found = jax.jit(lambda forest: outputs(fused, forest))(put_batch(mesh, packs.forest))
+    found = jax.jit(lambda prefix_tree: outputs(fused, prefix_tree))(
+      put_batch(mesh, packs.prefix_tree)
+    )
   # Under jit, XLA would spend most of a minute folding these constants.
   tiny.assert_trees_close(found, outputs(plain, packs), tolerance)
 
@@ -69,9 +71,11 @@ def test_bfloat16_is_close(kernel):
 
 def test_memory_grows_linearly_with_length():
   def temporary_bytes(length):
-    forest = pack([[np.arange(length)]], length, "blockwise").forest
+    prefix_tree = pack([[np.arange(length)]], length, "blockwise").prefix_tree
     q, k = (jax.ShapeDtypeStruct((1, 2, length, *x), jnp.float32) for x in [(2, 16), (16,)])
     gradient = jax.grad(lambda *inputs: (attend_packed(*inputs) ** 2).sum(), (0, 1, 2))
-    return jax.jit(gradient).lower(q, k, k, forest).compile().memory_analysis().temp_size_in_bytes
+    return (
+      jax.jit(gradient).lower(q, k, k, prefix_tree).compile().memory_analysis().temp_size_in_bytes
+    )
 
   assert temporary_bytes(40_960) < 11 * temporary_bytes(4096)

@@ -17,8 +17,8 @@ from rl4reason.models.model import write_folder
 from rl4reason.models.published import HF_CONFIGS
 from rl4reason.models.vision import encoder
 from rl4reason.models.weights import abstract_params, init_lora
+from rl4reason.rollouts.prompt_config import PromptConfig
 from rl4reason.sampling.prompts import Prompter
-from rl4reason.sampling.templates import PromptConfig
 from tests import seeing, shared, tiny
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"

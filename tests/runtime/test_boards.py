@@ -8,13 +8,13 @@ from tensorboardX.record_writer import RecordWriter
 import rl4reason
 from rl4reason.runtime import tfrecord
 from rl4reason.runtime.boards import BoardConfig
-from rl4reason.runtime.figures import FigureLog
+from rl4reason.runtime.metric_writer import MetricWriter
 from rl4reason.runtime.workdir import Workdir
 from tests import tiny
 
 
 def test_events_are_framed_as_tensorboardx_frames_them(tmp_path):
-  log = FigureLog(Workdir(tmp_path), 0, [], BoardConfig())
+  log = MetricWriter(Workdir(tmp_path), 0, [], BoardConfig())
   log.step({"step": 1, "reward": 0.5, "stage": "a", "loss": float("nan")})
   (path,) = (tmp_path / "tensorboard").iterdir()
   records = [tfrecord.read_record(path, x) for x in tfrecord.record_offsets(path)]
@@ -33,7 +33,7 @@ def test_wandb_gets_the_figures_offline(tmp_path, monkeypatch):
   for name in ("CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
     monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
   (workdir := Workdir(tmp_path)).write_config({"seed": 7})
-  log = FigureLog(workdir, 0, [], BoardConfig(tensorboard=False, wandb="tests"))
+  log = MetricWriter(workdir, 0, [], BoardConfig(tensorboard=False, wandb="tests"))
   log.step({"step": 1, "reward": 0.40625})
   log.evaluations([{"step": 1, "accuracy": 0.28125, "samples": []}])
   log.close()

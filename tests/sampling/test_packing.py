@@ -28,12 +28,12 @@ def test_each_prefix_is_stored_once_and_sees_only_itself(seed):
   prefixes = {tuple(tokens[:n]) for tokens in sequences for n in range(1, len(tokens) + 1)}
   assert packs.count == packed_length(sequences) == len(prefixes)
   assert packs.seen == sum(map(len, prefixes))
-  places, ends = np.arange(128), packs.forest.ends[0]
+  places, ends = np.arange(128), packs.prefix_tree.ends[0]
   for tokens, path in zip(sequences, packs.paths[0], strict=True):
     assert packs.tokens[0, path].tolist() == tokens.tolist()
     assert packs.parents[0, path[1:]].tolist() == path[:-1].tolist()
     for depth, place in enumerate(path):
-      assert packs.forest.depths[0, place] == depth
+      assert packs.prefix_tree.depths[0, place] == depth
       assert places[(places <= place) & (place < ends)].tolist() == path[: depth + 1].tolist()
 
 

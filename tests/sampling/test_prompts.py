@@ -6,9 +6,9 @@ import tokenizers
 from rl4reason import UserError
 from rl4reason.models.scratch import ScratchConfig
 from rl4reason.models.tokenizer import scratch_tokenizer
+from rl4reason.rollouts.groups import Rollout, TokenSource
+from rl4reason.rollouts.prompt_config import PromptConfig
 from rl4reason.sampling.prompts import Prompter
-from rl4reason.sampling.rollouts import Rollout, Source
-from rl4reason.sampling.templates import PromptConfig
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def test_a_prompt_has_exactly_one_start_token(tokenizer, config, expected):
 def test_the_whole_turn_is_graded(tokenizer):
   template = tokenizer.hf.chat_template
   tokenizer.hf.chat_template = template + "{% if add_generation_prompt %}<think>{% endif %}"
-  sampled = Rollout.given(tokenizer.encode("own</think></s>"), Source.POLICY)
+  sampled = Rollout.given(tokenizer.encode("own</think></s>"), TokenSource.POLICY)
   row = Rollout.given(tokenizer.encode("hint ")).then(
     dataclasses.replace(sampled, finish="stop_token")
   )

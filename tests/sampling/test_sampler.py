@@ -6,9 +6,9 @@ import pytest
 
 from rl4reason import UserError
 from rl4reason.models.weights import init_lora
+from rl4reason.rollouts.groups import Group, Rollout, TokenSource
+from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.sampling import batch
-from rl4reason.sampling.generator import SamplingConfig
-from rl4reason.sampling.rollouts import Group, Rollout, Source
 from rl4reason.sampling.sampler import sample
 from tests import tiny
 
@@ -51,7 +51,7 @@ def test_logprobs_are_those_of_the_whole_untruncated_sequence(model, prefixes):
   assert_scores_as_whole_sequences(model, sampled, 0.7)
   for row, prefix in zip(rows_of(sampled), prefixes * 3, strict=True):
     assert tuple(row.tokens[: len(prefix)]) == prefix
-    assert row.source.tolist() == [Source.EXPERT] * len(prefix) + [Source.POLICY] * 20
+    assert row.source.tolist() == [TokenSource.EXPERT] * len(prefix) + [TokenSource.POLICY] * 20
 
 
 def test_lora_adapters_are_sampled_from(model):
@@ -71,7 +71,7 @@ def test_greedy_takes_the_likeliest_token(model):
 
 def test_a_later_turn_continues_from_the_same_ids(model):
   first = sample(model, starts(), LONG, KEY)
-  seen = Rollout.given([9, 9, 9], Source.OBSERVATION)
+  seen = Rollout.given([9, 9, 9], TokenSource.OBSERVATION)
   groups = [Group(g.prompt, tuple(row.then(seen) for row in g.rollouts)) for g in first.groups]
   second = sample(model, groups, LONG, jax.random.key(1))
   assert [row[:23] for row in tokens_of(second)] == [[*row, 9, 9, 9] for row in tokens_of(first)]

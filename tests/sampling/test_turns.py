@@ -9,14 +9,14 @@ import scipy.special
 
 import rl4reason
 from rl4reason import Example, UserError
+from rl4reason.rollouts.groups import TokenSource
+from rl4reason.rollouts.prompt_config import PromptConfig
+from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.sampling import batch
-from rl4reason.sampling.generator import SamplingConfig
-from rl4reason.sampling.image_tokens import sight_of_packs
+from rl4reason.sampling.image_tokens import image_inputs_of_packs
 from rl4reason.sampling.packing import pack
 from rl4reason.sampling.prompts import Prompter
-from rl4reason.sampling.rollouts import Source
 from rl4reason.sampling.sampler import sample
-from rl4reason.sampling.templates import PromptConfig
 from tests import seeing, tiny
 
 SAMPLING = SamplingConfig(40, stop=["1", "2", "3"])
@@ -67,7 +67,7 @@ def test_log_probabilities_are_those_of_one_full_pass(folder):
   assert sampled.tokens == sum(row.sampled.sum() for row in rows)
   assert_scored_as_in_one_pass(model, sampled.groups)
   for row in rows:
-    assert (row.source[row.tokens < 0] == Source.OBSERVATION).all()
+    assert (row.source[row.tokens < 0] == TokenSource.OBSERVATION).all()
     response = prompter.response(row)
     heard = response.environment.heard
     assert heard == [turn.text for turn in response.turns][: len(heard)]
@@ -93,9 +93,9 @@ def test_an_image_is_encoded_once_however_many_rows_show_it(folder):
     for text, seed in [("1", 0), ("1", 0), ("2<image>", 0), ("1", 1)]
   ]
   packs = pack([[group.prompt for group in groups]], 128, "blockwise")
-  sight = sight_of_packs(packs, groups[0].images | groups[3].images, model)
-  assert sight.tiles.grids.any(-1).sum() == 2
-  assert (sight.places >= 0).sum() == 3 * 4
+  image_inputs = image_inputs_of_packs(packs, groups[0].images | groups[3].images, model)
+  assert image_inputs.tiles.grids.any(-1).sum() == 2
+  assert (image_inputs.places >= 0).sum() == 3 * 4
 
 
 class Endless(rl4reason.Environment):

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 from rl4reason import Example, Parity, Response, load_examples
-from rl4reason.evaluation.held_out import forced_figures
+from rl4reason.evaluation.held_out import forced_metrics
 from rl4reason.rewards.scoring import score
-from rl4reason.sampling.generator import SamplingConfig
+from rl4reason.rollouts.groups import Group, TokenSource
+from rl4reason.rollouts.prompt_config import PromptConfig
+from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.sampling.prompts import Prompter
-from rl4reason.sampling.rollouts import Group, Source
 from rl4reason.sampling.sampler import sample
-from rl4reason.sampling.templates import PromptConfig
 from rl4reason.tasks.parity import chain
 
 X = Example("1 0 1 1", "")
@@ -69,7 +69,7 @@ def test_the_sampler_follows_a_script_and_gives_it_no_loss(model):
   start = Group.start([5], [(), (6, 6)], script)
   bare, hinted = sample(model, [start], config, jax.random.key(0)).groups[0].rollouts
   for row, forced in [(bare, [1, 5, 6]), (hinted, [5, 6])]:
-    assert np.flatnonzero(row.source == Source.OBSERVATION).tolist() == forced
+    assert np.flatnonzero(row.source == TokenSource.OBSERVATION).tolist() == forced
     assert row.tokens[forced].tolist() == [script[place] for place in forced]
     assert not row.logprobs[forced].any() and row.logprobs[row.sampled].all()
 
@@ -82,5 +82,5 @@ def test_forced_accuracy_forces_every_bit(model):
 
   seen, prompter = [], Prompter(model.tokenizer, PromptConfig())
   sampling = SamplingConfig(15, ignore_stop_tokens=True)
-  assert forced_figures(model, [X] * 4, prompter, sampling, Spy(0.0)) == {"forced_accuracy": 1}
+  assert forced_metrics(model, [X] * 4, prompter, sampling, Spy(0.0)) == {"forced_accuracy": 1}
   assert set(np.ravel(seen)) == set(model.tokenizer.encode("01"))

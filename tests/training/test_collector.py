@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from rl4reason import Example, GroupReward, Guide, UserError
-from rl4reason.sampling.rollouts import Source
+from rl4reason.rollouts.groups import TokenSource
 from rl4reason.training.collector import Collector
 from tests import tiny
 
@@ -64,7 +64,7 @@ def test_a_guide_can_ask_for_another_round_with_a_new_prompt_and_a_prefix(model)
   assert any(hinted) and not all(hinted) and collected.metrics["accuracy"] == 1
   for outcome, expected in zip(collected.kept, hinted, strict=True):
     assert model.tokenizer.decode(outcome.group.prompt).endswith(" 9<a>") == expected
-    assert np.sum(outcome.group.rollouts[0].source == Source.EXPERT) == 5 * expected
+    assert np.sum(outcome.group.rollouts[0].source == TokenSource.EXPERT) == 5 * expected
   assert collected.metrics["generated_tokens"] > 16 * collected.metrics["length"]
 
 

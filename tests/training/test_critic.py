@@ -46,7 +46,9 @@ def test_the_gradient_of_ppo_over_several_micro_batches(model, shape):
 
   @jax.jit
   def forward(params):
-    hidden, _ = tiny.read(model.decoder, {"params": params}, tokens[:, None], tokens[:, None] >= 0)
+    hidden, _ = tiny.forward(
+      model.decoder, {"params": params}, tokens[:, None], tokens[:, None] >= 0
+    )
     logprobs, _ = tiny.plain_logprobs(model.decoder, {"params": params}, tokens)
     return logprobs, hidden[:, 0, :-1] @ head["weight"] + 1
 

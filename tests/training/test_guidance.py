@@ -9,7 +9,7 @@ import pytest
 
 import rl4reason
 from rl4reason import AdaBack, Bread, Example, Guide, Luffy, ReverseCurriculum, Stage, UserError
-from rl4reason.sampling.rollouts import Group, Rollout, Source
+from rl4reason.rollouts.groups import Group, Rollout, TokenSource
 from rl4reason.training.collector import Collector
 from rl4reason.training.config import stage_configs
 from rl4reason.training.learner import Learner
@@ -84,7 +84,7 @@ def test_bread_reports_the_groups_that_it_replaced_and_the_traces_that_it_used(m
 
 
 def test_rows_with_different_prefixes_have_different_baselines():
-  rows = [Rollout.given(x).then(Rollout.given([9], Source.POLICY)) for x in ([], [5], [], [5])]
+  rows = [Rollout.given(x).then(Rollout.given([9], TokenSource.POLICY)) for x in ([], [5], [], [5])]
   config = tiny.config(objective="dr_grpo")
   found = rows_of([Group(np.array([1]), tuple(rows))], [np.array([0.0, 10, 2, 14])], config)
   assert [row.advantage.tolist() for row in found] == [[-1], [-2], [1], [2]]

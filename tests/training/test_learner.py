@@ -7,7 +7,7 @@ import pytest
 
 from rl4reason import Objective
 from rl4reason.models.weights import init_lora
-from rl4reason.sampling.rollouts import Group, Rollout, Source
+from rl4reason.rollouts.groups import Group, Rollout, TokenSource
 from rl4reason.sampling.sampler import sample
 from rl4reason.training import objectives
 from rl4reason.training.learner import Learner
@@ -27,7 +27,7 @@ def plain_gradient(model, groups, rewards, objective, reference=None, collection
   mask = sampled[:, 1:]
   advantage = []
   for group, reward in zip(groups, rewards, strict=True):
-    hints = np.array([str(row.tokens[row.source == Source.EXPERT]) for row in group.rollouts])
+    hints = np.array([str(row.tokens[row.source == TokenSource.EXPERT]) for row in group.rollouts])
     for g, hint in enumerate(hints):
       among_peers = objectives.advantages(reward[hints == hint], objective.advantage)
       advantage.append([among_peers[np.sum(hints[:g] == hint)]])
@@ -74,7 +74,7 @@ def test_micro_batch_size_keeps_the_gradient(model, tokens):
 
 def test_rows_that_sampled_the_same_tokens_each_keep_their_loss(model):
   answers = [5, 6, 7], [5, 6, 7], [5, 6], [5, 9, 7]
-  rows = tuple(Rollout.given(tokens, Source.POLICY) for tokens in answers)
+  rows = tuple(Rollout.given(tokens, TokenSource.POLICY) for tokens in answers)
   batch = (
     [Group(np.array([7, 8]), rows), Group(np.array([7, 8, 5]), rows)],
     [np.arange(4.0) ** 2] * 2,
@@ -142,8 +142,8 @@ def test_groups_of_equal_rewards_are_skipped_but_still_counted_in_the_divisor():
 
 def test_observations_are_read_but_not_trained_on(model):
   def turns(seen):
-    policy = Rollout.given([5, 6], Source.POLICY)
-    row = policy.then(Rollout.given(seen, Source.OBSERVATION)).then(policy)
+    policy = Rollout.given([5, 6], TokenSource.POLICY)
+    row = policy.then(Rollout.given(seen, TokenSource.OBSERVATION)).then(policy)
     return [Group(np.array([7, 8]), (row, policy, policy, row))], [np.arange(4.0) ** 2]
 
   learner = Learner(model, config())
@@ -164,7 +164,7 @@ def test_truncated_rows_can_be_dropped():
 
 def test_a_prompt_and_a_preamble_run_once(model):
   def micro(prompts):
-    rows = tuple(Rollout.given([n], Source.POLICY) for n in range(4))
+    rows = tuple(Rollout.given([n], TokenSource.POLICY) for n in range(4))
     groups = [Group(np.array([1] * 100 + [n] * 5), rows) for n in range(2, 2 + prompts)]
     learner = Learner(model, config(micro_batch_tokens=128))
     [[(micro, _)]] = learner._prepare([(groups, [np.arange(4) ** 2.0] * prompts)])

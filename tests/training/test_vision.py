@@ -10,9 +10,9 @@ from PIL import Image
 import rl4reason
 from rl4reason import Example, UserError
 from rl4reason.models.scratch import scratch_model
+from rl4reason.rollouts.groups import Group, Rollout, TokenSource
 from rl4reason.runtime import settings
 from rl4reason.sampling.prompts import Prompter
-from rl4reason.sampling.rollouts import Group, Rollout, Source
 from rl4reason.training.rows import rows_of
 from rl4reason.training.traces import Traces
 from tests import seeing, tiny
@@ -64,9 +64,11 @@ def test_a_hint_never_ends_in_a_reply_and_its_turns_are_played_again(traces):
   example, prompter, trace = traces
   source = trace.row(trace.tokens).source
   lengths = {len(trace.hint(n)) for n in range(len(trace.tokens))}
-  assert len(lengths) > 20 and Source.OBSERVATION not in source[sorted(lengths)]
+  assert len(lengths) > 20 and TokenSource.OBSERVATION not in source[sorted(lengths)]
   second = np.flatnonzero(np.diff(source) > 0)[1]  # The place of the second turn's stop token.
-  row = trace.row(trace.hint(second + 3)).then(Rollout.given([trace.tokens[-1]], Source.POLICY))
+  row = trace.row(trace.hint(second + 3)).then(
+    Rollout.given([trace.tokens[-1]], TokenSource.POLICY)
+  )
   answered = prompter.start(example).partner()(row)
   assert answered.turns == trace.row(trace.tokens).turns[:2]
   assert answered.tokens.tolist() == trace.tokens[: len(answered.tokens)].tolist()
@@ -80,7 +82,7 @@ def test_a_trace_of_several_turns_needs_its_replies(tmp_path):
 
 
 def test_rejection_sampling_is_the_mean_likelihood_of_what_is_kept():
-  rows = tuple(Rollout.given([3] * n, Source.POLICY) for n in (1, 2, 3))
+  rows = tuple(Rollout.given([3] * n, TokenSource.POLICY) for n in (1, 2, 3))
   found = rows_of(
     [Group(np.array([1]), rows)], [np.array([1.0, 0, 1])], tiny.config(objective="rejection")
   )

@@ -18,7 +18,7 @@ KEY = jax.random.key(0)
 
 def played(name, count, player=games.at_random, **options):
   env = make_env(EnvConfig(name, options, image_size=32))
-  pairs = list(itertools.islice(games.Table(env).play(player, KEY), count))
+  pairs = list(itertools.islice(games.EnvRunner(env).play(player, KEY), count))
   picture = env.render(pairs[-1][0].state)
   env.close()
   return env.spec, games.stacked([turn for _, turn in pairs]), picture

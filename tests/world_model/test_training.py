@@ -14,7 +14,7 @@ from rl4reason.runtime import settings
 from rl4reason.runtime.mesh import make_mesh
 from rl4reason.world_model.agents import Agents
 from rl4reason.world_model.envs import make_env
-from rl4reason.world_model.games import Table
+from rl4reason.world_model.games import EnvRunner
 from rl4reason.world_model.learner import Learner
 from tests import teams, tiny
 
@@ -128,7 +128,7 @@ def test_eight_devices_resume_one_and_give_its_metrics(finished, tmp_path, mesh)
 def test_a_warm_step_compiles_nothing():
   config = teams.config()
   env, key = make_env(config.env), jax.random.key(0)
-  learner = Learner(Agents(config, env.spec), Table(env), make_mesh(config.mesh))
+  learner = Learner(Agents(config, env.spec), EnvRunner(env), make_mesh(config.mesh))
   learner.start(key)
   learner.step(0, key)
   with jax.no_tracing():

@@ -7,7 +7,7 @@ import pytest
 
 from rl4reason.world_model.agents import Agents
 from rl4reason.world_model.envs.interface import Spec
-from rl4reason.world_model.imagination import Dream, method_of
+from rl4reason.world_model.imagination import ImaginedRollout, method_of
 from rl4reason.world_model.networks import causal_within
 from rl4reason.world_model.replay import Replay, Steps
 from rl4reason.world_model.world import statistics_of
@@ -152,9 +152,9 @@ def test_the_actors_loss_by_hand(critic):
   states, ones = np.ones((3, 3, 6), "f"), np.ones((2, 3), "f")
   weights = jax.jit(agents.actor_critic.init)(KEY, states)  # Uniform, and every value is 0.
   legal = np.broadcast_to(np.arange(4) < 2, (2, 3, 4))
-  dream = Dream(states, legal, np.zeros((2, 3), int), ones * [[9], [8]], ones / 4)
+  imagined = ImaginedRollout(states, legal, np.zeros((2, 3), int), ones * [[9], [8]], ones / 4)
   losses = jax.jit(agents.actor_critic.losses)
-  _, (spread, found) = jax.device_get(losses(weights, weights["critic"], np.zeros(3), dream))
+  _, (spread, found) = jax.device_get(losses(weights, weights["critic"], np.zeros(3), imagined))
   # The returns are 9 + 8 / 8 and 8, and the second step is reached one time in four.
   np.testing.assert_allclose(spread, 0.9 * (10 - 8), 1e-4)
   expected = np.log(2) * ((10 / 1.8 - 0.01) + (8 / 1.8 - 0.01) / 4) / 2

@@ -16,10 +16,10 @@ from rl4reason.evaluation.run import (
 from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.rewards.consistency import stopping
 from rl4reason.rewards.consistency.analysis import Analysis, Consistency
+from rl4reason.rollouts.responses import Response
 from rl4reason.runtime import settings
 from rl4reason.runtime.files import PathLike
 from rl4reason.sampling.generator import Generator
-from rl4reason.sampling.responses import Response
 
 _GO_ON = "\n\nGo on from this start of a solution, without repeating it:\n\n"
 _QUESTIONS_AT_ONCE = 32

@@ -7,9 +7,9 @@ import re
 from rl4reason.data.example import Example
 from rl4reason.rewards.numbers import as_number, numbers_in
 from rl4reason.rewards.scoring import Grade
-from rl4reason.sampling.generator import SamplingConfig
+from rl4reason.rollouts.prompt_config import PromptConfig
+from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.sampling.server import ServerConfig, ServerGenerator
-from rl4reason.sampling.templates import PromptConfig
 
 _LABEL = re.compile(r"(?:^|(?i:answer|option|choice)(?: is)?:?)[\s(*]*([A-J])(?![\w']| [a-z])")
 _COUNTS = "zero one two three four five six seven eight nine ten".split()  # noqa: SIM905

@@ -10,12 +10,12 @@ import numpy as np
 
 from rl4reason.data.example import Example
 from rl4reason.models.model import Model
+from rl4reason.rollouts.groups import Group, Rollout, TokenSource
+from rl4reason.rollouts.prompt_config import PromptConfig
+from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.runtime.errors import UserError
-from rl4reason.sampling.generator import SamplingConfig
 from rl4reason.sampling.prompts import Prompter
-from rl4reason.sampling.rollouts import Group, Rollout, Source
 from rl4reason.sampling.sampler import sample
-from rl4reason.sampling.templates import PromptConfig
 
 PROMPT = PromptConfig(
   instruction="\nReason step by step in <think></think>, then answer in <answer></answer>.",
@@ -57,7 +57,7 @@ class Thinker:
   def answer(self, thoughts: Sequence[Group], cuts: Sequence[Sequence[int]]) -> list[list[Attempt]]:
     """An answer after each thought's first so many tokens, for each of its `cuts`."""
     tokenizer = self.model.tokenizer
-    closing = Rollout.given(tokenizer.encode(_CLOSING), Source.OBSERVATION)
+    closing = Rollout.given(tokenizer.encode(_CLOSING), TokenSource.OBSERVATION)
     kept = [[x.rollouts[0].cut(n) for n in own] for x, own in zip(thoughts, cuts, strict=True)]
     starts = [
       dataclasses.replace(thought, rollouts=tuple(row.then(closing) for row in rows))
@@ -103,5 +103,5 @@ class _Doubter:
     if row.finish == "length" or not self._left:
       return row
     self._left -= 1
-    doubt = Rollout.given(self._thinker.model.tokenizer.encode(_DOUBT), Source.OBSERVATION)
+    doubt = Rollout.given(self._thinker.model.tokenizer.encode(_DOUBT), TokenSource.OBSERVATION)
     return self._thinker.opened(row).then(doubt)

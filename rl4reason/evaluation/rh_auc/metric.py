@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 
 
 def rh_auc(reasoning: Sequence[float], perception: Sequence[float]) -> dict[str, Any]:
-  """From one pair of accuracies for each setting. A figure that is undefined is None."""
+  """From one pair of accuracies for each setting. A metric that is undefined is None."""
   if len(reasoning) != len(perception) or not np.isfinite([*reasoning, *perception]).all():
     raise UserError("RH-AUC needs a finite reasoning and perception accuracy for each setting.")
   if not len(reasoning):

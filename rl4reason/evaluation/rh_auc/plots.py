@@ -40,21 +40,21 @@ def plot_curve(path: Path, results: Mapping[str, Any]) -> None:
   _save(figure, path)
 
 
-def plot_attention(path: Path, figures: Mapping[str, Any], image: Any) -> None:
+def plot_attention(path: Path, metrics: Mapping[str, Any], image: Any) -> None:
   figure = Figure(figsize=(12.5, 3.6), dpi=120, layout="constrained")
   layers, positions, heat = figure.subplots(1, 3)
-  shares = figures["by_layer_while_thinking"]
+  shares = metrics["by_layer_while_thinking"]
   layers.stackplot(range(1, len(shares["image"]) + 1), *shares.values(), labels=shares, alpha=0.8)
   layers.set(xlabel="Layer", ylabel="Share of attention while thinking", ylim=(0, 1), xmargin=0)
   layers.legend(loc="lower center", ncols=2)
   # Later positions would be those of a few long thoughts alone.
-  shown = sum(4 * n >= figures["questions"] for n in figures["questions_by_position"])
-  positions.plot(figures["image_by_position"][:shown], "C1", label="measured")
-  positions.plot(figures["uniform_by_position"][:shown], "k--", label="if uniform")
+  shown = sum(4 * n >= metrics["questions"] for n in metrics["questions_by_position"])
+  positions.plot(metrics["image_by_position"][:shown], "C1", label="measured")
+  positions.plot(metrics["uniform_by_position"][:shown], "k--", label="if uniform")
   positions.set(xlabel="Tokens of thought", ylabel="Share on the image", ylim=0)
   positions.legend(frameon=False)
   heat.imshow(image.convert("L"), cmap="gray")
-  heat.imshow(figures["last_image"], cmap="inferno", alpha=0.55, extent=heat.images[0].get_extent())
+  heat.imshow(metrics["last_image"], cmap="inferno", alpha=0.55, extent=heat.images[0].get_extent())
   heat.set(title="Attention on one question's image", xticks=[], yticks=[])
   _save(figure, path)
 

@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from rl4reason.models.decoder import Decoder, Variables
+from rl4reason.models.forward import embed_packs
 from rl4reason.models.model import Model
-from rl4reason.models.packed.forest import UNIT
-from rl4reason.models.vision.sight import embed_packs
+from rl4reason.models.packed.prefix_tree import UNIT
+from rl4reason.rollouts.groups import Group, Rollout, TokenSource
 from rl4reason.runtime.compiling import compiled
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.mesh import sharding
-from rl4reason.sampling.image_tokens import keys_of, sight_of_packs
+from rl4reason.sampling.image_tokens import image_inputs_of_packs, keys_of
 from rl4reason.sampling.packing import bucket, pack
-from rl4reason.sampling.rollouts import Group, Rollout, Source
 
 SPANS = ("system", "image", "instruction", "generated")
 _QUERIES = 64  # Whose weights exist at one time. It divides `UNIT`.
@@ -33,11 +33,13 @@ def attention_of(model: Model, thought: Group) -> tuple[np.ndarray, np.ndarray]:
       found.append(np.asarray(_weights(model.decoder, model.variables, *read, np.int32(start))))
   weights = np.concatenate(found, 1)[:, first % _QUERIES :][:, : length - first, :length]
   is_image = whole.tokens < 0
-  spans = np.select([whole.source != Source.PROMPT, is_image, np.cumsum(is_image) > 0], [3, 1, 2])
+  spans = np.select(
+    [whole.source != TokenSource.PROMPT, is_image, np.cumsum(is_image) > 0], [3, 1, 2]
+  )
   return weights, spans
 
 
-def attention_figures(model: Model, thoughts: Sequence[Group]) -> dict[str, Any]:
+def attention_metrics(model: Model, thoughts: Sequence[Group]) -> dict[str, Any]:
   """Means over questions. `by_layer` is of the prompt's last token, as in the paper."""
   by_layer, longest = [], max(len(x.rollouts[0].tokens) for x in thoughts) + 1
   shares, uniform = np.full((2, len(thoughts), longest), np.nan)
@@ -89,11 +91,11 @@ def steered(model: Model, vector: np.ndarray) -> Model:
 def _residual(model: Model, thought: Group) -> np.ndarray:
   """The mean over the places that predict the thought's tokens."""
   blind = dataclasses.replace(thought, prompt=thought.prompt[thought.prompt >= 0])
-  tokens, forest, _ = _packed(model, whole := blind.wholes()[0])
+  tokens, prefix_tree, _ = _packed(model, whole := blind.wholes()[0])
   span = np.zeros(tokens.shape[-1], np.float32)
   span[len(blind.prompt) - 1 : len(whole.tokens) - 1] = 1
   with jax.set_mesh(model.mesh):
-    return np.asarray(_mean_residual(model.decoder, model.variables, tokens, forest, span))
+    return np.asarray(_mean_residual(model.decoder, model.variables, tokens, prefix_tree, span))
 
 
 def _heat(model: Model, thought: Group, weights: np.ndarray) -> np.ndarray:
@@ -107,13 +109,15 @@ def _heat(model: Model, thought: Group, weights: np.ndarray) -> np.ndarray:
 
 def _packed(model: Model, whole: Rollout) -> tuple[Any, Any, Any]:
   packs = pack([[whole.tokens]], bucket(len(whole.tokens), UNIT), model.kernel)
-  return packs.tokens, packs.forest, sight_of_packs(packs, whole.images, model)
+  return packs.tokens, packs.prefix_tree, image_inputs_of_packs(packs, whole.images, model)
 
 
 @compiled(static_argnums=0)
-def _read(decoder: Decoder, variables: Variables, tokens: Any, forest: Any, sight: Any) -> Any:
-  inputs = embed_packs(decoder, variables, tokens, forest, sight)
-  return inputs, decoder.apply(variables, *inputs, forest)[1]
+def _read(
+  decoder: Decoder, variables: Variables, tokens: Any, prefix_tree: Any, image_inputs: Any
+) -> Any:
+  inputs = embed_packs(decoder, variables, tokens, prefix_tree, image_inputs)
+  return inputs, decoder.apply(variables, *inputs, prefix_tree)[1]
 
 
 @compiled(static_argnums=0)
@@ -131,8 +135,8 @@ def _weights(decoder: Decoder, variables: Variables, inputs: Any, cache: Any, st
 
 @compiled(static_argnums=0)
 def _mean_residual(
-  decoder: Decoder, variables: Variables, tokens: Any, forest: Any, span: Any
+  decoder: Decoder, variables: Variables, tokens: Any, prefix_tree: Any, span: Any
 ) -> Any:
-  inputs = embed_packs(decoder, variables, tokens, forest, None)
-  _, state = decoder.apply(variables, *inputs, forest, mutable="intermediates")
+  inputs = embed_packs(decoder, variables, tokens, prefix_tree, None)
+  _, state = decoder.apply(variables, *inputs, prefix_tree, mutable="intermediates")
   return span @ state["intermediates"]["layers"]["residual"][:, 0, 0] / span.sum()

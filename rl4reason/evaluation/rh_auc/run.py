@@ -15,7 +15,9 @@ from rl4reason.evaluation.rh_auc import metric, plots, probes
 from rl4reason.evaluation.rh_auc.bench import read_bench
 from rl4reason.evaluation.rh_auc.judges import by_rules
 from rl4reason.evaluation.rh_auc.lengths import Attempt, Thinker
-from rl4reason.models.loading import Dtype, load_model
+from rl4reason.models.config import Dtype
+from rl4reason.models.loading import load_model
+from rl4reason.rollouts.groups import Group
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, as_path, read_json, write_json
@@ -24,7 +26,6 @@ from rl4reason.runtime.progress import progress_bar
 from rl4reason.runtime.settings import Count, Natural, Rule
 from rl4reason.runtime.threads import in_parallel
 from rl4reason.runtime.workdir import Workdir
-from rl4reason.sampling.rollouts import Group
 
 _DEFAULT_SETTINGS: dict[str, Sequence[float]] = {
   "budget": (0, 16, 32, 64, 128, 256),
@@ -109,9 +110,9 @@ class _Run:
       not folder.attention.exists() or read_json(folder.attention)["questions"] != count
     ):
       chosen = [examples[i] for i in np.linspace(len(examples) - 1, 0, count, dtype=int)]
-      figures = probes.attention_figures(self._thinker.model, self._think(chosen))
-      plots.plot_attention(folder.attention_plot, figures, chosen[-1].images[-1].load())
-      write_json(folder.attention, figures)
+      metrics = probes.attention_metrics(self._thinker.model, self._think(chosen))
+      plots.plot_attention(folder.attention_plot, metrics, chosen[-1].images[-1].load())
+      write_json(folder.attention, metrics)
 
   def _attempts(self, start: int) -> list[list[Attempt]]:
     config, thinker = self._config, self._thinker

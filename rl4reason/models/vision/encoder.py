@@ -16,7 +16,8 @@ import numpy as np
 
 from rl4reason.models.architecture import Vision
 from rl4reason.models.attention import Pair
-from rl4reason.models.layers import Linear, RMSNorm, in_float32, project, rotate
+from rl4reason.models.cpu_ops import in_float32, project
+from rl4reason.models.layers import Linear, RMSNorm, rotate
 from rl4reason.models.packed.blocks import MASKED
 from rl4reason.runtime.mesh import constrain
 

@@ -20,9 +20,9 @@ from rl4reason.rewards.consistency.steps import MAX_CHARACTERS, REFUTED, Solutio
 from rl4reason.rewards.extraction import AnswerFormat, extract_answer
 from rl4reason.rewards.maths.notation import normalise, rational
 from rl4reason.rewards.numbers import as_number
+from rl4reason.rollouts.responses import Response
 from rl4reason.runtime import settings
 from rl4reason.runtime.defaults import auto
-from rl4reason.sampling.responses import Response
 
 Domain = Literal["numerical", "premises", "symbolic", "proof"]
 AnswerRule = Literal["checked", "structure", "majority"]

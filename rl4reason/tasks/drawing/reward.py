@@ -6,7 +6,7 @@ from typing import Literal
 
 from rl4reason.data.example import Example
 from rl4reason.rewards.numbers import as_number, numbers_in
-from rl4reason.sampling.responses import Response
+from rl4reason.rollouts.responses import Response
 from rl4reason.tasks.drawing.turns import answer_in, is_reflective, is_well_formed
 
 

@@ -33,7 +33,7 @@ def collisions(frame: Frame, plan: np.ndarray, protocol: Protocol) -> np.ndarray
 
 
 def by_horizon(steps: np.ndarray, protocol: Protocol) -> np.ndarray:
-  """From [..., STEPS] to the figures at 1, 2 and 3 s. ST-P3 averages all steps until then."""
+  """From [..., STEPS] to the metrics at 1, 2 and 3 s. ST-P3 averages all steps until then."""
   if protocol == "st_p3":
     steps = steps.cumsum(-1) / np.arange(1, STEPS + 1)
   return steps[..., 1::2]
@@ -49,11 +49,11 @@ def scores(frames: Sequence[Frame], plans: Sequence[np.ndarray], protocol: Proto
     "l2": np.mean([distances(*x) for x in kept], 0),
     "collision_percent": 100 * np.mean([collisions(*x, protocol) for x in kept], 0),
   }
-  figures: dict[str, Any] = {"frames": len(kept)}
+  metrics: dict[str, Any] = {"frames": len(kept)}
   for name, steps in means.items():
     horizons = by_horizon(steps, protocol)
-    figures |= {name: float(horizons.mean()), f"{name}_by_second": horizons.round(6).tolist()}
-  return figures
+    metrics |= {name: float(horizons.mean()), f"{name}_by_second": horizons.round(6).tolist()}
+  return metrics
 
 
 def corners(boxes: np.ndarray) -> np.ndarray:

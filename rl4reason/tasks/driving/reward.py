@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from rl4reason.data.example import Example
 from rl4reason.rewards.scoring import Report, Respond
+from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.settings import Count, NonNegative, Positive
-from rl4reason.sampling.responses import Response
 from rl4reason.tasks.driving import shortcuts
 from rl4reason.tasks.driving.actions import meta_action, stated_action
 from rl4reason.tasks.driving.frames import Frame, frame_of

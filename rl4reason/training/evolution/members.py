@@ -27,7 +27,7 @@ def weights_of(
 ) -> Unrolled:
   """Full noise takes a member for each data shard, and low-rank noise one for each row.
 
-  `run` calls a program. A `Rehearsal` in its place gives shapes from shapes.
+  `run` calls a program. A `AotCompiler` in its place gives shapes from shapes.
   """
   with jax.set_mesh(model.mesh):
     return (_adapted if config.noise_rank else _copies)(members, model, seed, config, run)

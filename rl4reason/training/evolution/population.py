@@ -12,8 +12,8 @@ import numpy as np
 
 from rl4reason.models.model import Model
 from rl4reason.rewards.scoring import Scores
+from rl4reason.rollouts.groups import Group
 from rl4reason.runtime.mesh import shard_count
-from rl4reason.sampling.rollouts import Group
 from rl4reason.sampling.sampler import check_fits, sample_with
 from rl4reason.training.collector import Collected, Collector
 from rl4reason.training.config import Config

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from rl4reason.models.tokenizer import Tokenizer
+from rl4reason.rollouts.groups import Tokens
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import Natural, Positive, Probability
-from rl4reason.sampling.rollouts import Tokens
 from rl4reason.training.config import Config
 from rl4reason.training.guide import Guide, Imitation, Proposal
 from rl4reason.training.objectives import log_shaped

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from rl4reason.sampling.generator import SamplingConfig
-from rl4reason.sampling.rollouts import Group
+from rl4reason.rollouts.groups import Group
+from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.sampling.sampler import sample_with
 from rl4reason.training.evolution import noise
 from rl4reason.training.evolution.members import weights_of

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from rl4reason import Luffy, Objective
-from rl4reason.sampling.rollouts import Group, Rollout, Source
+from rl4reason.rollouts.groups import Group, Rollout, TokenSource
 from rl4reason.training import objectives
 from rl4reason.training.guides.luffy import shaped
 from rl4reason.training.learner import Learner
@@ -15,7 +15,7 @@ from tests import guided, tiny
 
 
 def group(expert, *samples):
-  rows = [Rollout.given(expert), *(Rollout.given(x, Source.POLICY) for x in samples)]
+  rows = [Rollout.given(expert), *(Rollout.given(x, TokenSource.POLICY) for x in samples)]
   return Group(np.array([7, 8]), tuple(rows))
 
 

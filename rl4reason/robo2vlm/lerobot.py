@@ -12,10 +12,10 @@ from PIL import Image
 
 from rl4reason.data.files import read_rows
 from rl4reason.data.images import as_picture
+from rl4reason.robo2vlm import video
+from rl4reason.robo2vlm.episode import Camera, Episode, Listed, Signals, in_metres
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import read_json
-from rl4reason.tasks.robot import video
-from rl4reason.tasks.robot.episode import Camera, Episode, Listed, Signals, in_metres
 
 _STATE, _SUCCESS = "observation.state", "next.success"
 # Open and shut, by the start of `robot_type`. Newer recordings give both arms the last name.

@@ -12,12 +12,14 @@ import jax
 
 from rl4reason.data.example import Example
 from rl4reason.evaluation.final import final_pass_at_k
-from rl4reason.evaluation.held_out import decode_greedily, forced_figures, held_out_figures
+from rl4reason.evaluation.held_out import decode_greedily, forced_metrics, held_out_metrics
 from rl4reason.evaluation.viewer import Shown, write_rollouts
+from rl4reason.evaluation.workdirs import TrainWorkdir
 from rl4reason.models.model import Model
 from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.rewards.numbers import mentions_answer
 from rl4reason.rewards.scoring import score
+from rl4reason.rollouts.responses import Response
 from rl4reason.runtime import hosts
 from rl4reason.runtime.exits import Saver
 from rl4reason.runtime.files import PathLike, write_bytes, write_json
@@ -26,19 +28,17 @@ from rl4reason.runtime.progress import progress_bar
 from rl4reason.runtime.settings import describe, digest
 from rl4reason.runtime.stopping import StopRequest
 from rl4reason.runtime.user_code import UserCode
-from rl4reason.runtime.workdir import Workdir
 from rl4reason.sampling.local import LocalGenerator
 from rl4reason.sampling.prompts import Prompter
-from rl4reason.sampling.responses import Response
-from rl4reason.training import policy
+from rl4reason.training import model_setup
 from rl4reason.training.collector import Collector
 from rl4reason.training.config import LENIENT_TOKENS, Config
 from rl4reason.training.evolution.evolver import Evolver
 from rl4reason.training.evolution.population import Population
-from rl4reason.training.history import History
+from rl4reason.training.host_state import HostState
 from rl4reason.training.learner import Learner
 from rl4reason.training.opening import OpenedRun, open_run
-from rl4reason.training.records import Records
+from rl4reason.training.run_logger import RunLogger
 
 _log = logging.getLogger(__name__)
 _SHOWN = ("reward", "revealed", "entropy", "length", "grad_norm", "fitness_std")
@@ -55,7 +55,7 @@ _LEARNERS: dict[str, Any] = {"rl": Learner, "sft": Learner, "es": Evolver}
 
 def train(config: Config, workdir: PathLike) -> dict[str, Any]:
   """Runs or resumes an experiment, and returns what it writes to results.json."""
-  with open_run(config, Workdir(workdir)) as opened:
+  with open_run(config, TrainWorkdir(workdir)) as opened:
     return opened.finished_results or _Run(opened).finish()
 
 
@@ -69,12 +69,12 @@ class _Run:
     mesh, saved = make_mesh(config.mesh), opened.history.step if opened.history else None
     init_key, lora_key, self._key = jax.random.split(jax.random.key(config.seed), 3)
 
-    self._history = history = opened.history or History(stage=next(iter(stages)))
+    self._history = history = opened.history or HostState(stage=next(iter(stages)))
     if saved is None:
-      model = policy.starting_model(config.model, mesh, init_key)
+      model = model_setup.starting_model(config.model, mesh, init_key)
     else:
       _log.info("Resuming from step %d.", saved)
-      model = policy.stored_base(config.model, mesh, workdir)
+      model = model_setup.stored_base(config.model, mesh, workdir)
     # Dropping examples from a run that began with them would change its data order.
     keeps_overlap = history.data_digest is not None
     self._problems = opened.problems.usable(config, stages, model, keeps_overlap=keeps_overlap)
@@ -84,10 +84,10 @@ class _Run:
     # Only input that has passed every check may bind the workdir to a config.
     self._workdir.write(workdir.write_config, opened.described)
     if saved is None:
-      policy.store_base(model, config.model, workdir)
+      model_setup.store_base(model, config.model, workdir)
       self._workdir.write(workdir.train_questions.write_text, "\n".join(sorted(trained_on)))
     restore = None if saved is None else functools.partial(opened.checkpoints.load, saved)
-    model = policy.trainable(model, config.model, lora_key)
+    model = model_setup.trainable(model, config.model, lora_key)
     stage = stages[history.stage]
     self._learner = _LEARNERS[stage.method](model, stage, restore)
     self._saver = Saver(workdir, opened.checkpoints, lambda: dataclasses.asdict(history), saved)
@@ -196,14 +196,14 @@ class _Run:
       sampling = dataclasses.replace(config.sampling, max_new_tokens=tokens)
       rows = decode_greedily(self._model, examples, prompter, sampling)
       responses = [prompter.response(row.cut(limit) if lenient else row) for row in rows]
-      figures = held_out_figures(examples, responses, config.reward)
-      figures |= forced_figures(self._model, examples, prompter, config.sampling, config.reward)
+      figures = held_out_metrics(examples, responses, config.reward)
+      figures |= forced_metrics(self._model, examples, prompter, config.sampling, config.reward)
       figures |= self._report(prompter, responses)
     if config.environment or any(example.images for example in examples):
       self._workdir.write(self._show_rollouts, prompter, responses)
     if lenient:
       responses = list(map(prompter.response, rows))
-      history.lenient = held_out_figures(examples, responses, mentions_answer)["accuracy"]
+      history.lenient = held_out_metrics(examples, responses, mentions_answer)["accuracy"]
     history.add_evaluation(figures)
     self._workdir.write(lambda: self._records.evaluations(history.evaluations))
 
@@ -250,7 +250,9 @@ class _Run:
   def _open_records(self) -> None:
     """Opens the metric writers on the primary host."""
     history = self._history
-    self._records = Records(self._workdir, self._config.logging, history.step, history.evaluations)
+    self._records = RunLogger(
+      self._workdir, self._config.logging, history.step, history.evaluations
+    )
 
   def _close_records(self) -> None:
     self._workdir.check_held()

@@ -10,10 +10,10 @@ import numpy as np
 from PIL import Image
 
 from rl4reason.data.formats import tfds
+from rl4reason.robo2vlm.episode import Camera, Episode, Listed, Signals, in_metres
 from rl4reason.runtime import tfrecord
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import flatten
-from rl4reason.tasks.robot.episode import Camera, Episode, Listed, Signals, in_metres
 
 _log = logging.getLogger(__name__)
 _KNOWN = {  # By the start of a data set's name.

@@ -20,7 +20,7 @@ UNIT = 128  # T is a multiple of this.
 
 
 @flax.struct.dataclass
-class Forest:
+class PrefixTreeMask:
   """Sequences merged at their common prefixes, and laid out depth first.
 
   Token k is seen by the tokens k <= q < ends[k], which are itself and all that continue from it.
@@ -42,21 +42,23 @@ def best_kernel(mesh: Mesh, arch: Architecture, dtype: str) -> Kernel:
   return "blockwise"
 
 
-def attend_packed(q: jax.Array, k: jax.Array, v: jax.Array, forest: Forest) -> jax.Array:
+def attend_packed(
+  q: jax.Array, k: jax.Array, v: jax.Array, prefix_tree: PrefixTreeMask
+) -> jax.Array:
   """Mixes values [B, K, T, H] for queries [B, K, T, R, H], each device its own packs and heads."""
 
-  def one(q: jax.Array, k: jax.Array, v: jax.Array, forest: Forest) -> jax.Array:
-    if forest.paths is not None:
-      return cudnn.attend(q, k, v, forest.paths)
-    if forest.kernel == "pallas":
+  def one(q: jax.Array, k: jax.Array, v: jax.Array, prefix_tree: PrefixTreeMask) -> jax.Array:
+    if prefix_tree.paths is not None:
+      return cudnn.attend(q, k, v, prefix_tree.paths)
+    if prefix_tree.kernel == "pallas":
       from rl4reason.models.packed import pallas  # Takes a while to import.
 
-      return pallas.attend(q, k, v, forest.ends)
-    return blockwise.attend(q, k, v, forest.ends)
+      return pallas.attend(q, k, v, prefix_tree.ends)
+    return blockwise.attend(q, k, v, prefix_tree.ends)
 
   def each(*inputs: Any) -> jax.Array:
     packs = (jax.tree.map(lambda x, b=b: x[b], inputs) for b in range(len(inputs[0])))
     return jnp.stack([one(*pack) for pack in packs])
 
   by_head = ("batch", "heads")
-  return per_shard(each, (q, by_head), (k, by_head), (v, by_head), (forest, ("batch",)))
+  return per_shard(each, (q, by_head), (k, by_head), (v, by_head), (prefix_tree, ("batch",)))

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image, ImageOps
 
-from rl4reason.tasks.robot import pictures
-from rl4reason.tasks.robot.asking import Asking, Question, Skip
-from rl4reason.tasks.robot.episode import Camera
+from rl4reason.robo2vlm import pictures
+from rl4reason.robo2vlm.asking import Asking, Question, Skip
+from rl4reason.robo2vlm.episode import Camera
 
 _TRIES, _DEPTHS, _GAPS = 100, (0.1, 5.0), (0.05, 0.02, 0.01)  # In metres.
 _CLEARANCE, _THICKNESS = 0.05, 0.15  # From either end of a reach; of what the camera sees.

@@ -18,6 +18,12 @@ import numpy as np
 from PIL import Image
 
 from rl4reason.data.formats.tfds import prepared_folder
+from rl4reason.robo2vlm import droid, lerobot, rlds
+from rl4reason.robo2vlm.episode import Calibration, Listed, Signals
+from rl4reason.robo2vlm.pictures import contact_sheet
+from rl4reason.robo2vlm.questions import FAMILIES
+from rl4reason.robo2vlm.shards import Shard, read_questions, read_reports
+from rl4reason.robo2vlm.tfds_export import write_tfds
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, in_bucket, read_json, replacing, write_json
@@ -25,12 +31,6 @@ from rl4reason.runtime.metrics import write_rows
 from rl4reason.runtime.progress import progress_bar
 from rl4reason.runtime.settings import Count, Decay, Seed
 from rl4reason.runtime.workdir import Workdir
-from rl4reason.tasks.robot import droid, lerobot, rlds
-from rl4reason.tasks.robot.episode import Calibration, Listed, Signals
-from rl4reason.tasks.robot.pictures import contact_sheet
-from rl4reason.tasks.robot.questions import FAMILIES
-from rl4reason.tasks.robot.shards import Shard, read_questions, read_reports
-from rl4reason.tasks.robot.tfds_export import write_tfds
 
 _log = logging.getLogger(__name__)
 _MOST_SHARDS, _NEIGHBOURS, _SHOWN, _ERRORS_SHOWN = 1024, 4, 2, 10

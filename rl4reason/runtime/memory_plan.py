@@ -37,7 +37,7 @@ def added_bytes(program: Any) -> int:
   return stats.temp_size_in_bytes + stats.generated_code_size_in_bytes + outputs
 
 
-def census(mesh: Mesh, arrays: Mapping[str, Tree]) -> dict[str, dict[str, Any]]:
+def memory_breakdown(mesh: Mesh, arrays: Mapping[str, Tree]) -> dict[str, dict[str, Any]]:
   """Each tree's bytes on a device, and how many copies of it the mesh holds."""
 
   def count(tree: Tree) -> dict[str, Any]:

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from rl4reason import UserError
-from rl4reason.tasks.robot import droid, lerobot, rlds
-from rl4reason.tasks.robot.episode import Calibration, Episode, Signals
-from rl4reason.tasks.robot.phases import PHASES, spans_of
+from rl4reason.robo2vlm import droid, lerobot, rlds
+from rl4reason.robo2vlm.episode import Calibration, Episode, Signals
+from rl4reason.robo2vlm.phases import PHASES, spans_of
 from tests import shared
 
 GRASP = [0, 0, 0.1, 0.3, 0.6, 0.95, 1, 1, 0.7, 0.4, 0.1, 0]

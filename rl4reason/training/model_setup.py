@@ -7,8 +7,9 @@ from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh
 
 from rl4reason.models.base_folder import read_base, write_base
+from rl4reason.models.config import ModelConfig, compute_dtype
 from rl4reason.models.decoder import cast
-from rl4reason.models.loading import ModelConfig, compute_dtype, load_model
+from rl4reason.models.loading import load_model
 from rl4reason.models.model import Model
 from rl4reason.models.scratch import scratch_model
 from rl4reason.models.weights import init_lora
@@ -34,7 +35,7 @@ def store_base(model: Model, config: ModelConfig, workdir: Workdir) -> None:
 
   if config.keeps_base and hosts.count() > 1:
     model = model.with_variables(**jax.tree.map(on_writer_alone, model.variables))
-  hosts.on_writer(lambda: write_base(model, workdir.base_model, weights=config.keeps_base))
+  hosts.on_primary(lambda: write_base(model, workdir.base_model, weights=config.keeps_base))
 
 
 def stored_base(config: ModelConfig, mesh: Mesh, workdir: Workdir) -> Model:

@@ -9,7 +9,7 @@ from rl4reason.runtime.errors import UserError
 
 
 @dataclasses.dataclass
-class History:
+class HostState:
   stage: str  # That of the last finished step.
   data_digest: str | None = None  # Only of a run that began without `inputs` in its config.json.
   step: int = 0  # Steps finished, over all stages.
@@ -23,7 +23,7 @@ class History:
   stage_ends: dict[str, int] = dataclasses.field(default_factory=dict)  # Each one's last step.
 
   @classmethod
-  def from_json(cls, stored: Mapping[str, Any], source: object) -> "History":
+  def from_json(cls, stored: Mapping[str, Any], source: object) -> "HostState":
     """Reads a checkpoint's host state. `source` names the checkpoint in errors."""
     names = {field.name for field in dataclasses.fields(cls)}
     if unknown := stored.keys() - names - {"user_code_failed"}:
@@ -31,16 +31,16 @@ class History:
     # Looking up a key that a stored file lacks names the file.
     return cls(**{name: stored[name] for name in names if name in stored or name != "stage_ends"})
 
-  def add_evaluation(self, figures: dict[str, Any]) -> None:
-    """Records the current step's figures. The best is the first step with the highest accuracy."""
+  def add_evaluation(self, metrics: dict[str, Any]) -> None:
+    """Records the current step's metrics. The best is the first step with the highest accuracy."""
     stage = {"stage": self.stage} if self.stage and self.step else {}
-    self.evaluations.append({"step": self.step, **stage, **figures})
+    self.evaluations.append({"step": self.step, **stage, **metrics})
     has_accuracy = all(row["accuracy"] is not None for row in self.evaluations)
     ranked_by = operator.itemgetter(*["accuracy"] * has_accuracy, "reward")
     self.best_step = max(self.evaluations, key=ranked_by)["step"]
 
   def results(self) -> dict[str, Any]:
-    """Held-out figures are None without held-out data. "After" is the last step, not the best."""
+    """Held-out metrics are None without held-out data. "After" is the last step, not the best."""
     by_step = {row["step"]: row for row in self.evaluations}
     before, after, best = (by_step.get(step, {}) for step in (0, self.step, self.best_step))
     last = {row["stage"]: row for row in self.evaluations if "stage" in row}

@@ -9,9 +9,9 @@ from typing import NamedTuple, TypeVar
 
 from PIL import Image
 
-from rl4reason.tasks.robot import pictures
-from rl4reason.tasks.robot.episode import Camera, Episode
-from rl4reason.tasks.robot.phases import Span, first_motion
+from rl4reason.robo2vlm import pictures
+from rl4reason.robo2vlm.episode import Camera, Episode
+from rl4reason.robo2vlm.phases import Span, first_motion
 
 T = TypeVar("T")
 NONE_OF_THESE, _NONE_SHARE = "None of the above", 0.2

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from PIL import Image, ImageColor
 
-from rl4reason.tasks.robot.asking import NONE_OF_THESE, Asking
-from rl4reason.tasks.robot.episode import Calibration, Camera, Episode
-from rl4reason.tasks.robot.phases import spans_of
-from rl4reason.tasks.robot.pictures import COLOURS
-from rl4reason.tasks.robot.questions import FAMILIES
+from rl4reason.robo2vlm.asking import NONE_OF_THESE, Asking
+from rl4reason.robo2vlm.episode import Calibration, Camera, Episode
+from rl4reason.robo2vlm.phases import spans_of
+from rl4reason.robo2vlm.pictures import COLOURS
+from rl4reason.robo2vlm.questions import FAMILIES
 from tests import scene
 
 

@@ -7,12 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from rl4reason.models.decoder import Decoder, Variables
-from rl4reason.models.packed.forest import Forest
 from rl4reason.models.vision.encoder import Encoder, Tiles, encode
 
 
 @flax.struct.dataclass
-class Sight:
+class ImageInputs:
   """What B runs of T tokens need besides their ids, if some of them are images'."""
 
   tiles: Tiles
@@ -20,7 +19,7 @@ class Sight:
   positions: Any  # [B, T], or [B, T, axes] for a decoder with `rope_sections`
 
 
-def see(decoder: Decoder, variables: Variables, tiles: Tiles) -> jax.Array:
+def encode_images(decoder: Decoder, variables: Variables, tiles: Tiles) -> jax.Array:
   """The tiles' embeddings [B, I x N, D]."""
   assert decoder.arch.vision
   encoder = Encoder(decoder.arch.vision, decoder.arch.width, decoder.dtype, decoder.lora_scale)
@@ -31,23 +30,3 @@ def with_images(text: jax.Array, seen: jax.Array, places: jax.Array) -> jax.Arra
   """Embeddings [B, ..., D] in which those at `places` [B, ...] of `seen` replace the text's."""
   taken = jax.vmap(lambda x, at: x[at])(seen, jnp.maximum(places, 0))
   return jnp.where(places[..., None] < 0, text, taken)
-
-
-def embed_packs(
-  decoder: Decoder, variables: Variables, tokens: jax.Array, forest: Forest, sight: Sight | None
-) -> tuple[jax.Array, jax.Array]:
-  """The embeddings and the positions of packs, as the decoder takes them."""
-  x: Any = decoder.apply(variables, tokens, method=Decoder.embed)
-  if sight:
-    x = with_images(x, see(decoder, variables, sight.tiles), sight.places)
-  positions = sight.positions if sight else decoder.on_every_axis(forest.depths)
-  return x[:, None], positions[:, None]
-
-
-def read_packs(
-  decoder: Decoder, variables: Variables, tokens: jax.Array, forest: Forest, sight: Sight | None
-) -> jax.Array:
-  """The hidden states [B, T, D] of packs."""
-  inputs = embed_packs(decoder, variables, tokens, forest, sight)
-  outputs: Any = decoder.apply(variables, *inputs, forest)
-  return outputs[0][:, 0]

@@ -7,11 +7,11 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from rl4reason.tasks.robot import spatial, temporal
-from rl4reason.tasks.robot.asking import Asking, Question, Skip
-from rl4reason.tasks.robot.episode import Episode
-from rl4reason.tasks.robot.phases import Span
-from rl4reason.tasks.robot.pictures import LONGEST_SIDE
+from rl4reason.robo2vlm import spatial, temporal
+from rl4reason.robo2vlm.asking import Asking, Question, Skip
+from rl4reason.robo2vlm.episode import Episode
+from rl4reason.robo2vlm.phases import Span
+from rl4reason.robo2vlm.pictures import LONGEST_SIDE
 
 # By the reference's tags.
 FAMILIES: dict[str, Callable[[Asking], Iterator[Question]]] = {

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rl4reason.evaluation.curve import plot_curve
-from rl4reason.runtime.figures import FigureLog
+from rl4reason.evaluation.workdirs import TrainWorkdir
+from rl4reason.runtime.metric_writer import MetricWriter
 from rl4reason.runtime.metrics import Log, read_rows
-from rl4reason.runtime.workdir import Workdir
 from rl4reason.training.collector import Collected
 from rl4reason.training.config import LoggingConfig
 from rl4reason.training.guide import Outcome
@@ -15,18 +15,18 @@ from rl4reason.training.guide import Outcome
 _log = logging.getLogger(__name__)
 
 
-class Records:
+class RunLogger:
   """Opens a workdir's logs at `step`, forgetting what a killed run wrote after it."""
 
   def __init__(
     self,
-    workdir: Workdir,
+    workdir: TrainWorkdir,
     config: LoggingConfig,
     step: int,
     evaluations: Sequence[Mapping[str, Any]],
   ) -> None:
     self._workdir, self._config = workdir, config
-    self._figures = FigureLog(workdir, step, evaluations, config)
+    self._figures = MetricWriter(workdir, step, evaluations, config)
     self._samples = Log(workdir.samples, step)
     self._idle_steps = 0
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from PIL import Image
 
-from rl4reason.tasks.robot import pictures
-from rl4reason.tasks.robot.asking import Asking, Question, Skip
-from rl4reason.tasks.robot.phases import PHASES, moves, scaled
+from rl4reason.robo2vlm import pictures
+from rl4reason.robo2vlm.asking import Asking, Question, Skip
+from rl4reason.robo2vlm.phases import PHASES, moves, scaled
 
 _DOING = dict(
   zip(

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from PIL import Image
 
+from rl4reason.robo2vlm import video
+from rl4reason.robo2vlm.episode import Camera, Episode, Listed, Signals
 from rl4reason.runtime.files import read_json
-from rl4reason.tasks.robot import video
-from rl4reason.tasks.robot.episode import Camera, Episode, Listed, Signals
 
 _CAMERAS, _HERTZ, _STRIDE = ("exterior 1", "exterior 2", "wrist"), 15, 3
 _STATE = [f"observation.state.{x}_position" for x in ("gripper", "cartesian", "joint")]

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from rl4reason.data.formats.tfds import offline_tfds
+from rl4reason.robo2vlm.shards import read_questions
 from rl4reason.runtime.files import make_folder, remove, replacing
-from rl4reason.tasks.robot.shards import read_questions
 
 _NAME, _VERSION = "robo2vlm", "1.0.0"
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rl4reason.tasks.robot.episode import Episode
+from rl4reason.robo2vlm.episode import Episode
 
 PHASES = ("pre_grasp", "immobilization", "contact", "detach", "post_grasp")
 LOW, HIGH = 0.2, 0.9  # Of the episode's own range.

@@ -11,12 +11,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rl4reason.robo2vlm.episode import Calibration, Episode, Listed
+from rl4reason.robo2vlm.phases import spans_of
+from rl4reason.robo2vlm.questions import ask
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import replacing
 from rl4reason.runtime.process import release_free_memory
-from rl4reason.tasks.robot.episode import Calibration, Episode, Listed
-from rl4reason.tasks.robot.phases import spans_of
-from rl4reason.tasks.robot.questions import ask
 
 _FOOTER = b"rl4reason.episodes"
 _COLUMNS = {

@@ -6,9 +6,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import rl4reason
-from rl4reason.tasks.robot import lerobot
-from rl4reason.tasks.robot.episode import Signals
-from rl4reason.tasks.robot.questions import FAMILIES
+from rl4reason.robo2vlm import lerobot
+from rl4reason.robo2vlm.episode import Signals
+from rl4reason.robo2vlm.questions import FAMILIES
 from tests import scene, shared, tiny
 
 

@@ -1,13 +1,13 @@
-"""The figures of a training run of any kind: its metrics, its evaluations and their boards."""
+"""The metrics of a training run of any kind: its metrics, its evaluations and their boards."""
 
 from collections.abc import Sequence
 
-from rl4reason.runtime.boards import Board, BoardConfig, open_boards
+from rl4reason.runtime.boards import BoardConfig, Dashboard, open_boards
 from rl4reason.runtime.metrics import Log, Row, read_rows, write_rows
 from rl4reason.runtime.workdir import Workdir
 
 
-class FigureLog:
+class MetricWriter:
   """Opens at `step`, forgetting what a killed run wrote after it."""
 
   def __init__(
@@ -16,7 +16,7 @@ class FigureLog:
     self._workdir, self._metrics = workdir, Log(workdir.metrics, step)
     write_rows(workdir.evaluations, evaluations)
     earlier = [*read_rows(workdir.metrics), *map(_board_row, evaluations)]
-    self._boards: list[Board] = open_boards(config, workdir, earlier)
+    self._boards: list[Dashboard] = open_boards(config, workdir, earlier)
 
   def step(self, row: Row) -> None:
     self._metrics.write(row)

@@ -9,12 +9,12 @@ import numpy as np
 
 from rl4reason.data.example import Turn
 from rl4reason.data.images import Picture
-from rl4reason.sampling.responses import Finish
+from rl4reason.rollouts.responses import Finish
 
 Tokens = Sequence[int] | np.ndarray
 
 
-class Source(enum.IntEnum):
+class TokenSource(enum.IntEnum):
   PAD = 0
   PROMPT = 1
   EXPERT = 2
@@ -41,7 +41,7 @@ class Rollout:
   environment: Any = None
 
   @classmethod
-  def given(cls, tokens: Tokens = (), source: Source = Source.EXPERT) -> "Rollout":
+  def given(cls, tokens: Tokens = (), source: TokenSource = TokenSource.EXPERT) -> "Rollout":
     """Tokens that the policy did not choose."""
     zeros = np.zeros(len(tokens), np.float32)
     return cls(np.asarray(tokens, np.int64), np.full(len(tokens), source, np.int8), zeros, zeros)
@@ -69,7 +69,7 @@ class Rollout:
 
   @property
   def sampled(self) -> np.ndarray:
-    return self.source == Source.POLICY
+    return self.source == TokenSource.POLICY
 
 
 # Is handed a row whenever a turn ends. What it returns goes on if its `finish` is None. It may
@@ -99,7 +99,7 @@ class Group:
 
   def wholes(self) -> list[Rollout]:
     """Each row from the start of the prompt."""
-    prompt = dataclasses.replace(Rollout.given(self.prompt, Source.PROMPT), images=self.images)
+    prompt = dataclasses.replace(Rollout.given(self.prompt, TokenSource.PROMPT), images=self.images)
     return list(map(prompt.then, self.rollouts))
 
 

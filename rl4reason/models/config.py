@@ -1,0 +1,40 @@
+"""Which model a run starts from, and which of its weights are trained."""
+
+import dataclasses
+from typing import Literal
+
+import jax
+
+from rl4reason.models.scratch import ScratchConfig
+from rl4reason.runtime.checkpoints import Which
+from rl4reason.runtime.files import (
+  PathLike,
+)
+from rl4reason.runtime.settings import Count, Natural, Positive
+
+Dtype = Literal["auto", "float32", "bfloat16"]
+
+
+@dataclasses.dataclass(slots=True)
+class ModelConfig:
+  path: PathLike | None = None  # A hub name, a folder or a workdir. None starts from `scratch`.
+  checkpoint: Which = "latest"  # Which one to start from, if `path` is a workdir.
+  dtype: Dtype = "auto"  # Of computation. The trained weights are always float32.
+  remat: bool = False  # Recompute each layer in the backward pass, to save memory.
+  lora_rank: Natural = 0  # 0 trains all weights.
+  lora_alpha: Positive = 16.0
+  freeze_encoder: bool = False  # Of images, with its connector.
+  image_tokens: Count | None = None  # The most for an image. None leaves the model's own limit.
+  scratch: ScratchConfig = dataclasses.field(default_factory=ScratchConfig)
+
+  @property
+  def keeps_base(self) -> bool:
+    """Whether some weights are not trained, and so are in no checkpoint."""
+    return self.lora_rank > 0 or self.freeze_encoder
+
+
+def compute_dtype(dtype: Dtype) -> str:
+  """ "auto" is float32 on a CPU, where bfloat16 is slower, and bfloat16 on accelerators."""
+  if dtype == "auto":
+    return "float32" if jax.default_backend() == "cpu" else "bfloat16"
+  return dtype
