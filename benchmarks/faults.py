@@ -82,6 +82,7 @@ def _child(arguments: list[str], output: Path) -> None:
   file = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
   for stream in (1, 2):
     os.dup2(file, stream)
+  signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, it would be inherited as ignored.
   sys.exit(command_line(arguments))
 
 
@@ -184,6 +185,7 @@ def _interrupted(loop: Loop, root: Path, calm: Any, *, closes_pipe: bool) -> dic
   process.join(_PATIENCE)
   logged, kept = len(list(read_lines(workdir / loop.log))), loop.finished(workdir)
   _require(kept == logged, f"Only {kept} of {logged} finished pieces of work were kept.")
+  _require(closes_pipe or process.exitcode != 0, "SIGHUP did not stop the run.")
   has_finished = (workdir / "results.json").exists()
   _require(has_finished == (process.exitcode == 0), f"It ended with status {process.exitcode}.")
   loop.run(workdir, root / "output")
