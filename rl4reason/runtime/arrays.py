@@ -8,6 +8,29 @@ M  tokens of a sequence that have a loss
 L  layers
 D  the model's width
 V  the vocabulary
+
+In attention:
+
+K  key-value heads
+R  query heads that share one key-value head
+H  the width of a head
+S  keys that are attended to, such as the slots of a KV cache
+Q  queries in one block of a blocked kernel
+C  entries of a KV cache, each of which several rows share
+W  rows that may read one such entry
+U  tokens of one sequence of a pack, padded to a common length
+A  axes of a position, in multimodal RoPE
+
+In the image encoder:
+
+I  image tiles of a data shard
+J  tokens of a tile
+P  patches that are merged into one token
+F  pixel values of a patch
+
+A pack is several sequences in one row of tokens, with each shared prefix stored once. A row is one
+sequence of a batch; the sampler gives the decoder all the rows of a data shard as a single group.
+A size that matters in only one place is spelt out, as in [out, in], and K x R is a product.
 """
 
 import jax

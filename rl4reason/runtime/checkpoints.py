@@ -1,4 +1,7 @@
-"""Checkpoints, one folder a step. The last two, the best and each stage's last are kept."""
+"""Saves and loads checkpoints, with one folder for each step.
+
+The last two checkpoints, the best one, and the last one of each stage are kept.
+"""
 
 import contextlib
 import json
@@ -19,21 +22,23 @@ from rl4reason.runtime.files import in_bucket, make_folder, read_stored, remove,
 from rl4reason.runtime.mesh import Tree
 from rl4reason.runtime.settings import digest
 
-Which = Literal["latest", "best"] | int | str  # Or a step, or the name of a stage that has ended.
+# Selects a checkpoint: the latest, the best, a step, or the end of the stage with a given name.
+Which = Literal["latest", "best"] | int | str
 
 # Orbax reads its folder's whole path as a glob pattern, and TensorStore refuses a backslash.
 _MISREAD_BY_ORBAX = re.compile(r"[][*?\\]")
-_ABOUT_FILES = ("files", "checksums", "checksum")
+_INTEGRITY_KEYS = ("files", "checksums", "checksum")
 
 _log = logging.getLogger(__name__)
 
 
 class Checkpoints:
-  """Each holds named trees of arrays, saved by Orbax, and the host's state as JSON.
+  """A run's checkpoints. Each holds named trees of arrays, saved by Orbax, and host state as JSON.
 
-  host.json is written last and deleted first, so a folder counts only while it has one. It lists
-  the other files' sizes and checksums, and has a checksum of its own. The latest names the others
-  to keep, in `best_step` and `stage_ends`, so they cannot disagree after a crash.
+  host.json is written last and deleted first, so a folder is a checkpoint only while it has one.
+  It lists the other files' sizes and checksums, and has a checksum of its own. The latest host.json
+  names the checkpoints to keep, in `best_step` and `stage_ends`, so no separate index can fall out
+  of date after a crash.
   """
 
   def __init__(self, folder: Path) -> None:
@@ -42,10 +47,10 @@ class Checkpoints:
         f"In a bucket or on several hosts, a workdir's path cannot hold [ ] * ? or \\: {folder}"
       )
     self._folder = folder
-    self._known_whole: set[int] = set()  # Checking a checkpoint means reading all of it.
+    self._known_intact: set[int] = set()  # Checking a checkpoint means reading all of it.
 
   def resumable(self) -> int | None:
-    """Returns the step of the newest checkpoint that is whole, or None if there is none at all."""
+    """Returns the step of the newest undamaged checkpoint, or None if there are no checkpoints."""
     steps = self._finished()
     for step in steps:
       if not (damage := self._damage(step)):
@@ -56,7 +61,7 @@ class Checkpoints:
     return None
 
   def find(self, which: Which) -> int:
-    """Returns the step of the checkpoint that `which` names. Another never stands in for it."""
+    """Returns the step that `which` selects. If it is damaged, this raises and picks no other."""
     if not (steps := self._finished()):
       raise UserError(f"{self._folder.parent} has no checkpoint yet.")
     step = steps[0] if which == "latest" else self._step_named(which, steps)
@@ -67,15 +72,19 @@ class Checkpoints:
     return step
 
   def save(self, step: int, arrays: dict[str, Tree] | None, host: dict[str, Any]) -> None:
-    """Saves, and only then deletes the checkpoints that are no longer kept.
+    """Saves a checkpoint, and only then deletes those that are no longer kept.
 
-    Every host calls this, and writes its own shards. A step that was saved before gets only its
-    new `host` state, and needs no `arrays`.
+    Every host must call this, and each writes its own shards.
+
+    Args:
+      step: the step to save. If it is already saved, only its `host` state is replaced.
+      arrays: named trees of arrays. It may be None for a step that is already saved.
+      host: JSON state, which must have `best_step` and may have `stage_ends`.
     """
     path = self._folder / str(step)
 
     def begin() -> bool:
-      if (path / "host.json").exists() and self._is_whole(step):
+      if (path / "host.json").exists() and self._is_intact(step):
         return False
       self._delete(path)
       make_folder(path)
@@ -87,9 +96,9 @@ class Checkpoints:
         listed["files"], listed["checksums"] = list_files(path / "arrays")
       stored = json.loads(json.dumps(host | {x: listed[x] for x in ("files", "checksums")}))
       write_json(path / "host.json", stored | {"checksum": digest(stored)})
-      self._known_whole.add(step)
+      self._known_intact.add(step)
       kept = {step, host["best_step"], *host.get("stage_ends", {}).values()}
-      earlier = (x for x in self._finished() if x < step and self._is_whole(x))
+      earlier = (x for x in self._finished() if x < step and self._is_intact(x))
       if (before := next(earlier, None)) is not None:
         kept |= {before, self.load_host(before)["best_step"]}
       for other in self._steps():
@@ -105,12 +114,12 @@ class Checkpoints:
   def load_host(self, step: int) -> dict[str, Any]:
     """Returns the `host` state that was saved with a step."""
     stored = self._read_host(step)
-    for name in _ABOUT_FILES:
+    for name in _INTEGRITY_KEYS:
       stored.pop(name, None)
     return stored
 
   def load(self, step: int, like: dict[str, Tree]) -> dict[str, Tree]:
-    """The named trees, with the shapes and shardings of `like`, whichever mesh saved them."""
+    """Loads the trees named in `like`, with its shapes and shardings, whichever mesh saved them."""
     from orbax.checkpoint import v1 as ocp
 
     path = self._folder / str(step)
@@ -118,7 +127,7 @@ class Checkpoints:
       lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), like
     )
     try:
-      with _plainly_named(path) as plain:
+      with _orbax_safe_path(path) as plain:
         return ocp.load_checkpointables(plain / "arrays", wanted)
     except Exception as error:  # Orbax and TensorStore have no common error for a damaged file.
       raise UserError(
@@ -150,12 +159,15 @@ class Checkpoints:
   def _read_host(self, step: int) -> dict[str, Any]:
     return read_stored(self._folder / str(step) / "host.json")
 
-  def _is_whole(self, step: int) -> bool:
-    return step in self._known_whole or not self._damage(step)
+  def _is_intact(self, step: int) -> bool:
+    return step in self._known_intact or not self._damage(step)
 
   def _damage(self, step: int) -> str | None:
-    """Describes what is wrong with a checkpoint. One without checksums is checked by its sizes."""
-    self._known_whole.discard(step)
+    """Describes what is wrong with a checkpoint, or returns None if it is intact.
+
+    A checkpoint that has no checksums is checked by the sizes of its files.
+    """
+    self._known_intact.discard(step)
     path = self._folder / str(step)
     try:
       stored = self._read_host(step)
@@ -166,7 +178,7 @@ class Checkpoints:
     expected = Listing(stored.get("files", {}), stored.get("checksums", {}))
     if damage := find_damage(path / "arrays", expected):
       return f"The checkpoint {path} is damaged: arrays/{damage}."
-    self._known_whole.add(step)
+    self._known_intact.add(step)
     return None
 
   def _finished(self) -> list[int]:
@@ -178,7 +190,7 @@ class Checkpoints:
 
   def _delete(self, path: Path) -> None:
     """Deletes only what `save` writes, since a user may have put an export in the folder."""
-    self._known_whole.discard(int(path.name))
+    self._known_intact.discard(int(path.name))
     if not path.is_dir():
       return
     remove(path / "host.json")
@@ -194,12 +206,12 @@ def _save_arrays(path: Path, arrays: dict[str, Tree]) -> None:
 
   context = ocp.Context()
   context.array.saving.use_compression = False  # Weights barely compress, and it is slow.
-  with writing(path), context, _plainly_named(path) as plain:
+  with writing(path), context, _orbax_safe_path(path) as plain:
     ocp.save_checkpointables(plain / "arrays", arrays)
 
 
 @contextlib.contextmanager
-def _plainly_named(folder: Path) -> Iterator[Path]:
+def _orbax_safe_path(folder: Path) -> Iterator[Path]:
   """Yields `folder`, or a temporary link to it if Orbax would misread its path."""
   if not _MISREAD_BY_ORBAX.search(os.fspath(folder)):
     yield folder

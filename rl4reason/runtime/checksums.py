@@ -14,14 +14,17 @@ _CHUNK_BYTES = 2**22
 
 
 class Listing(NamedTuple):
-  """Both fields map a file's path from the folder to a figure about the file."""
+  """The size in bytes and the checksum of each file in a folder, by its relative path."""
 
   sizes: Mapping[str, int]
   checksums: Mapping[str, str]
 
 
 def list_files(folder: Path) -> Listing:
-  """Reads every file under `folder`. A bucket already knows its objects' checksums."""
+  """Returns the sizes and checksums of all the files under `folder`.
+
+  Local files are read in full. In a bucket, the checksums come from the objects' metadata.
+  """
   if not in_bucket(folder):
     paths = {x.relative_to(folder).as_posix(): x for x in sorted(folder.rglob("*")) if x.is_file()}
     sizes = {name: path.stat().st_size for name, path in paths.items()}

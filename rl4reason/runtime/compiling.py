@@ -6,27 +6,34 @@ from typing import Any
 
 import jax
 
-# XLA's CPU backend also hands every sum and maximum to its kernel library, where a small one costs
-# far more to start than to do, and none fuses with its neighbours.
+# Restricts XLA's CPU kernel library to matmuls. By default it also gets every sum and maximum,
+# where a small one costs far more to launch than to compute, and none fuses with its neighbours.
 _CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT"}
-# It also adds up in two stages, for accuracy, and so stores all the terms of a sum first.
+# Disables XLA's two-stage sums, which are more accurate but store all their terms first.
 _FUSED_SUMS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
 
 
 class Compiled:
-  """A jitted function. It is set up on first use, since an import must not start the backend."""
+  """A function that is jitted on first use, since an import must not start the JAX backend."""
 
   def __init__(
     self, function: Callable[..., Any], *, fused_sums: bool = False, **options: Any
   ) -> None:
-    """`fused_sums` is quicker on a CPU, but rounds too much for a sum over the vocabulary."""
+    """Wraps `function`.
+
+    Args:
+      function: the function to jit.
+      fused_sums: whether a CPU sums in one stage. That is quicker, but its rounding error is too
+        large for a sum over the vocabulary.
+      **options: passed to `jax.jit`.
+    """
     self._function, self._fused_sums, self._options = function, fused_sums, options
 
   def __call__(self, *args: Any) -> Any:
     return self._jitted(*args)
 
   def ahead_of_time(self, *args: Any) -> Any:
-    """The executable for these arguments, which may be mere shapes."""
+    """Compiles and returns the executable for these arguments, which may be abstract."""
     return self._jitted.lower(*args).compile()
 
   def eval_shape(self, *args: Any) -> Any:
@@ -39,7 +46,11 @@ class Compiled:
 
 
 class AotCompiler:
-  """Stands in for calling programs: it compiles them, and gives the shapes of their outputs."""
+  """Compiles functions ahead of time instead of running them, to plan their memory.
+
+  Calling it on a function and its inputs appends the executable to `programs`, and returns the
+  shapes and shardings of the outputs, which can be the next function's inputs.
+  """
 
   def __init__(self) -> None:
     self.programs: list[Any] = []
@@ -54,7 +65,7 @@ class AotCompiler:
 
 
 def compiled(**options: Any) -> Callable[[Callable[..., Any]], Compiled]:
-  """A decorator that takes the options of `Compiled` and `jax.jit`."""
+  """Returns a decorator that makes a `Compiled`, with its options and those of `jax.jit`."""
   return functools.partial(Compiled, **options)
 
 

@@ -1,8 +1,9 @@
-"""Runs one Python program under limits: `python confined.py LIMITS`, with its text on stdin.
+"""Runs a Python program under resource limits: `python confined.py LIMITS [SCRIPT]`.
 
-Given a script's path as well, it runs that instead, and lets it start processes.
+LIMITS is a JSON object of rlimits. The program is read from stdin, and may not start processes or
+threads. If SCRIPT is given, that file runs instead, and may start them.
 
-This file is run by its path, inside the sandbox, so it imports nothing of the package.
+This file is run by its path, inside the sandbox, so it imports nothing from the package.
 """
 
 import contextlib
@@ -15,19 +16,22 @@ import resource
 import struct
 import sys
 
-# For each machine: its audit number, and the system calls that start a process or thread.
+# For each CPU architecture: its AUDIT_ARCH value, and the system calls that fork or clone.
 _SPAWNING = {
   "x86_64": (0xC000003E, (56, 57, 58, 435)),
   "aarch64": (0xC00000B7, (220, 435)),
 }
 _LOAD, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x15, 0x35, 0x06  # Classic BPF.
 _ALLOW, _REFUSE = 0x7FFF0000, 0x00050000 | errno.EAGAIN
-_OTHER_ABI = 0x40000000  # x32's calls have this bit.
+_OTHER_ABI = 0x40000000  # System calls of the x32 ABI have this bit set.
 _NO_NEW_PRIVS, _SET_SECCOMP, _FILTER = 38, 22, 2
 
 
 def forbid_spawning() -> bool:
-  """Has the kernel refuse new processes and threads. RLIMIT_NPROC would not bind root."""
+  """Installs a seccomp filter that refuses new processes and threads. Returns whether it could.
+
+  RLIMIT_NPROC alone is not enough, since it does not apply to root.
+  """
   if sys.platform != "linux" or platform.machine() not in _SPAWNING:
     return False
   machine, calls = _SPAWNING[platform.machine()]
@@ -47,7 +51,7 @@ def main(limits: dict[str, int], script: str | None = None) -> None:
     with contextlib.suppress(ValueError, OSError):  # macOS has no limit on memory.
       resource.setrlimit(getattr(resource, name), (most, most))
   if script:
-    os.nice(10)  # So that it cannot starve what watches it.
+    os.nice(10)  # So that the script cannot starve the process that enforces its limits.
     os.execv(sys.executable, [sys.executable, "-u", "-s", "-B", script])
   if not forbid_spawning():
     resource.setrlimit(resource.RLIMIT_NPROC, (0, 0))

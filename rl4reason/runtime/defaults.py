@@ -1,4 +1,4 @@
-"""Config values that nobody chose, which a run may replace with ones that suit its other keys."""
+"""Marks config values as defaults, so that a run can replace them unless the user has set them."""
 
 import functools
 from collections.abc import Iterable, Mapping
@@ -19,7 +19,7 @@ class _Str(str): ...
 
 
 def auto(value: T) -> T:
-  """Marks a default. It behaves as `value` does, but `is_auto` tells it from a chosen `value`."""
+  """Returns `value` marked as a default. It acts like `value`, but `is_auto` recognises it."""
   return {int: _Int, float: _Float, str: _Str}[type(value)](value)
 
 

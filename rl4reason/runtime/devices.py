@@ -1,4 +1,4 @@
-"""What one accelerator can hold and do, as its maker publishes it."""
+"""The memory, speed and bandwidth of accelerators, as their makers publish them."""
 
 import os
 from typing import Any, NamedTuple
@@ -8,12 +8,14 @@ from jax.sharding import Mesh
 
 
 class Chip(NamedTuple):
-  gib: float  # Of memory that a program may use.
-  flops: float  # Dense bfloat16, each second.
-  bandwidth: float  # Bytes of memory each second.
+  """The specifications of one accelerator."""
+
+  gib: float  # The memory that a program may use, in GiB.
+  flops: float  # Peak dense bfloat16 operations per second.
+  bandwidth: float  # Memory bandwidth, in bytes per second.
 
 
-# By a part of JAX's `device_kind`. The first match counts.
+# The keys are substrings of JAX's `device_kind`. The first match wins, so their order matters.
 _CHIPS = {
   "TPU v4": Chip(30.75, 275e12, 1.2e12),
   "TPU v5 lite": Chip(15.75, 197e12, 819e9),
@@ -29,11 +31,15 @@ _CHIPS = {
 
 
 def chip_of(device: Any) -> Chip | None:
+  """Returns the specifications of a JAX device, or None if its kind is not listed."""
   return next((chip for kind, chip in _CHIPS.items() if kind in device.device_kind), None)
 
 
 def memory_bytes(mesh: Mesh) -> int:
-  """Of one device, and the same on every host. CPU devices divide the machine's."""
+  """Returns the memory of one device, which is the same on every host.
+
+  CPU devices each count an equal share of the machine's memory.
+  """
   device = mesh.devices.flat[0]
   if chip := chip_of(device):
     return int(chip.gib * 2**30)

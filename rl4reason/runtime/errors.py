@@ -15,7 +15,7 @@ class TaskError(UserError):
 
 
 def where_raised(error: BaseException) -> str:
-  """The error, with its file and line."""
+  """Returns the error's type and message, with the file and line that raised it."""
   frame = traceback.extract_tb(error.__traceback__)[-1]
   return (
     f"{type(error).__name__}: {error} ({os.path.basename(frame.filename)}, line {frame.lineno})"
@@ -23,7 +23,7 @@ def where_raised(error: BaseException) -> str:
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-  """A sentence that offers the nearest of the `known` names, or else lists them."""
+  """Returns a sentence that suggests the `known` name nearest to `name`, or else lists them all."""
   names = sorted(known)
   if near := difflib.get_close_matches(name, names, n=1, cutoff=0.75):
     return f"Did you mean '{near[0]}'?"
@@ -31,7 +31,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def abridge(names: Iterable[str], most: int = 5) -> str:
-  """The first few names, and how many more there are."""
+  """Joins the first `most` names with commas, and says how many more there are."""
   listed = list(map(str, names))
   more = f" and {len(listed) - most} more" if len(listed) > most else ""
   return ", ".join(listed[:most]) + more

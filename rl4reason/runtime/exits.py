@@ -1,4 +1,4 @@
-"""The one way out of a training run: whatever ends it, the last whole step is saved if possible."""
+"""Handles every exit from a training run, saving the last completed step whenever possible."""
 
 import contextlib
 import gc
@@ -36,13 +36,20 @@ class Saver:
     host_state: Callable[[], dict[str, Any]],
     saved_step: int | None,
   ) -> None:
-    """`host_state` returns the JSON half of the step that was last passed to `finished`."""
+    """Starts with no step to save.
+
+    Args:
+      workdir: the run's workdir.
+      checkpoints: where to save.
+      host_state: returns the JSON state of the step that was last passed to `finished`.
+      saved_step: the step of the checkpoint that the run resumes from, or None.
+    """
     self._workdir, self._checkpoints, self._host_state = workdir, checkpoints, host_state
     self._saved_step, self._step = saved_step, saved_step or 0
     self._arrays: dict[str, Tree] | None = None
 
   def finished(self, step: int, arrays: dict[str, Tree]) -> None:
-    """Notes that `step` is whole and that its metrics are written. The arrays are not copied."""
+    """Records that `step` is complete and its metrics are written. The arrays are not copied."""
     self._step, self._arrays = step, dict(arrays)
 
   def save(self, **more: Any) -> None:
@@ -53,7 +60,11 @@ class Saver:
 
   @contextlib.contextmanager
   def saving_on_exit(self, memory_advice: str) -> Iterator[None]:
-    """Saves when the block raises, says what is saved, and lets no failure pass for success."""
+    """Saves the last finished step if the block raises, and logs which step the run resumes from.
+
+    Running out of memory becomes a `UserError` that ends with `memory_advice`. A `sys.exit` becomes
+    one too, and a broken pipe becomes `Stopped`, so that no failure exits with a status of 0.
+    """
     try:
       with _reserved_memory():
         yield
@@ -84,6 +95,7 @@ class Saver:
       _log.info("Saved step %d. The same command resumes from it.", self._saved_step)
 
   def _obstacle(self, error: BaseException) -> str | None:
+    """Returns the reason why no checkpoint can be saved after `error`, or None if one can."""
     if type(error) is KeyboardInterrupt:
       return "a second Ctrl-C does not wait"
     # Saving is collective, so it would hang unless the other hosts are failing in the same place.
@@ -95,12 +107,18 @@ class Saver:
 
 
 def results_without_checkpoints(workdir: Workdir, described: dict[str, Any]) -> dict[str, Any]:
-  """Looks at a workdir that has no checkpoint, whose logs a new start would empty.
+  """Decides what to do with a workdir that has no checkpoint, since a restart would clear its logs.
+
+  Args:
+    workdir: the run's workdir.
+    described: the requested config, in the form in which config.json stores it.
 
   Returns:
-    The stored results if the run has done all that `described` asks for, or nothing if it stopped
-    before its first checkpoint was due and may start again. Otherwise its checkpoints were deleted,
-    and this raises a `UserError`.
+    The stored results, if the run has already done all that the config asks for. An empty dict, if
+    it stopped before its first checkpoint was due and so may start again.
+
+  Raises:
+    UserError: in any other case, since the run's checkpoints must have been deleted.
   """
   stored, steps = workdir.stored_config(), len(read_rows(workdir.metrics))
   if not workdir.results.exists() and steps <= stored.get("checkpoint_every", 0):

@@ -20,7 +20,7 @@ FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 def as_path(path: PathLike) -> Path:
-  """A local path with ~ expanded, or a gs:// one with the same methods."""
+  """Returns a local path with ~ expanded, or a gs:// path that has the same methods."""
   if "://" not in (text := os.fspath(path)):
     return Path(text).expanduser()
   if not text.startswith("gs://") or not text.removeprefix("gs://").strip("/"):
@@ -28,23 +28,25 @@ def as_path(path: PathLike) -> Path:
   import fsspec
   from etils import epath
 
-  # Other hosts, and Orbax, change what a cached listing would show.
+  # A cached listing would go stale, since other hosts and Orbax also write to the bucket.
   fsspec.config.conf.setdefault("gs", {}).setdefault("use_listings_cache", False)
   return cast(Path, epath.Path(text))
 
 
 def absolute(path: PathLike) -> Path:
-  """`as_path`, from the root and without links."""
+  """Returns `as_path(path)` made absolute, with symbolic links resolved."""
   found = as_path(path)
   return found if in_bucket(found) else found.resolve()
 
 
 def in_bucket(path: Path) -> bool:
+  """Returns whether `path` is in Cloud Storage."""
   return os.fspath(path).startswith("gs://")
 
 
 def make_folder(path: Path) -> None:
-  if not in_bucket(path):  # There, this would create the bucket if its name were mistyped.
+  """Creates a local folder and its parents. A bucket needs no folders."""
+  if not in_bucket(path):  # In Cloud Storage, mkdir would create a mistyped bucket.
     path.mkdir(parents=True, exist_ok=True)
 
 
@@ -60,7 +62,10 @@ def remove(path: Path) -> None:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-  """Makes a full disk an `OSError` that names `path`. Libraries in Rust and C++ give only text."""
+  """Turns any error about a full disk in the block into an `OSError` that names `path`.
+
+  It goes by the error's message, since libraries written in Rust or C++ give no errno.
+  """
   try:
     yield
   except Exception as error:
@@ -72,9 +77,9 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-  """Yields a local scratch path; the file or folder made there becomes `path` in one step.
+  """Yields a local scratch path, and then moves the file or folder made there to `path`.
 
-  In a bucket, a folder appears a file at a time.
+  The move is atomic, except that in a bucket a folder appears one file at a time.
   """
   if in_bucket(path):
     with tempfile.TemporaryDirectory() as folder:
@@ -93,7 +98,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def local(path: Path) -> Iterator[Path]:
-  """`path` itself, or a temporary copy of what a bucket holds there."""
+  """Yields `path` if it is local, or else a temporary local copy of it."""
   if not in_bucket(path):
     yield path
     return
@@ -114,7 +119,10 @@ def copy(source: Path, target: Path) -> None:
 
 
 def create_exclusively(path: Path, data: bytes) -> bool:
-  """Writes an object of a bucket, unless it exists. The store decides between rivals."""
+  """Creates an object in a bucket unless it exists, and returns whether it did.
+
+  The check is atomic, so only one of several racing processes succeeds.
+  """
   import fsspec
 
   try:
@@ -125,18 +133,20 @@ def create_exclusively(path: Path, data: bytes) -> bool:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+  """Writes a file atomically."""
   with replacing(path) as scratch, scratch.open("wb") as file:
     file.write(content)
     file.flush()
-    os.fsync(file.fileno())  # Or a power cut could leave an empty file under the name.
+    os.fsync(file.fileno())  # Otherwise a power cut could leave an empty file at `path`.
 
 
 def write_json(path: Path, value: Any) -> None:
+  """Writes `value` as a JSON file, atomically."""
   write_bytes(path, (json.dumps(value, indent=2) + "\n").encode())
 
 
 def read_json(path: Path, **options: Any) -> dict[str, Any]:
-  """The JSON object in a file, in any Unicode encoding. `options` go to `json.loads`."""
+  """Reads the JSON object in a UTF-8, -16 or -32 file. `options` go to `json.loads`."""
   try:
     value = json.loads(path.read_bytes(), **options)
   except FileNotFoundError:

@@ -1,6 +1,6 @@
-"""Keeps the hosts of a job in step. Every host must make the same calls, in the same order.
+"""Collective operations among a job's hosts. Every host must make the same calls, in order.
 
-Host 0 writes the workdir. With one host, these functions only call what they are given.
+Host 0 is the primary host, which writes the workdir. With one host, nothing is communicated.
 """
 
 import pickle
@@ -16,29 +16,34 @@ T = TypeVar("T")
 
 
 def count() -> int:
-  # Not an import, which would cost a command that never needs JAX a second.
+  """Returns the number of hosts in the job."""
+  # Importing JAX here would add a second to commands that never need it.
   jax: Any = sys.modules.get("jax")
   return jax.process_count() if jax and jax.distributed.is_initialized() else 1
 
 
 def index() -> int:
+  """Returns the index of this host, which is 0 for the primary one."""
   return sys.modules["jax"].process_index() if count() > 1 else 0
 
 
 def gather(value: T) -> list[T]:
-  """Every host's `value`, in the order of the hosts."""
+  """Returns every host's `value`, in the order of the hosts. The value must be picklable."""
   if count() == 1:
     return [value]
   from jax.experimental.multihost_utils import process_allgather
 
   data = np.frombuffer(pickle.dumps(value), np.uint8)
-  # A power of two, since every size is compiled. Unpickling ignores the padding.
+  # Pad to a power of two, since each new size is compiled. Unpickling ignores the padding.
   size = max(4096, 1 << int(process_allgather(np.int32(len(data))).max()).bit_length())
   return [pickle.loads(row) for row in process_allgather(np.pad(data, (0, size - len(data))))]
 
 
 def run_on_all(function: Callable[[], T]) -> list[T]:
-  """Every host's result of `function`. If it fails on any, it raises on all, so none waits."""
+  """Runs `function` on every host, and returns all their results.
+
+  If it fails on any host, this raises on all of them, so that none is left waiting.
+  """
   try:
     result = function()
   except (Exception, KeyboardInterrupt) as error:
@@ -72,7 +77,10 @@ def on_primary(function: Callable[[], T]) -> T:
 
 
 def spread(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
-  """`map`, with each host working on its share of the same `items`."""
+  """Maps `function` over `items`, with each host computing a share, and returns all the results.
+
+  Every host must pass the same `items`.
+  """
   hosts = count()
   shares = run_on_all(lambda: [function(item) for item in items[index() :: hosts]])
   return [shares[i % hosts][i // hosts] for i in range(len(items))]

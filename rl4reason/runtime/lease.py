@@ -1,7 +1,7 @@
-"""A lock for a bucket, which has none: an object that its holder keeps rewriting.
+"""A lock for a workdir in a bucket, which has no file locks: an object that its holder rewrites.
 
-Holders are numbered, and creating the next number's object succeeds for only one claimant. A lease
-is dead once it has been seen not to change for `LIFE_SECONDS`, so no two clocks are compared.
+Holders are numbered, and only one claimant can create the object with the next number. A lease has
+expired once a claimant has seen it unchanged for `LIFE_SECONDS`, so no two clocks are compared.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import create_exclusively
 
 LIFE_SECONDS = 60.0
-_RENEWALS = 6  # In one life.
+_RENEWALS = 6  # How many times the holder renews the lease in `LIFE_SECONDS`.
 _RELEASED = b"released"
 
 
@@ -23,12 +23,14 @@ class Taken(Exception):
 
 
 class Lease:
+  """A lease that this process holds, and that a background thread renews until it is released."""
+
   def __init__(self, folder: Path) -> None:
-    """Takes the lease. After a holder was killed, that means waiting for its life to run out."""
+    """Takes the lease or raises `Taken`. If its holder was killed, this waits for it to expire."""
     self._folder = folder
     last = max(self._numbers(), default=0)
     if last:
-      self._outwait(folder / str(last))
+      self._wait_until_free(folder / str(last))
     self._number, self._renewed = last + 1, time.time()
     if not create_exclusively(folder / str(self._number), uuid.uuid4().hex.encode()):
       raise Taken
@@ -37,13 +39,17 @@ class Lease:
     self._thread.start()
 
   def check(self) -> None:
-    """Call before writing. A process that was suspended or cut off may have lost the lease."""
+    """Raises a `UserError` if another run has taken the lease. Call this before writing.
+
+    A process can lose its lease while it is suspended or cut off from the bucket.
+    """
     if time.time() - self._renewed > LIFE_SECONDS / 2:
       self._renew()
     if self._lost:
       raise UserError(f"Another run has taken over {self._folder.parent}, so this one stops.")
 
   def release(self) -> None:
+    """Stops renewing the lease, and marks it so that the next claimant need not wait."""
     self._done.set()
     self._thread.join()
     (self._folder / str(self._number)).write_bytes(_RELEASED)
@@ -51,7 +57,8 @@ class Lease:
   def _numbers(self) -> list[int]:
     return [int(path.name) for path in self._folder.glob("*") if path.name.isdecimal()]
 
-  def _outwait(self, path: Path) -> None:
+  def _wait_until_free(self, path: Path) -> None:
+    """Waits until the lease at `path` is released or expires. Raises `Taken` if it is renewed."""
     seen, deadline = path.read_bytes(), time.monotonic() + LIFE_SECONDS
     while (now := path.read_bytes()) != _RELEASED:
       if now != seen:
@@ -62,7 +69,7 @@ class Lease:
 
   def _keep(self) -> None:
     while not self._done.wait(LIFE_SECONDS / _RENEWALS) and not self._lost:
-      with contextlib.suppress(Exception):  # An outage is for `check` to report, if it lasts.
+      with contextlib.suppress(Exception):  # If an outage lasts, `check` reports it.
         self._renew()
 
   def _renew(self) -> None:

@@ -1,4 +1,4 @@
-"""Whether compiled programs, and the arrays that they work on, fit the devices of a mesh."""
+"""Estimates whether compiled programs and their arrays fit in the memory of a mesh's devices."""
 
 import math
 import re
@@ -15,7 +15,16 @@ _TOO_LARGE = re.compile(r"([\d.]+)([GT])(?: of [\d.]+G hbm|\) exceeds available 
 
 
 def verdict(mesh: Mesh, plans: Callable[[], list[dict[str, Any]]]) -> dict[str, Any]:
-  """The largest of `plans()`, by their `bytes_per_device`, and whether it `fits`."""
+  """Reports whether the most demanding of a run's memory plans fits on a device.
+
+  Args:
+    mesh: the devices.
+    plans: compiles the run's programs, and returns plans that each have `bytes_per_device`.
+
+  Returns:
+    The largest plan, with the keys `fits`, `mesh` and `device_bytes` added. If the compiler refused
+    a program as too large, the key `refused` holds its message.
+  """
   try:
     found = plans()
   except jax.errors.JaxRuntimeError as error:
@@ -31,14 +40,14 @@ def verdict(mesh: Mesh, plans: Callable[[], list[dict[str, Any]]]) -> dict[str, 
 
 
 def added_bytes(program: Any) -> int:
-  """What a program needs beyond its inputs."""
+  """Returns the bytes that a compiled program needs on each device, beyond those of its inputs."""
   stats = program.memory_analysis()
   outputs = stats.output_size_in_bytes - stats.alias_size_in_bytes
   return stats.temp_size_in_bytes + stats.generated_code_size_in_bytes + outputs
 
 
 def memory_breakdown(mesh: Mesh, arrays: Mapping[str, Tree]) -> dict[str, dict[str, Any]]:
-  """Each tree's bytes on a device, and how many copies of it the mesh holds."""
+  """Returns each named tree's `bytes` on one device, and how many `copies` of it the mesh holds."""
 
   def count(tree: Tree) -> dict[str, Any]:
     whole = sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))

@@ -32,7 +32,7 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(slots=True)
 class MeshConfig:
-  """Devices along each axis. One axis may be -1: it takes the devices that the others leave."""
+  """The number of devices along each mesh axis. One axis may be -1, to take all that remain."""
 
   data: AxisSize = 1
   fsdp: AxisSize = -1
@@ -40,7 +40,10 @@ class MeshConfig:
 
 
 def make_mesh(config: MeshConfig | None = None, devices: Sequence[Any] | None = None) -> Mesh:
-  """The (data, fsdp, tensor) mesh, by default of all hosts' devices. One device is 1x1x1."""
+  """Builds the (data, fsdp, tensor) mesh, by default from the devices of all hosts.
+
+  A single device gives a 1x1x1 mesh.
+  """
   sizes = dataclasses.asdict(config or MeshConfig())
   asked = ", ".join(f"mesh.{name}={size}" for name, size in sizes.items())
   devices = devices or jax.devices()
@@ -64,23 +67,31 @@ def make_mesh(config: MeshConfig | None = None, devices: Sequence[Any] | None = 
 
 
 def shard_count(mesh: Mesh | AbstractMesh, axis: str) -> int:
-  """Into how many parts the mesh cuts a logical axis."""
+  """Returns the number of shards into which the mesh splits a logical axis."""
   return math.prod(mesh.shape.get(name, 1) for name in RULES[axis])
 
 
 def sharding(mesh: Mesh, shape: Sequence[int], axes: Axes) -> NamedSharding:
-  """The sharding of an array whose leading dimensions are the logical `axes`."""
+  """Returns the sharding of an array of `shape` whose leading dimensions are the logical `axes`."""
   return NamedSharding(mesh, _spec(mesh, shape, axes))
 
 
 def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
-  """Pins the layout of an intermediate on the current mesh, if there is one."""
+  """Constrains the sharding of `x` by its leading logical `axes`. Without a mesh, returns `x`."""
   mesh = jax.sharding.get_abstract_mesh()
   return x if mesh.empty else jax.lax.with_sharding_constraint(x, _spec(mesh, x.shape, axes))
 
 
 def per_shard(function: Callable[..., jax.Array], *inputs: tuple[Tree, Axes]) -> jax.Array:
-  """Calls `function` on each device's part of the inputs. Its result is split as the first one."""
+  """Calls `function` on each device's shard of the inputs, with `jax.shard_map`.
+
+  Args:
+    function: takes one tree for each input, and returns one array.
+    *inputs: pairs of a tree and the leading logical axes of its arrays.
+
+  Returns:
+    The function's result, sharded like the first input.
+  """
   mesh, trees = jax.sharding.get_abstract_mesh(), [tree for tree, _ in inputs]
   if mesh.empty or mesh.size == 1:
     return function(*trees)
@@ -91,7 +102,10 @@ def per_shard(function: Callable[..., jax.Array], *inputs: tuple[Tree, Axes]) ->
 
 
 def put_batch(mesh: Mesh, batch: Tree) -> Tree:
-  """Host arrays on the devices, split along their first dimension. Each host sends only its own."""
+  """Puts a tree of host arrays [B, ...] on the devices, split along B.
+
+  Every host passes the whole batch, and transfers only the shards of its own devices.
+  """
 
   def put(x: np.ndarray) -> jax.Array:
     return jax.make_array_from_callback(x.shape, sharding(mesh, x.shape, ["batch"]), x.__getitem__)
@@ -100,7 +114,7 @@ def put_batch(mesh: Mesh, batch: Tree) -> Tree:
 
 
 def abstract_batch(mesh: Mesh, batch: Tree) -> Tree:
-  """The shapes and shardings that `put_batch` would give."""
+  """Returns the shapes and shardings that `put_batch` would give, without transferring anything."""
   return jax.tree.map(
     lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding(mesh, x.shape, ["batch"])),
     batch,
@@ -108,16 +122,21 @@ def abstract_batch(mesh: Mesh, batch: Tree) -> Tree:
 
 
 def shardings_of(tree: Tree) -> Tree:
+  """Returns the sharding of each array in `tree`."""
   return jax.tree.map(lambda x: x.sharding, tree)
 
 
 def bytes_per_device(tree: Tree) -> int:
+  """Returns the bytes that the arrays of `tree`, real or abstract, take on each device."""
   leaves = jax.tree.leaves(tree)
   return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
 
 def _spec(mesh: Mesh | AbstractMesh, shape: Sequence[int], axes: Axes) -> PartitionSpec:
-  """A dimension that its mesh axes do not divide (9 heads on 2 devices) stays whole."""
+  """Returns the partition spec for the logical `axes`.
+
+  A dimension that its mesh axes do not divide, such as 9 heads on 2 devices, is replicated.
+  """
   return PartitionSpec(
     *(
       RULES[axis] if axis and size % shard_count(mesh, axis) == 0 else None

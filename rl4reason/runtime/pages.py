@@ -17,7 +17,7 @@ _HEAD = """<!doctype html>
 
 
 def write_html(path: Path, template: str, **values: Any) -> None:
-  """`template` is Jinja, and starts with its title."""
+  """Renders the Jinja `template` with `values` to `path`. The template starts with its <title>."""
   page = jinja2.Environment(autoescape=True).from_string(f"{_HEAD}{template}</html>")
   make_folder(path.parent)
   write_bytes(path, page.render(values).encode(errors="replace"))

@@ -1,4 +1,4 @@
-"""Process-wide settings for programs that are ours alone. Library calls leave these as they are."""
+"""Process-wide settings for our own entry points. A call of the library leaves them unchanged."""
 
 import ctypes
 import os
@@ -9,9 +9,12 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc
 
 
 def configure_process() -> None:
-  """Call before importing JAX. A setting that the user has made is kept."""
+  """Sets up the compilation cache, Hugging Face's libraries and malloc. Call before importing JAX.
+
+  Any setting that the user has already made is kept.
+  """
   os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-  os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Such as that torch is absent.
+  os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Such as "torch is missing".
   cache = Path(os.getenv("XDG_CACHE_HOME") or "~/.cache").expanduser() / "rl4reason" / "compiled"
   os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
   os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
@@ -23,7 +26,7 @@ def configure_process() -> None:
 
 
 def release_free_memory() -> None:
-  """Gives the holes in the heap back to the kernel; arrays of other sizes might not fit in them."""
+  """Returns the heap's free memory to the kernel, since new arrays may not fit in its gaps."""
   if _has_glibc():
     ctypes.CDLL(None).malloc_trim(0)
 

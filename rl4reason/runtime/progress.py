@@ -1,4 +1,4 @@
-"""Progress on stderr: a bar in a terminal or notebook, and a line a step in a log file."""
+"""Shows progress on stderr: as a bar in a terminal or notebook, and as lines in a log file."""
 
 import contextlib
 import logging
@@ -21,7 +21,8 @@ def progress_bar(
 ) -> Iterator[Callable[[Mapping[str, float]], None]]:
   """Yields a function to call after each step, with the metrics to show.
 
-  A log file gets every step that has metrics, and else twenty lines in all.
+  A log file gets a line for every step that has metrics, and otherwise about twenty lines in all.
+  Only the primary host shows anything.
   """
   if hosts.index():
     yield lambda metrics: None
@@ -43,7 +44,7 @@ def progress_bar(
       if not live and (metrics or bar.n % max(1, total // 20) == 0):
         try:
           print(bar, file=sys.stderr, flush=True)
-        except BrokenPipeError:  # The log's reader has gone, and the work is not done.
+        except BrokenPipeError:  # The pipe's reader has exited, so stop as SIGPIPE would.
           raise Stopped(signal.SIGPIPE) from None
 
     yield advance

@@ -1,4 +1,4 @@
-"""Isolation for code that a model's output can steer, by bubblewrap."""
+"""Uses bubblewrap to isolate code that a model wrote, or that its output can influence."""
 
 import contextlib
 import dataclasses
@@ -22,12 +22,14 @@ from rl4reason.runtime.settings import Count, Positive
 
 _SCRATCH_BYTES, _OPEN_FILES = 2**24, 64
 CONFINED = str(Path(__file__).with_name("confined.py"))
-# None of our keys, and no library that starts threads.
+# These keep numerical libraries from starting threads, and make hashing repeatable.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
+  """The result of running a program in the sandbox."""
+
   status: Literal["ok", "failed", "timeout", "too_much_output"]
   output: str  # What it wrote to stdout and stderr. It is as untrusted as the program.
 
@@ -36,13 +38,14 @@ class Run:
 class Sandbox:
   """Runs a Python program as one process with one thread, and with no network."""
 
-  seconds: Positive = 2.0  # Of wall time, with the interpreter's start.
+  seconds: Positive = 2.0  # The limit on wall time, including the interpreter's startup.
   memory_bytes: Count = 2**30
-  output_bytes: Count = 2**16  # Also the size of any file that it writes.
+  output_bytes: Count = 2**16  # The limit on the output, and on each file that is written.
   # Without bubblewrap, run anyway: under the limits, but with your network and your files.
   allow_unisolated: bool = False
 
   def check(self) -> None:
+    """Raises a `UserError` if programs cannot be isolated and `allow_unisolated` is not set."""
     if not self.allow_unisolated and not sandbox_prefix([CONFINED]):
       raise UserError(
         "A model's programs run in a sandbox, and bubblewrap is missing or may not make "
@@ -51,6 +54,7 @@ class Sandbox:
       )
 
   def run(self, source: str) -> Run:
+    """Runs the Python code `source` under the limits, and returns its status and output."""
     self.check()
     prefix = sandbox_prefix([CONFINED])
     limits = {
@@ -73,7 +77,7 @@ class Sandbox:
     return Run("timeout" if code is None else "failed" if code else "ok", text)
 
   def _wait(self, command: list[str], source: bytes, folder: str, output: IO[bytes]) -> int | None:
-    """The exit status, or None if the time ran out."""
+    """Runs `command` with `source` on stdin. Returns its exit status, or None if it timed out."""
     with subprocess.Popen(
       command,
       stdin=subprocess.PIPE,
@@ -92,16 +96,22 @@ class Sandbox:
 
 
 def bare_environment() -> dict[str, str]:
+  """Returns the environment for sandboxed code. It omits our variables, which may hold API keys."""
   return {x: os.environ[x] for x in ("PATH", "LD_LIBRARY_PATH") if x in os.environ} | _ENVIRONMENT
 
 
 def sandbox_prefix(
   readable: Iterable[str], mounts: Sequence[str] = (), home: str = "/"
 ) -> list[str] | None:
-  """What to put before a command to isolate it; None if that cannot be done here.
+  """Returns the bubblewrap arguments to put before a command, or None if bubblewrap is unusable.
 
-  The command gets no network and sees no other process. It reads only what Python needs to run and
-  `readable`, and writes only to a small /tmp of its own, unless bubblewrap's `mounts` add more.
+  The command gets no network and sees no other process. By default it can read only what Python
+  needs to run, and write only to a small /tmp of its own.
+
+  Args:
+    readable: further paths to mount read-only.
+    mounts: further bubblewrap arguments, which may add writable mounts.
+    home: the command's working directory.
   """
   prefix = ["bwrap", "--unshare-all", "--cap-drop", "ALL", "--dev", "/dev"]
   prefix += ["--size", str(_SCRATCH_BYTES), "--tmpfs", "/tmp"]
@@ -111,7 +121,7 @@ def sandbox_prefix(
   python, link = os.path.realpath(sys.executable), sys.executable
   while os.path.islink(link) and any(Path(link).is_relative_to(path) for path in paths):
     link = os.path.normpath(os.path.join(os.path.dirname(link), os.readlink(link)))
-  if link != python:  # The first link on the way to the interpreter that no mount holds.
+  if link != python:  # A symbolic link to the interpreter lies outside the mounts, so recreate it.
     prefix += ["--symlink", python, link]
   sealed = ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir"]
   works = shutil.which("bwrap") and _works(*prefix, *sealed, "/")
@@ -122,7 +132,8 @@ def sandbox_prefix(
 def _python_paths() -> list[str]:
   """Returns the interpreter, its packages and the shared libraries that they load.
 
-  Never a whole prefix: a virtual environment may be a project's root, and /usr holds /usr/src/app.
+  A whole installation prefix is never included, since it may hold the user's files: a virtual
+  environment may be a project's root, and /usr holds /usr/src/app.
   """
   architecture = sysconfig.get_config_var("MULTIARCH")
   libraries = [f"/lib/{architecture}", f"/usr/lib/{architecture}"]
@@ -145,5 +156,5 @@ def _python_paths() -> list[str]:
 
 @functools.cache
 def _works(*prefix: str) -> bool:
-  """A container may forbid the namespaces that bubblewrap needs."""
+  """Returns whether Python starts under `prefix`. A container may forbid the namespaces needed."""
   return subprocess.run([*prefix, sys.executable, "-c", ""], capture_output=True).returncode == 0

@@ -1,4 +1,4 @@
-"""Runs a script that needs files and processes in the sandbox, and watches all that it starts."""
+"""Runs a sandboxed script that may write files and start processes, and limits their total use."""
 
 import collections
 import contextlib
@@ -19,31 +19,34 @@ from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import Count, Positive
 
 _HOME, _SCRIPT = "/sandbox", "solution.py"
-_SHARED_BYTES, _MOST_FILES = 2**26, 100_000
+_SHARED_BYTES, _MAX_FILES = 2**26, 100_000
 _POLL_SECONDS, _POLLS_PER_WALK = 0.05, 10
-_BWRAPS = 2  # Processes that are the sandbox's own.
+_SANDBOX_PROCESSES = 2  # Bubblewrap's own processes, which do not count against the script's limit.
 
 
 @dataclasses.dataclass(frozen=True)
 class Ran:
-  fault: str | None  # What ended it, unless it ended well.
-  output: str  # As untrusted as the script.
-  product: bytes | None  # The file that it was to write.
+  """The result of running a script."""
+
+  fault: str | None  # Why the script failed or was killed, or None if it succeeded.
+  output: str  # What it wrote to stdout and stderr. It is as untrusted as the script.
+  product: bytes | None  # The contents of the file that it was asked to write, if it did.
   seconds: float
 
 
 @dataclasses.dataclass(slots=True)
 class ScriptLimits:
-  """Each is for the script together with the processes that it starts."""
+  """Resource limits, each of which covers a script together with the processes that it starts."""
 
   seconds: Positive = 600.0
   memory_bytes: Count = 2**32
   processes: Count = 32
-  threads: Count = 1  # That numerical libraries are told to use.
+  threads: Count = 1  # How many threads numerical libraries are told to use.
   output_bytes: Count = 2**20
   disk_bytes: Count = 2**30
 
   def check(self) -> None:
+    """Raises a `UserError` if the sandbox cannot be used on this machine."""
     if not sandbox.sandbox_prefix([sandbox.CONFINED]):
       raise UserError(
         "Scripts run in a sandbox, and bubblewrap is missing or may not make namespaces here. "
@@ -51,7 +54,13 @@ class ScriptLimits:
       )
 
   def run(self, source: str, inputs: Mapping[str, Path], product: str) -> Ran:
-    """Runs in a new folder that holds `inputs` under input/, read-only, and is then deleted."""
+    """Runs a script in a temporary folder, which is deleted afterwards.
+
+    Args:
+      source: the script's Python code.
+      inputs: the paths to mount read-only under input/, by the names that they get there.
+      product: the relative path of the file that the script should write.
+    """
     started = time.monotonic()
     with (
       tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name,
@@ -61,10 +70,10 @@ class ScriptLimits:
       for part in ("working", os.path.dirname(product)):
         (folder / part).mkdir(exist_ok=True)
       (folder / _SCRIPT).write_text(source, errors="replace")
-      fault = self._watched(self._command(folder, inputs), folder, output)
+      fault = self._run_and_monitor(self._command(folder, inputs), folder, output)
       output.seek(0)
       text = output.read(self.output_bytes).decode(errors="replace")
-      return Ran(fault, text, _plain_file(folder / product), time.monotonic() - started)
+      return Ran(fault, text, _read_regular_file(folder / product), time.monotonic() - started)
 
   def _command(self, folder: Path, inputs: Mapping[str, Path]) -> list[str]:
     mounts = ["--size", str(_SHARED_BYTES), "--tmpfs", "/dev/shm", "--bind", str(folder), _HOME]
@@ -78,8 +87,11 @@ class ScriptLimits:
     python = [sys.executable, "-P", "-s", "-B"]
     return [*prefix, "--die-with-parent", *python, sandbox.CONFINED, json.dumps(limits), _SCRIPT]
 
-  def _watched(self, command: list[str], folder: Path, output: IO[bytes]) -> str | None:
-    """The script's processes have a namespace of their own, so they all end with the first."""
+  def _run_and_monitor(self, command: list[str], folder: Path, output: IO[bytes]) -> str | None:
+    """Runs `command` until it ends or breaks a limit. Returns why it failed, or None.
+
+    The script's processes have a PID namespace of their own, so killing the first kills them all.
+    """
     threads = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"), str(self.threads))
     env = (
       sandbox.bare_environment() | threads | dict.fromkeys(("HOME", "TMPDIR"), f"{_HOME}/working")
@@ -102,7 +114,8 @@ class ScriptLimits:
           walks, late = ended or polls % _POLLS_PER_WALK == 0, time.monotonic() > deadline
           faults = {
             f"it printed over {self.output_bytes:,} bytes": printed > self.output_bytes,
-            f"it started over {self.processes} processes": count - _BWRAPS > self.processes,
+            f"it started over {self.processes} processes": count - _SANDBOX_PROCESSES
+            > self.processes,
             f"it used over {self.memory_bytes:,} bytes of memory": memory > self.memory_bytes,
             f"it wrote over {self.disk_bytes:,} bytes of files": walks and self._is_full(folder),
             f"it ended with status {process.returncode}": process.returncode,
@@ -115,18 +128,19 @@ class ScriptLimits:
         process.kill()
 
   def _is_full(self, folder: Path) -> bool:
+    """Returns whether `folder` is over the disk limit. A minimum size per file caps their count."""
     total = 0
     for parent, folders, files in os.walk(folder):
       for name in folders + files:
         with contextlib.suppress(OSError):
-          total += max(os.lstat(os.path.join(parent, name)).st_size, self.disk_bytes // _MOST_FILES)
+          total += max(os.lstat(os.path.join(parent, name)).st_size, self.disk_bytes // _MAX_FILES)
         if total > self.disk_bytes:
           return True
     return False
 
 
 def _usage(root: int) -> tuple[int, int]:
-  """The processes from `root` down, and their resident bytes."""
+  """Returns the number of processes in the tree under `root`, and their resident bytes."""
   children, pages = collections.defaultdict[int, list[int]](list), {}
   for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
     with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
@@ -139,8 +153,12 @@ def _usage(root: int) -> tuple[int, int]:
   return len(family), sum(pages.get(pid, 0) for pid in family) * os.sysconf("SC_PAGE_SIZE")
 
 
-def _plain_file(path: Path) -> bytes | None:
-  """A link would be followed with our rights, to what the script may not see."""
+def _read_regular_file(path: Path) -> bytes | None:
+  """Returns the contents of `path`, or None unless it is a regular file.
+
+  Symbolic links are refused: we would follow one with our own rights, to a file that the script
+  may not read.
+  """
   with contextlib.suppress(OSError):
     parent = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:

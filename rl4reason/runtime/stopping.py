@@ -10,11 +10,12 @@ from typing import Any
 
 from rl4reason.runtime import hosts
 
-# Schedulers send the last three before a time limit. They are left to a program that handles them.
 _ALWAYS = (signal.SIGTERM, signal.SIGINT)
+# These are caught only if the program has no handler of its own for them. Job schedulers send
+# SIGUSR1, SIGUSR2 or SIGXCPU before a time limit.
 _UNLESS_HANDLED = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 
-_replaced: dict[int, Any] = {}  # The handlers that were in place before a run began to listen.
+_previous_handlers: dict[int, Any] = {}  # To restore when a run stops listening.
 _forking = threading.local()
 
 
@@ -27,7 +28,7 @@ class Stopped(KeyboardInterrupt):
 
 
 class StopRequest:
-  """Holds a signal back while state is changing. A second Ctrl-C is never held back."""
+  """Defers a stop signal while the run's state is changing. A second Ctrl-C is never deferred."""
 
   def __init__(self) -> None:
     self._signal: int | None = None
@@ -35,12 +36,12 @@ class StopRequest:
 
   @contextlib.contextmanager
   def listening(self) -> Iterator[None]:
-    """Takes over the signals for the block. Under nohup, SIGHUP stays ignored."""
-    if threading.current_thread() is not threading.main_thread() or _replaced:
+    """Installs the signal handlers until the block ends. Under nohup, SIGHUP stays ignored."""
+    if threading.current_thread() is not threading.main_thread() or _previous_handlers:
       yield
       return
     unhandled = [x for x in _UNLESS_HANDLED if signal.getsignal(x) == signal.SIG_DFL]
-    _replaced.update({x: signal.signal(x, self._receive) for x in (*_ALWAYS, *unhandled)})
+    _previous_handlers.update({x: signal.signal(x, self._receive) for x in (*_ALWAYS, *unhandled)})
     try:
       yield
     finally:
@@ -48,9 +49,10 @@ class StopRequest:
 
   @contextlib.contextmanager
   def interruptible(self) -> Iterator[None]:
-    """Marks work that changes no saved state, and so is dropped as soon as a signal comes.
+    """Marks work that changes no saved state, so that a signal raises `Stopped` in it at once.
 
-    Several hosts must stop at the same place, so they stop only on entering, if any has a signal.
+    Several hosts must all stop at the same point. They therefore stop only on entering the block,
+    if any of them has received a signal.
     """
     self._at_once = hosts.count() == 1
     try:
@@ -70,14 +72,14 @@ class StopRequest:
 
 
 def _restore_handlers() -> None:
-  while _replaced:
-    number, handler = _replaced.popitem()
+  while _previous_handlers:
+    number, handler = _previous_handlers.popitem()
     signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
 def _before_fork() -> None:
   # A signal that reached the child before its handlers were restored would be lost.
-  _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, list(_replaced))
+  _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, list(_previous_handlers))
 
 
 def _after_fork() -> None:
@@ -85,7 +87,7 @@ def _after_fork() -> None:
 
 
 def _after_fork_in_child() -> None:
-  """A reward's `multiprocessing.Pool` ends its workers with SIGTERM, which they must obey."""
+  """Restores the handlers, since a reward's `multiprocessing.Pool` ends workers with SIGTERM."""
   _restore_handlers()
   _after_fork()
 

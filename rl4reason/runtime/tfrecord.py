@@ -1,4 +1,4 @@
-"""TFRecords: an 8-byte length, a 4-byte checksum, the payload, and another checksum."""
+"""Reads and writes TFRecords: an 8-byte length, its checksum, the payload, and its checksum."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,11 +9,13 @@ from rl4reason.runtime.errors import UserError
 
 
 def framed(payload: bytes) -> bytes:
+  """Returns `payload` as one record, with its length and checksums."""
   length = len(payload).to_bytes(8, "little")
   return length + _checksum(length) + payload + _checksum(payload)
 
 
 def record_offsets(path: Path) -> Iterator[int]:
+  """Yields the byte offset of each record in a file, without reading the payloads."""
   offset, end = 0, path.stat().st_size
   with path.open("rb") as file:
     while offset < end:
@@ -23,7 +25,11 @@ def record_offsets(path: Path) -> Iterator[int]:
 
 
 def read_record(path: Path, offset: int) -> bytes:
-  """Some writers leave the checksums out. The payload's counts where the length's is right."""
+  """Returns the payload of the record at `offset`, or raises a `UserError` if it is damaged.
+
+  Some writers do not fill in the checksums, so the payload's is checked only if the length's is
+  valid.
+  """
   with path.open("rb") as file:
     file.seek(offset)
     size = int.from_bytes((header := file.read(12))[:8], "little")
@@ -39,5 +45,6 @@ def _is_intact(data: bytes) -> bool:
 
 
 def _checksum(data: bytes) -> bytes:
+  """Returns the masked CRC-32C that the format specifies."""
   crc = google_crc32c.value(data)
   return (((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32).to_bytes(4, "little")

@@ -1,4 +1,4 @@
-"""Work that waits on other processes or servers, several items at a time."""
+"""A threaded `map`, for work that mostly waits on other processes or on servers."""
 
 import collections
 import queue
@@ -11,9 +11,10 @@ from typing import Any
 def in_parallel(
   function: Callable[[Any], Any], items: Iterable[Any], threads: int
 ) -> Generator[Any]:
-  """`map` on threads, in order, reading only a little ahead.
+  """Yields `function(item)` for each item, in order, computing several at a time on threads.
 
-  Unlike an executor's, these threads do not hold up an exit while a request hangs.
+  It reads at most 4 * `threads` items ahead. Unlike a `ThreadPoolExecutor`'s, its threads are
+  daemons, so a request that hangs does not keep the process from exiting.
   """
   jobs: queue.SimpleQueue[tuple[Future[Any], Any] | None] = queue.SimpleQueue()
   waiting: collections.deque[Future[Any]] = collections.deque()

@@ -1,4 +1,4 @@
-"""TPU slices that can be compiled for, though not run on."""
+"""Describes TPU slices to the compiler, so that programs can be compiled without the hardware."""
 
 import importlib.util
 import math
@@ -11,25 +11,25 @@ from jax.experimental import topologies
 
 from rl4reason.runtime.errors import UserError
 
-# Each generation's name in an accelerator type, the axes of its slices, and the cores of a chip.
+# For each TPU generation: its name in TPU_ACCELERATOR_TYPE, a slice's axes, and a chip's cores.
 _GENERATIONS = {
   "v4": ("v4", 3, 2),
   "v5e": ("v5litepod", 2, 1),
   "v5p": ("v5p", 3, 2),
   "v6e": ("v6e", 2, 1),
 }
-_MOST_CHIPS = 8960
+_MAX_CHIPS = 8960
 
 
 def compile_only_devices(topology: str) -> list[Any]:
-  """The chips of a slice such as v5e:8x8."""
+  """Returns the devices of a slice such as "v5e:8x8". They can be compiled for, but run nothing."""
   generation, _, grid = topology.partition(":")
   name, axes, cores = _GENERATIONS.get(generation, ("", 0, 0))
   sizes = list(map(int, grid.split("x"))) if re.fullmatch(r"\d{1,4}(x\d{1,4})*", grid) else []
-  if not name or len(sizes) != axes or not 0 < math.prod(sizes) <= _MOST_CHIPS:
+  if not name or len(sizes) != axes or not 0 < math.prod(sizes) <= _MAX_CHIPS:
     raise UserError(
       f"There is no topology '{topology}'. Write v5e:8x8, v6e:4x4, v4:2x2x4 or v5p:4x4x4, "
-      f"with at most {_MOST_CHIPS} chips."
+      f"with at most {_MAX_CHIPS} chips."
     )
   if not importlib.util.find_spec("libtpu"):
     raise UserError('A plan needs the TPU compiler. In the checkout, run: pip install ".[tpu]"')

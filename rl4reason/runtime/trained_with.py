@@ -13,9 +13,10 @@ SAMPLING_KEYS = ("sampling.max_new_tokens", "sampling.stop")
 
 
 def trained_with(model: PathLike) -> dict[str, Any]:
-  """Returns those settings by dotted key, for a training workdir or an export of one.
+  """Returns the settings that `model` was trained with, by dotted key.
 
-  Other models have none, and a reward of the user's own has no `reward.*` keys.
+  Only a training workdir, or an export of one, has any. A run with a reward of the user's own has
+  no `reward.*` keys.
   """
   folder = as_path(model)
   if (folder / EXPORTED_FILE).is_file():
@@ -25,6 +26,6 @@ def trained_with(model: PathLike) -> dict[str, Any]:
   else:
     return {}
   keys = [*PROMPT_KEYS, *SAMPLING_KEYS, REWARD_KEYS[0]]
-  # Other rewards have a tolerance too, which is no share of the gold.
+  # Other rewards have a `tolerance` too, but theirs is not relative to the reference answer.
   keys += REWARD_KEYS[1:] if stored.get("reward.class", "CorrectAnswer") == "CorrectAnswer" else ()
   return {key: stored[key] for key in keys if key in stored}
