@@ -1,4 +1,4 @@
-"""What tells one model from another."""
+"""The hyperparameters that define a decoder and its image encoder."""
 
 import dataclasses
 from typing import Literal
@@ -6,7 +6,7 @@ from typing import Literal
 
 @dataclasses.dataclass(frozen=True)
 class RopeScaling:
-  """Llama 3's stretching of the slow rotary frequencies."""
+  """Llama 3's RoPE scaling, which lowers the slow frequencies to extend the context."""
 
   factor: float
   low_freq_factor: float
@@ -16,7 +16,7 @@ class RopeScaling:
 
 @dataclasses.dataclass(frozen=True)
 class Vision:
-  """An image encoder."""
+  """The hyperparameters of an image encoder."""
 
   family: Literal["idefics3", "qwen2_5_vl"]
   width: int
@@ -26,17 +26,17 @@ class Vision:
   patch: int  # Pixels along a patch's side.
   merge: int  # Patches along a token's side.
   norm_eps: float = 1e-6
-  tile: int = 0  # Idefics3: pixels along a tile's side.
-  frames: int = 0  # Qwen: how many frames deep a patch is,
-  window: int = 0  # the patches along a window's side,
-  whole_layers: tuple[int, ...] = ()  # and the layers that see past their window.
-  mean: tuple[float, ...] = (0.5, 0.5, 0.5)  # Of red, green and blue, from 0 to 1.
-  spread: tuple[float, ...] = (0.5, 0.5, 0.5)
+  tile: int = 0  # Idefics3 only: pixels along a tile's side.
+  frames: int = 0  # Qwen only: how many video frames a patch spans.
+  window: int = 0  # Qwen only: patches along the side of an attention window.
+  whole_layers: tuple[int, ...] = ()  # Qwen only: the layers that attend over the whole image.
+  mean: tuple[float, ...] = (0.5, 0.5, 0.5)  # Subtracted from RGB values that run from 0 to 1.
+  spread: tuple[float, ...] = (0.5, 0.5, 0.5)  # The standard deviation that then divides them.
 
 
 @dataclasses.dataclass(frozen=True)
 class Architecture:
-  """Llama, Qwen2 and Qwen3 differ only in these fields."""
+  """The hyperparameters of a decoder. Llama, Qwen2 and Qwen3 differ only in these fields."""
 
   vocab_size: int
   width: int
@@ -49,11 +49,11 @@ class Architecture:
   norm_eps: float = 1e-6
   rope_theta: float = 10_000.0
   rope_scaling: RopeScaling | None = None
-  rope_sections: tuple[int, ...] = ()  # Frequencies given to each axis, if positions have several.
+  rope_sections: tuple[int, ...] = ()  # Multimodal RoPE: how many frequencies each axis gets.
   tied_head: bool = False
   qkv_bias: bool = False
   out_bias: bool = False
   mlp_bias: bool = False
   qk_norm: bool = False
   vision: Vision | None = None
-  known_tokens: int | None = None  # The ids from this one up only pad the vocabulary, if any do.
+  known_tokens: int | None = None  # Ids from this one up only pad the vocabulary. None if none do.

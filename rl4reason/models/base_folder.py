@@ -13,7 +13,7 @@ _CHECKSUMS = "checksums.json"
 
 
 def write_base(model: Model, folder: Path, *, weights: bool) -> None:
-  """Writes the folder in one step, with the checksums of its files."""
+  """Writes the folder atomically, with the checksums of its files."""
   remove(folder)
   with replacing(folder) as scratch:
     write_folder(model, scratch, weights=weights)

@@ -18,23 +18,23 @@ Dtype = Literal["auto", "float32", "bfloat16"]
 @dataclasses.dataclass(slots=True)
 class ModelConfig:
   path: PathLike | None = None  # A hub name, a folder or a workdir. None starts from `scratch`.
-  checkpoint: Which = "latest"  # Which one to start from, if `path` is a workdir.
-  dtype: Dtype = "auto"  # Of computation. The trained weights are always float32.
+  checkpoint: Which = "latest"  # The checkpoint to start from, if `path` is a workdir.
+  dtype: Dtype = "auto"  # The dtype to compute in. The trained weights are always float32.
   remat: bool = False  # Recompute each layer in the backward pass, to save memory.
   lora_rank: Natural = 0  # 0 trains all weights.
   lora_alpha: Positive = 16.0
-  freeze_encoder: bool = False  # Of images, with its connector.
-  image_tokens: Count | None = None  # The most for an image. None leaves the model's own limit.
+  freeze_encoder: bool = False  # Leave the image encoder and its connector untrained.
+  image_tokens: Count | None = None  # The most tokens per image. None keeps the model's limit.
   scratch: ScratchConfig = dataclasses.field(default_factory=ScratchConfig)
 
   @property
   def keeps_base(self) -> bool:
-    """Whether some weights are not trained, and so are in no checkpoint."""
+    """Whether some weights are frozen, and so are stored with the base model, not checkpointed."""
     return self.lora_rank > 0 or self.freeze_encoder
 
 
 def compute_dtype(dtype: Dtype) -> str:
-  """ "auto" is float32 on a CPU, where bfloat16 is slower, and bfloat16 on accelerators."""
+  """Resolves "auto" to float32 on a CPU, where bfloat16 is slower, and to bfloat16 elsewhere."""
   if dtype == "auto":
     return "float32" if jax.default_backend() == "cpu" else "bfloat16"
   return dtype

@@ -1,13 +1,15 @@
-"""The one decoder: every text family, for sampling and for training.
+"""The transformer decoder that every text family uses, for both sampling and training.
 
-Activations are [P, G, T, D]: groups, rows of a group, time, width. A pack is a group of one row.
+Axis letters are those of `runtime/arrays.py`. Activations are [B, G, T, D], with G = 1 for packs.
+
 Variable collections:
-  params         the weights; those of the layers are stacked along a leading axis
-  lora           optional low-rank deltas (see `layers.Linear`)
-  frozen         optional weights that training leaves alone: those of an image encoder
+  params         the weights; those of the layers are stacked along a leading axis L
+  lora           optional LoRA adapters (see `layers.Linear`)
+  frozen         optional weights that are not trained: those of an image encoder
   steering       optional `layers/vector` [L, D], added to the output of each layer's attention
-  intermediates  if mutable, receives `layers/residual` [L, P, G, T, D], the stream after attention,
-                 and `layers/attention` [L, P, G, heads, T, keys], except for packs
+  intermediates  if mutable, receives the residual stream after attention as `layers/residual`
+                 [L, B, G, T, D] and, except for packs, the attention weights as
+                 `layers/attention` [L, B, G, K x R, T, S]
 """
 
 import functools
@@ -23,16 +25,14 @@ from rl4reason.models.attention import Cache, Pair, View, attend
 from rl4reason.models.layers import Linear, RMSNorm, rotary_tables, rotate
 from rl4reason.models.packed.blocks import SAVED
 from rl4reason.models.packed.prefix_tree import PrefixTreeMask, attend_packed
+from rl4reason.runtime.arrays import Array
 from rl4reason.runtime.mesh import Tree, constrain
 
 Variables = dict[str, Any]
 
 
 class Block(nn.Module):
-  """Pre-norm attention and a gated MLP. Returns its output and the new keys and values.
-
-  Given a `slot`, it writes those there in the last of `past`, and returns all of that instead.
-  """
+  """One transformer layer: pre-norm attention, followed by a pre-norm gated MLP."""
 
   arch: Architecture
   lora_scale: float
@@ -46,28 +46,42 @@ class Block(nn.Module):
     rotary: Pair,
     slot: jax.Array | None = None,
   ) -> tuple[jax.Array, Pair]:
+    """Runs the layer on new tokens.
+
+    Args:
+      x: the residual stream [B, G, T, D].
+      past: this layer's keys and values in each cache of earlier tokens, [B, G or 1 or C, K, S, H].
+      views: a view of each cache in `past` and then, without a `slot`, one of the new tokens. For
+        packs, it is their `PrefixTreeMask`.
+      rotary: the cosines and sines [B, G, T, H/2] of the tokens' positions.
+      slot: if given, the index at which the new keys and values are written into the last cache.
+
+    Returns:
+      The residual stream [B, G, T, D], and the new keys and values [B, G, K, T, H]. With a `slot`,
+      the whole of the updated cache is returned in place of the new keys and values.
+    """
     arch = self.arch
     linear = functools.partial(Linear, lora_scale=self.lora_scale)
     norm = functools.partial(RMSNorm, arch.norm_eps)
-    groups, rows, time, _ = x.shape
+    groups, rows, length, _ = x.shape
 
     def heads(name: str, count: int, inputs: jax.Array) -> jax.Array:
       y = linear(count * arch.head_width, ("heads", "embed"), arch.qkv_bias, name=name)(inputs)
-      return constrain(y.reshape(groups, rows, time, count, -1), "batch", None, None, "heads")
+      return constrain(y.reshape(groups, rows, length, count, -1), "batch", None, None, "heads")
 
     h = norm(name="attention_norm")(x)
     q, k, v = heads("q", arch.heads, h), heads("k", arch.kv_heads, h), heads("v", arch.kv_heads, h)
     if arch.qk_norm:
       q, k = norm(name="q_norm")(q), norm(name="k_norm")(k)
-    q = rotate(q, rotary).reshape(groups, rows, time, arch.kv_heads, -1, arch.head_width)
-    new = rotate(k, rotary).swapaxes(2, 3), v.swapaxes(2, 3)
+    q = rotate(q, rotary).reshape(groups, rows, length, arch.kv_heads, -1, arch.head_width)
+    kv = rotate(k, rotary).swapaxes(2, 3), v.swapaxes(2, 3)
     if slot is not None:
       put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=slot, axis=-2)
       # Without the barrier, XLA would copy the cache to write it once for each of its readers.
-      past, new = past[:-1], jax.lax.optimization_barrier(jax.tree.map(put, past[-1], new))
-    mixed = self._attend(q.swapaxes(2, 3), past, new, views)
-    mixed = mixed.swapaxes(2, 3).reshape(groups, rows, time, -1)
-    x += linear(arch.width, ("embed", "heads"), arch.out_bias, name="out")(mixed)
+      past, kv = past[:-1], jax.lax.optimization_barrier(jax.tree.map(put, past[-1], kv))
+    attended = self._attend(q.swapaxes(2, 3), past, kv, views)
+    attended = attended.swapaxes(2, 3).reshape(groups, rows, length, -1)
+    x += linear(arch.width, ("embed", "heads"), arch.out_bias, name="out")(attended)
     if self.has_variable("steering", "vector"):
       x += self.get_variable("steering", "vector").astype(x.dtype)
     if self.is_mutable_collection("intermediates"):
@@ -78,23 +92,23 @@ class Block(nn.Module):
     up = linear(arch.mlp_width, ("mlp", "embed"), arch.mlp_bias, name="up")(h)
     h = constrain(nn.silu(gate) * up, "batch", None, None, "mlp")
     x += linear(arch.width, ("embed", "mlp"), arch.mlp_bias, name="down")(h)
-    return constrain(x, "batch"), new
+    return constrain(x, "batch"), kv
 
   @nn.nowrap
   def _attend(
-    self, q: jax.Array, past: list[Pair], new: Pair, views: list[View] | PrefixTreeMask
+    self, q: jax.Array, past: list[Pair], kv: Pair, views: list[View] | PrefixTreeMask
   ) -> jax.Array:
     if isinstance(views, PrefixTreeMask):
-      return attend_packed(q[:, 0], new[0][:, 0], new[1][:, 0], views)[:, None]
-    mixed, weights = attend(q, [*past, new], views)
+      return attend_packed(q[:, 0], kv[0][:, 0], kv[1][:, 0], views)[:, None]
+    attended, weights = attend(q, [*past, kv], views)
     if self.is_mutable_collection("intermediates"):
       by_head = weights.swapaxes(3, 4).reshape(*q.shape[:2], self.arch.heads, q.shape[3], -1)
       self.put_variable("intermediates", "attention", by_head)
-    return mixed
+    return attended
 
 
 class Decoder(nn.Module):
-  """Embeddings in, hidden states out. Computes in `dtype`, whatever the weights are stored in."""
+  """Maps embeddings to hidden states. It computes in `dtype`, whatever the weights' own dtype."""
 
   arch: Architecture
   dtype: str = "float32"
@@ -108,13 +122,14 @@ class Decoder(nn.Module):
     if not arch.tied_head:
       self.untied_head: Any = self.param("head", init, (arch.vocab_size, arch.width))
     self.final_norm = RMSNorm(arch.norm_eps)
-    # Even without `remat`, only products are kept: the rest is quicker to redo than to store.
+    # Even without `remat`, only matmul and attention outputs are saved for the backward pass:
+    # the rest is quicker to recompute than to store.
     policies = jax.checkpoint_policies
-    products = policies.save_from_both_policies(
+    save_matmuls = policies.save_from_both_policies(
       policies.dots_with_no_batch_dims_saveable, policies.save_only_these_names(SAVED)
     )
     self.layers = nn.scan(
-      nn.remat(Block, prevent_cse=False, policy=None if self.remat else products),
+      nn.remat(Block, prevent_cse=False, policy=None if self.remat else save_matmuls),
       variable_axes={"params": 0, "lora": 0, "steering": 0, "intermediates": 0},
       split_rngs={"params": True},
       in_axes=(0, nn.broadcast, nn.broadcast),
@@ -126,20 +141,20 @@ class Decoder(nn.Module):
   def __call__(
     self,
     embeddings: jax.Array,
-    positions: jax.Array,
+    positions: Array,
     mask: jax.Array | PrefixTreeMask,
     past: Sequence[Cache] = (),
   ) -> tuple[jax.Array, Cache]:
-    """Runs new tokens, which see all of `past` and, causally, each other.
+    """Runs the decoder on new tokens, which attend to all of `past` and causally to each other.
 
     Args:
-      embeddings: [P, G, T, D].
-      positions: [P, G, T], or [P, G, T, axes] with `arch.rope_sections`.
-      mask: [P, G, T], false at padding; or the layout of P packs, which have no `past`.
-      past: caches of earlier tokens.
+      embeddings: [B, G, T, D].
+      positions: [B, G, T], or [B, G, T, A] with `arch.rope_sections`.
+      mask: [B, G, T], false at padding; or the `PrefixTreeMask` of B packs, which have no `past`.
+      past: the KV caches of earlier tokens.
 
     Returns:
-      Hidden states [P, G, T, D], and the new tokens' cache. A later turn adds that to `past`.
+      The hidden states [B, G, T, D], and the new tokens' cache, to add to `past` in a later call.
     """
     views: list[View] | PrefixTreeMask
     if isinstance(mask, PrefixTreeMask):
@@ -149,29 +164,31 @@ class Decoder(nn.Module):
       views.append((mask[:, :, None] & jnp.tri(mask.shape[-1], dtype=bool), None))
     x = constrain(embeddings.astype(self.dtype), "batch")
     rotary = rotary_tables(positions, self.arch)
-    stretches = [(cache.keys, cache.values) for cache in past]
-    x, (keys, values) = self.layers(x, stretches, views, rotary)
+    past_kv: list[Any] = [(cache.keys, cache.values) for cache in past]
+    x, (keys, values) = self.layers(x, past_kv, views, rotary)
     return self.normalise(x), Cache(keys, values, mask)
 
   @nn.nowrap
   def block(self) -> Block:
-    """One layer, for a caller that runs them in turn. `normalise` follows the last."""
+    """Returns an unbound layer, for a caller that runs the layers itself and then `normalise`."""
     return Block(self.arch, self.lora_scale, parent=None)
 
   def normalise(self, x: jax.Array) -> jax.Array:
+    """Applies the final norm to the last layer's output [..., D]."""
     return self.final_norm(x)
 
   def embed(self, tokens: jax.Array) -> jax.Array:
+    """Returns the embeddings [..., D] of token ids [...]."""
     return self.embedding[tokens].astype(self.dtype)
 
   def head(self) -> jax.Array:
-    """The vocabulary projection [V, D], left to the caller so that it can be chunked."""
+    """Returns the output projection [V, D]. Callers apply it, so that they can do so in chunks."""
     return (self.embedding if self.arch.tied_head else self.untied_head).astype(self.dtype)
 
   def text(
     self, tokens: jax.Array, mask: jax.Array | PrefixTreeMask, past: Sequence[Cache] = ()
   ) -> tuple[jax.Array, Cache]:
-    """`__call__` on token ids [P, G, T]. Positions count real tokens, so padding moves nothing."""
+    """Runs `__call__` on token ids [B, G, T]. Padding does not advance the positions."""
     if isinstance(mask, PrefixTreeMask):
       positions = mask.depths[:, None]
     else:
@@ -179,8 +196,8 @@ class Decoder(nn.Module):
     return self(self.embed(tokens), self.on_every_axis(positions), mask, past)
 
   @nn.nowrap
-  def on_every_axis(self, positions: jax.Array) -> jax.Array:
-    """Text has the same position on each axis, where there are several."""
+  def on_every_axis(self, positions: Array) -> Array:
+    """Repeats text positions [...] to [..., A] under multimodal RoPE; otherwise returns them."""
     sections = self.arch.rope_sections
     return jnp.stack([positions] * len(sections), -1) if sections else positions
 
@@ -192,17 +209,28 @@ def forward(
   mask: jax.Array | PrefixTreeMask,
   past: Sequence[Cache] = (),
 ) -> tuple[jax.Array, Cache]:
-  """`Decoder.text` as a function of the variables."""
+  """Runs the decoder's forward pass on text.
+
+  Args:
+    decoder: the module.
+    variables: its variable collections.
+    tokens: ids [B, G, T].
+    mask: [B, G, T], false at padding; or the `PrefixTreeMask` of B packs.
+    past: the KV caches of earlier tokens.
+
+  Returns:
+    The hidden states [B, G, T, D], and the new tokens' cache.
+  """
   outputs: Any = decoder.apply(variables, tokens, mask, past, method=Decoder.text)
   return outputs
 
 
 def head_of(decoder: Decoder, variables: Variables) -> jax.Array:
-  """`Decoder.head` as a function of the variables."""
+  """Returns the output projection [V, D] in the decoder's dtype."""
   head: Any = decoder.apply(variables, method=Decoder.head)
   return head
 
 
 def cast(weights: Tree, dtype: str) -> Tree:
-  """`weights` in `dtype`; those already in it are not copied."""
+  """Casts `weights` to `dtype`, without copying the arrays that already have it."""
   return jax.tree.map(lambda x: x if x.dtype == dtype else x.astype(dtype), weights)

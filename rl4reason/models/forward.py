@@ -1,4 +1,7 @@
-"""The forward pass over packed sequences, with or without images."""
+"""The forward pass over packed sequences, with or without images.
+
+Axis letters are those of `runtime/arrays.py`.
+"""
 
 from typing import Any
 
@@ -7,6 +10,7 @@ import jax
 from rl4reason.models.decoder import Decoder, Variables
 from rl4reason.models.packed.prefix_tree import PrefixTreeMask
 from rl4reason.models.vision.inputs import ImageInputs, encode_images, with_images
+from rl4reason.runtime.arrays import Array
 
 
 def embed_packs(
@@ -15,8 +19,12 @@ def embed_packs(
   tokens: jax.Array,
   prefix_tree: PrefixTreeMask,
   image_inputs: ImageInputs | None,
-) -> tuple[jax.Array, jax.Array]:
-  """The embeddings and the positions of packs, as the decoder takes them."""
+) -> tuple[jax.Array, Array]:
+  """Returns the decoder's inputs for packs. The arguments are those of `forward_packed`.
+
+  Returns:
+    The embeddings [B, 1, T, D] of text and images, and the positions [B, 1, T] or [B, 1, T, A].
+  """
   x: Any = decoder.apply(variables, tokens, method=Decoder.embed)
   if image_inputs:
     x = with_images(x, encode_images(decoder, variables, image_inputs.tiles), image_inputs.places)
@@ -31,7 +39,18 @@ def forward_packed(
   prefix_tree: PrefixTreeMask,
   image_inputs: ImageInputs | None,
 ) -> jax.Array:
-  """The hidden states [B, T, D] of packs."""
+  """Runs the decoder's forward pass on packs.
+
+  Args:
+    decoder: the module.
+    variables: its variable collections.
+    tokens: ids [B, T].
+    prefix_tree: which tokens attend to which.
+    image_inputs: the packs' images, or None for text alone.
+
+  Returns:
+    The hidden states [B, T, D].
+  """
   inputs = embed_packs(decoder, variables, tokens, prefix_tree, image_inputs)
   outputs: Any = decoder.apply(variables, *inputs, prefix_tree)
   return outputs[0][:, 0]

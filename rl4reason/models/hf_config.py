@@ -1,4 +1,4 @@
-"""Reads a Hugging Face config.json strictly: what would change the model is used or refused."""
+"""Reads a Hugging Face config.json strictly: a field that affects the model is used or refused."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -37,7 +37,7 @@ _FIXED = {
 
 
 def read_architecture(config: Mapping[str, Any], source: str) -> Architecture:
-  """The architecture that `config` describes; `source` names the file in errors."""
+  """Returns the architecture that `config` describes. `source` names the file in error messages."""
   try:
     return _architecture(config)
   except UserError as error:
@@ -57,7 +57,8 @@ def _architecture(raw: Mapping[str, Any]) -> Architecture:
     raise UserError(f"layer_types {sorted(other)} are not supported; only full_attention is.")
   sizes = {ours: positive(config, theirs, int) for ours, theirs in _SIZES.items()}
   # Absent fields take the defaults that transformers gives each family.
-  ungrouped = family == "llama" or "num_key_value_heads" in raw  # There, it may be null.
+  # An explicit null for num_key_value_heads means one for each query head, in every family.
+  ungrouped = family == "llama" or "num_key_value_heads" in raw
   config = {
     "num_key_value_heads": sizes["heads"] if ungrouped else 32,
     "head_dim": 128 if family == "qwen3" else sizes["width"] // sizes["heads"],
@@ -98,7 +99,10 @@ def _family(config: Mapping[str, Any]) -> str:
 
 
 def _rope(config: Mapping[str, Any]) -> tuple[float, RopeScaling | None, tuple[int, ...]]:
-  """Transformers 5 writes rope_parameters; earlier versions, rope_theta and rope_scaling."""
+  """Returns RoPE's theta, its scaling and its multimodal sections.
+
+  Transformers 5 writes rope_parameters, while earlier versions write rope_theta and rope_scaling.
+  """
   field = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
   if not isinstance(config.get(field, {}), dict):
     raise UserError(f"{field} must be a JSON object.")

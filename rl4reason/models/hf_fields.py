@@ -24,7 +24,13 @@ _OFF = {"is_encoder_decoder": False, "add_cross_attention": False, "pruned_heads
 def refuse_unknown(
   config: Mapping[str, Any], used: Container[str], fixed: Mapping[str, Any]
 ) -> None:
-  """`fixed` has the only value that each of some fields may have."""
+  """Raises a `UserError` if `config` has a field that might change the model and is not supported.
+
+  Args:
+    config: the contents of a config.json, or of one of its sections.
+    used: the fields that the caller reads.
+    fixed: the fields that are supported with only one value, and that value.
+  """
   fixed = {**_OFF, **fixed}
   for name, value in config.items():
     if name in fixed:
@@ -38,6 +44,7 @@ def refuse_unknown(
 
 
 def positive(config: Mapping[str, Any], name: str, kind: Any = int | float) -> Any:
+  """Returns the field `name`, or raises a `UserError` unless it is a positive number of `kind`."""
   value = config.get(name)
   if not isinstance(value, kind) or isinstance(value, bool) or not value > 0:
     whole = "whole " if kind is int else ""

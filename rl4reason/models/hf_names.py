@@ -1,4 +1,4 @@
-"""What each family's files call our weights."""
+"""Maps our parameter paths to the tensor names in each family's Hugging Face checkpoints."""
 
 import re
 
@@ -47,19 +47,22 @@ _ENCODER_LAYER = {
 
 
 def their_name(arch: Architecture, path: tuple[str, ...], layer: int | None = None) -> str:
-  """Of the array at `path` or, if that is a stack, of one layer's."""
+  """Returns the Hugging Face name of the parameter at `path`, or of one `layer` of a stack."""
   if path == ("head",):
     return HEAD
   family = arch.vision.family if arch.vision else ""
   if path[0] == "vision":
-    path, start, inside = path[1:], _ENCODER[family][path[1]], _ENCODER_LAYER[family]
+    path, prefix, layer_names = path[1:], _ENCODER[family][path[1]], _ENCODER_LAYER[family]
   else:
     outer = "model.text_model" if family == "idefics3" else "model"
-    start, inside = f"{outer}.{_DECODER[path[0]]}", _DECODER_LAYER
-  rest = path[1:] if layer is None else (str(layer), inside[path[1]], *path[2:])
-  return ".".join([start, *rest])
+    prefix, layer_names = f"{outer}.{_DECODER[path[0]]}", _DECODER_LAYER
+  rest = path[1:] if layer is None else (str(layer), layer_names[path[1]], *path[2:])
+  return ".".join([prefix, *rest])
 
 
 def as_published(name: str) -> str:
-  """Some versions of transformers save Qwen2.5-VL under the names that it has in memory."""
+  """Returns a tensor's name as it is in the published checkpoints.
+
+  Some versions of transformers save Qwen2.5-VL under the different names that it has in memory.
+  """
   return re.sub(r"^model\.(?=visual\.)|(?<=^model\.)language_model\.", "", name)

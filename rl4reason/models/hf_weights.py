@@ -1,4 +1,4 @@
-"""Weights to and from safetensors files, through one strict two-way table of names."""
+"""Reads and writes weights as safetensors files, with one strict mapping of names for both."""
 
 import contextlib
 import functools
@@ -28,11 +28,11 @@ _FLOATS = ("F64", "F32", "F16", "BF16")
 
 
 def read_params(folder: Path, arch: Architecture, mesh: Mesh) -> Tree:
-  """Float32 weights from a folder. Each device's shard is read from the files on its own."""
+  """Reads float32 weights from a Hugging Face folder, loading each device's shard separately."""
   abstract = flatten_dict(abstract_params(arch, mesh))
   with contextlib.ExitStack() as open_files:
     tensors = _open_tensors(folder, open_files)
-    shapes = {name: shape for name, _, _, shape in _table(arch, abstract)}
+    shapes = {name: shape for name, _, _, shape in _tensor_entries(arch, abstract)}
     _check_tensors(folder, tensors, shapes, their_name(arch, ("embedding",)))
 
     def shard(path: tuple[str, ...], index: tuple[slice, ...]) -> np.ndarray:
@@ -57,7 +57,7 @@ def write_params(
   flat = flatten_dict(params)
   files: list[dict[str, tuple[tuple[str, ...], Any]]] = [{}]
   used = total = 0
-  for name, path, index, shape in _table(arch, flat):
+  for name, path, index, shape in _tensor_entries(arch, flat):
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     if used and used + size > max_file_bytes:
       files.append({})
@@ -68,7 +68,7 @@ def write_params(
   weight_map: dict[str, str] = {}
   for number, entries in enumerate(files, 1):
     file = SINGLE_FILE if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
-    # safetensors writes a view's memory as it lies, whatever its strides.
+    # safetensors ignores a view's strides, so the arrays must be contiguous.
     arrays = {name: np.ascontiguousarray(flat[p][i], dtype) for name, (p, i) in entries.items()}
     safetensors.numpy.save_file(arrays, folder / file, metadata={"format": "pt"})
     weight_map |= dict.fromkeys(entries, file)
@@ -76,10 +76,10 @@ def write_params(
     write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
 
 
-def _table(
+def _tensor_entries(
   arch: Architecture, flat: Tree
 ) -> Iterator[tuple[str, tuple[str, ...], Any, tuple[int, ...]]]:
-  """For each of their tensors: its name, our path, its index in our array, and its shape."""
+  """Yields each Hugging Face tensor's name, our path, its index into our array, and its shape."""
   for path, x in flat.items():
     if "layers" in path:
       yield from ((their_name(arch, path, i), path, i, x.shape[1:]) for i in range(x.shape[0]))
@@ -88,7 +88,7 @@ def _table(
 
 
 def _open_tensors(folder: Path, open_files: contextlib.ExitStack) -> dict[str, Any]:
-  """Lazy views of every tensor in the folder, by name."""
+  """Returns a lazy view of every tensor in the folder, by name."""
   if (folder / SINGLE_FILE).exists():
     files = [SINGLE_FILE]
   elif (folder / INDEX_FILE).exists():
@@ -113,12 +113,13 @@ def _open_tensors(folder: Path, open_files: contextlib.ExitStack) -> dict[str, A
 def _check_tensors(
   folder: Path, tensors: dict[str, Any], shapes: dict[str, tuple[int, ...]], embedding: str
 ) -> None:
+  """Raises a `UserError` if a tensor is missing, unused, quantised or of the wrong shape."""
   # Old Llama files carry the rotary frequencies, which follow from the config.
   unused = {name for name in tensors.keys() - shapes if not name.endswith("rotary_emb.inv_freq")}
   if missing := shapes.keys() - tensors:
     also = f" It has unused ones: {abridge(sorted(unused))}." if unused else ""
     raise UserError(f"{folder} is missing weights: {abridge(sorted(missing))}.{also}")
-  # Some tied models store the head as well; only a true copy may be left out.
+  # Some tied models store the head as well; it is ignored only if it equals the embedding.
   if HEAD in unused and np.array_equal(tensors[HEAD][:], tensors[embedding][:]):
     unused.remove(HEAD)
   if unused:

@@ -27,7 +27,7 @@ def download_config(name: str) -> Path:
     validate_repo_id(repository)
   except ValueError:
     raise UserError(f"There is no model folder {name}, and that is no hub name either.") from None
-  with _explained(repository):
+  with _explain_hub_errors(repository):
     file = huggingface_hub.hf_hub_download(repository, "config.json", revision=revision or None)
   return Path(file).parent
 
@@ -37,7 +37,7 @@ def download(name: str) -> Path:
   # The config comes first, so that an unsupported model is refused before gigabytes arrive.
   folder, repository = download_config(name), name.partition("@")[0]
   read_architecture(read_json(folder / "config.json"), name)
-  with _explained(repository):
+  with _explain_hub_errors(repository):
     return Path(
       huggingface_hub.snapshot_download(
         repository, revision=folder.name, allow_patterns=MODEL_FILES
@@ -46,7 +46,8 @@ def download(name: str) -> Path:
 
 
 @contextlib.contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _explain_hub_errors(name: str) -> Iterator[None]:
+  """Turns any error from the hub into a `UserError` that says what to try."""
   try:
     yield
   except Exception as error:  # Which errors the hub raises depends on its HTTP library.

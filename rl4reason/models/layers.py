@@ -1,4 +1,7 @@
-"""Transformer building blocks. Each computes in the dtype of its input."""
+"""Transformer building blocks. Each computes in the dtype of its input.
+
+Axis letters are those of `runtime/arrays.py`.
+"""
 
 from typing import Any
 
@@ -9,20 +12,22 @@ import numpy as np
 
 from rl4reason.models.architecture import Architecture
 from rl4reason.models.cpu_ops import project
+from rl4reason.runtime.arrays import Array
 
 
 class Linear(nn.Module):
-  """x W^T + bias, plus a low-rank delta wherever the "lora" collection holds one.
+  """Computes x weight^T + bias, plus a LoRA term if the "lora" collection holds an adapter.
 
-  The weight is [out, in], as Hugging Face stores it. The delta is `lora_scale` x A^T B^T with
-  A [rank, in] and B [out, rank]; given x's leading axes too, each token has its own.
+  The weight is [out, in], as Hugging Face stores it. The LoRA term is `lora_scale` x a^T b^T, with
+  a [rank, in] and b [out, rank]. If a and b also have the leading axes of x, each token gets its
+  own adapter.
   """
 
   features: int
-  axes: tuple[str, str]  # Logical names of (out, in).
+  axes: tuple[str, str]  # The logical sharding axes of the weight's (out, in).
   use_bias: bool = False
   lora_scale: float = 1.0
-  silent: bool = False  # The weight starts at zero.
+  silent: bool = False  # Whether the weight is initialised to zero.
 
   @nn.compact
   def __call__(self, x: jax.Array) -> jax.Array:
@@ -32,7 +37,7 @@ class Linear(nn.Module):
     y = project(x, weight.astype(x.dtype))
     if self.has_variable("lora", "a"):
       a, b = (self.variables["lora"][name].astype(x.dtype) for name in "ab")
-      y += _times(b, _times(a, x) * self.lora_scale)
+      y += _matvec(b, _matvec(a, x) * self.lora_scale)
     if self.use_bias:
       zeros = nn.with_partitioning(nn.initializers.zeros, self.axes[:1])
       bias: Any = self.param("bias", zeros, (self.features,))
@@ -40,28 +45,36 @@ class Linear(nn.Module):
     return y
 
 
-def _times(matrix: jax.Array, x: jax.Array) -> jax.Array:
-  """One matrix [out, in] times each x [..., in], or each x times its own [..., out, in]."""
+def _matvec(matrix: jax.Array, x: jax.Array) -> jax.Array:
+  """Multiplies each x [..., in] by one shared matrix [out, in], or by its own [..., out, in]."""
   if matrix.ndim == 2:
     return jnp.einsum("...i,oi->...o", x, matrix)
   return (matrix * x[..., None, :]).sum(-1)
 
 
 class RMSNorm(nn.Module):
+  """Root-mean-square normalisation with a learnt scale. The mean is taken in float32."""
+
   eps: float
 
   @nn.compact
   def __call__(self, x: jax.Array) -> jax.Array:
     weight = self.param("weight", nn.initializers.ones, x.shape[-1:])
-    wide = x.astype(jnp.float32)
-    unit = wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + self.eps)
-    return unit.astype(x.dtype) * weight.astype(x.dtype)
+    x32 = x.astype(jnp.float32)
+    normed = x32 * jax.lax.rsqrt(jnp.mean(x32 * x32, -1, keepdims=True) + self.eps)
+    return normed.astype(x.dtype) * weight.astype(x.dtype)
 
 
-def rotary_tables(positions: jax.Array, arch: Architecture) -> tuple[jax.Array, jax.Array]:
-  """Cosines and sines [..., T, H/2] of `positions` [..., T] (RoFormer, arXiv:2104.09864).
+def rotary_tables(positions: Array, arch: Architecture) -> tuple[jax.Array, jax.Array]:
+  """Returns the cosines and sines of rotary position embeddings (RoFormer, arXiv:2104.09864).
 
-  With `arch.rope_sections`, positions are [..., T, axes] and each axis turns its own section.
+  Args:
+    positions: [..., T], or [..., T, A] with `arch.rope_sections`, where each position axis drives
+      its own section of the frequencies.
+    arch: gives the frequencies.
+
+  Returns:
+    The cosines and the sines, each [..., T, H/2].
   """
   if sections := arch.rope_sections:
     positions = positions[..., np.repeat(np.arange(len(sections)), sections)]
@@ -72,14 +85,15 @@ def rotary_tables(positions: jax.Array, arch: Architecture) -> tuple[jax.Array, 
 
 
 def rotate(x: jax.Array, tables: tuple[jax.Array, jax.Array]) -> jax.Array:
-  """Turns heads [..., T, N, H], pairing feature i with feature i + H/2."""
+  """Applies `rotary_tables` to x [..., T, heads, H], pairing feature i with feature i + H/2."""
   cos, sin = (table[..., None, :] for table in tables)
   first, second = jnp.split(x, 2, axis=-1)
-  turned = [first * cos - second * sin, second * cos + first * sin]
-  return jnp.concatenate(turned, axis=-1).astype(x.dtype)
+  rotated = [first * cos - second * sin, second * cos + first * sin]
+  return jnp.concatenate(rotated, axis=-1).astype(x.dtype)
 
 
 def _frequencies(arch: Architecture) -> np.ndarray:
+  """Returns the rotary frequencies [H/2], with Llama 3's scaling if the model has it."""
   frequencies = arch.rope_theta ** -(np.arange(0, arch.head_width, 2) / arch.head_width)
   if scaling := arch.rope_scaling:
     turns = scaling.original_max_position_embeddings * frequencies / (2 * np.pi)

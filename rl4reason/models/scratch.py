@@ -1,4 +1,4 @@
-"""A small Llama with random weights and a tokenizer of characters or words, which may see."""
+"""A small Llama with random weights, a character or word tokenizer, and optional image input."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -25,17 +25,17 @@ class ScratchConfig:
   width: Count = 64
   heads: Count = 8
   context: Count = 2048
-  rope_theta: Positive = 10_000.0  # A lower one suits short sequences.
+  rope_theta: Positive = 10_000.0  # A lower value suits short sequences.
   alphabet: str | Sequence[str] = _PRINTABLE_ASCII  # Characters, or a list of words.
   phrases: Sequence[str] = ()  # Texts that are one token each, wherever they occur.
-  image_size: Natural = 0  # Above 0, an encoder sees each image as a square of this side.
-  patch_size: Count = 16  # The side of what becomes one token.
+  image_size: Natural = 0  # The side, in pixels, to which images are resized. 0 is text only.
+  patch_size: Count = 16  # The side, in pixels, of the square that becomes one image token.
   encoder_layers: Count = 1
-  image_mean: Probability = 0.5  # The grey that it reads as zero. 1 suits drawings on white.
+  image_mean: Probability = 0.5  # Subtracted from pixels in [0, 1]. 1 suits drawings on white.
 
 
 def scratch_config(config: ScratchConfig, tokenizer: Tokenizer | None = None) -> dict[str, Any]:
-  """The model's config.json."""
+  """Returns the contents of the model's Hugging Face config.json."""
   if config.width % (2 * config.heads):
     raise UserError("model.scratch.width must be a multiple of twice model.scratch.heads.")
   if config.image_size % config.patch_size:
@@ -70,6 +70,7 @@ def scratch_config(config: ScratchConfig, tokenizer: Tokenizer | None = None) ->
 
 
 def scratch_model(config: ScratchConfig, mesh: Mesh, key: jax.Array) -> Model:
+  """Builds the model, with weights that are drawn from `key` and sharded over `mesh`."""
   tokenizer = _tokenizer(config)
   hf_config = scratch_config(config, tokenizer)
   arch = read_architecture(hf_config, "model.scratch")

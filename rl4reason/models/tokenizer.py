@@ -14,7 +14,8 @@ from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import read_json, write_json
 
 _UNKNOWN, _START, _END, _USER, _ASSISTANT = _SPECIAL = ("<unk>", "<s>", "</s>", "<q>", "<a>")
-_USUAL_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>")  # For written-out templates.
+# These end a turn even when the chat format comes from a prompt template, not from the tokenizer.
+_USUAL_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>")
 _CHARACTER_CHAT = (
   "{{ bos_token }}{% for m in messages %}"
   "{{ {'user': '" + _USER + "', 'assistant': '" + _ASSISTANT + "'}.get(m.role, '') }}"
@@ -27,16 +28,18 @@ _CHARACTER_CHAT = (
 
 @dataclasses.dataclass(frozen=True)
 class Tokenizer:
+  """A Hugging Face tokenizer, its stop tokens and, for a vision model, its image processor."""
+
   hf: Any  # The transformers tokenizer.
   stop_ids: tuple[int, ...]
-  processor: Processor | None = None  # Of images.
+  processor: Processor | None = None  # None for a model that reads only text.
 
   def encode(self, text: str, *, add_special_tokens: bool = False) -> np.ndarray:
     ids = self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
     return np.asarray(ids, np.int32)
 
   def encode_with_ends(self, text: str) -> tuple[np.ndarray, np.ndarray]:
-    """The ids of `text`, and the place in it at which each ends."""
+    """Returns the token ids of `text`, and the character offset at which each token ends."""
     if not self.hf.is_fast:
       raise UserError("Traces are cut by their tokens' places, which needs a tokenizer.json.")
     encoding = self.hf.backend_tokenizer.encode(text, add_special_tokens=False)
@@ -49,20 +52,27 @@ class Tokenizer:
 
   @property
   def end_id(self) -> np.int32:
-    """The stop token that ends an expert's trace."""
+    """The stop token that is appended to an expert's trace."""
     if not self.stop_ids:
       raise UserError("The model has no stop token to end a trace with. Set its eos_token_id.")
-    own = self.hf.eos_token_id
-    return np.int32(self.stop_ids[0] if own is None else own)
+    eos_id = self.hf.eos_token_id
+    return np.int32(self.stop_ids[0] if eos_id is None else eos_id)
 
   def decode(self, tokens: Sequence[int] | np.ndarray) -> str:
-    """The text of `tokens` without images. Special ones stay: a reward may look for them."""
+    """Returns the text of `tokens`, leaving out image tokens, whose ids are negative.
+
+    Special tokens are kept, since a reward may look for them.
+    """
     ids = np.asarray(tokens, int)
     return self.hf.decode(ids[ids >= 0].tolist(), clean_up_tokenization_spaces=False)
 
 
 def read_tokenizer(folder: Path, *configs: Mapping[str, Any]) -> Tokenizer:
-  """The folder's tokenizer. It stops at its end token, those of `configs`, and a turn's end."""
+  """Reads the tokenizer in a Hugging Face folder.
+
+  Its stop tokens are its own EOS token, the `eos_token_id` of each of `configs`, and the tokens
+  that end a chat turn.
+  """
   import transformers  # Takes seconds, which a mistyped flag should not wait for.
 
   # Without its files, transformers would make up an empty tokenizer.
@@ -74,7 +84,8 @@ def read_tokenizer(folder: Path, *configs: Mapping[str, Any]) -> Tokenizer:
     hf = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
   except Exception as error:  # The Rust parser raises plain Exceptions.
     raise UserError(f"Cannot read the tokenizer in {folder}: {error}") from None
-  if not hf.chat_template and (folder / "chat_template.json").exists():  # A processor's own.
+  # An image processor saves its chat template in a file of its own.
+  if not hf.chat_template and (folder / "chat_template.json").exists():
     hf.chat_template = read_json(folder / "chat_template.json").get("chat_template")
   stops: set[Any] = set(_end_of_turn_ids(hf))
   for ids in (hf.eos_token_id, *(config.get("eos_token_id") for config in configs)):
@@ -107,7 +118,13 @@ def _end_of_turn_ids(hf: Any) -> list[int]:
 def scratch_tokenizer(
   alphabet: str | Sequence[str], phrases: Sequence[str] = (), *, images: bool = False
 ) -> Tokenizer:
-  """One token a character, or a word if `alphabet` lists words, with a minimal chat template."""
+  """Builds a small tokenizer with a minimal chat template, for a model trained from scratch.
+
+  Args:
+    alphabet: a string for one token per character, or a list for one token per word.
+    phrases: further texts that become one token each, wherever they occur.
+    images: whether to add Idefics3's image tokens.
+  """
   import transformers
 
   special = [*_SPECIAL, *IDEFICS_TOKENS * images]

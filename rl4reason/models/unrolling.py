@@ -1,4 +1,7 @@
-"""The sampler's weights: arrays for each layer, in the dtype of computation."""
+"""Converts a model's stacked weights to the sampler's: separate layers, in the compute dtype.
+
+Axis letters are those of `runtime/arrays.py`.
+"""
 
 import functools
 import math
@@ -18,19 +21,23 @@ from rl4reason.runtime.mesh import RULES, Tree
 
 @flax.struct.dataclass
 class Part:
-  """The variables of one block, or of the decoder without its blocks.
+  """The variables of one layer, or of the decoder without its layers.
 
-  They may vary by "shard": every array has a leading axis [B] of data shards. Or by "row": the
-  "lora" arrays have leading axes [B, N], for the N rows of each shard.
+  `varies` lets one batch run several perturbed models, for evolution strategies. With "shard",
+  every array has a leading axis B, with a copy for each data shard. With "row", the "lora" arrays
+  have leading axes [B, N], with an adapter for each of the N sequences of a shard.
   """
 
   variables: Variables
   varies: Literal["shard", "row"] | None = flax.struct.field(pytree_node=False, default=None)
 
   def run(self, function: Callable[..., Tree], *inputs: Tree, owners: Any = None) -> Tree:
-    """`function(variables, *inputs)`, whose other inputs and whose outputs are all [B, ...].
+    """Returns `function(variables, *inputs)`, with each shard or row using its own variables.
 
-    `owners` [B, G, T] says which of its shard's rows each token belongs to.
+    Args:
+      function: takes the variables and `inputs`, and returns arrays [B, ...].
+      *inputs: trees of arrays [B, ...].
+      owners: [B, G, T], the index in N of each token's sequence. Only "row" needs it.
     """
     if self.varies == "row":
       lora = jax.tree.map(lambda x: jax.vmap(lambda x, n: x[n])(x, owners), self.variables["lora"])
@@ -38,15 +45,17 @@ class Part:
     if self.varies is None:
       return function(self.variables, *inputs)
 
-    def one(variables: Variables, *inputs: Tree) -> Tree:
+    def run_shard(variables: Variables, *inputs: Tree) -> Tree:
       outputs = function(variables, *jax.tree.map(lambda x: x[None], inputs))
       return jax.tree.map(lambda x: x[0], outputs)
 
-    return jax.vmap(one, spmd_axis_name=RULES["batch"])(self.variables, *inputs)
+    return jax.vmap(run_shard, spmd_axis_name=RULES["batch"])(self.variables, *inputs)
 
 
 class Unrolled(NamedTuple):
-  outside: Part
+  """A decoder's variables with the layers unstacked, so that they can be run one at a time."""
+
+  outside: Part  # The embedding, the final norm, the head and any image encoder.
   layers: list[Part]
 
   @property
@@ -55,10 +64,11 @@ class Unrolled(NamedTuple):
 
 
 def unroll(decoder: Decoder, variables: Variables, mesh: Mesh) -> Unrolled:
-  """Given shapes in place of weights, this returns shapes.
+  """Unstacks the layers and casts all the variables to the decoder's dtype.
 
-  Each data shard gets weights of its own where they take at most a third of a device's memory,
-  since otherwise every token would fetch them over the `fsdp` axis again.
+  If the weights then take at most a third of a device's memory, they are replicated over the `fsdp`
+  axis, since otherwise every decoding step would gather them again. Abstract variables (shapes with
+  shardings) give an abstract result.
   """
   leaves = jax.tree.leaves(variables)
   size = sum(math.prod(gathered(x.sharding).shard_shape(x.shape)) for x in leaves)
@@ -79,7 +89,7 @@ def unroll(decoder: Decoder, variables: Variables, mesh: Mesh) -> Unrolled:
       shapes = _convert.eval_shape(arrays, layer, decoder.dtype, targets)
       arrays = [x.update(sharding=to) for x, to in zip(shapes, targets, strict=True)]
     elif as_is and mesh.size == 1 and mesh.devices.flat[0].platform == "cpu":
-      # By way of NumPy, a slice shares the stack's memory.
+      # A slice taken through NumPy shares the stacked array's memory instead of copying it.
       arrays = jax.device_put([np.asarray(x)[layer] for x in arrays], list(targets))
     else:
       arrays = _convert(arrays, layer, decoder.dtype, targets)
@@ -90,7 +100,7 @@ def unroll(decoder: Decoder, variables: Variables, mesh: Mesh) -> Unrolled:
 
 
 def split(variables: Variables) -> tuple[Variables, Variables]:
-  """Those outside the layers, and the layers' stacks."""
+  """Splits variables into those outside the layers and the layers' stacked ones [L, ...]."""
   rest = {
     name: {k: x for k, x in tree.items() if k != "layers"} for name, tree in variables.items()
   }
@@ -99,7 +109,7 @@ def split(variables: Variables) -> tuple[Variables, Variables]:
 
 
 def gathered(sharding: Tree) -> Tree:
-  """`sharding`, whole along the `fsdp` axis."""
+  """Returns `sharding` with its arrays replicated over the `fsdp` axis instead of split over it."""
   if not isinstance(sharding, NamedSharding):
     return sharding
   spec = (None if axes in ("fsdp", ("fsdp",)) else axes for axes in sharding.spec)
@@ -107,6 +117,7 @@ def gathered(sharding: Tree) -> Tree:
 
 
 def of_one_layer(sharding: Tree) -> Tree:
+  """Returns the sharding of one layer's array, given that of the stacked array [L, ...]."""
   if not isinstance(sharding, NamedSharding):
     return sharding
   return sharding.update(spec=PartitionSpec(*sharding.spec[1:]))

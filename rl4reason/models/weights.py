@@ -15,33 +15,38 @@ from rl4reason.runtime.mesh import Axes, Tree, sharding, shardings_of
 
 
 def abstract_params(arch: Architecture, mesh: Mesh) -> Tree:
-  """The float32 weights as shapes with shardings; nothing is allocated."""
+  """Returns the shapes and shardings of the float32 weights, without allocating them."""
   return placed(mesh, _boxed_shapes(arch))
 
 
 def placed(mesh: Mesh, boxed: Tree) -> Tree:
-  """Shapes with shardings, for variables that Flax has boxed with their logical axes."""
+  """Returns float32 shapes with shardings, for variables that Flax boxed with logical axes."""
 
-  def place(leaf: nn.Partitioned | jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+  def abstract_leaf(leaf: nn.Partitioned | jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     if isinstance(leaf, nn.Partitioned):
       return _abstract(mesh, leaf.value.shape, leaf.names)
     return _abstract(mesh, leaf.shape, ())
 
-  return jax.tree.map(place, boxed, is_leaf=lambda x: isinstance(x, nn.Partitioned))
+  return jax.tree.map(abstract_leaf, boxed, is_leaf=lambda x: isinstance(x, nn.Partitioned))
 
 
 def unboxed(boxed: Tree) -> Tree:
+  """Returns the variables without the `nn.Partitioned` boxes that hold their logical axes."""
   return jax.tree.map(_unbox, boxed, is_leaf=lambda x: isinstance(x, nn.Partitioned))
 
 
 def init_params(arch: Architecture, mesh: Mesh, key: jax.Array) -> Tree:
-  """Random weights, drawn straight into their shards and the same on any mesh."""
+  """Returns random weights, which are created already sharded and are the same on any mesh."""
   layout = shardings_of(abstract_params(arch, mesh))
   return jax.jit(lambda key: unboxed(_init(arch, key)), out_shardings=layout)(key)
 
 
 def abstract_lora(arch: Architecture, mesh: Mesh, rank: int, *, encoder: bool = True) -> Tree:
-  """Adapters for every linear map of the layers, split as the weights that they adapt."""
+  """Returns the shapes and shardings of LoRA adapters for every linear map in the layers.
+
+  An adapter is {"a": [L, rank, in], "b": [L, out, rank]}, sharded like the weight that it adapts.
+  `encoder` says whether the image encoder's layers get adapters too.
+  """
   adapters = {}
   for path, weight in flatten_dict(_boxed_shapes(arch)).items():
     is_matrix = "layers" in path and path[-1] == "weight" and isinstance(weight, nn.Partitioned)
@@ -57,12 +62,12 @@ def abstract_lora(arch: Architecture, mesh: Mesh, rank: int, *, encoder: bool = 
 def init_lora(
   arch: Architecture, mesh: Mesh, rank: int, key: jax.Array, *, encoder: bool = True
 ) -> Tree:
-  """A is uniform and B is zero, so the model starts unchanged (LoRA, arXiv:2106.09685)."""
+  """Returns new LoRA adapters (arXiv:2106.09685). "b" is zero, so the model starts unchanged."""
   abstract = abstract_lora(arch, mesh, rank, encoder=encoder)
 
   def init(key: jax.Array) -> Tree:
     adapters = {}
-    for index, (path, pair) in enumerate(sorted(_pairs(abstract).items())):
+    for index, (path, pair) in enumerate(sorted(_adapters_by_path(abstract).items())):
       shape = pair["a"].shape
       a = jax.random.uniform(jax.random.fold_in(key, index), shape, minval=-1) * shape[-1] ** -0.5
       adapters[path] = {"a": a, "b": jnp.zeros(pair["b"].shape)}
@@ -72,16 +77,17 @@ def init_lora(
 
 
 def merge_lora(params: Tree, lora: Tree, scale: float) -> Tree:
-  """Float32 weights that compute alone what `params` compute with the adapters."""
+  """Returns float32 weights with the adapters folded in, as weight + scale * b @ a."""
   flat = flatten_dict(params)
-  for path, pair in _pairs(lora).items():
+  for path, pair in _adapters_by_path(lora).items():
     weight = flat[*path, "weight"]
     merged = weight + scale * jnp.matmul(pair["b"], pair["a"], precision="highest")
     flat[*path, "weight"] = jax.device_put(merged, weight.sharding)
   return unflatten_dict(flat)
 
 
-def _pairs(lora: Tree) -> dict[tuple[str, ...], Tree]:
+def _adapters_by_path(lora: Tree) -> dict[tuple[str, ...], Tree]:
+  """Returns each adapter's {"a", "b"} by the path of the module that it adapts."""
   return flatten_dict(lora, is_leaf=lambda _, tree: "a" in tree)
 
 

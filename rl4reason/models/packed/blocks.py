@@ -1,6 +1,7 @@
-"""The maths of one block of queries against one block of keys (FlashAttention, arXiv:2205.14135).
+"""Attention of one block of queries to one block of keys (FlashAttention, arXiv:2205.14135).
 
-Queries are [..., Q, H], keys and values [..., S, H], and `visible` is [Q, S].
+The blockwise and Pallas kernels share this maths. Axis letters are those of `runtime/arrays.py`:
+queries are [..., Q, H], keys and values are [..., S, H], and the mask `visible` is [Q, S].
 """
 
 from collections.abc import Callable
@@ -10,39 +11,49 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-# Finite, so that a query that sees nothing in a block gives finite values and gradients.
+# The score of a masked key. It is finite, so that a fully masked query has finite gradients.
 MASKED = -1e30
-SAVED = "attention"  # Names what a backward pass should keep, and not compute again.
+SAVED = "attention"  # The `checkpoint_name` of the outputs that remat should save, not recompute.
 
 Triple = tuple[jax.Array, jax.Array, jax.Array]
 
 
 def visibility(queries: jax.Array, keys: jax.Array, ends: jax.Array) -> jax.Array:
-  """From the places of the queries [Q, 1] and of the keys [1, S], and the keys' ends [1, S]."""
+  """Returns the attention mask [Q, S] of a block, by the rule of `PrefixTreeMask`.
+
+  Args:
+    queries: the queries' indices in the pack, [Q, 1].
+    keys: the keys' indices in the pack, [1, S].
+    ends: the keys' entries of `PrefixTreeMask.ends`, [1, S].
+  """
   return (keys <= queries) & (queries < ends)
 
 
 def absorb(state: Triple, q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> Triple:
-  """Adds a block to a running softmax: (weighted values, largest score, sum of weights)."""
-  mixed, peak, total = state
+  """Adds a block of keys to an online softmax, and returns the new state.
+
+  The state is the unnormalised output [..., Q, H], the largest score so far [..., Q, 1], and the
+  sum of the unnormalised weights [..., Q, 1].
+  """
+  output, max_score, total = state
   scores = _scores(q, k, visible)
-  new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-  weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-  mixed = decay * mixed + _dot("...qs,...sh->...qh", weights, v)
-  return mixed, new_peak, decay * total + weights.sum(-1, keepdims=True)
+  new_max = jnp.maximum(max_score, scores.max(-1, keepdims=True))
+  weights, rescale = jnp.exp(scores - new_max), jnp.exp(max_score - new_max)
+  output = rescale * output + _dot("...qs,...sh->...qh", weights, v)
+  return output, new_max, rescale * total + weights.sum(-1, keepdims=True)
 
 
 def gradients(
   q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array, upstream: Triple
 ) -> Triple:
-  """A block's share of the gradients of q, k and v.
+  """Returns one block's contribution to the gradients of q, k and v.
 
-  `upstream` has the output's gradient, and for each query [..., Q, 1] the log of the softmax's
-  denominator and the product of the output with its gradient.
+  `upstream` holds the gradient of the output [..., Q, H], the log-sum-exp of each query's scores
+  [..., Q, 1], and the dot product of each query's output with that gradient [..., Q, 1].
   """
-  d_out, log_total, overlap = upstream
-  weights = jnp.exp(_scores(q, k, visible) - log_total)
-  d_scores = weights * (_dot("...qh,...sh->...qs", d_out, v) - overlap) * q.shape[-1] ** -0.5
+  d_out, logsumexp, out_dot_grad = upstream
+  weights = jnp.exp(_scores(q, k, visible) - logsumexp)
+  d_scores = weights * (_dot("...qh,...sh->...qs", d_out, v) - out_dot_grad) * q.shape[-1] ** -0.5
   return (
     _dot("...qs,...sh->...qh", d_scores, k),
     _dot("...qs,...qh->...sh", d_scores, q),
@@ -53,18 +64,23 @@ def gradients(
 def differentiable(
   forward: Callable[..., tuple[jax.Array, jax.Array]], backward: Callable[..., Triple]
 ) -> Callable[..., jax.Array]:
-  """Joins `forward(q, k, v, ends) -> (out, log_total)` and `backward(q, k, v, ends, upstream)`."""
+  """Joins a kernel's two passes into one function `attend(q, k, v, ends)` with a custom VJP.
+
+  Args:
+    forward: maps (q, k, v, ends) to the output [..., Q, H] and the log-sum-exp [..., Q, 1].
+    backward: maps (q, k, v, ends, upstream) to the gradients of q, k and v. See `gradients`.
+  """
 
   def with_residuals(*inputs: jax.Array) -> tuple[jax.Array, Any]:
-    out, log_total = forward(*inputs)
-    # Without its last axis, which a TPU would pad from 1 to 128.
-    out, log_total = checkpoint_name((out, log_total[..., 0]), SAVED)
-    return out, (inputs, out, log_total)
+    out, logsumexp = forward(*inputs)
+    # The log-sum-exp is saved without its last axis, which a TPU would pad from 1 to 128.
+    out, logsumexp = checkpoint_name((out, logsumexp[..., 0]), SAVED)
+    return out, (inputs, out, logsumexp)
 
   def pull_back(residuals: Any, d_out: jax.Array) -> tuple[jax.Array | None, ...]:
-    inputs, out, log_total = residuals
-    overlap = (out.astype(jnp.float32) * d_out).sum(-1, keepdims=True)
-    grads = backward(*inputs, (d_out, log_total[..., None], overlap))
+    inputs, out, logsumexp = residuals
+    out_dot_grad = (out.astype(jnp.float32) * d_out).sum(-1, keepdims=True)
+    grads = backward(*inputs, (d_out, logsumexp[..., None], out_dot_grad))
     return *(grad.astype(out.dtype) for grad in grads), None
 
   attend = jax.custom_vjp(lambda q, k, v, ends: forward(q, k, v, ends)[0])

@@ -1,4 +1,7 @@
-"""Packed attention in plain JAX: each block of queries loops over just the keys that it sees."""
+"""Packed attention in plain JAX: each block of queries loops over only the keys that it attends to.
+
+Axis letters are those of `runtime/arrays.py`.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,39 +13,55 @@ from rl4reason.models.packed import blocks
 from rl4reason.models.packed.blocks import Triple
 
 
-def _block(head_width: int) -> int:
-  """Queries at a time, for twice as many keys. Narrow heads cost less than their masked scores."""
+def _block_size(head_width: int) -> int:
+  """Returns the tokens in a block of queries. A block of keys has twice as many.
+
+  With narrow heads the scores dominate the cost, and smaller blocks compute fewer masked ones.
+  """
   return 128 if head_width > 16 else 64
 
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array) -> jax.Array:
-  """Queries [K, T, R, H] over keys and values [K, T, H], in float32."""
+  """Attends within one pack, computing in float32.
+
+  Args:
+    q: queries [K, T, R, H].
+    k: keys [K, T, H].
+    v: values [K, T, H].
+    ends: the pack's `PrefixTreeMask.ends`, [T].
+
+  Returns:
+    The output [K, T, R, H], in the dtype of `q`.
+  """
 
   def blocked(x: jax.Array) -> jax.Array:
-    """[T / block, K, block x R, H]: the heads that share keys make one tall matrix."""
-    return x.reshape(len(x), len(ends) // _block(x.shape[-1]), -1, x.shape[-1]).swapaxes(0, 1)
+    """Reshapes queries to [blocks, K, Q, H]. The R heads that share keys are folded into Q."""
+    return x.reshape(len(x), len(ends) // _block_size(x.shape[-1]), -1, x.shape[-1]).swapaxes(0, 1)
 
   out = _attend(*(x.astype(jnp.float32) for x in (blocked(q), k, v)), ends)
   return out.swapaxes(0, 1).reshape(q.shape).astype(q.dtype)
 
 
-def _fold(
+def _fold_key_blocks(
   visit: Callable[[Any, jax.Array, jax.Array], Any], state: Any, i: Any, q: Any, ends: jax.Array
 ) -> Any:
-  """Folds `visit(state, j, visible)` over the places j of the keys that query block i sees."""
-  block, keys = _block(q.shape[-1]), 2 * _block(q.shape[-1])
-  start, places = i * block, jnp.arange(len(ends))
-  needed = (places < start + block) & (ends > start)
-  # The filling is the pack's last token, with an end that hides it.
-  size = len(ends) + -len(ends) % keys
-  order = jnp.nonzero(needed, size=size, fill_value=len(ends) - 1)[0].reshape(-1, keys)
+  """Folds `visit(state, j, visible)` over the blocks of keys that query block `i` attends to.
+
+  `j` [S] holds the keys' indices in the pack, and `visible` [Q, S] is the attention mask.
+  """
+  block, key_block = _block_size(q.shape[-1]), 2 * _block_size(q.shape[-1])
+  start, indices = i * block, jnp.arange(len(ends))
+  needed = (indices < start + block) & (ends > start)
+  # The indices are padded with the pack's last token, which `step` masks by giving it an end of 0.
+  size = len(ends) + -len(ends) % key_block
+  order = jnp.nonzero(needed, size=size, fill_value=len(ends) - 1)[0].reshape(-1, key_block)
   queries, count = start + jnp.arange(block).repeat(q.shape[-2] // block)[:, None], needed.sum()
 
   def step(n: jax.Array, state: Any) -> Any:
-    j, real = order[n], n * keys + jnp.arange(keys) < count
+    j, real = order[n], n * key_block + jnp.arange(key_block) < count
     return visit(state, j, blocks.visibility(queries, j, jnp.where(real, ends[j], 0)))
 
-  return jax.lax.fori_loop(0, -(-count // keys), step, state)
+  return jax.lax.fori_loop(0, -(-count // key_block), step, state)
 
 
 def _take(x: jax.Array, j: jax.Array) -> jax.Array:
@@ -62,8 +81,8 @@ def _forward(q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array) -> Any:
 
     column = jnp.zeros_like(q[..., :1])
     start = jnp.zeros_like(q), column + blocks.MASKED, column
-    mixed, peak, total = _fold(visit, start, i, q, ends)
-    return mixed / total, peak + jnp.log(total)
+    output, max_score, total = _fold_key_blocks(visit, start, i, q, ends)
+    return output / total, max_score + jnp.log(total)
 
   return jax.lax.map(query_block, (jnp.arange(len(q)), q))
 
@@ -78,7 +97,7 @@ def _backward(
       d_q, d_k, d_v = blocks.gradients(q, _take(k, j), _take(v, j), visible, upstream)
       return totals[0] + d_q, _add(totals[1], j, d_k), _add(totals[2], j, d_v)
 
-    d_q, d_k, d_v = _fold(visit, (jnp.zeros_like(q), *d_kv), i, q, ends)
+    d_q, d_k, d_v = _fold_key_blocks(visit, (jnp.zeros_like(q), *d_kv), i, q, ends)
     return (d_k, d_v), d_q
 
   zeros = jnp.zeros_like(k), jnp.zeros_like(v)

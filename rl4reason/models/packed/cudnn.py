@@ -1,7 +1,8 @@
 """Packed attention through cuDNN's fused causal kernel.
 
-cuDNN knows only whole sequences, so each one's queries, keys and values are gathered from the pack.
-A shared prefix is thus attended within once per sequence; all else in the model runs on it once.
+cuDNN handles only whole sequences, so each one's queries, keys and values are gathered from the
+pack. Attention within a shared prefix is thus repeated for each sequence, while the rest of the
+model still runs on the prefix once. Axis letters are those of `runtime/arrays.py`.
 """
 
 from typing import Any, Literal
@@ -12,32 +13,43 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from rl4reason.models.packed.blocks import SAVED
+from rl4reason.runtime.arrays import Array
 
 
 @flax.struct.dataclass
 class Paths:
-  """N sequences of at most L tokens."""
+  """The indices that gather each pack's N sequences, and that put their outputs back."""
 
-  places: Any  # [N, L], where in the pack each token lies
-  lengths: Any  # [N], at least 1
-  homes: Any  # [T], for each token of the pack one of its places in the flattened [N, L]
+  places: Array  # [B, N, U], the index in the pack of each token of each sequence
+  lengths: Array  # [B, N], each sequence's length, which is at least 1
+  homes: Array  # [B, T], for each token of the pack, one of its indices into the flattened [N, U]
 
 
 def supports(device: Any, head_width: int, dtype: str) -> bool:
-  """It takes an Ampere or later NVIDIA card, and half precision."""
+  """Returns whether the kernel applies: it needs bfloat16, and an NVIDIA GPU from Ampere on."""
   recent = "NVIDIA" in device.device_kind and float(device.compute_capability) >= 8
   return recent and dtype == "bfloat16" and head_width <= 128 and head_width % 8 == 0
 
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array, paths: Paths) -> jax.Array:
-  """Queries [K, T, R, H] over keys and values [K, T, H]."""
+  """Attends within one pack.
+
+  Args:
+    q: queries [K, T, R, H].
+    k: keys [K, T, H].
+    v: values [K, T, H].
+    paths: the pack's sequences, without the leading axis B.
+
+  Returns:
+    The output [K, T, R, H].
+  """
   kv_heads, size, _, width = q.shape
   real = jnp.arange(paths.places.shape[1]) < paths.lengths[:, None]
-  # Padding is out of bounds, so that what cuDNN leaves in its gradient is dropped.
-  places = jnp.where(real, paths.places, size)
+  # Padding gets an out-of-bounds index, so that whatever gradient cuDNN gives it is dropped.
+  indices = jnp.where(real, paths.places, size)
 
   def gathered(x: jax.Array) -> jax.Array:
-    return x.swapaxes(0, 1).reshape(size, -1, width).at[places].get(mode="fill", fill_value=0)
+    return x.swapaxes(0, 1).reshape(size, -1, width).at[indices].get(mode="fill", fill_value=0)
 
   # Without a GPU, XLA's version of the same call lets this layout be tested.
   backend: Literal["cudnn", "xla"] = "cudnn" if jax.default_backend() == "gpu" else "xla"

@@ -1,7 +1,8 @@
 """Packed attention as Pallas kernels for a TPU. Elsewhere they run in the interpreter.
 
-A kernel's grid is (head, pair): it visits only those pairs of a query block and a key block in
-which some query sees some key. Pairs with the same output block come one after another.
+A kernel's grid is (head, pair). It visits only those pairs of a query block and a key block in
+which some query attends to some key, and pairs with the same output block are consecutive.
+Axis letters are those of `runtime/arrays.py`.
 """
 
 import math
@@ -17,11 +18,22 @@ from rl4reason.models.packed import blocks
 from rl4reason.models.packed.blocks import Triple
 
 _LARGEST_BLOCK = 512
-_SHIFT = 16  # A pair is one int32, since the list must fit the core's small scalar memory.
+# A pair's two block indices share one int32, since all pairs must fit the small scalar memory.
+_SHIFT = 16
 
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array) -> jax.Array:
-  """Queries [K, T, R, H] over keys and values [K, T, H]."""
+  """Attends within one pack.
+
+  Args:
+    q: queries [K, T, R, H].
+    k: keys [K, T, H].
+    v: values [K, T, H].
+    ends: the pack's `PrefixTreeMask.ends`, [T].
+
+  Returns:
+    The output [K, T, R, H].
+  """
   by_head = q.swapaxes(1, 2)
   out = _attend(by_head.reshape(-1, *k.shape[1:]), k, v, ends)
   return out.reshape(by_head.shape).swapaxes(1, 2)
@@ -32,8 +44,8 @@ def _forward(q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array) -> Any:
     return blocks.absorb(state, q, k, v, visible)
 
   outputs = [(q.shape[-1], 0.0), (1, blocks.MASKED), (1, 0.0)]
-  mixed, peak, total = _over_pairs(update, [q], [k, v], ends, outputs, by_key=False)
-  return (mixed / total).astype(q.dtype), peak + jnp.log(total)
+  output, max_score, total = _over_pairs(update, [q], [k, v], ends, outputs, by_key=False)
+  return (output / total).astype(q.dtype), max_score + jnp.log(total)
 
 
 def _backward(
@@ -55,23 +67,31 @@ def _backward(
 
 def _over_pairs(
   update: Callable[..., Sequence[jax.Array]],
-  of_queries: list[jax.Array],
-  of_keys: list[jax.Array],
+  query_inputs: list[jax.Array],
+  key_inputs: list[jax.Array],
   ends: jax.Array,
   outputs: Sequence[tuple[int, float]],
   *,
   by_key: bool,
 ) -> list[jax.Array]:
-  """Folds `update(state, visible, *blocks of the inputs)` over the pairs.
+  """Runs a kernel that folds `update` over the pairs of a query block and a key block.
 
-  Each of `outputs` gives the width and first value of a float32 state [heads, T, width], which is
-  kept for each query block or, with `by_key`, for each key block.
+  Args:
+    update: maps (state, visible, *query blocks, *key blocks) to the new state.
+    query_inputs: arrays [K x R, T, width] that are cut into query blocks.
+    key_inputs: arrays [K, T, width] that are cut into key blocks.
+    ends: the pack's `PrefixTreeMask.ends`, [T].
+    outputs: the width and the initial value of each array of the state.
+    by_key: whether the state accumulates for each key block, rather than for each query block.
+
+  Returns:
+    The final state, as float32 arrays [K x R, T, width].
   """
-  heads, size, _ = of_queries[0].shape
-  block, share = math.gcd(size, _LARGEST_BLOCK), heads // len(of_keys[0])
+  heads, size, _ = query_inputs[0].shape
+  block, heads_per_kv = math.gcd(size, _LARGEST_BLOCK), heads // len(key_inputs[0])
   count = size // block
-  reach = ends.reshape(count, block).max(-1)
-  needed = jnp.tri(count, dtype=bool) & (reach > block * jnp.arange(count)[:, None])
+  max_end = ends.reshape(count, block).max(-1)
+  needed = jnp.tri(count, dtype=bool) & (max_end > block * jnp.arange(count)[:, None])
   outer, inner = jnp.nonzero(needed.T if by_key else needed, size=count * (count + 1) // 2)
 
   def query_and_key(pair: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -95,10 +115,10 @@ def _over_pairs(
     for ref, value in zip(state, new, strict=True):
       ref[...] = value
 
-  def spec(width: int, side: int, share: int = 1) -> pl.BlockSpec:
+  def spec(width: int, side: int, heads_per_kv: int = 1) -> pl.BlockSpec:
     return pl.BlockSpec(
       (None, block, width),
-      lambda head, n, pairs: (jax.lax.div(head, share), query_and_key(pairs[n])[side], 0),
+      lambda head, n, pairs: (jax.lax.div(head, heads_per_kv), query_and_key(pairs[n])[side], 0),
     )
 
   grid = pltpu.PrefetchScalarGridSpec(
@@ -106,8 +126,8 @@ def _over_pairs(
     grid=(heads, needed.sum()),
     in_specs=[
       pl.BlockSpec((1, block), lambda head, n, pairs: (0, query_and_key(pairs[n])[1])),
-      *(spec(x.shape[-1], 0) for x in of_queries),
-      *(spec(x.shape[-1], 1, share) for x in of_keys),
+      *(spec(x.shape[-1], 0) for x in query_inputs),
+      *(spec(x.shape[-1], 1, heads_per_kv) for x in key_inputs),
     ],
     out_specs=[spec(width, int(by_key)) for width, _ in outputs],
   )
@@ -121,7 +141,7 @@ def _over_pairs(
       interpret=interpret,
     )
 
-  inputs = outer << _SHIFT | inner, ends[None], *of_queries, *of_keys
+  inputs = outer << _SHIFT | inner, ends[None], *query_inputs, *key_inputs
   return jax.lax.platform_dependent(
     *inputs, tpu=call(interpret=False), default=call(interpret=True)
   )

@@ -1,6 +1,6 @@
-"""The layout of a pack, and the choice of the kernel that attends over it.
+"""The attention mask of a pack, and the choice of the kernel that attends under it.
 
-Axes: B packs, T tokens, K key-value heads, R query heads to each of those, H head width.
+Axis letters are those of `runtime/arrays.py`.
 """
 
 from typing import Any, Literal
@@ -12,28 +12,30 @@ from jax.sharding import Mesh
 
 from rl4reason.models.architecture import Architecture
 from rl4reason.models.packed import blockwise, cudnn
+from rl4reason.runtime.arrays import Array
 from rl4reason.runtime.mesh import per_shard
 
 Kernel = Literal["blockwise", "pallas", "cudnn"]
 
-UNIT = 128  # T is a multiple of this.
+UNIT = 128  # A pack's length T must be a multiple of this.
 
 
 @flax.struct.dataclass
 class PrefixTreeMask:
-  """Sequences merged at their common prefixes, and laid out depth first.
+  """The attention mask of sequences that are merged into a prefix tree and laid out depth first.
 
-  Token k is seen by the tokens k <= q < ends[k], which are itself and all that continue from it.
-  Padding sees only itself.
+  The query at index q attends to the key at index k if k <= q < ends[k], that is, if q is k itself
+  or continues from it. A padding token attends only to itself.
   """
 
-  ends: Any  # [B, T]
-  depths: Any  # [B, T], a token's position in its sequences
-  paths: cudnn.Paths | None = None  # For that kernel alone.
+  ends: Array  # [B, T], the index just after the last token of each token's subtree
+  depths: Array  # [B, T], each token's position in the sequences that contain it
+  paths: cudnn.Paths | None = None  # Only the cuDNN kernel needs these.
   kernel: Kernel = flax.struct.field(pytree_node=False, default="blockwise")
 
 
 def best_kernel(mesh: Mesh, arch: Architecture, dtype: str) -> Kernel:
+  """Returns the preferred attention kernel among those that suit the devices and the model."""
   device = mesh.devices.flat[0]
   if device.platform == "tpu":
     return "pallas"
@@ -45,20 +47,34 @@ def best_kernel(mesh: Mesh, arch: Architecture, dtype: str) -> Kernel:
 def attend_packed(
   q: jax.Array, k: jax.Array, v: jax.Array, prefix_tree: PrefixTreeMask
 ) -> jax.Array:
-  """Mixes values [B, K, T, H] for queries [B, K, T, R, H], each device its own packs and heads."""
+  """Attends within packs, with each device working on its own packs and heads.
 
-  def one(q: jax.Array, k: jax.Array, v: jax.Array, prefix_tree: PrefixTreeMask) -> jax.Array:
+  Args:
+    q: queries [B, K, T, R, H].
+    k: keys [B, K, T, H].
+    v: values [B, K, T, H].
+    prefix_tree: the attention mask, which also names the kernel.
+
+  Returns:
+    The output [B, K, T, R, H].
+  """
+
+  def attend_pack(
+    q: jax.Array, k: jax.Array, v: jax.Array, prefix_tree: PrefixTreeMask
+  ) -> jax.Array:
     if prefix_tree.paths is not None:
       return cudnn.attend(q, k, v, prefix_tree.paths)
     if prefix_tree.kernel == "pallas":
       from rl4reason.models.packed import pallas  # Takes a while to import.
 
-      return pallas.attend(q, k, v, prefix_tree.ends)
-    return blockwise.attend(q, k, v, prefix_tree.ends)
+      return pallas.attend(q, k, v, jnp.asarray(prefix_tree.ends))
+    return blockwise.attend(q, k, v, jnp.asarray(prefix_tree.ends))
 
-  def each(*inputs: Any) -> jax.Array:
+  def attend_shard(*inputs: Any) -> jax.Array:
     packs = (jax.tree.map(lambda x, b=b: x[b], inputs) for b in range(len(inputs[0])))
-    return jnp.stack([one(*pack) for pack in packs])
+    return jnp.stack([attend_pack(*pack) for pack in packs])
 
   by_head = ("batch", "heads")
-  return per_shard(each, (q, by_head), (k, by_head), (v, by_head), (prefix_tree, ("batch",)))
+  return per_shard(
+    attend_shard, (q, by_head), (k, by_head), (v, by_head), (prefix_tree, ("batch",))
+  )

@@ -1,1 +1,1 @@
-"""Image encoders, which put their tokens in front of the shared decoder."""
+"""Image encoders, which turn images into input embeddings for the decoder."""

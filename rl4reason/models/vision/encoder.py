@@ -1,7 +1,7 @@
-"""The one image encoder: Idefics3's SigLIP and connector, or Qwen2.5-VL's windowed transformer.
+"""The image encoder: Idefics3's SigLIP and connector, or Qwen2.5-VL's windowed transformer.
 
-A tile is what attention spans: a square part of an image for Idefics3, a whole image for Qwen.
-Axes: B data shards, I tiles, N tokens of a tile, M patches of a token, P values of a patch.
+Attention never reaches beyond a tile, which is a square crop of an image for Idefics3 and a whole
+image for Qwen. Axis letters are those of `runtime/arrays.py`.
 """
 
 import functools
@@ -19,6 +19,7 @@ from rl4reason.models.attention import Pair
 from rl4reason.models.cpu_ops import in_float32, project
 from rl4reason.models.layers import Linear, RMSNorm, rotate
 from rl4reason.models.packed.blocks import MASKED
+from rl4reason.runtime.arrays import Array
 from rl4reason.runtime.mesh import constrain
 
 _PATCHES_AT_ONCE, _TILES_AT_ONCE = 2048, 32
@@ -27,29 +28,34 @@ _ROPE_THETA = 10_000.0
 
 @flax.struct.dataclass
 class Tiles:
-  patches: Any  # uint8 [B, I, N, M, P]; tokens and their patches both go row by row
-  grids: Any  # [B, I, 2], a tile's rows and columns of tokens; zeros for padding
+  """The pixels of each data shard's image tiles, cut into patches."""
+
+  patches: Array  # uint8 [B, I, J, P, F]; tokens, and the patches of each, are in row-major order
+  grids: Array  # [B, I, 2], how many rows and columns of tokens each tile has; zeros for padding
 
 
 def tiles_at_once(vision: Vision, tokens: int) -> int:
-  """For tiles of so many tokens. I is a multiple of this."""
+  """Returns how many tiles of `tokens` tokens are encoded together. I must be a multiple of it."""
   return max(1, min(_TILES_AT_ONCE, _PATCHES_AT_ONCE // (tokens * vision.merge**2)))
 
 
 class Encoder(nn.Module):
-  """Its variables are those under "vision" in each of the model's collections."""
+  """A vision transformer, and the connector that projects its output to the decoder's width.
+
+  Its variables are those under "vision" in each of the model's collections.
+  """
 
   vision: Vision
-  width: int  # The decoder's.
+  width: int  # The decoder's width D.
   dtype: str = "float32"
   lora_scale: float = 1.0
 
   @nn.compact
   def __call__(self, patches: jax.Array, grids: jax.Array) -> jax.Array:
-    """Embeddings [tiles, N, D] of patches [tiles, N, M, P]."""
+    """Returns the embeddings [I, J, D] of tiles, given patches [I, J, P, F] and grids [I, 2]."""
     vision, (count, tokens) = self.vision, patches.shape[:2]
-    x = self._embedded(patches.reshape(count, -1, 3, vision.patch**2))
-    rows, columns, real = _places(grids, tokens, vision.merge)
+    x = self._embed_patches(patches.reshape(count, -1, 3, vision.patch**2))
+    rows, columns, real = _patch_coordinates(grids, tokens, vision.merge)
     if vision.family == "idefics3":
       side, init = vision.tile // vision.patch, nn.initializers.normal(1.0)
       table: Any = self.param("positions", init, (side**2, vision.width))
@@ -58,9 +64,9 @@ class Encoder(nn.Module):
     else:
       rotary = _rotary(rows, columns, vision.width // vision.heads)
       windows = jnp.where(real, (rows // vision.window << 16) + columns // vision.window, -1)
-    products = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+    save_matmuls = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
     x, _ = nn.scan(
-      nn.remat(_Block, prevent_cse=False, policy=products),
+      nn.remat(_Block, prevent_cse=False, policy=save_matmuls),
       variable_axes={"params": 0, "lora": 0},
       split_rngs={"params": True},
       in_axes=(0, nn.broadcast, nn.broadcast),
@@ -77,7 +83,8 @@ class Encoder(nn.Module):
     return Linear(self.width, ("embed", "mlp"), True, name="connector")(x)
 
   @nn.nowrap
-  def _embedded(self, patches: jax.Array) -> jax.Array:
+  def _embed_patches(self, patches: jax.Array) -> jax.Array:
+    """Normalises uint8 patches [I, J x P, 3, F / 3], and projects them to the encoder's width."""
     vision = self.vision
     mean, spread = (np.array(x, np.float32)[:, None] for x in (vision.mean, vision.spread))
     pixels = ((patches / 255 - mean) / spread).astype(self.dtype).reshape(*patches.shape[:2], -1)
@@ -86,7 +93,7 @@ class Encoder(nn.Module):
     kernel: Any = self.param(
       "patch_weight", nn.initializers.normal(pixels.shape[-1] ** -0.5), shape
     )
-    # A still image is that many equal frames.
+    # A still image stands for identical video frames, so the kernel can be summed over them.
     kernel = kernel.sum(2) if frames else kernel
     x = project(pixels, kernel.reshape(vision.width, -1).astype(self.dtype))
     if vision.family == "idefics3":
@@ -100,8 +107,16 @@ class _Block(nn.Module):
 
   @nn.compact
   def __call__(
-    self, x: jax.Array, whole: jax.Array, windows: jax.Array, rotary: Pair | None
+    self, x: jax.Array, full_attention: jax.Array, windows: jax.Array, rotary: Pair | None
   ) -> tuple[jax.Array, None]:
+    """Runs one layer of the encoder, as the body of a scan.
+
+    Args:
+      x: the patches' activations [I, J x P, encoder width].
+      full_attention: a scalar, true if this layer attends over the whole tile, ignoring windows.
+      windows: [I, J x P], the id of each patch's attention window, or -1 for padding.
+      rotary: the cosines and sines [I, J x P, H/2], if the family uses RoPE.
+    """
     vision = self.vision
     linear = functools.partial(Linear, use_bias=True, lora_scale=self.lora_scale)
     h = _norm(vision, "attention_norm")(x)
@@ -112,8 +127,8 @@ class _Block(nn.Module):
     q, k, v = (y.reshape(*y.shape[:2], vision.heads, -1) for y in parts)
     if rotary:
       q, k = rotate(q, rotary), rotate(k, rotary)
-    mixed = _attend(q, k, v, jnp.where(whole, jnp.minimum(windows, 0), windows))
-    x += linear(vision.width, ("embed", "heads"), name="out")(mixed.reshape(x.shape))
+    attended = _attend(q, k, v, jnp.where(full_attention, jnp.minimum(windows, 0), windows))
+    x += linear(vision.width, ("embed", "heads"), name="out")(attended.reshape(x.shape))
 
     h = _norm(vision, "mlp_norm")(x)
     up = linear(vision.mlp_width, ("mlp", "embed"), name="up")(h)
@@ -141,25 +156,30 @@ def _norm(vision: Vision, name: str) -> nn.Module:
 
 
 def _attend(q: jax.Array, k: jax.Array, v: jax.Array, windows: jax.Array) -> jax.Array:
-  """Patches [tiles, S, heads, H] see those of their own window. A long tile's take turns."""
+  """Attends among patches [I, J x P, heads, H] that have the same id in `windows` [I, J x P].
 
-  def some(q: jax.Array, own: jax.Array) -> jax.Array:
+  The queries of a large tile are taken in chunks, to bound the memory of the scores.
+  """
+
+  def attend_chunk(q: jax.Array, query_windows: jax.Array) -> jax.Array:
     scores = (
       in_float32(functools.partial(jnp.einsum, "iqnh,iknh->inqk"), q, k) * q.shape[-1] ** -0.5
     )
-    sees = own[:, None, :, None] == windows[:, None, None]
-    weights = jax.nn.softmax(jnp.where(sees, scores, MASKED)).astype(v.dtype)
+    mask = query_windows[:, None, :, None] == windows[:, None, None]
+    weights = jax.nn.softmax(jnp.where(mask, scores, MASKED)).astype(v.dtype)
     return jnp.einsum("inqk,iknh->iqnh", weights, v)
 
   if (length := q.shape[1]) <= _PATCHES_AT_ONCE:
-    return some(q, windows)
+    return attend_chunk(q, windows)
   size = math.gcd(length, 256)
-  turns = [x.reshape(len(x), -1, size, *x.shape[2:]).swapaxes(0, 1) for x in (q, windows)]
-  return jax.lax.map(lambda x: jax.checkpoint(some)(*x), turns).swapaxes(0, 1).reshape(q.shape)
+  chunks = [x.reshape(len(x), -1, size, *x.shape[2:]).swapaxes(0, 1) for x in (q, windows)]
+  return (
+    jax.lax.map(lambda x: jax.checkpoint(attend_chunk)(*x), chunks).swapaxes(0, 1).reshape(q.shape)
+  )
 
 
-def _places(grids: jax.Array, tokens: int, merge: int) -> tuple[jax.Array, ...]:
-  """Each patch's row and column in its tile, and 1 unless it is padding. All are [tiles, N x M]."""
+def _patch_coordinates(grids: jax.Array, tokens: int, merge: int) -> tuple[jax.Array, ...]:
+  """Returns each patch's row, its column, and 1 if it is not padding. All are [I, J x P]."""
   token, patch = np.divmod(np.arange(tokens * merge**2), merge**2)
   row, column = jnp.divmod(token, jnp.maximum(grids[:, 1:], 1))
   real = (row < grids[:, :1]).astype(jnp.int32)
@@ -167,14 +187,24 @@ def _places(grids: jax.Array, tokens: int, merge: int) -> tuple[jax.Array, ...]:
 
 
 def _rotary(rows: jax.Array, columns: jax.Array, head_width: int) -> Pair:
+  """Returns the cosines and sines [I, J x P, H/2] of 2D RoPE: half for rows, half for columns."""
   frequencies = np.float32(_ROPE_THETA ** -(np.arange(0, head_width, 4) / head_width))
   angles = jnp.concatenate([x[..., None] * frequencies for x in (rows, columns)], -1)
   return jnp.cos(angles), jnp.sin(angles)
 
 
 def encode(encoder: Encoder, variables: dict[str, Any], tiles: Tiles) -> jax.Array:
-  """The embeddings [B, I x N, D] of all tiles, a few at a time. Padding costs nothing."""
-  own = {
+  """Encodes tiles a chunk at a time, skipping the chunks that hold only padding.
+
+  Args:
+    encoder: the module.
+    variables: the whole model's collections, of which the "vision" parts are used.
+    tiles: the tiles of every data shard.
+
+  Returns:
+    The embeddings [B, I x J, D].
+  """
+  vision_vars = {
     "params" if name == "frozen" else name: tree["vision"]
     for name, tree in variables.items()
     if "vision" in tree
@@ -183,14 +213,15 @@ def encode(encoder: Encoder, variables: dict[str, Any], tiles: Tiles) -> jax.Arr
   size = tiles_at_once(encoder.vision, tokens)
 
   @jax.checkpoint
-  def some(part: Tiles) -> jax.Array:
+  def encode_chunk(chunk: Tiles) -> jax.Array:
     def encoded() -> jax.Array:
-      inputs = (x.reshape(-1, *x.shape[2:]) for x in (part.patches, part.grids))
-      return jnp.reshape(encoder.apply(own, *inputs), (shards, size * tokens, -1))  # type: ignore[arg-type]
+      inputs = (x.reshape(-1, *x.shape[2:]) for x in (chunk.patches, chunk.grids))
+      output: Any = encoder.apply(vision_vars, *inputs)
+      return jnp.reshape(output, (shards, size * tokens, -1))
 
     shape = shards, size * tokens, encoder.width
-    return jax.lax.cond(part.grids.any(), encoded, lambda: jnp.zeros(shape, encoder.dtype))
+    return jax.lax.cond(chunk.grids.any(), encoded, lambda: jnp.zeros(shape, encoder.dtype))
 
-  parts = jax.tree.map(lambda x: x.reshape(shards, -1, size, *x.shape[2:]).swapaxes(0, 1), tiles)
-  found = jax.lax.map(some, parts).swapaxes(0, 1)
-  return constrain(found.reshape(shards, -1, encoder.width), "batch")
+  chunks = jax.tree.map(lambda x: x.reshape(shards, -1, size, *x.shape[2:]).swapaxes(0, 1), tiles)
+  embeddings = jax.lax.map(encode_chunk, chunks).swapaxes(0, 1)
+  return constrain(embeddings.reshape(shards, -1, encoder.width), "batch")

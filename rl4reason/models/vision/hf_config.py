@@ -11,7 +11,7 @@ CLASSES = {
   "idefics3": "Idefics3ForConditionalGeneration",
   "qwen2_5_vl": "Qwen2_5_VLForConditionalGeneration",
 }
-# For each of our fields, theirs, and the default that transformers gives it.
+# Maps each field of `Vision` to its name in config.json and to its default in transformers.
 _FIELDS: dict[str, dict[str, tuple[str, int]]] = {
   "idefics3": {
     "width": ("hidden_size", 1152),
@@ -39,8 +39,8 @@ _FIXED: dict[str, Any] = {
   "in_chans": 3,
 }
 _QWEN_ROPE = {"rope_type": "axial", "rope_theta": 10_000}
-# The weights' shapes and the processor repeat these, or they concern video.
-_REPEATED = (
+# These are ignored: the weights' shapes or the processor also give them, or they concern video.
+_REDUNDANT = (
   *("model_type", "architectures", "tie_word_embeddings", "size", "max_image_size"),
   *("use_base_siglip", "out_hidden_size", "spatial_patch_size", "tokens_per_second"),
 )
@@ -51,33 +51,35 @@ _LEFT_FROM_TRAINING = (
 
 
 def split_config(config: Mapping[str, Any]) -> tuple[dict[str, Any], Vision]:
-  """The decoder's config, as a text model of its family would have it, and the encoder."""
+  """Returns the decoder's config, in the form of a text model's, and the encoder's `Vision`."""
   family = config["model_type"]
-  text, seeing = config.get("text_config", {}), config.get("vision_config")
-  if not isinstance(text, dict) or not isinstance(seeing, dict):
+  text, vision = config.get("text_config", {}), config.get("vision_config")
+  if not isinstance(text, dict) or not isinstance(vision, dict):
     raise UserError("text_config and vision_config must be JSON objects.")
-  text, seeing = ({k: v for k, v in x.items() if v is not None} for x in (text, seeing))
+  text, vision = ({k: v for k, v in x.items() if v is not None} for x in (text, vision))
   tied = {"tie_word_embeddings": config.get("tie_word_embeddings", False)}
   if family == "idefics3":
     text = {"model_type": "llama", "rms_norm_eps": 1e-5} | text | tied
     merge = positive({"scale_factor": 2, **config}, "scale_factor", int)
-    eps = positive({"layer_norm_eps": 1e-6} | seeing, "layer_norm_eps")
-    own: dict[str, Any] = {"merge": merge, "norm_eps": eps}
+    eps = positive({"layer_norm_eps": 1e-6} | vision, "layer_norm_eps")
+    fields: dict[str, Any] = {"merge": merge, "norm_eps": eps}
     fixed: dict[str, Any] = {"hidden_act": "gelu_pytorch_tanh"}
   else:
-    # Before transformers 5, the decoder's fields stand at the top.
+    # Before transformers 5, the decoder's fields are at the top level of the config.
     text = text or {k: v for k, v in config.items() if k not in ("vision_config", "text_config")}
     text = {"rms_norm_eps": 1e-5, "rope_theta": 1e6} | tied | text | {"model_type": "qwen2"}
     text["tie_word_embeddings"] = bool(text["tie_word_embeddings"] or tied["tie_word_embeddings"])
-    own = {"whole_layers": tuple(seeing.get("fullatt_block_indexes", (7, 15, 23, 31)))}
+    fields = {"whole_layers": tuple(vision.get("fullatt_block_indexes", (7, 15, 23, 31)))}
     fixed = {"hidden_act": "silu", "rope_parameters": _QWEN_ROPE}
   used = {theirs for theirs, _ in _FIELDS[family].values()}
-  used |= {"layer_norm_eps", "fullatt_block_indexes", *_REPEATED}
-  refuse_unknown(seeing, used, _FIXED | fixed)
+  used |= {"layer_norm_eps", "fullatt_block_indexes", *_REDUNDANT}
+  refuse_unknown(vision, used, _FIXED | fixed)
   for ours, (theirs, default) in _FIELDS[family].items():
-    own[ours] = positive({theirs: default} | seeing, theirs, int)
-  if "window" in own:
-    own["window"] = own["window"] // own["patch"] // own["merge"] * own["merge"]
-  if own["width"] % own["heads"] or own.get("tile", 0) // own["patch"] % own["merge"]:
+    fields[ours] = positive({theirs: default} | vision, theirs, int)
+  if "window" in fields:
+    fields["window"] = fields["window"] // fields["patch"] // fields["merge"] * fields["merge"]
+  if (
+    fields["width"] % fields["heads"] or fields.get("tile", 0) // fields["patch"] % fields["merge"]
+  ):
     raise UserError("vision_config's heads must divide its width, and scale_factor its patches.")
-  return {k: v for k, v in text.items() if k not in _LEFT_FROM_TRAINING}, Vision(family, **own)
+  return {k: v for k, v in text.items() if k not in _LEFT_FROM_TRAINING}, Vision(family, **fields)

@@ -1,6 +1,7 @@
-"""Puts the embeddings of images among those of text."""
+"""Inserts the embeddings of images among those of text.
 
-from typing import Any
+Axis letters are those of `runtime/arrays.py`.
+"""
 
 import flax.struct
 import jax
@@ -8,25 +9,35 @@ import jax.numpy as jnp
 
 from rl4reason.models.decoder import Decoder, Variables
 from rl4reason.models.vision.encoder import Encoder, Tiles, encode
+from rl4reason.runtime.arrays import Array
 
 
 @flax.struct.dataclass
 class ImageInputs:
-  """What B runs of T tokens need besides their ids, if some of them are images'."""
+  """The inputs that packs [B, T] need besides their token ids when they contain images."""
 
   tiles: Tiles
-  places: Any  # [B, T], a token's place among its shard's image embeddings; -1 for text
-  positions: Any  # [B, T], or [B, T, axes] for a decoder with `rope_sections`
+  places: Array  # [B, T], each token's index into its shard's I x J image embeddings; -1 for text
+  positions: Array  # [B, T] rotary positions, or [B, T, A] for a decoder with `rope_sections`
 
 
 def encode_images(decoder: Decoder, variables: Variables, tiles: Tiles) -> jax.Array:
-  """The tiles' embeddings [B, I x N, D]."""
+  """Runs the model's image encoder on `tiles`, and returns their embeddings [B, I x J, D]."""
   assert decoder.arch.vision
   encoder = Encoder(decoder.arch.vision, decoder.arch.width, decoder.dtype, decoder.lora_scale)
   return encode(encoder, variables, tiles)
 
 
-def with_images(text: jax.Array, seen: jax.Array, places: jax.Array) -> jax.Array:
-  """Embeddings [B, ..., D] in which those at `places` [B, ...] of `seen` replace the text's."""
-  taken = jax.vmap(lambda x, at: x[at])(seen, jnp.maximum(places, 0))
-  return jnp.where(places[..., None] < 0, text, taken)
+def with_images(text: jax.Array, images: Array, index: Array) -> jax.Array:
+  """Replaces the embeddings of image tokens with the image encoder's.
+
+  Args:
+    text: the embeddings [B, ..., D] of the token ids.
+    images: the output of `encode_images`, [B, I x J, D].
+    index: [B, ...], each token's index into `images`, or -1 for a text token.
+
+  Returns:
+    The embeddings [B, ..., D].
+  """
+  taken = jax.vmap(lambda x, at: x[at])(images, jnp.maximum(index, 0))
+  return jnp.where(index[..., None] < 0, text, taken)

@@ -1,4 +1,7 @@
-"""Cuts an image into tiles as a model's own processor does, and frames their tokens in text."""
+"""Cuts an image into tiles as the model's Hugging Face processor does, and writes its prompt text.
+
+Axis letters are those of `runtime/arrays.py`.
+"""
 
 import dataclasses
 import math
@@ -16,28 +19,30 @@ from rl4reason.runtime.files import read_json
 FILE = "preprocessor_config.json"
 _EDGE, _WHOLE = "<fake_token_around_image>", "<global-img>"
 IDEFICS_TOKENS = (_EDGE, _WHOLE, "<image>")
-_MOST_TOKENS = 2**16  # Of an image.
+_MAX_IMAGE_TOKENS = 2**16  # The limit for one image, whatever the processor's config allows.
 
 Size = tuple[int, int]  # Width and height.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Processor:
+  """The image preprocessing of one model: resizing, tiling and cutting into patches."""
+
   vision: Vision
-  config: Mapping[str, Any]  # As in `FILE`.
+  config: Mapping[str, Any]  # The contents of preprocessor_config.json.
 
   @property
   def token(self) -> str:
-    """What stands for each of an image's embeddings."""
+    """The special token that stands for an image embedding in a prompt."""
     return "<image>" if self._is_tiled else "<|image_pad|>"
 
   @property
   def placeholder(self) -> str:
-    """What a chat template writes for an image."""
+    """The text that a chat template writes for an image."""
     return self.token if self._is_tiled else f"<|vision_start|>{self.token}<|vision_end|>"
 
   def layout(self, size: Size) -> tuple[int, int, int]:
-    """An image's tiles, and each one's rows and columns of tokens."""
+    """Returns the number of tiles of an image, and the rows and columns of tokens in each."""
     unit, (width, height) = self.vision.patch * self.vision.merge, self._resized(size)[-1]
     if not self._is_tiled:
       return 1, height // unit, width // unit
@@ -45,7 +50,7 @@ class Processor:
     return parts + (parts > 1), side, side
 
   def frame(self, size: Size) -> str:
-    """What takes the place of `token` in a chat. It has one `token` for each tile."""
+    """Returns the text that an image's `token` expands to, with one `token` for each tile."""
     if not self._is_tiled:
       return self.token
     columns, rows = (x // self.vision.tile for x in self._resized(size)[-1])
@@ -56,7 +61,7 @@ class Processor:
     return ("".join(lines) + "\n") * (rows * columns > 1) + f"{_EDGE}{_WHOLE}{self.token}{_EDGE}"
 
   def patches(self, image: Image.Image) -> np.ndarray:
-    """[tiles, tokens, patches of a token, values of a patch], in uint8."""
+    """Resizes and tiles an image, and returns its uint8 patches [I, J, P, F]."""
     vision, (count, rows, columns) = self.vision, self.layout(image.size)
     resample = Image.Resampling(self.config.get("resample", 1 if self._is_tiled else 3))
     for size in self._resized(image.size):
@@ -72,7 +77,7 @@ class Processor:
     return cut.reshape(count, rows * columns, m * m, -1)
 
   def limited(self, tokens: int) -> "Processor":
-    """One that spends at most so many tokens on an image."""
+    """Returns a processor that shrinks each image to at most `tokens` tokens."""
     vision, size = self.vision, self.config["size"]
     unit = vision.patch * vision.merge
     if self._is_tiled:
@@ -87,7 +92,7 @@ class Processor:
     return Processor(vision, {**self.config, **changes})
 
   def files(self) -> dict[str, Mapping[str, Any]]:
-    """What transformers needs to load it, by name."""
+    """Returns the JSON files that transformers needs to load this processor, by file name."""
     if not self._is_tiled:
       return {FILE: self.config}
     tokens = math.prod(self.layout((1, 1))[1:])
@@ -99,7 +104,7 @@ class Processor:
     return self.vision.family == "idefics3"
 
   def _resized(self, size: Size) -> list[Size]:
-    """The sizes that an image is scaled to, one after the other."""
+    """Returns the sizes to which an image is scaled, in order. Idefics3 resizes it twice."""
     limits, tile = self.config["size"], self.vision.tile
     if not self._is_tiled:
       unit = self.vision.patch * self.vision.merge
@@ -123,7 +128,7 @@ class Processor:
 
 
 def fitted(size: Size, unit: int, least: int, most: int) -> Size:
-  """The nearest size in whole `unit`s that has from `least` to `most` pixels, as Qwen picks it."""
+  """Returns the nearest size in multiples of `unit` with `least` to `most` pixels, as Qwen does."""
   sides, area = [round(x / unit) for x in size], math.prod(size)
   if math.prod(sides) * unit**2 > most:
     sides = [math.floor(x / math.sqrt(area / most) / unit) for x in size]
@@ -133,7 +138,10 @@ def fitted(size: Size, unit: int, least: int, most: int) -> Size:
 
 
 def read_processor(folder: Path, vision: Vision) -> Processor:
-  """Transformers 5 may keep the settings inside processor_config.json."""
+  """Reads the image processor's settings from a Hugging Face folder.
+
+  They are in preprocessor_config.json, though transformers 5 may put them in processor_config.json.
+  """
   outer = folder / "processor_config.json"
   config = read_json(outer).get("image_processor") if outer.exists() else None
   if config is None and not (folder / FILE).exists():
@@ -149,13 +157,13 @@ def read_processor(folder: Path, vision: Vision) -> Processor:
         size[edge] = int(config.pop(older, None) or size.get(edge) or size.pop(older))
     mean, spread = (tuple(map(float, config[name])) for name in ("image_mean", "image_std"))
     vision = dataclasses.replace(vision, mean=mean, spread=spread)
-    return Processor(vision, config | {"size": size}).limited(_MOST_TOKENS)
+    return Processor(vision, config | {"size": size}).limited(_MAX_IMAGE_TOKENS)
   except (KeyError, TypeError, ValueError) as error:
     raise UserError(f"{folder}: the image processor's settings are faulty ({error!r}).") from None
 
 
 def plain_processor(vision: Vision) -> Processor:
-  """For a model without files. Idefics3's scales every image to one tile."""
+  """Returns a default processor for a model without files. For Idefics3, an image is one tile."""
   config: dict[str, Any] = {"image_mean": vision.mean, "image_std": vision.spread}
   if vision.family == "qwen2_5_vl":
     limits = {"shortest_edge": 56**2, "longest_edge": 16_384 * 28**2}
