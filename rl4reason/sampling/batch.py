@@ -15,6 +15,7 @@ from rl4reason.models.unrolling import Unrolled
 from rl4reason.rollouts.groups import Group, Partner, Rollout, TokenSource, images_in
 from rl4reason.rollouts.responses import Finish
 from rl4reason.rollouts.sampling_config import SamplingConfig
+from rl4reason.runtime.arrays import Array
 from rl4reason.runtime.mesh import put_batch
 from rl4reason.sampling.caches import Caches
 from rl4reason.sampling.decoding import Drawn, Rows, Rules
@@ -141,7 +142,7 @@ class Batch:
       self._rows.last[held] = drawn.tokens[..., -1]
       self._rows.live[turn.take(drawn, held, start, self._rows.live, rules.stop_ids)] = False
 
-  def _kept(self, wanted: np.ndarray) -> np.ndarray:
+  def _kept(self, wanted: Array) -> np.ndarray:
     count = min(wanted.shape[1], bucket(int(wanted.sum(1).max()), self._row_unit))
     return np.argsort(~wanted, axis=1, stable=True)[:, :count].astype(np.int32)
 
@@ -193,9 +194,7 @@ class _Turn:
     self._drawn = Drawn(*(np.zeros(slots, x) for x in (np.int32, np.float32, np.float32, bool)))
     self._finishes: dict[Place, Finish] = {}
 
-  def take(
-    self, new: Drawn, held: Any, step: int, live: np.ndarray, stop_ids: np.ndarray
-  ) -> np.ndarray:
+  def take(self, new: Drawn, held: Any, step: int, live: Array, stop_ids: Array) -> np.ndarray:
     """Stores the tokens since `step`, and returns which rows have ended."""
     drawn, end = self._drawn, step + new.tokens.shape[-1]
     new = dataclasses.replace(
@@ -207,13 +206,13 @@ class _Turn:
     stopped[held] = (np.isin(new.tokens, stop_ids) & new.real).any(-1)
     self._finishes |= dict.fromkeys(zip(*np.nonzero(stopped), strict=True), "stop_token")
     for place in zip(*np.nonzero(live), strict=True) if self._config.stop else ():
-      tokens = drawn.tokens[place][: drawn.real[place].sum()]
+      tokens = np.asarray(drawn.tokens[place][: drawn.real[place].sum()])
       if cut := _stop_string_end(tokens, step, self._config, self._tokenizer):
         drawn.real[place][cut:], stopped[place], self._finishes[place] = False, True, "stop_string"
     return stopped | (self._rooms <= end)
 
   def rollout(self, place: Place) -> Rollout:
-    drawn = self._drawn
+    drawn: Any = self._drawn  # On the host, every field is a NumPy array.
     kept = (*place, slice(int(drawn.real[place].sum())))
     own = self.script[kept] < 0
     source = np.where(own, np.int8(TokenSource.POLICY), np.int8(TokenSource.OBSERVATION))

@@ -2,20 +2,22 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import flax.struct
 import jax
 import jax.numpy as jnp
+import numpy as np
+
+from rl4reason.runtime.arrays import Array
 
 
 @flax.struct.dataclass
 class Choice:
   """These are data, so that changing them compiles nothing."""
 
-  temperature: Any  # 0 is greedy.
-  top_k: Any  # 0 keeps every token.
-  top_p: Any  # 1 keeps every token.
+  temperature: Array | np.float32  # [], 0 is greedy
+  top_k: Array | np.int32  # [], 0 keeps every token
+  top_p: Array | np.float32  # [], 1 keeps every token
 
 
 def choose(log_probs: jax.Array, keys: jax.Array, choice: Choice) -> jax.Array:

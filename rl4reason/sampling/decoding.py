@@ -9,6 +9,7 @@ Axes: B data shards, each with N rows; T tokens of a pack; S slots of a cache; K
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import flax.struct
@@ -23,6 +24,7 @@ from rl4reason.models.packed.prefix_tree import PrefixTreeMask
 from rl4reason.models.unrolling import Part
 from rl4reason.models.vision.encoder import Tiles
 from rl4reason.models.vision.inputs import encode_images, with_images
+from rl4reason.runtime.arrays import Array
 from rl4reason.runtime.compiling import compiled
 from rl4reason.runtime.mesh import constrain
 from rl4reason.sampling.choice import Choice, choose
@@ -30,19 +32,19 @@ from rl4reason.sampling.choice import Choice, choose
 
 @flax.struct.dataclass
 class Rows:
-  last: Any  # [B, N], the token to read next
-  live: Any  # [B, N]
-  numbers: Any  # [B, N, 2], that of the row's group, and its place in the group
-  script: Any  # [B, N, S], tokens to take instead of drawing, or -1; step s reads place s mod S
-  before: Any  # [B, N], the tokens that a row has gained in earlier turns
-  shift: Any  # [B, N], its position less its length, which images can lower
+  last: Array  # [B, N], the token to read next
+  live: Array  # [B, N]
+  numbers: Array  # [B, N, 2], that of the row's group, and its place in the group
+  script: Array  # [B, N, S], tokens to take instead of drawing, or -1; step s reads place s mod S
+  before: Array  # [B, N], the tokens that a row has gained in earlier turns
+  shift: Array  # [B, N], its position less its length, which images can lower
 
 
 @flax.struct.dataclass
 class Rules:
-  key: Any  # A key's data.
+  key: Array  # [2], a key's data
   choice: Choice
-  stop_ids: Any
+  stop_ids: Array  # [stop tokens]
 
 
 @flax.struct.dataclass
@@ -50,18 +52,18 @@ class Given:
   """Where the tokens lie that a batch starts from."""
 
   prefix_tree: PrefixTreeMask
-  places: list[Any]  # For each level of the caches, [B, G, S]
-  owners: Any  # [B, T], the row of each token, if none is shared
+  places: Sequence[Array]  # For each level of the caches, [B, G, S]
+  owners: Array  # [B, T], the row of each token, if none is shared
 
 
 @flax.struct.dataclass
 class Unread:
   """Packs, with G = 1, or replies. Arrays are [B, G, T]."""
 
-  tokens: Any
-  positions: Any  # Perhaps with a last dimension of axes.
-  places: Any = None  # Of image tokens in `seen`.
-  seen: Any = None  # What `encode_tiles` gave.
+  tokens: Array  # [B, G, T]
+  positions: Array  # [B, G, T], or [B, G, T, A]
+  places: Array | None = None  # [B, G, T], of image tokens in `seen`
+  seen: jax.Array | None = None  # [B, I x J, D], what `encode_tiles` gave
 
 
 @flax.struct.dataclass
@@ -70,18 +72,18 @@ class Context:
 
   views: list[View]  # Of the shared caches, then of the rows' own.
   rotary: Pair
-  slot: Any
-  seats: Any  # [B, N], the place that each row had before any was dropped
+  slot: jax.Array  # []
+  seats: jax.Array  # [B, N], the place that each row had before any was dropped
 
 
 @flax.struct.dataclass
 class Drawn:
   """A step's tokens, whole on every device. All arrays are [B, N]."""
 
-  tokens: Any
-  logprobs: Any
-  entropy: Any
-  real: Any  # Whether the row was live.
+  tokens: Array  # [B, N]
+  logprobs: Array  # [B, N]
+  entropy: Array  # [B, N]
+  real: Array  # [B, N], whether the row was live
 
 
 @compiled(static_argnums=0)
@@ -94,6 +96,7 @@ def begin_reading(decoder: Decoder, outside: Part, unread: Unread) -> tuple[jax.
   """The embeddings [B, G, T, D] of given tokens, and their rotary tables."""
   x = _embed(decoder, outside, unread.tokens)
   if unread.seen is not None:
+    assert unread.places is not None
     x = with_images(x, unread.seen, unread.places)
   return _by_row((x, rotary_tables(unread.positions, decoder.arch)))
 
@@ -104,7 +107,7 @@ def prefill_layer(
 ) -> tuple[jax.Array, list[Pair]]:
   """The layer's output, and for each level its keys and values [B, G, K, S, H]."""
 
-  def gather(packs: jax.Array, places: jax.Array) -> jax.Array:
+  def gather(packs: jax.Array, places: Array) -> jax.Array:
     return _by_row_and_head(jax.vmap(lambda x, at: x[0][:, at].swapaxes(0, 1))(packs, places))
 
   inputs: Any = x, [], given.prefix_tree, rotary
@@ -185,8 +188,8 @@ def end_step(
   are batched changes what is drawn.
   """
 
-  def key_of(numbers: jax.Array, before: jax.Array) -> jax.Array:
-    key = jax.random.wrap_key_data(rules.key)
+  def key_of(numbers: Array, before: Array) -> jax.Array:
+    key = jax.random.wrap_key_data(jnp.asarray(rules.key))
     return functools.reduce(jax.random.fold_in, (*numbers, before + step), key)
 
   def distribution(variables: Variables, x: jax.Array) -> jax.Array:
@@ -205,7 +208,7 @@ def end_step(
   return _by_row(dataclasses.replace(rows, last=token, live=live)), jax.tree.map(constrain, drawn)
 
 
-def _embed(decoder: Decoder, outside: Part, tokens: jax.Array) -> jax.Array:
+def _embed(decoder: Decoder, outside: Part, tokens: Array) -> jax.Array:
   return outside.run(functools.partial(decoder.apply, method=Decoder.embed), tokens)
 
 

@@ -19,12 +19,12 @@ from rl4reason.world_model.envs.interface import Spec
 class Steps(flax.struct.PyTreeNode):
   """One step of the team, or many along a leading axis."""
 
-  observations: Any  # [N, F]
-  legal: Any  # [N, actions]
-  actions: Any  # [N]
-  rewards: Any  # [N]
-  continues: Any  # False after a true end. A time limit leaves it true.
-  episodes: Any  # The episode's number.
+  observations: jax.Array  # [N, F]
+  legal: jax.Array  # [N, actions]
+  actions: jax.Array  # [N]
+  rewards: jax.Array  # [N]
+  continues: jax.Array  # [], false after a true end. A time limit leaves it true.
+  episodes: jax.Array  # [], the episode's number
 
   @classmethod
   def zeros(cls, spec: Spec, count: int) -> "Steps":
@@ -42,13 +42,13 @@ class Steps(flax.struct.PyTreeNode):
 class Windows(Steps):
   """[B, T] steps, each window as one agent lived it."""
 
-  teammates: Any  # [B, T, N - 1], the others' actions in the order of the team
-  agents: Any  # [B]
+  teammates: jax.Array  # [B, T, N - 1], the others' actions in the order of the team
+  agents: jax.Array  # [B]
 
 
 class Replay(flax.struct.PyTreeNode):
   steps: Steps
-  count: Any  # Of all steps ever added. Step n is at n mod C.
+  count: jax.Array | int  # [], of all steps ever added. Step n is at n mod C.
 
   @property
   def capacity(self) -> int:

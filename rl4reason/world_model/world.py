@@ -38,7 +38,7 @@ class Memory(flax.struct.PyTreeNode):
   dynamics: list[Pair]
   teammates: list[Pair]
   known: jax.Array  # [B, slots], false for an earlier episode's steps
-  length: Any  # The slot of the present step.
+  length: jax.Array | int  # [], the slot of the present step
   hidden: jax.Array  # [B, width]: h_{t-1}, which is zero at an episode's first step
 
   def sees(self) -> jax.Array:
