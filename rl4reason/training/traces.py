@@ -1,4 +1,4 @@
-"""Expert traces as token ids, and how much of them a run has used."""
+"""Tokenises expert traces, cuts hints from them, and tracks how much of them a run has used."""
 
 import bisect
 import dataclasses
@@ -16,29 +16,33 @@ from rl4reason.runtime.errors import UserError
 from rl4reason.sampling.environments import Episode
 from rl4reason.sampling.prompts import Prompter
 
-_REMEMBERED = 8192  # A small model takes no longer to learn from a trace than we take to read it.
-_WORDING_TOKENS = 32  # Room for the words that introduce a hint in the question.
+# Traces are kept in an LRU cache, since tokenising one takes as long as a small model trains on it.
+_CACHE_SIZE = 8192
+_WORDING_TOKENS = 32  # Reserved in the context for the text that introduces a hint in the question.
 
 
 class TokenizedTrace(NamedTuple):
-  """An expert's turns, with the replies between them."""
+  """An expert's turns as tokens and as text, with the environment's replies between them."""
 
-  rollout: Rollout  # Ends in the stop token.
-  text: str  # A line break stands for each reply.
-  ends: np.ndarray  # Where in the text each token but the last ends.
-  turn_starts: list[int]
+  rollout: Rollout  # The whole trace, which ends in the stop token.
+  text: str  # The expert's text, with a line break in place of each reply.
+  ends: np.ndarray  # [T - 1], the offset in `text` at which each token but the last ends
+  turn_starts: list[int]  # The index of the first token of each of the expert's turns.
 
 
 def tokenize_trace(example: Example, prompter: Prompter) -> TokenizedTrace | None:
+  """Tokenises an example's earlier turns and solution. Returns None if it has no solution."""
   if not (last := prompter.answering(example, example.solution)):
     return None
   tokenizer, rollout, text, ends, starts = prompter.tokenizer, Rollout.given(), "", [], [0]
-  earlier = [(prompter.answering(example, x.text), x.reply) for x in _answered(example, prompter)]
-  for own, reply in [*earlier, (last, ())]:
-    tokens, places = tokenizer.encode_with_ends(own)
+  earlier = [
+    (prompter.answering(example, x.text), x.reply) for x in _turns_with_replies(example, prompter)
+  ]
+  for turn_text, reply in [*earlier, (last, ())]:
+    tokens, offsets = tokenizer.encode_with_ends(turn_text)
     rollout = rollout.then(Rollout.given(np.append(tokens, tokenizer.end_id)))
-    ends += (len(text) + places).tolist()
-    text += own + "\n" * bool(reply)
+    ends += (len(text) + offsets).tolist()
+    text += turn_text + "\n" * bool(reply)
     if reply:
       rollout = prompter.answered(rollout, reply)
       ends += [len(text)] * (len(rollout.tokens) - len(ends))
@@ -46,7 +50,8 @@ def tokenize_trace(example: Example, prompter: Prompter) -> TokenizedTrace | Non
   return TokenizedTrace(rollout, text, np.array(ends, int), starts)
 
 
-def _answered(example: Example, prompter: Prompter) -> Iterator[Turn]:
+def _turns_with_replies(example: Example, prompter: Prompter) -> Iterator[Turn]:
+  """Yields the example's earlier turns, replaying them in the environment if any lacks a reply."""
   if all(turn.reply for turn in example.earlier_turns):
     yield from example.earlier_turns
     return
@@ -63,22 +68,30 @@ def _answered(example: Example, prompter: Prompter) -> Iterator[Turn]:
 class Trace:
   """An example's worked solution, tokenised once. Every hint is a slice of `tokens`."""
 
-  tokens: np.ndarray  # Ends in the stop token.
-  limit: int  # The longest hint that keeps the final answer back and leaves room to respond.
+  tokens: np.ndarray  # [T], ending in the stop token
+  limit: int  # The most tokens in a hint that hides the final answer and leaves room to respond.
   _tokenized: TokenizedTrace
-  _working: int
+  _working_length: int  # How many characters of the text come before the answer's marker.
 
   def hint(self, length: int) -> np.ndarray:
-    """The first `length` tokens, or `limit` if that is fewer. No hint ends inside a reply."""
+    """Returns the first `length` tokens, up to `limit`, cut back to end outside any reply."""
     return self.tokens[: _outside_replies(self._tokenized, min(length, self.limit))]
 
   def cuts(self, step: str) -> list[int]:
-    """The length of the hint that ends with each match of `step` before the answer's marker."""
-    ends = [match.end() for match in re.finditer(step, self._tokenized.text[: self._working])]
+    """Returns the lengths, in tokens, of the hints that end at each match of the regex `step`.
+
+    Only the text before the answer's marker is searched.
+    """
+    ends = [
+      match.end() for match in re.finditer(step, self._tokenized.text[: self._working_length])
+    ]
     return [len(self.hint(n)) for n in np.searchsorted(self._tokenized.ends, ends, "right")]
 
   def row(self, prefix: Tokens) -> Rollout:
-    """The row that starts from `prefix`. If that is a hint, it knows its turns and images."""
+    """Returns an unfinished rollout that starts with `prefix`.
+
+    If `prefix` is the start of this trace, the rollout also has the turns and images within it.
+    """
     whole, starts = self._tokenized.rollout, self._tokenized.turn_starts
     if not np.array_equal(prefix, self.tokens[: len(prefix)]):
       return Rollout.given(prefix)
@@ -89,32 +102,44 @@ class Trace:
 
 
 def _outside_replies(trace: TokenizedTrace, length: int) -> int:
-  """A turn's stop token goes with the reply that follows it."""
+  """Shortens a hint's `length` until the next token is not part of the environment's reply.
+
+  A hint thus includes a turn's stop token only together with the whole reply that follows it.
+  """
   while TokenSource.OBSERVATION in trace.rollout.source[length:][:1]:
     length -= 1
   return length
 
 
 class Traces:
-  """The traces of a training set, by the example's index."""
+  """The traces of a training set. `get(index)` returns an example's `Trace`, or None."""
 
   def __init__(
     self, examples: Sequence[Example], prompter: Prompter, room: int, marker: str | None
   ) -> None:
-    """`room` is what the context leaves for a prompt and its hint."""
+    """Sets up the caches. A trace is tokenised when it is first needed.
+
+    Args:
+      examples: the training set.
+      prompter: formats and tokenises prompts and turns.
+      room: how many tokens of the context a prompt and its hint may take together.
+      marker: text that introduces the final answer, besides the usual markers.
+    """
     self._examples, self._prompter, self._room, self._marker = examples, prompter, room, marker
-    self.used: dict[str, int] = {}  # The most tokens shown of each; JSON keys are text.
-    self._tokenized = functools.lru_cache(_REMEMBERED)(
+    # The most tokens shown of each trace, by example index. The keys are strings, as in JSON.
+    self.used: dict[str, int] = {}
+    self._tokenized = functools.lru_cache(_CACHE_SIZE)(
       lambda i: tokenize_trace(examples[i], prompter)
     )
-    self.get = functools.lru_cache(_REMEMBERED)(self._read)
+    self.get = functools.lru_cache(_CACHE_SIZE)(self._read)
 
   def note_use(self, index: int, tokens: int) -> None:
+    """Records that the model was shown `tokens` tokens of the trace of example `index`."""
     if tokens > self.used.get(str(index), 0):
       self.used[str(index)] = tokens
 
   def usage(self) -> dict[str, float]:
-    """The share of the traces, and of all their tokens, that the model has been shown so far."""
+    """Returns the fractions of the traces, and of their tokens, that the model has been shown."""
     count, tokens = self._totals
     return {
       "traces_used": len(self.used) / max(count, 1),
@@ -132,6 +157,7 @@ class Traces:
 
   @functools.cached_property
   def _totals(self) -> tuple[int, int]:
+    """The number of examples that have a trace, and the total number of tokens in those traces."""
     traces = map(self._tokenized, range(len(self._examples)))
     lengths = [len(x.rollout.tokens) for x in traces if x]
     return len(lengths), sum(lengths)

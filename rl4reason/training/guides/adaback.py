@@ -15,23 +15,29 @@ Interval = tuple[float, float]
 
 @dataclasses.dataclass(slots=True)
 class AdaBack(Guide):
-  """The share revealed is drawn from the example's interval, or at first from the average one."""
+  """Reveals a random fraction of each trace, from an interval that adapts to the rewards.
+
+  Each example has its own interval. A success lowers its upper end to the fraction revealed and
+  resets its lower end to 0, and a failure moves its lower end to that fraction. An example that is
+  drawn for the first time uses a moving average of the others' intervals.
+  """
 
   threshold: float = 0.5  # A group whose mean reward reaches this has succeeded.
-  max_revealed: Probability = 0.98
+  max_revealed: Probability = 0.98  # The largest fraction of a trace that is revealed.
   unaided_share: Probability = 0.0  # The chance of revealing nothing, whatever the interval.
-  averaging: Share = 0.2  # The weight of a batch in the average interval.
-  # How far a failure raises the interval's top. In the published rule it never rises, so one
+  averaging: Share = 0.2  # The weight of each new batch in the moving average of the intervals.
+  # How far a failure raises the interval's upper end. In the published rule it never rises, so one
   # lucky success can leave an example failing for good.
   recovery: Probability = 0.0
 
   _intervals: dict[str, Interval] = field(default_factory=dict, init=False, repr=False)
   _average: Interval | None = field(default=None, init=False, repr=False)
-  _drawn: dict[int, float] = field(default_factory=dict, init=False, repr=False)  # By slot.
+  # The fraction that was drawn for each slot of the current batch.
+  _drawn: dict[int, float] = field(default_factory=dict, init=False, repr=False)
 
   def propose(self, unguided: list[Proposal], tokenizer: Tokenizer, step: int) -> list[Proposal]:
     self._drawn = {p.slot: self._draw(p) for p in unguided if p.trace}
-    # The units are the tokens that may be shown, and the first one that may not.
+    # Scaling by limit + 1 lets a fraction below 1 round down to any length from 0 to the limit.
     return [
       p.hinted(int(self._drawn[p.slot] * (p.trace.limit + 1))) if p.trace else p for p in unguided
     ]
@@ -47,17 +53,17 @@ class AdaBack(Guide):
     return []
 
   def record(self, attempts: Sequence[tuple[int, float, float]]) -> None:
-    """Takes in a batch. An attempt is an example's index, the share revealed and the reward."""
-    seen = []
-    for index, share, reward in attempts:
+    """Updates the intervals from a batch of (example index, fraction revealed, mean reward)."""
+    updated = []
+    for index, fraction, reward in attempts:
       _, high = self._intervals.get(str(index), (0.0, self.max_revealed))
-      failed = share, min(high + self.recovery, self.max_revealed)
-      seen.append(failed if reward < self.threshold else (0.0, share))
-      self._intervals[str(index)] = seen[-1]
-    if seen:
+      failed = fraction, min(high + self.recovery, self.max_revealed)
+      updated.append(failed if reward < self.threshold else (0.0, fraction))
+      self._intervals[str(index)] = updated[-1]
+    if updated:
       low, high = (
         (1 - self.averaging) * old + self.averaging * statistics.fmean(ends)
-        for old, ends in zip(self._average_interval(), zip(*seen, strict=True), strict=True)
+        for old, ends in zip(self._average_interval(), zip(*updated, strict=True), strict=True)
       )
       self._average = low, high
 

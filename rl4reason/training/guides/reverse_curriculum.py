@@ -1,4 +1,4 @@
-"""R3, the reverse curriculum: rollouts start at fixed places in the trace (arXiv:2402.05808)."""
+"""R3, the reverse curriculum: rollouts start at fixed points of the trace (arXiv:2402.05808)."""
 
 import dataclasses
 from typing import Literal
@@ -12,24 +12,30 @@ _LINE, _WORD = r"[^\n]*\S", r"\S+"
 
 
 def revealed_steps(steps: int, starts: int) -> list[int]:
-  """How many of a trace's steps each start is given. The last step is never among them."""
+  """Returns how many of a trace's `steps` are revealed at each of `starts` evenly spaced points.
+
+  The last step is never revealed.
+  """
   return [min(round(j * steps / starts), max(steps - 1, 0)) for j in range(starts)]
 
 
 def start_lengths(trace: Trace, starts: int) -> list[int]:
-  """The hint of each start, in tokens: at line ends, or between words if there is one line."""
+  """Returns the hint's length in tokens at each of `starts` starting points.
+
+  Hints end at the ends of lines or, if the trace has only one line, at the ends of words.
+  """
   cuts = lines if len(lines := trace.cuts(_LINE)) > 1 else trace.cuts(_WORD)
   return [[0, *cuts][steps] for steps in revealed_steps(len(cuts), starts)]
 
 
 @dataclasses.dataclass(slots=True)
 class ReverseCurriculum(Guide):
-  """A schedule that does not adapt to the policy. The first start is the empty prefix."""
+  """Starts rollouts from points of the trace on a fixed schedule, which ignores the rewards."""
 
-  starts: Count = 5
+  starts: Count = 5  # The number of starting points. The first is the prompt alone, with no hint.
   # "mixed" has all starts in every batch. "staged" begins nearest the answer and moves back.
   order: Literal["mixed", "staged"] = "mixed"
-  steps_per_start: Count = 100  # When staged. The empty prefix then lasts to the end.
+  steps_per_start: Count = 100  # For "staged". The last stage, with no hint, lasts to the end.
 
   def propose(self, unguided: list[Proposal], tokenizer: Tokenizer, step: int) -> list[Proposal]:
     return [
@@ -38,7 +44,8 @@ class ReverseCurriculum(Guide):
     ]
 
   def _start(self, proposal: Proposal, step: int) -> int:
+    """Returns the index of the starting point for a proposal at a training step."""
     if self.order == "staged":
       return max(0, self.starts - 1 - step // self.steps_per_start)
-    # Any `starts` epochs in a row hold every pair of example and start once.
+    # In any `starts` consecutive epochs, each example gets each starting point once.
     return (proposal.index + proposal.visit) % self.starts
