@@ -20,7 +20,7 @@ setup(
   python_requires=">=3.11",
   packages=[*find_packages(include=["rl4reason", "rl4reason.*"]), "rl4reason.configs"],
   package_dir={"rl4reason": "rl4reason", "rl4reason.configs": "configs"},
-  package_data={"rl4reason": ["py.typed"]},
+  package_data={"rl4reason": ["py.typed", "__init__.pyi"]},
   entry_points={"console_scripts": ["rl4reason = rl4reason.cli.main:main"]},
   install_requires=[
     "absl-py>=2.1",

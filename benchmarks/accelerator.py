@@ -3,6 +3,7 @@
 On a CPU it runs in a shrunken form. It fails if a check does.
 """
 
+import dataclasses
 import importlib.util
 import json
 import os
@@ -31,7 +32,6 @@ from rl4reason.runtime.devices import chip_of, memory_bytes
 from rl4reason.runtime.mesh import make_mesh, shard_count
 from rl4reason.sampling.packing import pack
 from rl4reason.sampling.sampler import sample
-from rl4reason.training.learner import Learner
 
 _RECORD = flags.DEFINE_bool("record", True, "Also write the figures to benchmarks/results.")
 
@@ -85,18 +85,25 @@ def _attention_error(model: Model) -> float:
 def _ours(model: Model, sizes: dict[str, int]) -> dict[str, Any]:
   """The figures of a step, after one that compiles."""
   arch, rng = model.decoder.arch, np.random.default_rng(0)
-  config = rl4reason.Config(prompts_per_step=sizes["prompts"], samples_per_prompt=sizes["group"])
-  config.sampling.max_new_tokens, config.sampling.ignore_stop_tokens = sizes["new_tokens"], True
+  sampling = rl4reason.SamplingConfig(sizes["new_tokens"], ignore_stop_tokens=True)
   group_tokens = sizes["prompt_tokens"] + sizes["group"] * sizes["new_tokens"]
-  config.micro_batch_tokens = group_tokens * (1 if model.decoder.remat else 2)
-  learner = Learner(model, config)
+  learner = rl4reason.make_learner(
+    model,
+    rl4reason.Objective(),
+    rl4reason.make_optimizer(rl4reason.OptimizerConfig()),
+    micro_batch_tokens=group_tokens * (1 if model.decoder.remat else 2),
+  )
+  state = learner.init(model)
+  jax.tree.map(lambda x: x.delete(), model.variables)  # The state has its own copy.
+  advantages = [np.arange(sizes["group"]) % 2 - 0.5] * sizes["prompts"]
   for step in range(2):
     prompts = rng.integers(arch.vocab_size, size=(sizes["prompts"], sizes["prompt_tokens"]))
     starts = [Group.start(prompt, [()] * sizes["group"]) for prompt in prompts]
-    started, flops = time.perf_counter(), learner.flops
-    sampled = sample(learner.model, starts, config.sampling, jax.random.key(step))
+    starts = [dataclasses.replace(start, sampling=sampling) for start in starts]
+    started = time.perf_counter()
+    sampled = sample(learner.model(state), starts, sampling, jax.random.key(step))
     middle = time.perf_counter()
-    metrics = learner.update(sampled.groups, [np.arange(sizes["group"]) % 2.0] * len(starts), 1e-6)
+    state, metrics = learner.train_step(state, learner.make_batch(sampled.groups, advantages))
     seconds = middle - started, time.perf_counter() - middle
 
   # Each step must read every data shard's weights, each prompt's cache and each row's so far.
@@ -106,7 +113,7 @@ def _ours(model: Model, sizes: dict[str, int]) -> dict[str, Any]:
     2 * sizes["new_tokens"] * (weights + tokens * 2 * arch.layers * arch.kv_heads * arch.head_width)
   )
   chip, count = chip_of(jax.devices()[0]), model.mesh.size
-  update_rate, read_rate = (learner.flops - flops) / seconds[1], read / seconds[0]
+  update_rate, read_rate = metrics["flops_per_second_update"], read / seconds[0]
   return {
     "seconds_sample": seconds[0],
     "seconds_update": seconds[1],

@@ -37,7 +37,8 @@ def main(_: list[str]) -> None:
   trained = runs.on_every_core(_train, [(root, method) for method in methods])
   config = rl4reason.load_config("es_quickstart")
   config.reward = rl4reason.CorrectAnswer("last-number")
-  models = {"base": config.model.path} | {method: root / method for method in methods}
+  models: dict[str, Path | str] = {"base": str(config.model.path)}
+  models |= {method: root / method for method in methods}
   problems = rl4reason.Dataset("word_problems:test", limit=_PROBLEMS)
   results = against_base.evaluate_all(config, models, problems, root / "evaluations")
   for method, figures in zip(methods, trained, strict=True):

@@ -87,7 +87,7 @@ def _draw(rows: list[np.ndarray]) -> None:
 
 def main(_: list[str]) -> None:
   configure_process()
-  config: Any = rl4reason.load_config("matwm_pong")
+  config: Any = rl4reason.load_config("matwm_pong", rl4reason.MatwmConfig)
   results = rl4reason.train(config, workdir := Path(_WORKDIR.value))
   rows = read_rows(workdir / "metrics.jsonl")
   losses = {name: [x, rows[-1][name]] for name, x in rows[0].items() if name.startswith("loss")}

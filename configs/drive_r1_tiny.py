@@ -8,6 +8,9 @@ import rl4reason
 def get_config() -> rl4reason.Config:
   config = rl4reason.load_config("drive_r1_roads")
   config.steps, config.checkpoint_every, config.prompts_per_step = 80, 20, 8
+  assert isinstance(config.data.train, rl4reason.Roads) and isinstance(
+    config.data.eval, rl4reason.Roads
+  )
   config.data.train = dataclasses.replace(config.data.train, count=256)
   config.data.eval = dataclasses.replace(config.data.eval, count=16)
   config.model.scratch.width, config.model.scratch.heads = 32, 8

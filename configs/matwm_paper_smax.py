@@ -4,6 +4,6 @@ import rl4reason
 
 
 def get_config() -> rl4reason.MatwmConfig:
-  config = rl4reason.load_config("matwm_paper_smac")
+  config = rl4reason.load_config("matwm_paper_smac", rl4reason.MatwmConfig)
   config.env.name, config.env.reward_scale = "smax:3m", 10.0
   return config

@@ -4,7 +4,7 @@ import rl4reason
 
 
 def get_config() -> rl4reason.MatwmConfig:
-  config = rl4reason.load_config("matwm_smax_3m")
+  config = rl4reason.load_config("matwm_smax_3m", rl4reason.MatwmConfig)
   config.env.name, config.env.reward_scale = "pettingzoo:butterfly/cooperative_pong-v6", 1.0
   config.steps, config.env_steps_per_step, config.replay.capacity = 30, 200, 7000
   config.world.channels, config.world.reconstruction_weight, config.world.bin_limit = 8, 1.0, 3.0

@@ -4,7 +4,7 @@ import rl4reason
 
 
 def get_config() -> rl4reason.MatwmConfig:
-  config = rl4reason.load_config("matwm_smax_3m")
+  config = rl4reason.load_config("matwm_smax_3m", rl4reason.MatwmConfig)
   config.env.name, config.env.reward_scale = "mpe:simple_spread_v3", 1.0
   # An action moves an agent only a little, so the latent must hold positions finely.
   world = config.world

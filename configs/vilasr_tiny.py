@@ -8,6 +8,9 @@ import rl4reason
 def get_config() -> rl4reason.Config:
   config = rl4reason.load_config("vilasr_mazes")
   config.steps, config.checkpoint_every, config.prompts_per_step = 80, 20, 8
+  assert isinstance(config.data.train, rl4reason.Mazes) and isinstance(
+    config.data.eval, rl4reason.Mazes
+  )
   config.data.train = dataclasses.replace(config.data.train, count=256)
   config.data.eval = dataclasses.replace(config.data.eval, count=32)
   scratch = config.model.scratch

@@ -38,7 +38,6 @@ def compilation_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def model():
-  """For tests that leave its weights alone; a learner's updates would spend them."""
   return tiny.model()
 
 

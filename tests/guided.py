@@ -38,7 +38,7 @@ def proposal(solution, *, slot=0, index=0, visit=0, rows=8, seed=0):
 def outcome(proposal, right, form=0.0):
   """With the first `right` rows right, and a format reward for all."""
   correct = (np.arange(len(proposal.prefixes)) < right).astype(float)
-  return Outcome(proposal, None, [], Scores(correct + form, {"correct": correct}))
+  return Outcome(None, Scores(correct + form, {"correct": correct}), proposal)
 
 
 def text(tokens):

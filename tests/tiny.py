@@ -1,19 +1,23 @@
 """Small real models, configs and rollouts, and a plain reference that shares nothing."""
 
+import dataclasses
 import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import rl4reason
 from rl4reason.models.decoder import forward, head_of
 from rl4reason.models.scratch import ScratchConfig, scratch_model
+from rl4reason.rewards.scoring import Scores
 from rl4reason.rollouts.groups import Group, Rollout, TokenSource
 from rl4reason.runtime import settings
 from rl4reason.runtime.mesh import MeshConfig, make_mesh
 from rl4reason.runtime.metrics import read_rows
+from rl4reason.training import objectives
 
 VOCAB = 16
 STOP = 2
@@ -69,6 +73,25 @@ def ragged_groups(seed=0, count=3, rows=4):
   return groups, [rng.normal(size=rows) for _ in groups]
 
 
+def scored(groups, rewards, objective=None, **sampling):
+  """Made-up groups, as if `collect` had sampled and scored them."""
+  sampling = rl4reason.SamplingConfig(**{"max_new_tokens": 4} | sampling)
+  return [
+    rl4reason.ScoredGroup(
+      dataclasses.replace(group, sampling=sampling),
+      Scores(np.asarray(x), {}),
+      collected_for=objective,
+    )
+    for group, x in zip(groups, rewards, strict=True)
+  ]
+
+
+def gradient(model, scored, objective, **options):
+  """The learner's gradient for the model's own trained weights."""
+  learner = rl4reason.make_learner(model, objective, optax.identity(), **options)
+  return learner.grads(learner.init(model), learner.make_batch(scored))[model.trained_collection]
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def plain_logits(decoder, variables, tokens):
   """Logits [B, T, V] of whole sequences: no cache, no sharing, no chunks, no masked tokens."""
@@ -101,3 +124,18 @@ def assert_trees_close(actual, expected, tolerance=1e-4):
     scale = np.abs(e).max()
     assert scale > 0
     np.testing.assert_allclose(a, e, rtol=0, atol=tolerance * scale)
+
+
+def collect(model, config, examples):
+  """A first step's groups under `config`, as `train` would collect them."""
+  names = ("guide", "prompts_per_step", "sampling", "prompt", "environment")
+  options = {name: getattr(config, name) for name in names}
+  options |= {"n": config.samples_per_prompt, "key": jax.random.key(0)}
+  return rl4reason.collect(model, examples, config.reward, config.objective, **options)
+
+
+def policy_loss(objective, logprobs, old_logprobs, advantages, mask):
+  """Each token's loss, and whether it was clipped."""
+  inputs = rl4reason.LossInputs(logprobs, old_logprobs, advantages, mask, None, None)
+  loss, metrics = objectives.policy_loss(objective, inputs)
+  return loss, metrics["clipped"]

@@ -72,7 +72,7 @@ def _print_play(results: Mapping[str, Any]) -> None:
 
 
 def _print_comparison(results: Mapping[str, Any], tokens: int) -> None:
-  from rl4reason.training.config import LENIENT_TOKENS
+  from rl4reason.evaluation.during_training import LENIENT_TOKENS
 
   for before, after in zip(results["samples_before"], results["samples_after"], strict=True):
     # repr spells out control characters, so a model's output cannot drive the terminal.

@@ -11,7 +11,8 @@ import jax
 
 from rl4reason.data.example import Example, label_key
 from rl4reason.models.model import Model
-from rl4reason.rewards.scoring import Reward, score, script_of
+from rl4reason.rewards.protocol import AnyReward
+from rl4reason.rewards.scoring import score_group, script_of
 from rl4reason.rollouts.groups import Rollout, Tokens
 from rl4reason.rollouts.responses import Response
 from rl4reason.rollouts.sampling_config import SamplingConfig
@@ -42,7 +43,7 @@ def forced_metrics(
   examples: Sequence[Example],
   prompter: Prompter,
   sampling: SamplingConfig,
-  reward: Reward,
+  reward: AnyReward,
 ) -> dict[str, float]:
   """For a task that can force tokens, the accuracy when it forces all that it can."""
   rng = random.Random(0)
@@ -54,7 +55,7 @@ def forced_metrics(
 
 
 def held_out_metrics(
-  examples: Sequence[Example], responses: Sequence[Response], reward: Reward
+  examples: Sequence[Example], responses: Sequence[Response], reward: AnyReward
 ) -> dict[str, Any]:
   """As JSON: the means, those of `correct` by subject, and the first few `samples`.
 
@@ -63,7 +64,9 @@ def held_out_metrics(
   rows: list[dict[str, Any]] = []
   sums, by_subject = collections.defaultdict[str, float](float), collections.defaultdict(list)
   spellings: dict[str, str] = {}
-  scored = hosts.spread(lambda i: score(reward, examples[i], [responses[i]]), range(len(examples)))
+  scored = hosts.spread(
+    lambda i: score_group(reward, examples[i], [responses[i]]), range(len(examples))
+  )
   has_verdicts = all(scores.has_verdicts for scores in scored)
   for example, response, scores in zip(examples, responses, scored, strict=True):
     for name, values in scores.named().items():

@@ -4,18 +4,30 @@ import os
 import sys
 import traceback
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, overload
 
 from rl4reason.experiments.config_modules import run_file
 from rl4reason.experiments.kinds import AnyConfig
 from rl4reason.experiments.shipped import shipped_configs
 from rl4reason.runtime.errors import UserError, suggest
+from rl4reason.training.config import Config
+from rl4reason.world_model.config import MatwmConfig
+
+ConfigT = TypeVar("ConfigT", Config, MatwmConfig)
+Name = str | os.PathLike[str]
 
 
-def load_config(name_or_file: str | os.PathLike[str]) -> Any:
-  """A new copy of a shipped config such as "grpo_tiny", or of the config in a file.
+@overload
+def load_config(name_or_file: Name) -> Config: ...
+@overload
+def load_config(name_or_file: Name, kind: type[ConfigT]) -> ConfigT: ...
+def load_config(name_or_file: Name, kind: type[Any] | None = None) -> AnyConfig:
+  """Returns a new copy of a shipped config such as "grpo_tiny", or of the config in a file.
 
-  That is a `Config`, or a `MatwmConfig`.
+  Args:
+    name_or_file: a shipped config's name, or a Python file that defines `get_config()`.
+    kind: the class that the config must have. A type checker takes the result for a `Config`
+      unless this is `MatwmConfig`.
   """
   name, shipped = os.fspath(name_or_file), shipped_configs()
   path = shipped.get(name, Path(name).expanduser())
@@ -35,6 +47,8 @@ def load_config(name_or_file: str | os.PathLike[str]) -> Any:
     raise UserError(
       f"{path} must define get_config(), returning an rl4reason.Config or MatwmConfig."
     )
+  if kind and not isinstance(config, kind):
+    raise UserError(f"{name} is a {type(config).__name__}, and a {kind.__name__} is needed here.")
   return config
 
 

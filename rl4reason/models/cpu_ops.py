@@ -1,19 +1,47 @@
 """Matrix products and sizes that are tuned for a CPU. On accelerators they are the plain ones."""
 
+import collections
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
+
+from rl4reason.runtime.process import release_free_memory
 
 _FEW_ROWS = 64
 _Product = Callable[..., jax.Array]
+_recent_shapes = collections.deque[tuple[int, ...]](maxlen=2)
+
+
+class LogitChunks(NamedTuple):
+  """How much of a micro-batch's logits a device forms at one time."""
+
+  tokens: int
+  vocabulary: int | None  # None is all of it.
+
+
+def logit_chunks(mesh: Mesh) -> LogitChunks:
+  """Returns the chunk sizes for the mesh's devices. On a CPU, a chunk fits in the cache."""
+  is_cpu = mesh.devices.flat[0].platform == "cpu"
+  return LogitChunks(512, 2048) if is_cpu else LogitChunks(1024, None)
+
+
+def trim_heap_between_shapes(shape: tuple[int, ...]) -> None:
+  """Gives free heap memory back to the kernel, unless the last two passes had this shape too.
+
+  Passes of one shape soon reuse the same blocks, but those of another would not fit in the holes.
+  """
+  if list(_recent_shapes) != [shape] * 2:
+    release_free_memory()
+  _recent_shapes.append(shape)
 
 
 def in_float32(product: _Product, a: jax.Array, b: jax.Array) -> jax.Array:
-  """`product(a, b)`, accumulated into float32 whatever the operands' dtype."""
+  """Returns `product(a, b)`, accumulated into float32 whatever the operands' dtype."""
   wide = functools.partial(product, preferred_element_type=jnp.float32)
   if a.dtype == b.dtype == jnp.float32:
     return wide(a, b)
@@ -28,7 +56,7 @@ def in_float32(product: _Product, a: jax.Array, b: jax.Array) -> jax.Array:
 def project(
   x: jax.Array, weight: jax.Array, preferred_element_type: DTypeLike | None = None
 ) -> jax.Array:
-  """x [..., in] times the transpose of `weight` [out, in]."""
+  """Returns x [..., in] times the transpose of `weight` [out, in]."""
 
   def plain(x: jax.Array, weight: jax.Array) -> jax.Array:
     return jnp.einsum("...i,oi->...o", x, weight, preferred_element_type=preferred_element_type)
@@ -55,7 +83,7 @@ def _pull_back_on_cpu(inputs: tuple[jax.Array, jax.Array], d_y: jax.Array) -> tu
 
 
 def outer_sum(narrow: jax.Array, wide: jax.Array) -> jax.Array:
-  """The float32 sum [n, w] of the outer products of [..., n] and [..., w]."""
+  """Returns the float32 sum [n, w] of the outer products of [..., n] and [..., w]."""
 
   def plain(narrow: jax.Array, wide: jax.Array) -> jax.Array:
     return jnp.einsum("...n,...w->nw", narrow, wide, preferred_element_type=jnp.float32)

@@ -16,6 +16,7 @@ from rl4reason.models.model import Model, read_folder, write_folder
 from rl4reason.models.published import HF_CONFIGS
 from rl4reason.models.scratch import scratch_config
 from rl4reason.models.weights import abstract_lora
+from rl4reason.runtime import hosts
 from rl4reason.runtime.checkpoints import Checkpoints, Which
 from rl4reason.runtime.checksums import checksum, list_files
 from rl4reason.runtime.errors import UserError
@@ -64,22 +65,46 @@ def load_model(
 
 
 def export(
-  workdir: PathLike, output: PathLike, *, dtype: str = "float32", checkpoint: Which = "latest"
+  workdir: Model | PathLike,
+  output: PathLike,
+  *,
+  dtype: str = "float32",
+  checkpoint: Which = "latest",
 ) -> None:
-  """Writes a run's model as a Hugging Face folder. bfloat16 would round small updates away."""
-  Workdir(workdir).read_config("train")
+  """Writes a model as a Hugging Face folder, with any LoRA adapters merged.
+
+  Args:
+    workdir: a training workdir, or a model such as `learner.model(state)`. With several hosts,
+      all pass the model, and the primary host writes it.
+    output: a new or empty folder.
+    dtype: that of the stored weights. bfloat16 would round small updates away.
+    checkpoint: for a workdir, "latest", "best", a stored step, or a stage's name.
+  """
   folder = absolute(output)
-  if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-    raise UserError(f"{output} already exists and is not an empty folder. Choose another output.")
-  model = load_model(workdir, checkpoint=checkpoint)
-  make_folder(folder.parent)
-  with replacing(folder) as scratch:
-    write_folder(model, scratch, dtype)
-    write_json(scratch / EXPORTED_FILE, model.trained_with)
+
+  def check_empty() -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+      raise UserError(f"{output} already exists and is not an empty folder. Choose another output.")
+
+  def write() -> None:
+    make_folder(folder.parent)
+    with replacing(folder) as scratch:
+      write_folder(model, scratch, dtype)
+      write_json(scratch / EXPORTED_FILE, model.trained_with)
+
+  if not isinstance(workdir, Model):
+    Workdir(workdir).read_config("train")
+  elif checkpoint != "latest":
+    raise UserError(f"A model has no {checkpoint} checkpoint. Pass the workdir of its run.")
+  hosts.on_primary(check_empty)
+  model = workdir if isinstance(workdir, Model) else load_model(workdir, checkpoint=checkpoint)
+  model.check_not_donated()
+  model = model.merged().gathered_on_primary()
+  hosts.on_primary(write)
 
 
 def architecture_of(config: ModelConfig) -> Architecture:
-  """From the model's config.json alone."""
+  """Returns the model's architecture, for which only its config.json is read."""
   if config.path is None:
     return read_architecture(scratch_config(config.scratch), "model.scratch")
   name, folder = os.fspath(config.path), as_path(config.path)

@@ -1,9 +1,13 @@
 """A model ready to run, and its Hugging Face folder."""
 
 import dataclasses
+import functools
 from pathlib import Path
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh
 
 from rl4reason.models.decoder import Decoder, Variables
@@ -13,8 +17,12 @@ from rl4reason.models.packed.prefix_tree import Kernel, best_kernel
 from rl4reason.models.tokenizer import Tokenizer, read_tokenizer, write_tokenizer
 from rl4reason.models.vision.processor import read_processor
 from rl4reason.models.weights import abstract_params, merge_lora
+from rl4reason.runtime import hosts
+from rl4reason.runtime.compiling import compiled
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import in_bucket, local, read_json, write_json
+from rl4reason.runtime.mesh import constrain
+from rl4reason.runtime.settings import digest
 
 # Servers apply these by default, though the model was trained and evaluated without them.
 _NOT_EXPORTED = (
@@ -38,47 +46,94 @@ class Model:
 
   @property
   def kernel(self) -> Kernel:
-    """What attends over this model's packs."""
+    """The attention kernel for this model's packed sequences."""
     return best_kernel(self.mesh, self.decoder.arch, self.decoder.dtype)
 
   @property
   def trained_collection(self) -> str:
-    """The variables that training changes."""
+    """The name of the variable collection that training changes."""
     return "lora" if "lora" in self.variables else "params"
 
+  @property
+  def version(self) -> str:
+    """A checksum of the weights, by which a group records which policy sampled it."""
+    self.check_not_donated()
+    return self._checksum
+
+  @functools.cached_property
+  def _checksum(self) -> str:
+    with jax.set_mesh(self.mesh):
+      return digest(_checksums(self.variables).tolist())
+
+  def check_not_donated(self) -> None:
+    """Refuses a model whose arrays a training step has since overwritten."""
+    if any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(self.variables)):
+      raise UserError(
+        "These weights were donated to train_step, which has overwritten them. Use the state that "
+        "it returned, and learner.model(state) of that state."
+      )
+
   def with_variables(self, **collections: Any) -> "Model":
+    """Returns a copy with these variable collections added or replaced."""
     return dataclasses.replace(self, variables={**self.variables, **collections})
 
   def with_decoder(self, **fields: Any) -> "Model":
+    """Returns a copy whose decoder has other settings, such as `dtype` or `remat`."""
     return dataclasses.replace(self, decoder=self.decoder.clone(**fields))
 
   def with_image_tokens(self, most: int | None) -> "Model":
+    """Returns a copy that shrinks each image to at most `most` tokens, if that is not None."""
     if most is None or not (processor := self.tokenizer.processor):
       return self
     tokenizer = dataclasses.replace(self.tokenizer, processor=processor.limited(most))
     return dataclasses.replace(self, tokenizer=tokenizer)
 
   def with_frozen_encoder(self) -> "Model":
+    """Returns a copy whose image encoder is in the "frozen" collection, and so is not trained."""
     params = dict(self.variables["params"])
     if "vision" not in params:
       raise UserError("model.freeze_encoder is for a model that has an image encoder.")
     return self.with_variables(frozen={"vision": params.pop("vision")}, params=params)
 
   def without_params(self) -> "Model":
-    """With shapes in place of the weights that are not frozen, for a checkpoint to fill in."""
+    """Returns a copy with only the shapes of the trained weights, for a checkpoint to fill in."""
     shapes, frozen = abstract_params(self.decoder.arch, self.mesh), self.variables.get("frozen", ())
     return self.with_variables(params={k: x for k, x in shapes.items() if k not in frozen})
 
+  def gathered_on_primary(self) -> "Model":
+    """Returns a copy whose whole weights the primary host can read. Every host must call this."""
+
+    def gather(x: jax.Array) -> Any:
+      whole = process_allgather(x, tiled=True)
+      return None if hosts.index() else whole
+
+    return (
+      self if hosts.count() == 1 else self.with_variables(**jax.tree.map(gather, self.variables))
+    )
+
   def merged(self) -> "Model":
-    """The same model with all its weights in "params", and any LoRA adapters folded into them."""
+    """Returns the model with all its weights in "params", and any LoRA adapters folded in."""
     params = {**self.variables["params"], **self.variables.get("frozen", {})}
     if "lora" in self.variables:
       params = merge_lora(params, self.variables["lora"], self.decoder.lora_scale)
     return dataclasses.replace(self, variables={"params": params})
 
 
+@compiled(fused_sums=True)
+def _checksums(variables: Variables) -> jax.Array:
+  """Returns an integer sum of each array's mixed bits. It is exact, so the mesh does not matter."""
+
+  def checksum(x: jax.Array) -> jax.Array:
+    bits = jax.lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32)
+    # Unmixed, two equal steps in opposite directions would cancel.
+    bits = (bits ^ (bits >> 16)) * jnp.uint32(0x9E3779B1)
+    return (bits ^ (bits >> 15)).sum()
+
+  return constrain(jnp.stack(list(map(checksum, jax.tree.leaves(variables)))))
+
+
 def read_folder(folder: Path, mesh: Mesh, *, weights: bool = True) -> Model:
-  """The model in a Hugging Face folder, computing in float32."""
+  """Reads the model in a Hugging Face folder, set to compute in float32."""
   if in_bucket(folder):
     with local(folder) as copy:
       return read_folder(copy, mesh, weights=weights)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from rl4reason.data.boxes import last_boxed
 from rl4reason.rewards.numbers import last_quantity
+from rl4reason.rewards.protocol import hooks_of
 from rl4reason.rollouts.responses import Finish
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import Rule
@@ -62,7 +63,7 @@ def closing_tag(marker: str) -> str:
 
 def marker_of(reward: object) -> str | None:
   """Returns the text that announces the answer to `reward`, if its `answer_format` has one."""
-  form = getattr(reward, "answer_format", None)
+  form = hooks_of(reward).answer_format
   return None if form in ("boxed", "last-number") else form
 
 

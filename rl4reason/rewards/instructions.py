@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from rl4reason.data.example import Example
 from rl4reason.data.values import MARKER
 from rl4reason.rewards.extraction import closing_tag, extract_answer, written_as
+from rl4reason.rewards.protocol import hooks_of
 from rl4reason.rollouts.prompt_config import PromptConfig
 
 _FORMATS_OF_DATA_SETS = ("boxed", "<answer>", MARKER)
@@ -17,7 +18,7 @@ def instruction_for(reward: object, prompt: PromptConfig, examples: Sequence[Exa
 
   A template of the user's own is left as it is written, and so is a prompt that already asks.
   """
-  form = getattr(reward, "answer_format", "last-number")
+  form = hooks_of(reward).answer_format or "last-number"
   if form == "last-number" or prompt.template not in ("chat", "math"):
     return ""
   mark = "boxed" if form == "boxed" else form
@@ -37,7 +38,7 @@ def with_answer_format(example: Example, reward: object) -> Example:
   GSM8K's closing "#### 18" becomes a box for a reward that wants one. A solution that states no
   final answer stays as it is: the gold is never written into it.
   """
-  form, text = getattr(reward, "answer_format", None), example.solution
+  form, text = hooks_of(reward).answer_format, example.solution
   if not form or not text or extract_answer(text, form) is not None:
     return example
   for own in _FORMATS_OF_DATA_SETS:

@@ -1,10 +1,7 @@
 """Runs a reward over groups of responses.
 
-A reward returns a number, or a dict of named terms that are summed and logged one by one.
-A reward's `measure` method, if it has one, returns further metrics that are only logged.
 A response is right when its `correct` term or measure is at least 1. Without one, a `Grade` says
 so, or else a reward that is only ever 1, 0 or -1. Any other number does not tell right from wrong.
-A reward's `report` method, if it has one, adds a `Report` to each held-out evaluation.
 """
 
 import dataclasses
@@ -13,28 +10,21 @@ import math
 import numbers
 import random
 import time
+import typing
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from rl4reason.data.example import Example
 from rl4reason.rewards.pool import WORKERS
+from rl4reason.rewards.protocol import AnyReward, Value, hooks_of
 from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.errors import TaskError
 from rl4reason.runtime.threads import in_parallel
 from rl4reason.runtime.user_code import UserCode
 
-Value = float | Mapping[str, float]
-Reward = Callable[[Example, Any], Any]
-Respond = Callable[[Sequence[Example]], Sequence[Response]]  # Greedily.
-
 _QUICK_SECONDS = 1e-3
-
-
-class Report(NamedTuple):
-  metrics: dict[str, Any]  # As JSON.
-  files: dict[str, bytes]  # For the workdir, by name.
 
 
 class Grade(float):
@@ -118,16 +108,17 @@ class Scores:
     return {f"{kind}/{name}": x for kind, part in parts.items() for name, x in part.items()}
 
 
-def score(reward: Reward, example: Example, responses: Sequence[Response]) -> Scores:
+def score_group(reward: AnyReward, example: Example, responses: Sequence[Response]) -> Scores:
   """Scores one group. A fault in the reward is never taken for a wrong answer."""
+  hooks, function = hooks_of(reward), typing.cast(Callable[..., Any], reward)
   with UserCode("reward", example):
-    if getattr(reward, "by_group", False):
-      values = list(reward(example, responses))
-    elif getattr(reward, "concurrent", False):
-      values = _concurrently(functools.partial(reward, example), responses)
+    if hooks.by_group:
+      values = list(function(example, responses))
+    elif hooks.concurrent:
+      values = _concurrently(functools.partial(function, example), responses)
     else:
-      values = [reward(example, response) for response in responses]
-    measure = getattr(reward, "measure", None)
+      values = [function(example, response) for response in responses]
+    measure = hooks.measure
     measured = [measure(example, response) for response in responses] if measure else []
     measures = _by_name(measured)
   if len(values) != len(responses):
@@ -167,10 +158,15 @@ def _concurrently(grade: Callable[[Response], Value], responses: Sequence[Respon
 
 
 def script_of(
-  reward: Reward, example: Example, tokenizer: Any, rng: random.Random, *, every: bool = False
+  reward: AnyReward | None,
+  example: Example,
+  tokenizer: Any,
+  rng: random.Random,
+  *,
+  every: bool = False,
 ) -> Any:
   """The tokens that a task forces on its responses (see `Group.script`). Most force none."""
-  script = getattr(reward, "script", None)
+  script = hooks_of(reward).script
   return script(example, tokenizer, rng, every=every) if script else ()
 
 

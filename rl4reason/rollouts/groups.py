@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from rl4reason.data.example import Turn
+from rl4reason.data.example import Example, Turn
 from rl4reason.data.images import Picture
-from rl4reason.rollouts.responses import Finish
+from rl4reason.models.tokenizer import Tokenizer
+from rl4reason.rollouts.responses import Finish, Response
+from rl4reason.rollouts.sampling_config import SamplingConfig
 
 Tokens = Sequence[int] | np.ndarray
 
@@ -42,12 +44,12 @@ class Rollout:
 
   @classmethod
   def given(cls, tokens: Tokens = (), source: TokenSource = TokenSource.EXPERT) -> "Rollout":
-    """Tokens that the policy did not choose."""
+    """Returns a rollout of tokens that the policy did not choose."""
     zeros = np.zeros(len(tokens), np.float32)
     return cls(np.asarray(tokens, np.int64), np.full(len(tokens), source, np.int8), zeros, zeros)
 
   def then(self, more: "Rollout") -> "Rollout":
-    """This rollout with `more` appended. Ids are only ever appended, never tokenised again."""
+    """Returns this rollout with `more` appended. Ids are never tokenised again."""
     return Rollout(
       np.concatenate([self.tokens, more.tokens]),
       np.concatenate([self.source, more.source]),
@@ -61,7 +63,7 @@ class Rollout:
     )
 
   def cut(self, length: int) -> "Rollout":
-    """This rollout as a limit of `length` tokens would have left it."""
+    """Returns this rollout as a limit of `length` tokens would have left it."""
     if len(self.tokens) <= length:
       return self
     arrays = {x: getattr(self, x)[:length] for x in ("tokens", "source", "logprobs", "entropy")}
@@ -69,6 +71,7 @@ class Rollout:
 
   @property
   def sampled(self) -> np.ndarray:
+    """Whether the policy chose each token [T]."""
     return self.source == TokenSource.POLICY
 
 
@@ -79,15 +82,20 @@ Partner = Callable[[Rollout], Rollout]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Group:
-  """One prompt with its rollouts."""
+  """One prompt with its G rollouts, and what they were sampled from."""
 
-  prompt: np.ndarray
+  prompt: np.ndarray  # Its token ids.
   rollouts: tuple[Rollout, ...]
   # Tokens that the task puts at fixed places after the prompt, in every row that gets that far.
   # The policy chooses where it holds -1, and past its end.
   script: Tokens = ()
   images: Mapping[int, Picture] = dataclasses.field(default_factory=dict)  # The prompt's.
   partner: Callable[[], Partner] | None = None  # Makes one for each row.
+  example: Example | None = None
+  responses: Sequence[Response] = ()  # Each rollout as text, once it is finished.
+  tokenizer: Tokenizer | None = dataclasses.field(default=None, repr=False)
+  sampling: SamplingConfig = dataclasses.field(default_factory=SamplingConfig)
+  version: str | None = None  # The `Model.version` of the weights that sampled it.
 
   @classmethod
   def start(
@@ -97,8 +105,8 @@ class Group:
     rows = (x if isinstance(x, Rollout) else Rollout.given(x) for x in prefixes)
     return cls(np.asarray(prompt, np.int64), tuple(rows), script)
 
-  def wholes(self) -> list[Rollout]:
-    """Each row from the start of the prompt."""
+  def with_prompts(self) -> list[Rollout]:
+    """Returns each rollout with the prompt's tokens in front of it."""
     prompt = dataclasses.replace(Rollout.given(self.prompt, TokenSource.PROMPT), images=self.images)
     return list(map(prompt.then, self.rollouts))
 

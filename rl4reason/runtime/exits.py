@@ -84,6 +84,8 @@ class Saver:
       raise
 
   def _save_after(self, error: BaseException) -> None:
+    if self._arrays is None and self._saved_step is None:  # It failed before it had any state.
+      return
     if obstacle := self._obstacle(error):
       _log.warning("Step %d is not saved: %s.", self._step, obstacle)
     else:

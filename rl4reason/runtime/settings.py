@@ -26,8 +26,17 @@ from rl4reason.runtime.errors import UserError, suggest
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
+  """In an `Annotated` field, a condition on the value, with the words that an error uses for it."""
+
   wording: str
   holds: Callable[[Any], bool]
+
+
+@dataclasses.dataclass(frozen=True)
+class Parser:
+  """In an `Annotated` field, the function that turns a command line's text into the value."""
+
+  parse: Callable[[str], Any]
 
 
 Count = Annotated[int, Rule("at least 1", lambda n: n >= 1)]
@@ -95,7 +104,7 @@ def override(config: Any, changes: Mapping[str, Any]) -> None:
 
 
 class Section(dict[str, Any]):
-  """A dataclass as JSON, which still knows its defaults."""
+  """A dataclass as a JSON object, which also knows the default of each field."""
 
   def __init__(self, values: Mapping[str, Any], fields: Sequence[dataclasses.Field[Any]]) -> None:
     super().__init__(values)
@@ -105,6 +114,7 @@ class Section(dict[str, Any]):
     return Section({**self, **more}, self._fields)
 
   def at_default(self) -> set[str]:
+    """Returns the names of the fields that still have their default values."""
     return {
       x.name
       for x in self._fields
@@ -119,7 +129,7 @@ def default_of(field: Any) -> Any:
 
 
 def without_defaults(described: Any, unless_in: Any = None) -> Any:
-  """Without the keys that are at their defaults, but for those that `unless_in` has.
+  """Returns `described` without the keys that are at their defaults, unless `unless_in` has them.
 
   A key that a later release adds must not make a stored run look like another.
   """
@@ -196,12 +206,12 @@ def _is_ours(value: Any) -> bool:
 
 
 def digest(value: Any) -> str:
-  """A short fingerprint of JSON data."""
+  """Returns a short fingerprint of JSON data."""
   return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def flatten(described: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-  """Nested dicts as one dict with dotted keys."""
+  """Returns nested dicts as one dict with dotted keys."""
   flat = {}
   for name, value in described.items():
     if isinstance(value, Mapping):
@@ -226,7 +236,9 @@ def _hint(owner: Any, name: str, key: str) -> Any:
 
 
 def _parse(text: str, hint: Any) -> Any:
-  """The first reading of `text` that fits `hint`; else the text, for `check` to refuse."""
+  """Returns the first reading of `text` that fits `hint`, or the text, for `check` to refuse."""
+  if typing.get_origin(hint) is Annotated and isinstance(hint.__metadata__[0], Parser):
+    return hint.__metadata__[0].parse(text)
   if isinstance(hint, type) and hasattr(hint, "named"):
     return hint.named(text)
   readings: list[Any] = [None] if text.lower() in ("none", "null") else []
@@ -244,7 +256,7 @@ def _fits(value: Any, hint: Any) -> bool:
   if hint is Any:
     return True
   if origin is Annotated:
-    return _fits(value, args[0]) and args[1].holds(value)
+    return _fits(value, args[0]) and (isinstance(args[1], Parser) or args[1].holds(value))
   if origin is Literal:
     return value in args
   if origin in (typing.Union, types.UnionType):
@@ -261,11 +273,13 @@ def _fits(value: Any, hint: Any) -> bool:
 def _wording(hint: Any) -> str:
   origin, args = typing.get_origin(hint), typing.get_args(hint)
   if origin is Annotated:
-    return f"{_wording(args[0])}, {args[1].wording}"
+    return _wording(args[0]) + (f", {args[1].wording}" if isinstance(args[1], Rule) else "")
   if origin is Literal:
     return f"one of {', '.join(args)}"
   if origin in (typing.Union, types.UnionType):
     return " or ".join(dict.fromkeys(map(_wording, args)))
   if origin in (tuple, list, typing.get_origin(typing.Sequence)):
     return f"a list, each item {_wording(args[0])}"
+  if typing.Protocol in getattr(hint, "__bases__", ()):  # Ours all describe functions.
+    return _TYPE_WORDS[Callable]
   return _TYPE_WORDS.get(origin or hint) or f"of type {(origin or hint).__name__}"

@@ -1,4 +1,4 @@
-"""Calls into the user's reward, guide or environment, which may fail, exit or hang."""
+"""Calls into the user's own code, such as a reward, which may fail, exit or hang."""
 
 import dataclasses
 import logging
@@ -21,7 +21,7 @@ _WATCHER = "rl4reason-user-code"
 class UserCode:
   """A context in which any failure becomes a `TaskError`, and a long wait is reported."""
 
-  part: str  # "reward", "guide" or "environment"
+  part: str  # Its name in messages, such as "reward" or "guide".
   example: object = None
 
   def __enter__(self) -> None:

@@ -25,14 +25,14 @@ class Prompter:
   def __init__(
     self, tokenizer: Tokenizer, config: PromptConfig, environment: Environment | None = None
   ) -> None:
-    self.tokenizer, self.environment, self._config = tokenizer, environment, config
+    self.tokenizer, self.environment, self.config = tokenizer, environment, config
     self._chat = ChatFormat(tokenizer, config) if config.template == "chat" else None
     config.check()
     if self._chat:  # A prefill may be the start of a response, which has the template's own in it.
-      self._config = dataclasses.replace(
+      self.config = dataclasses.replace(
         config, prefill=config.prefill.removeprefix(self._chat.prefill)
       )
-    self._opening = (self._chat.prefill if self._chat else "") + self._config.prefill
+    self._opening = (self._chat.prefill if self._chat else "") + self.config.prefill
     self._gap = self._chat.gap if self._chat and not self._opening else ""
     self._ids = functools.lru_cache(_REMEMBERED)(tokenizer.encode)
     self._rendered = functools.lru_cache(_REMEMBERED)(self._render)
@@ -57,7 +57,13 @@ class Prompter:
     message = self.message(example)
     partner = functools.partial(_Conversation, self, example) if self.environment else None
     group = Group.start(self._encode(message, True), prefixes, script)
-    return dataclasses.replace(group, images=_by_key(message), partner=partner)
+    return dataclasses.replace(
+      group, images=_by_key(message), partner=partner, example=example, tokenizer=self.tokenizer
+    )
+
+  def with_responses(self, group: Group) -> Group:
+    """Returns a sampled group with each of its rollouts decoded as a response."""
+    return dataclasses.replace(group, responses=list(map(self.response, group.rollouts)))
 
   def answered(self, rollout: Rollout, reply: Message) -> Rollout:
     """`rollout`, whose last turn has ended, with the reply to that and the opening of the next."""
@@ -105,7 +111,7 @@ class Prompter:
     return self._rendered(tuple(x if isinstance(x, str) else _ANY_IMAGE for x in message), is_first)
 
   def _render(self, message: Message, is_first: bool) -> str:
-    config = self._config
+    config = self.config
     if not self._chat:
       text = plain_text(message, self.tokenizer)
       return config.fill(text) if is_first else text + config.prefill

@@ -3,11 +3,11 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from rl4reason.models.config import ModelConfig
 from rl4reason.rewards.answers import CorrectAnswer
-from rl4reason.rewards.scoring import Reward
+from rl4reason.rewards.protocol import AnyReward, hooks_of
 from rl4reason.rollouts.prompt_config import PromptConfig
 from rl4reason.rollouts.sampling_config import SamplingConfig, evaluation_sampling
 from rl4reason.runtime import settings
@@ -15,14 +15,15 @@ from rl4reason.runtime.boards import BoardConfig
 from rl4reason.runtime.defaults import auto, fill_unset
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.mesh import MeshConfig
-from rl4reason.runtime.settings import Count, Natural, Seed
+from rl4reason.runtime.settings import Count, Natural, Parser, Seed
 from rl4reason.sampling.environments import Environment
 from rl4reason.tasks.sources import Source
 from rl4reason.training.evolution.rule import EvolutionConfig
 from rl4reason.training.guide import Guide, is_plain
+from rl4reason.training.guides import guide_named
 from rl4reason.training.objectives import Objective
 from rl4reason.training.optimizer import OptimizerConfig
-from rl4reason.training.sft import supervised
+from rl4reason.training.sft import WholeTraces, ungraded
 
 # Keys that leave the trained weights as they are, and so may change when a run resumes.
 RESUMABLE_KEYS = (
@@ -30,8 +31,12 @@ RESUMABLE_KEYS = (
   *("logging.*", "model.remat", "sampling.max_rows", "evaluation.every"),
   *("evaluation.k", "evaluation.sampling.*", "allow_edits"),
 )
+Editable = Literal[
+  "reward", "guide", "environment", "weights",
+  "objective.advantage", "objective.loss", "optimizer.transform",
+]  # fmt: skip
 _UPDATES_FOR_CLIPPING = 4  # As in GSPO's paper.
-LENIENT_TOKENS = 4  # The lenient baseline gets this many times the tokens.
+_NEED_UPDATES = {"sequence_clipped": "GSPO", "cispo": "CISPO"}
 _FIXED_ACROSS_STAGES = (
   *("steps", "max_generated_tokens", "seed", "stages"),
   *("model", "mesh", "data.eval", "evaluation"),
@@ -40,6 +45,8 @@ _FIXED_ACROSS_STAGES = (
 
 @dataclasses.dataclass(slots=True)
 class DataConfig:
+  """Where the examples come from, and which are too long to use."""
+
   train: Source | None = None
   eval: Source | None = None
   max_prompt_tokens: Count = 1024  # Longer prompts are left out and counted, never cut.
@@ -49,15 +56,19 @@ class DataConfig:
 
 @dataclasses.dataclass(slots=True)
 class EvaluationConfig:
+  """When and how a run is evaluated on its held-out examples."""
+
   every: Natural = 100  # 0 evaluates only before and after training.
-  problems: Count | None = None  # So many of `data.eval`, from all its benchmarks. None is all.
+  problems: Count | None = None  # How many of `data.eval` to use. None is all.
   lenient_baseline: bool = False  # Also grade the untrained model leniently, with 4x the tokens.
-  k: Natural = 0  # After training, also sample so many responses to each problem, for pass@k.
+  k: Natural = 0  # After training, sample this many responses to each problem, for pass@k.
   sampling: SamplingConfig = field(default_factory=evaluation_sampling)
 
 
 @dataclasses.dataclass(slots=True)
 class LoggingConfig(BoardConfig):
+  """What a run logs besides its metrics file."""
+
   samples_every: Natural = 10  # Steps between sample completions; 0 shows none.
 
 
@@ -72,8 +83,10 @@ class Stage:
 
 @dataclasses.dataclass(slots=True)
 class Config:
+  """A language-model experiment, as `train` runs it. docs/config.md explains each key."""
+
   steps: Natural = 100
-  max_generated_tokens: Count | None = None  # The run also ends once it has sampled so many.
+  max_generated_tokens: Count | None = None  # The run also ends after sampling this many.
   seed: Seed = 0
   checkpoint_every: Count = 50
   prompts_per_step: Count = 8  # Over all devices.
@@ -82,8 +95,8 @@ class Config:
   epochs: Count = 1  # Passes over those updates.
   micro_batch_tokens: Count = 2048  # In one pass on a data shard. Affects memory and speed only.
   method: Literal["rl", "sft", "es"] = "rl"
-  reward: Reward = field(default_factory=CorrectAnswer)
-  guide: Guide = field(default_factory=Guide)
+  reward: AnyReward = field(default_factory=CorrectAnswer)
+  guide: Annotated[Guide, Parser(guide_named)] = field(default_factory=Guide)
   environment: Environment | None = None  # Answers the model's turns.
   stages: Sequence[Stage] = ()
   model: ModelConfig = field(default_factory=ModelConfig)
@@ -97,11 +110,11 @@ class Config:
   logging: LoggingConfig = field(default_factory=LoggingConfig)
   mesh: MeshConfig = field(default_factory=MeshConfig)
   # The inputs that may have changed since the run began. config.json records each change.
-  allow_edits: Sequence[Literal["reward", "guide", "environment", "weights"]] = ()
+  allow_edits: Sequence[Editable] = ()
 
 
 def stage_configs(config: Config) -> dict[str, Config]:
-  """Each stage's whole, checked config, by name. A plain run is one stage with no name."""
+  """Returns each stage's whole, checked config by name. A plain run is one stage, named ""."""
   settings.check(config)
   stages = {}
   for stage in config.stages or [Stage("")]:
@@ -115,9 +128,9 @@ def stage_configs(config: Config) -> dict[str, Config]:
     defaults = method_defaults(changed)
     fill_unset(changed, defaults, defaults)
     if changed.method == "sft":
-      if not config.stages and not is_plain(changed.guide):
+      if not (config.stages or is_plain(changed.guide) or isinstance(changed.guide, WholeTraces)):
         raise UserError("method=sft samples nothing, so it has no use for a guide. Set guide=none.")
-      stages[stage.name] = changed = supervised(changed)
+      stages[stage.name] = changed = _as_supervised(changed)
     elif changed.method == "es":
       _check_evolution(changed)
       changed.samples_per_prompt, changed.objective, changed.mini_batches = 1, Objective(), 1
@@ -143,12 +156,13 @@ def stage_config(config: Config, stage: Stage) -> Config:
 def method_defaults(config: Config) -> dict[str, Any]:
   """Returns, by dotted key, the defaults that depend on the method and the objective.
 
-  In a step's first update every ratio is 1, so GSPO's sequence ratio and DAPO's higher clip act
-  only if more updates follow. ES compares members, so sampling noise would only blur its fitness.
+  In a step's first update every ratio is 1, so GSPO's sequence ratio, CISPO's weight and DAPO's
+  higher clip act only if more updates follow. ES compares members, so sampling noise would only
+  blur its fitness.
   """
   objective, prompts = config.objective, config.prompts_per_step
   is_asymmetric = objective.loss == "clipped" and objective.clip_low != objective.clip_high
-  needs_updates = config.method == "rl" and (objective.loss == "sequence_clipped" or is_asymmetric)
+  needs_updates = config.method == "rl" and (objective.loss in list(_NEED_UPDATES) or is_asymmetric)
   divisors = [n for n in range(2, prompts + 1) if prompts % n == 0] or [1]
   several = min(divisors, key=lambda n: abs(n - _UPDATES_FOR_CLIPPING))
   return {
@@ -158,12 +172,25 @@ def method_defaults(config: Config) -> dict[str, Any]:
 
 
 def check_differs_from_grpo(config: Config) -> None:
-  """Refuses to begin a run under GSPO's name that would take exactly GRPO's steps."""
-  if config.objective.loss == "sequence_clipped" and config.mini_batches * config.epochs == 1:
+  """Refuses to begin a run under another method's name that would take exactly GRPO's steps."""
+  loss = config.objective.loss
+  if isinstance(loss, str) and loss in _NEED_UPDATES and config.mini_batches * config.epochs == 1:
     raise UserError(
-      "With one update a step, GSPO's ratio is always 1, so it is plain GRPO. "
+      f"With one update a step, {_NEED_UPDATES[loss]}'s ratio is always 1, so it is plain GRPO. "
       "Set mini_batches or epochs above 1."
     )
+
+
+def _as_supervised(config: Config) -> Config:
+  """Returns `config` with the settings of RL replaced by those that make the same loop do SFT."""
+  return dataclasses.replace(
+    config,
+    guide=WholeTraces(),
+    samples_per_prompt=1,
+    objective=Objective(),
+    reward=ungraded,
+    sampling=dataclasses.replace(config.sampling, temperature=1.0),
+  )
 
 
 def _check_evolution(config: Config) -> None:
@@ -173,7 +200,7 @@ def _check_evolution(config: Config) -> None:
       "method=es gives every member the same prompts and has no loss, so it cannot use a guide "
       "that adapts to rewards or imitates traces. Set guide to none or r3."
     )
-  if getattr(config.reward, "by_group", False):
+  if hooks_of(config.reward).by_group:
     raise UserError("method=es scores each response alone, so it cannot use a GroupReward.")
   if config.es.noise_rank and config.model.lora_rank:
     raise UserError(
@@ -190,21 +217,19 @@ def _check_together(config: Config) -> None:
   config.prompt.check()
   config.logging.check()
   config.guide.check(config)
+  config.guide.check_sampling(objective, config.samples_per_prompt, config.environment)
+  objective.check_sampling(config.samples_per_prompt, config.sampling.max_new_tokens)
   if config.sampling.temperature == 0 and config.method != "es":
     raise UserError("sampling.temperature must be above 0: greedy samples would all be the same.")
   if config.prompts_per_step % config.mini_batches:
     raise UserError(
       f"mini_batches={config.mini_batches} must divide prompts_per_step={config.prompts_per_step}."
     )
-  is_on_policy = objective.loss == "reinforce" and objective.advantage != "accepted"
-  if is_on_policy and config.mini_batches * config.epochs > 1:
+  if objective.is_on_policy_only and config.mini_batches * config.epochs > 1:
     raise UserError(
       "objective.loss=reinforce has no importance ratio, so it allows one update per rollout. "
       "Set mini_batches and epochs to 1, or objective.loss=clipped."
     )
-  if objective.sampling_rounds > 1 and config.samples_per_prompt == 1:
-    raise UserError("objective.sampling_rounds above 1 would drop every group of one sample.")
-  if objective.overlong_buffer > config.sampling.max_new_tokens:
-    raise UserError("objective.overlong_buffer cannot exceed sampling.max_new_tokens.")
   if config.method != "es":
+    objective.check()
     config.optimizer.check("optimizer", config.steps)

@@ -3,26 +3,25 @@
 import dataclasses
 import random
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import jax
 
 from rl4reason.data.example import Example
 from rl4reason.models.tokenizer import Tokenizer
-from rl4reason.rewards.scoring import Scores
-from rl4reason.rollouts.groups import Group, Tokens
-from rl4reason.rollouts.responses import Response
-from rl4reason.runtime.errors import UserError, suggest
+from rl4reason.rollouts.groups import Tokens
+from rl4reason.sampling.environments import Environment
+from rl4reason.training.objectives import Objective
+from rl4reason.training.rollout import ScoredGroup
 from rl4reason.training.traces import Trace
-
-if TYPE_CHECKING:
-  from rl4reason.training.config import Config
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Proposal:
-  """A group to sample. A guide changes the last three fields, with `dataclasses.replace`."""
+  """A group to sample. A guide may `dataclasses.replace` its question, prefixes and quoted."""
 
-  slot: int  # Its place in the batch. A later proposal for a slot replaces the earlier one.
-  index: int  # The example's place in the training set.
+  slot: int  # Its index in the batch. A later proposal for a slot replaces the earlier one.
+  index: int  # The example's index in the training set.
   visit: int  # How often the example was drawn before.
   rng: random.Random  # Seeded by the run and the draw.
   example: Example
@@ -32,30 +31,27 @@ class Proposal:
   quoted: int = 0  # How many of the trace's tokens the question holds.
 
   def hinted(self, length: int) -> "Proposal":
-    """With every row starting from up to `length` tokens of the trace, if there is one."""
+    """Returns a copy whose rows all start from up to `length` tokens of the trace, if any."""
     hint = self.trace.hint(length) if self.trace else ()
     return dataclasses.replace(self, prefixes=(hint,) * len(self.prefixes))
 
   def revealed(self) -> list[int]:
-    """How many of the trace's tokens each row is shown."""
+    """Returns how many of the trace's tokens each row is shown."""
     return [self.quoted + len(prefix) for prefix in self.prefixes]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Outcome:
-  """A proposal, sampled and scored."""
+class Outcome(ScoredGroup):
+  """A scored group, with the proposal that it was sampled from."""
 
   proposal: Proposal
-  group: Group
-  responses: list[Response]
-  scores: Scores
 
 
 @dataclasses.dataclass(frozen=True)
 class Imitation:
-  """A loss on the expert's tokens, which are otherwise only read."""
+  """A loss on the expert's tokens, which are otherwise only context."""
 
-  gain: Callable[[Any], Any]  # What to raise, as a function of the tokens' log-probabilities.
+  gain: Callable[[jax.Array], jax.Array]  # What to maximise, given the tokens' log-probabilities.
   # None scales the gain by the row's advantage, and the whole group then shares one baseline.
   # A number makes it a term of its own: this times the mean over an update's expert tokens.
   weight: float | None = None
@@ -70,20 +66,14 @@ class Guide:
 
   __slots__ = ()
 
-  @staticmethod
-  def named(name: str) -> "Guide":
-    """A shipped guide with its paper's settings: none, luffy, r3, adaback or bread."""
-    from rl4reason.training.guides import GUIDES
+  def check(self, config: Any) -> None:
+    """Raises a `UserError` if the guide makes no sense with a `Config`. `train` calls this."""
 
-    if name not in GUIDES:
-      raise UserError(f"There is no guide '{name}'. {suggest(name, GUIDES)}")
-    return GUIDES[name]()
-
-  def check(self, config: "Config") -> None:
-    """Raises a `UserError` if the guide makes no sense with the rest of `config`."""
+  def check_sampling(self, objective: Objective, n: int, environment: Environment | None) -> None:
+    """Raises a `UserError` if the guide makes no sense with these. `collect` calls this too."""
 
   def propose(self, unguided: list[Proposal], tokenizer: Tokenizer, step: int) -> list[Proposal]:
-    """The first round's proposals, given the ones that plain RL would make."""
+    """Returns the first round's proposals, given the ones that plain RL would make."""
     return unguided
 
   def observe(self, outcomes: Sequence[Outcome], tokenizer: Tokenizer) -> list[Proposal]:
@@ -91,19 +81,19 @@ class Guide:
     return []
 
   def choose(self, outcomes: Sequence[Outcome]) -> Outcome:
-    """Which of a slot's outcomes, given in the order of their rounds, is trained on."""
+    """Returns the outcome to train on, given all of one slot's in the order of their rounds."""
     return outcomes[-1]
 
   def imitation(self) -> Imitation | None:
-    """The loss on the prefixes, if they have one."""
+    """Returns the loss on the prefixes, or None if they are only context."""
     return None
 
   def metrics(self, chosen: Sequence[Outcome]) -> dict[str, float]:
-    """Metrics to log for a step, as `guide/NAME`."""
+    """Returns metrics of a step's chosen outcomes, which are logged as `guide/NAME`."""
     return {}
 
   def get_state(self) -> Any:
-    """JSON data, saved with every checkpoint."""
+    """Returns what the guide has learned, as JSON data that is saved with every checkpoint."""
     return None
 
   def set_state(self, state: Any) -> None:
@@ -111,5 +101,5 @@ class Guide:
 
 
 def is_plain(guide: Guide) -> bool:
-  """Whether it is the base class, which reads no traces."""
+  """Returns whether `guide` is the base class, which reads no traces."""
   return type(guide) is Guide

@@ -1,4 +1,4 @@
-"""Where a run stands: the host's half of a checkpoint."""
+"""The part of a checkpoint that is not arrays: counters, the data position and evaluations."""
 
 import dataclasses
 import operator
@@ -10,15 +10,17 @@ from rl4reason.runtime.errors import UserError
 
 @dataclasses.dataclass
 class HostState:
+  """How far a run has got. The field names are the keys of a checkpoint's host.json."""
+
   stage: str  # That of the last finished step.
   data_digest: str | None = None  # Only of a run that began without `inputs` in its config.json.
   step: int = 0  # Steps finished, over all stages.
   stage_step: int = 0
-  collector: dict[str, Any] | None = None
+  collector: dict[str, Any] | None = None  # The state of the example stream and of the guide.
   skipped_updates: int = 0
   generated_tokens: int = 0
   evaluations: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-  lenient: float | None = None
+  lenient: float | None = None  # The untrained model's accuracy under lenient grading.
   best_step: int | None = None
   stage_ends: dict[str, int] = dataclasses.field(default_factory=dict)  # Each one's last step.
 
@@ -40,7 +42,7 @@ class HostState:
     self.best_step = max(self.evaluations, key=ranked_by)["step"]
 
   def results(self) -> dict[str, Any]:
-    """Held-out metrics are None without held-out data. "After" is the last step, not the best."""
+    """Returns the run's summary. "After" is the last step, which need not be the best."""
     by_step = {row["step"]: row for row in self.evaluations}
     before, after, best = (by_step.get(step, {}) for step in (0, self.step, self.best_step))
     last = {row["stage"]: row for row in self.evaluations if "stage" in row}

@@ -10,13 +10,18 @@ from rl4reason.training.config import Config, stage_configs
 
 # Held-out evaluation reads these from the base config, whatever the stages set.
 _READ_BY_EVALUATION = ("prompt", "reward", "environment", "sampling", "data.max_prompt_tokens")
+_ONLY_FOR_GRADIENTS = (
+  *("objective.*", "optimizer.*", "samples_per_prompt", "mini_batches", "epochs"),
+  "micro_batch_tokens",
+)
 
 
 def effective_settings(config: Config) -> list[dict[str, Any]]:
   """Returns each stage's dotted keys, without those that cannot change what it trains."""
   stages = []
   for stage in stage_configs(config).values():
-    if stage.mini_batches * stage.epochs == 1 and not stage.objective.shaping:
+    is_built_in = not (stage.objective.shaping or callable(stage.objective.loss))
+    if is_built_in and stage.mini_batches * stage.epochs == 1:
       stage.objective.loss = "clipped"  # With every ratio at 1, all losses have one gradient.
     described, idle = settings.flatten(settings.describe(stage)), ["stages", *_idle_keys(stage)]
     stages.append({k: x for k, x in described.items() if not _matches(k, idle)})
@@ -38,9 +43,17 @@ def check_not_overridden(config: Config, keys: Iterable[str]) -> None:
       )
 
 
+def ignored_by_es(config: Config) -> list[str]:
+  """Returns the keys that `config` sets, and that evolution strategies have no use for."""
+  chosen = settings.flatten(settings.without_defaults(settings.describe(config)))
+  return [
+    key for key in chosen if _matches(key, _ONLY_FOR_GRADIENTS) and not key.endswith(".class")
+  ]
+
+
 def _idle_keys(config: Config) -> list[str]:
   objective, is_es = config.objective, config.method == "es"
-  has_critic, one_update = objective.advantage == "gae", config.mini_batches * config.epochs == 1
+  has_critic, one_update = objective.has_critic, config.mini_batches * config.epochs == 1
   conditions = {
     "es.*": not is_es,
     "optimizer.* epochs micro_batch_tokens": is_es,
@@ -49,7 +62,9 @@ def _idle_keys(config: Config) -> list[str]:
     "model.scratch.*": config.model.path is not None,
     "model.lora_alpha": not config.model.lora_rank,
     # With one update a step, every ratio is exactly 1.
-    "objective.clip_* objective.dual_clip": one_update or "clipped" not in objective.loss,
+    "objective.clip_*": one_update
+    or objective.loss not in ("clipped", "sequence_clipped", "cispo"),
+    "objective.dual_clip": one_update or objective.loss != "clipped",
     "objective.kl_estimator": not objective.kl,
     "objective.mismatch_cap": objective.mismatch == "ignore",
     "objective.discount objective.gae_lambda objective.value_*": not has_critic,

@@ -1,199 +1,315 @@
-"""The learner's host code: from rewarded groups to micro-batches, and from those to updates."""
+"""The learner: compiled steps that take a `TrainState` and a batch, and return a new state."""
 
 import collections
-import copy
 import dataclasses
-import itertools
+import functools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
+from rl4reason.models.cpu_ops import logit_chunks, trim_heap_between_shapes
 from rl4reason.models.decoder import Variables
 from rl4reason.models.model import Model
 from rl4reason.rollouts.groups import Group
 from rl4reason.runtime.compiling import Compiled
+from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.mesh import Tree, abstract_batch, put_batch, sharding, shardings_of
-from rl4reason.runtime.process import release_free_memory
 from rl4reason.training import critic
-from rl4reason.training.collector import Collected
-from rl4reason.training.config import Config
-from rl4reason.training.gradients import Passes
-from rl4reason.training.micro_batches import MicroBatch, micro_batches
-from rl4reason.training.optimizer import Optimizer, learning_rate
-from rl4reason.training.rows import rows_of
+from rl4reason.training.apply_step import OptimizerStep
+from rl4reason.training.batch import TrainBatch, make_batch
+from rl4reason.training.guide import Imitation
+from rl4reason.training.logprobs import check_can_read, sequence_logprobs
+from rl4reason.training.loss import LossSpec, grad_step
+from rl4reason.training.micro_batches import micro_batches
+from rl4reason.training.objectives import Objective
+from rl4reason.training.rollout import ScoredGroup, check_hosts_agree
+from rl4reason.training.state import TrainState
 
-# The tokens and the words whose logits exist at one time. On a CPU, these fit in its cache.
-_CPU_TILE, _TILE = (512, 2048), (1024, None)
+Metrics = dict[str, float]
 
-# The micro-batches of one update, each with the arithmetic of its forward pass.
-_Update = list[tuple[MicroBatch, float]]
+_SUMMED = ("skipped_updates", "trained_tokens", "policy_tokens", "seconds_update")
+_MEAN_OVER_UPDATES = ("loss", "grad_norm")
+
+
+def make_learner(
+  model: Model,
+  objective: Objective,
+  optimizer: optax.GradientTransformation,
+  *,
+  imitation: Imitation | None = None,
+  micro_batch_tokens: int = 2048,
+) -> "Learner":
+  """Returns the training steps for a model's architecture and mesh. Nothing is compiled yet.
+
+  Args:
+    model: gives the decoder, the tokenizer and the shardings. The learner keeps none of its arrays.
+    objective: the advantage, the loss and the normalisation.
+    optimizer: any optax transformation, or what `make_optimizer` returns.
+    imitation: the loss on an expert's tokens, such as `guide.imitation()`. Without one they are
+      only context.
+    micro_batch_tokens: the most tokens in one backward pass on a data shard. It affects memory
+      and speed only.
+  """
+  if not isinstance(objective, Objective):
+    raise UserError("objective must be an rl4reason.Objective, such as Objective.named('grpo').")
+  objective.check()
+  if imitation and objective.has_critic:
+    raise UserError("An expert's tokens have no value to learn, so imitation excludes a critic.")
+  if not isinstance(micro_batch_tokens, int) or micro_batch_tokens < 1:
+    raise UserError(f"micro_batch_tokens must be at least 1, not {micro_batch_tokens!r}.")
+  return Learner(model, dataclasses.replace(objective), optimizer, imitation, micro_batch_tokens)
 
 
 class Learner:
-  """Owns a model's trained weights (all, or its LoRA adapters), any critic, and their optimiser.
-
-  Updates reuse the weights' memory, so the model passed in is spent: use `learner.model`.
-  """
+  """Holds compiled functions and shardings, and no state. `make_learner` builds one."""
 
   def __init__(
-    self, model: Model, config: Config, restore: Callable[[Tree], Tree] | None = None
+    self,
+    model: Model,
+    objective: Objective,
+    optimizer: optax.GradientTransformation,
+    imitation: Imitation | None,
+    micro_batch_tokens: int,
   ) -> None:
-    """`restore`, if given, is shown the shapes of `state` and returns its saved values."""
-    self._config = config
-    self._collection = model.trained_collection
-    weights = model.variables[self._collection]
-    self.state: dict[str, Tree] = {"weights": weights}
-    if config.objective.advantage == "gae":
-      head = critic.head_shapes(model.decoder.arch.width, model.mesh)
-      zeros = jax.jit(lambda: optax.tree.zeros_like(head), out_shardings=shardings_of(head))
-      self.state["critic"] = head if restore else zeros()
-    self._optimizer = Optimizer(config.optimizer, self._trained, model.mesh)
-    init = self._optimizer.init.eval_shape if restore else self._optimizer.init
-    self.state["optimizer"] = init(self._trained)
-    if config.objective.kl:
-      self.state["reference"] = weights if restore else jax.tree.map(jnp.copy, weights)
-    if restore:
-      self.state = restore(self.state)
-    self._untrained = model.with_variables(**{self._collection: None})
+    self._objective, self._imitation = objective, imitation
+    self._micro_batch_tokens = micro_batch_tokens
+    self._model = dataclasses.replace(model, variables={})
+    self._shapes = jax.tree.map(_shape_of, TrainState.of_weights(model).params)
+    if objective.has_critic:
+      self._shapes["critic"] = critic.head_shapes(model.decoder.arch.width, model.mesh)
+    self._optimizer = OptimizerStep(optimizer, self._shapes, model.mesh)
 
-    tile = _CPU_TILE if model.mesh.devices.flat[0].platform == "cpu" else _TILE
-    loss = copy.copy(config.objective), config.guide.imitation(), config.sampling.temperature
-    passes = Passes(model.decoder, *loss, *tile)
-    layout, whole = shardings_of(self._trained), sharding(model.mesh, (), ())
-    by_shard = sharding(model.mesh, (0,), ["batch"])
-    self._scores = Compiled(passes.scores, out_shardings=by_shard)
-    self._pass = Compiled(passes.gradient, out_shardings=(layout, whole))
-    self._zeros = jax.jit(optax.tree.zeros_like, out_shardings=layout)
-    self._add = jax.jit(optax.tree.add, donate_argnums=0, out_shardings=layout)
-    self._recent_shapes: list[tuple[int, ...]] = []
-    self.flops = 0.0  # Needed by all passes so far; what `remat` computes again is left out.
-
-  @property
-  def model(self) -> Model:
-    return self._untrained.with_variables(**{self._collection: self.state["weights"]})
-
-  def learn(self, collected: Collected, step: int) -> dict[str, float]:
-    """The second half of a stage's step, and its metrics."""
-    started, flops = time.perf_counter(), self.flops
-    rate = learning_rate(self._config.optimizer, step)
-    accepts = self._config.objective.advantage == "accepted"
-    scores = [outcome.scores for outcome in collected.kept]
-    rewards = [1.0 * x.known_right("Rejection sampling") if accepts else x.total for x in scores]
-    metrics = self.update([o.group for o in collected.kept], rewards, rate)
-    seconds = time.perf_counter() - started
-    speed = {"seconds_update": seconds, "flops_per_second_update": (self.flops - flops) / seconds}
-    return metrics | {"learning_rate": rate} | speed
-
-  def update(
-    self, groups: Sequence[Group], rewards: Sequence[np.ndarray], rate: float
-  ) -> dict[str, float]:
-    """Takes `epochs` x `mini_batches` optimiser steps on one rollout, and returns their metrics."""
-    config, state = self._config, self.state
-    bounds = np.linspace(
-      0, len(groups), min(config.mini_batches, max(1, len(groups))) + 1, dtype=int
+    layout, whole = shardings_of(self._shapes), sharding(model.mesh, (), ())
+    spec = LossSpec(model.decoder, logit_chunks(model.mesh), objective, imitation)
+    self._grad_step = Compiled(
+      functools.partial(grad_step, spec=spec), out_shardings=(layout, whole)
     )
-    parts = [(groups[start:end], rewards[start:end]) for start, end in itertools.pairwise(bounds)]
-    mini_batches = self._prepare(parts)
-    totals: dict[str, float] = collections.defaultdict(float)
-    norms = []
-    for index, micros in enumerate(mini_batches * config.epochs):
-      grads, sums = self._gradient(micros, fresh=index == 0)
-      trained, state["optimizer"], norm = self._optimizer.apply(
-        self._trained, state["optimizer"], grads, np.float32(rate)
-      )
-      state.update(weights=trained.pop(self._collection), **trained)
-      norms.append(float(norm))
-      del grads
-      for name, value in sums.items():
-        totals[name] += value
+    self._add = jax.jit(optax.tree.add, donate_argnums=0, out_shardings=layout)
+    self._norm = jax.jit(optax.tree.norm, out_shardings=whole)
 
-    per_token = ["clipped", "logprob_gap", *(["kl"] if config.objective.kl else [])]
-    per_token += ["value_loss"] if "critic" in state else []
-    return {
-      "loss": totals["loss"] / len(norms),
-      "grad_norm": sum(norms) / len(norms),
-      "skipped_updates": sum(not math.isfinite(norm) for norm in norms),
-      "trained_tokens": int(totals["tokens"]),
-      **{name: totals[name] / max(totals["sampled"], 1) for name in per_token},
-    }
+  def init(self, model: Model) -> TrainState:
+    """Returns the state before any update, with a copy of the model's trained weights.
 
-  def gradient(self, groups: Sequence[Group], rewards: Sequence[np.ndarray]) -> Tree:
-    """The gradient of one on-policy update on all of `groups`, which is not applied."""
-    return self._gradient(self._prepare([(groups, rewards)])[0], fresh=True)[0][self._collection]
+    `model` stays usable. If its trained weights are only shapes, so are the state's arrays.
+    """
+    model.check_not_donated()
+    state = TrainState.of_weights(model)
+    weights, shapes = state.params[state.collection], self._shapes.get(state.collection)
+    if jax.tree.map(np.shape, weights) != jax.tree.map(np.shape, shapes):
+      raise UserError("This learner was made for a model with other weights. Make one for this.")
+    if not isinstance(jax.tree.leaves(weights)[0], jax.Array):
+      params, opt_state = self._shapes, self._optimizer.state_shapes
+      reference = shapes if self._objective.kl else None
+    else:
+      params = {state.collection: _copy(weights, shapes)}
+      if self._objective.has_critic:
+        params["critic"] = _zeros(self._shapes["critic"])
+      opt_state = self._optimizer.init(params)
+      reference = _copy(weights, shapes) if self._objective.kl else None
+    return TrainState(0, params, opt_state, state.frozen, reference)
 
-  def compile(self, groups: Sequence[Group], rewards: Sequence[np.ndarray]) -> dict[str, Any]:
-    """The programs of an update on `groups`, by name. The weights may be mere shapes."""
-    model, state = self.model, self.state
-    micro, _ = next(micro_batches(rows_of(groups, rewards, self._config), model, self._config))
-    trained = self._trained
-    with jax.set_mesh(model.mesh):
-      inputs = trained, self._frozen, abstract_batch(model.mesh, micro), np.True_
-      apply = self._optimizer.apply.lower(trained, state["optimizer"], trained, np.float32(0))
-      return {"gradient": self._pass.ahead_of_time(*inputs), "optimizer": apply.compile()}
+  def model(self, state: TrainState) -> Model:
+    """Returns the policy of `state`. It shares the state's arrays, so the next step ends it."""
+    return dataclasses.replace(self._model, variables=state.variables)
 
-  @property
-  def _trained(self) -> Variables:
-    head = {"critic": self.state["critic"]} if "critic" in self.state else {}
-    return {self._collection: self.state["weights"], **head}
+  def make_batch(
+    self, scored: Sequence[ScoredGroup | Group], advantages: Sequence[Any] | None = None
+  ) -> TrainBatch:
+    """Chooses the tokens that have a loss, and gives them their advantages.
 
-  @property
-  def _frozen(self) -> Variables:
-    return {name: x for name, x in self._untrained.variables.items() if name != self._collection}
+    Args:
+      scored: what `score` or `collect` returned. With `advantages`, unscored groups will do.
+      advantages: replaces the objective's. For each group and each of its responses it holds a
+        number, or an array with an entry for every sampled token.
+    """
+    batch = make_batch(scored, self._objective, self._imitation, advantages)
+    check_can_read(self._model, [x.group if isinstance(x, ScoredGroup) else x for x in scored])
+    check_hosts_agree([(x.rollout.tokens, x.advantages) for x in batch.sequences], "batches")
+    return batch
+
+  def prepare(self, state: TrainState, batch: TrainBatch) -> TrainBatch:
+    """Returns `batch` with the old and reference log-probabilities, and a critic's advantages.
+
+    Call it before the first of several updates on one rollout. If other weights sampled the batch,
+    the sampler's own log-probabilities serve as the old ones. A prepared batch stays as it is.
+    """
+    if batch.is_prepared:
+      return batch
+    version = self.model(state).version
+    batch = dataclasses.replace(batch, versions=batch.versions or frozenset([version]))
+    return self._prepare(state, batch, on_policy=batch.versions == {version}, needs_old=True)
+
+  def grads(self, state: TrainState, batch: TrainBatch) -> Variables:
+    """Returns the gradient that `train_step` would apply, in the form of `state.params`."""
+    return self._accumulate(state, batch)[0]
+
+  def train_step(
+    self, state: TrainState, batch: TrainBatch, *, learning_rate: float | None = None
+  ) -> tuple[TrainState, Metrics]:
+    """Takes one optimiser step on all of `batch`, or none if the gradient is not finite.
+
+    Args:
+      state: it is donated, so use the returned state from then on.
+      batch: from `make_batch`. It must be prepared unless the weights of `state` sampled it.
+      learning_rate: this step's rate, for an optimiser from `make_optimizer` with a schedule.
+
+    Returns:
+      The new state, and metrics such as `loss`, `grad_norm` and `clipped`.
+    """
+    started = time.perf_counter()
+    extra_args = self._optimizer.extra_args(learning_rate)
+    grads, sums = self._accumulate(state, batch)
+    grad_norm = float(self._norm(grads))
+    params, opt_state = state.params, state.opt_state
+    if is_finite := math.isfinite(grad_norm):
+      updated = self._optimizer.apply_step(params, opt_state, grads, extra_args)
+      params, opt_state = jax.block_until_ready(updated)
+    seconds, flops = time.perf_counter() - started, sums.pop("flops")
+    counts = {name: int(sums.pop(name)) for name in ("trained_tokens", "policy_tokens")}
+    metrics = {"loss": sums.pop("loss"), "grad_norm": grad_norm, "skipped_updates": 1 - is_finite}
+    metrics |= counts | {name: x / max(counts["policy_tokens"], 1) for name, x in sums.items()}
+    metrics |= {"seconds_update": seconds, "flops_per_second_update": flops / seconds}
+    state = dataclasses.replace(state, step=state.step + 1, params=params, opt_state=opt_state)
+    return state, metrics
+
+  def train_epochs(
+    self,
+    state: TrainState,
+    batch: TrainBatch,
+    *,
+    mini_batches: int = 1,
+    epochs: int = 1,
+    learning_rate: float | None = None,
+  ) -> tuple[TrainState, Metrics]:
+    """Prepares and splits `batch`, and calls `train_step` on each part in each epoch.
+
+    Returns:
+      The new state, and the metrics of all the updates, merged as by `merge_metrics`.
+    """
+    started, updates = time.perf_counter(), []
+    if self._objective.has_critic:  # Its advantages are whitened over the whole batch.
+      batch = self.prepare(state, batch)
+    first, *later = batch.split(mini_batches)
+    # The first update is on-policy, so it needs no old log-probabilities unless it is repeated.
+    parts = [self.prepare(state, first) if epochs > 1 else first]
+    parts += [self.prepare(state, part) for part in later]
+    for part in parts * epochs:
+      state, metrics = self.train_step(state, part, learning_rate=learning_rate)
+      updates.append(metrics)
+    return state, merge_metrics(updates) | {"seconds_update": time.perf_counter() - started}
+
+  def compile(self, state: TrainState, batch: TrainBatch) -> dict[str, Any]:
+    """Returns the executables of an update, by name. The state's arrays may be only shapes."""
+    mesh, params = self._model.mesh, state.params
+    micro_batch, _ = next(self._micro_batches(batch))
+    inputs = params, state.frozen, abstract_batch(mesh, micro_batch), np.float32(1), np.True_
+    with jax.set_mesh(mesh):
+      gradient = self._grad_step.ahead_of_time(*inputs)
+      return {"gradient": gradient, "optimizer": self._optimizer.compile(params, state.opt_state)}
+
+  def _micro_batches(self, batch: TrainBatch) -> Any:
+    return micro_batches(self._model, batch, self._imitation, self._micro_batch_tokens)
 
   def _prepare(
-    self, parts: Sequence[tuple[Sequence[Group], Sequence[np.ndarray]]]
-  ) -> list[_Update]:
-    """An update for each part of a rollout, with all that needs the rollout weights."""
-    config, model, has_critic = self._config, self.model, "critic" in self.state
-    updates = []
-    with jax.set_mesh(model.mesh):
-      for index, (groups, rewards) in enumerate(parts):
-        # The first update needs no old log-probabilities, unless it is repeated or has a critic.
-        sampled = any(row.sampled.any() for group in groups for row in group.rollouts)
-        need_old = sampled and (index > 0 or config.epochs > 1 or has_critic)
-        micros = micro_batches(rows_of(groups, rewards, config), model, config)
-        updates.append([(self._scored(*x, need_old=need_old), x[1]) for x in micros])
-      if has_critic:
-        done = iter(critic.with_advantages([m for x in updates for m, _ in x], config.objective))
-        updates = [[(next(done), flops) for _, flops in update] for update in updates]
-    return updates
+    self, state: TrainState, batch: TrainBatch, *, on_policy: bool, needs_old: bool
+  ) -> TrainBatch:
+    sequences, columns = batch.sequences, {}
+    # Expert rows have no ratio and no KL term.
+    indices = [x.token_index if x.rollout.sampled.any() else x.token_index[:0] for x in sequences]
 
-  def _scored(self, micro: MicroBatch, flops: float, *, need_old: bool) -> MicroBatch:
-    micro, scores = put_batch(self.model.mesh, micro), {}
-    variables = self._frozen | self._trained
-    if need_old:
-      scores["old"], scores["values"] = self._scores(variables, micro)
-      self.flops += flops
-    if "reference" in self.state:
-      variables[self._collection] = self.state["reference"]
-      scores["reference"], _ = self._scores(variables, micro)
-      self.flops += flops
-    return dataclasses.replace(micro, **scores)
+    def run(variables: Variables) -> tuple[list[Any], list[Any]]:
+      return sequence_logprobs(
+        dataclasses.replace(self._model, variables=variables),
+        [x.rollout for x in sequences],
+        indices,
+        temperature=batch.temperature,
+        micro_batch_tokens=self._micro_batch_tokens,
+        max_new_tokens=batch.max_new_tokens,
+      )
 
-  def _make_room(self, shape: tuple[int, ...]) -> None:
-    """On a CPU, passes of one shape soon settle in one part of the heap; the rest is let go."""
-    if self._recent_shapes != [shape] * 2:
-      release_free_memory()
-    self._recent_shapes = [*self._recent_shapes[-1:], shape]
+    if self._objective.has_critic or (needs_old and on_policy):
+      columns["old_logprobs"], columns["old_values"] = run(state.frozen | state.params)
+    if not on_policy:
+      columns["old_logprobs"] = [x.sampler_logprobs for x in sequences]
+    if self._objective.kl:
+      columns["reference_logprobs"], _ = run(state.frozen | {state.collection: state.reference})
+    for i in np.flatnonzero(list(map(len, indices))):
+      sequences[i] = dataclasses.replace(sequences[i], **{k: x[i] for k, x in columns.items()})
+    if self._objective.has_critic:
+      sequences = critic.with_advantages(sequences, self._objective)
+    return dataclasses.replace(batch.with_sequences(sequences), is_prepared=True)
 
-  def _gradient(self, micros: _Update, *, fresh: bool) -> tuple[Variables, dict[str, float]]:
-    trained, frozen = self._trained, self._frozen
-    totals: dict[str, float] = collections.defaultdict(float)
-    with jax.set_mesh(self.model.mesh):
-      grads: Tree = None if micros else self._zeros(trained)
-      for micro, flops in micros:
-        self._make_room(micro.tokens.shape)
-        more, sums = self._pass(trained, frozen, micro, np.bool_(fresh))
+  def _accumulate(self, state: TrainState, batch: TrainBatch) -> tuple[Variables, Metrics]:
+    """Sums the gradient and the metrics over the micro-batches, which go up one at a time."""
+    on_policy = self._check_on_policy(state, batch)
+    if not batch.is_prepared:
+      batch = self._prepare(state, batch, on_policy=True, needs_old=False)
+    mesh, scalars = self._model.mesh, (np.float32(batch.temperature), np.bool_(on_policy))
+    names = ["loss", "trained_tokens", "policy_tokens", "flops", *self._objective.metric_names()]
+    sums, grads = collections.defaultdict(float, dict.fromkeys(names, 0.0)), None
+    with jax.set_mesh(mesh):
+      for micro_batch, flops in self._micro_batches(batch):
+        trim_heap_between_shapes(micro_batch.packed.tokens.shape)
+        inputs = state.params, state.frozen, put_batch(mesh, micro_batch), *scalars
+        more, metrics = self._grad_step(*inputs)
         grads = more if grads is None else jax.block_until_ready(self._add(grads, more))
         del more
         # Each product has a gradient for its input and, unless that is frozen, for its weight.
-        self.flops += flops * (2 if "params" in frozen else 3)
-        for name, value in jax.device_get(sums).items():
-          totals[name] += float(value)
-    return grads, totals
+        sums["flops"] += flops * (2 if "params" in state.frozen else 3)
+        for name, value in jax.device_get(metrics).items():
+          sums[name] += float(value)
+    return _zeros(self._shapes) if grads is None else grads, dict(sums)
+
+  def _check_on_policy(self, state: TrainState, batch: TrainBatch) -> bool:
+    """Returns whether the weights of `state` sampled `batch`, and refuses what would be wrong."""
+    if not isinstance(batch, TrainBatch) or batch.objective != self._objective:
+      raise UserError("Pass a batch from this learner's make_batch.")
+    if batch.versions <= {self.model(state).version}:
+      return True
+    if not batch.is_prepared:
+      raise UserError(
+        "This batch was sampled by other weights than the state's, and has no old "
+        "log-probabilities. Call batch = learner.prepare(state, batch) before the first update on "
+        "it, or sample again from learner.model(state)."
+      )
+    if self._objective.is_on_policy_only:
+      raise UserError(
+        "objective.loss=reinforce has no importance ratio, so it allows one update on a rollout. "
+        "Sample again, or use objective.loss=clipped."
+      )
+    return False
+
+
+def merge_metrics(updates: Iterable[Mapping[str, float]]) -> Metrics:
+  """Merges the metrics of several calls to `train_step`, as `train` logs them for one step.
+
+  Counts and seconds are summed. `loss` and `grad_norm` are means over the updates, and the others
+  are means over the sampled tokens.
+  """
+  rows, merged = list(updates), {}
+  for name in dict.fromkeys(name for row in rows for name in row):
+    if name in _SUMMED:
+      merged[name] = sum(row[name] for row in rows)
+      continue
+    weighted_by = "seconds_update" if name == "flops_per_second_update" else "policy_tokens"
+    weights = [1 if name in _MEAN_OVER_UPDATES else row[weighted_by] for row in rows]
+    total = sum(weight * row.get(name, 0) for weight, row in zip(weights, rows, strict=True))
+    merged[name] = total / (sum(weights) or 1)
+  return merged
+
+
+def _shape_of(x: jax.Array) -> jax.ShapeDtypeStruct:
+  return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding)
+
+
+def _zeros(shapes: Tree) -> Tree:
+  return jax.tree.map(lambda x: jax.numpy.zeros(x.shape, x.dtype, device=x.sharding), shapes)
+
+
+def _copy(weights: Tree, shapes: Tree) -> Tree:
+  return jax.device_put(weights, shardings_of(shapes), may_alias=False)

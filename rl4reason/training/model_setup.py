@@ -1,9 +1,6 @@
 """The model that a run starts from, and the part of it that the workdir keeps."""
 
-from typing import Any
-
 import jax
-from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh
 
 from rl4reason.models.base_folder import read_base, write_base
@@ -13,13 +10,36 @@ from rl4reason.models.loading import load_model
 from rl4reason.models.model import Model
 from rl4reason.models.scratch import scratch_model
 from rl4reason.models.weights import init_lora
-from rl4reason.runtime import hosts
+from rl4reason.runtime import hosts, settings
+from rl4reason.runtime.mesh import MeshConfig, make_mesh
 from rl4reason.runtime.workdir import Workdir
 
 
+def init_model(
+  config: ModelConfig, mesh: MeshConfig | Mesh | None = None, key: jax.Array | None = None
+) -> Model:
+  """Returns a model set up for training: loaded or random, with any LoRA adapters and remat.
+
+  Args:
+    config: which model, and which of its weights are trained.
+    mesh: the devices to shard it over; by default all.
+    key: seeds new weights. `jax.random.key(config.seed)` gives those that `train` starts from.
+  """
+  settings.check(config, "model.")
+  mesh = mesh if isinstance(mesh, Mesh) else make_mesh(mesh)
+  key = jax.random.key(0) if key is None else key
+  return trainable(starting_model(config, mesh, key), config, key)
+
+
+def step_key(seed: int, step: int) -> jax.Array:
+  """Returns the key with which `train` samples a step, counted from 0 over all stages."""
+  return jax.random.fold_in(_subkey(jax.random.key(seed), "sampling"), step)
+
+
 def starting_model(config: ModelConfig, mesh: Mesh, key: jax.Array) -> Model:
+  """Returns the float32 model that `config` names, before any adapters are added."""
   if config.path is None:
-    model = scratch_model(config.scratch, mesh, key)
+    model = scratch_model(config.scratch, mesh, _subkey(key, "weights"))
   else:
     model = load_model(config.path, mesh, checkpoint=config.checkpoint)
   model = model.with_image_tokens(config.image_tokens)
@@ -28,31 +48,31 @@ def starting_model(config: ModelConfig, mesh: Mesh, key: jax.Array) -> Model:
 
 def store_base(model: Model, config: ModelConfig, workdir: Workdir) -> None:
   """Saves what checkpoints leave out: configs, tokenizer and, if any are frozen, the weights."""
-
-  def on_writer_alone(x: jax.Array) -> Any:
-    whole = process_allgather(x, tiled=True)
-    return None if hosts.index() else whole
-
-  if config.keeps_base and hosts.count() > 1:
-    model = model.with_variables(**jax.tree.map(on_writer_alone, model.variables))
+  model = model.gathered_on_primary() if config.keeps_base else model
   hosts.on_primary(lambda: write_base(model, workdir.base_model, weights=config.keeps_base))
 
 
 def stored_base(config: ModelConfig, mesh: Mesh, workdir: Workdir) -> Model:
-  """The model for a checkpoint to fill in. It needs neither the network nor `config.path`."""
+  """Returns the model for a checkpoint to fill in. It needs no network and no `config.path`."""
   model = read_base(workdir.base_model, mesh, weights=config.keeps_base)
   model = model.with_frozen_encoder() if config.freeze_encoder else model
   return model if config.lora_rank else model.without_params()
 
 
 def trainable(model: Model, config: ModelConfig, key: jax.Array) -> Model:
-  """`model` set up as `config` asks. Frozen weights need no float32 copy."""
+  """Applies the config's dtype, remat and LoRA. Frozen weights need no float32 copy."""
   dtype, rank = compute_dtype(config.dtype), config.lora_rank
   model = model.with_decoder(dtype=dtype, remat=config.remat)
   if config.freeze_encoder:
     model = model.with_variables(frozen=cast(model.variables["frozen"], dtype))
   if not rank:
     return model
+  key = _subkey(key, "lora")
   lora = init_lora(model.decoder.arch, model.mesh, rank, key, encoder=not config.freeze_encoder)
   model = model.with_variables(params=cast(model.variables["params"], dtype), lora=lora)
   return model.with_decoder(lora_scale=config.lora_alpha / rank)
+
+
+def _subkey(key: jax.Array, use: str) -> jax.Array:
+  """Splits a run's key. The order is fixed, since a resumed run must draw as it would have."""
+  return jax.random.split(key, 3)[("weights", "lora", "sampling").index(use)]

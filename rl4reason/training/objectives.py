@@ -2,16 +2,50 @@
 
 import dataclasses
 import math
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
+import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rl4reason.runtime.errors import UserError, suggest
+from rl4reason.runtime import settings
+from rl4reason.runtime.arrays import Array
+from rl4reason.runtime.errors import TaskError, UserError, suggest
 from rl4reason.runtime.settings import Count, Natural, NonNegative, Positive, Probability, Rule
+from rl4reason.runtime.user_code import UserCode
 
-Advantage = Literal["standardised", "centred", "leave_one_out", "gae", "accepted"]
+
+@flax.struct.dataclass
+class LossInputs:
+  """What a per-token loss is given. All arrays have one shape, and are zero outside `mask`.
+
+  The last axis holds the sampled tokens of one response, so a sum over it is that response's own.
+
+  Attributes:
+    logprobs: the tokens' log-probabilities under the weights being trained.
+    old_logprobs: those under the weights that sampled. They have no gradient.
+    advantages: the advantage of each token.
+    mask: false at padding and at an expert's tokens.
+    entropy: that of the policy's whole distribution at each token, with its gradient.
+    sampler_logprobs: those that the sampler recorded, which differ from the old ones by rounding.
+    reference_logprobs: those under the starting weights, or None if `objective.kl` is 0.
+  """
+
+  logprobs: jax.Array
+  old_logprobs: jax.Array
+  advantages: jax.Array
+  mask: jax.Array
+  entropy: jax.Array
+  sampler_logprobs: jax.Array
+  reference_logprobs: jax.Array | None = None
+
+
+AdvantageFn = Callable[[np.ndarray], Any]
+LossFn = Callable[[LossInputs], jax.Array | tuple[jax.Array, Mapping[str, Any]]]
+Advantage = Literal["standardised", "centred", "leave_one_out", "gae", "accepted"] | AdvantageFn
+Loss = Literal["clipped", "sequence_clipped", "unclipped", "reinforce", "cispo"] | LossFn
 Normalisation = Literal["sequence", "token", "constant", "sum"]
 KlEstimator = Literal["k1", "k2", "k3", "k3+"]
 
@@ -22,8 +56,8 @@ _MAX_LOG_RATIO = 20.0
 class Objective:
   """What an update minimises. The defaults are GRPO's, without its KL term."""
 
-  advantage: Advantage = "standardised"
-  loss: Literal["clipped", "sequence_clipped", "unclipped", "reinforce"] = "clipped"
+  advantage: Advantage = "standardised"  # Or a function from a group's rewards [G] to [G].
+  loss: Loss = "clipped"  # Or a function from `LossInputs` to a loss for each token.
   normalisation: Normalisation = "sequence"
   clip_low: NonNegative = 0.2
   clip_high: NonNegative = 0.2
@@ -45,10 +79,51 @@ class Objective:
 
   @classmethod
   def named(cls, name: str, **changes: Any) -> "Objective":
-    """A published method: grpo, dr_grpo, dapo, gspo, rloo, ppo, luffy or rejection."""
+    """Returns a published method's objective, with any fields changed.
+
+    The names are grpo, dr_grpo, dapo, gspo, cispo, rloo, ppo, luffy and rejection.
+    """
     if name not in _METHODS:
       raise UserError(f"There is no objective '{name}'. {suggest(name, _METHODS)}")
     return cls(**_METHODS[name] | changes)
+
+  @property
+  def has_critic(self) -> bool:
+    """Whether a value head gives the advantages."""
+    return self.advantage == "gae"
+
+  @property
+  def is_on_policy_only(self) -> bool:
+    """Whether the loss is wrong for samples of older weights, since it has no importance ratio."""
+    return self.loss == "reinforce" and self.advantage != "accepted"
+
+  @property
+  def trains_every_token(self) -> bool:
+    """Whether a token can have a gradient even where its advantage is zero."""
+    return bool(self.has_critic or self.kl or self.entropy or callable(self.loss))
+
+  def metric_names(self) -> list[str]:
+    """Returns the names of the built-in metrics that are means over the sampled tokens."""
+    names = ["logprob_gap"] if callable(self.loss) else ["clipped", "logprob_gap"]
+    return names + ["kl"] * bool(self.kl) + ["value_loss"] * self.has_critic
+
+  def check(self) -> None:
+    """Refuses bad values, and traces a loss function on shapes, to fail before any compile."""
+    settings.check(self, "objective.")
+    if not callable(self.loss):
+      return
+    if self.shaping:
+      raise UserError("objective.shaping changes the built-in losses only. Shape your own in it.")
+    x = jax.ShapeDtypeStruct((2, 3, 5), jnp.float32)
+    fields: Any = x, x, x, x.update(dtype=bool), x, x, x if self.kl else None
+    jax.eval_shape(lambda inputs: policy_loss(self, inputs), LossInputs(*fields))
+
+  def check_sampling(self, n: int, max_new_tokens: int) -> None:
+    """Refuses settings that make no sense for groups of `n` responses of the given limit."""
+    if self.sampling_rounds > 1 and n == 1:
+      raise UserError("objective.sampling_rounds above 1 would drop every group of one sample.")
+    if self.overlong_buffer > max_new_tokens:
+      raise UserError("objective.overlong_buffer cannot exceed sampling.max_new_tokens.")
 
 
 _METHODS: dict[str, dict[str, Any]] = {
@@ -61,6 +136,8 @@ _METHODS: dict[str, dict[str, Any]] = {
     "sampling_rounds": 10,
   },
   "gspo": {"loss": "sequence_clipped", "clip_low": 3e-4, "clip_high": 4e-4},  # arXiv:2507.18071
+  # arXiv:2506.13585. It sets no lower bound on the weight, and leaves the upper one to be tuned.
+  "cispo": {"loss": "cispo", "normalisation": "token", "clip_low": 1.0, "clip_high": 4.0},
   "rloo": {  # arXiv:2402.14740
     "advantage": "leave_one_out",
     "loss": "reinforce",
@@ -75,7 +152,9 @@ _METHODS: dict[str, dict[str, Any]] = {
 
 
 def advantages(rewards: np.ndarray, kind: Advantage) -> np.ndarray:
-  """One advantage for each of a group's rewards [G]. A group of one has no baseline."""
+  """Returns an advantage [G] for each of a group's rewards [G]. A group of one has no baseline."""
+  if callable(kind):
+    return _users_advantages(kind, rewards)
   size = len(rewards)
   if size == 1 or kind == "accepted":
     return rewards
@@ -89,12 +168,12 @@ def advantages(rewards: np.ndarray, kind: Advantage) -> np.ndarray:
 
 
 def overlong_penalty(lengths: np.ndarray, limit: int, buffer: int) -> np.ndarray:
-  """DAPO's soft penalty: 0 up to `limit - buffer` tokens, falling to -1 at `limit`."""
+  """Returns DAPO's soft penalty: 0 up to `limit - buffer` tokens, falling to -1 at `limit`."""
   return np.minimum(0, (limit - buffer - lengths) / buffer)
 
 
 def row_weights(lengths: np.ndarray, kind: Normalisation, limit: int) -> np.ndarray:
-  """What each row's summed token losses are multiplied by.
+  """Returns what each row's summed token losses are multiplied by.
 
   `lengths` counts the trained tokens of every row of an update, so the result does not depend on
   how the update is later split. Rows with none are left out of the row count.
@@ -112,7 +191,7 @@ def row_weights(lengths: np.ndarray, kind: Normalisation, limit: int) -> np.ndar
 def clipped_surrogate(
   ratio: jax.Array, advantage: jax.Array, low: float, high: float, dual: float | None = None
 ) -> jax.Array:
-  """PPO's pessimistic loss; `dual` also caps it where the advantage is negative."""
+  """Returns PPO's pessimistic loss; `dual` also caps it where the advantage is negative."""
   # Spelt with `where`, since `maximum` and `clip` halve the gradient at ties.
   ceiling = jnp.where(advantage >= 0, 1 + high, dual or jnp.inf)
   floor = jnp.where(advantage >= 0, 0, 1 - low)
@@ -127,43 +206,80 @@ def sequence_ratio(log_ratio: jax.Array, mask: jax.Array) -> jax.Array:
 
 
 def log_shaped(logprobs: jax.Array, gamma: float) -> jax.Array:
-  """The log of p / (p + gamma), LUFFY's policy shaping."""
+  """Returns the log of p / (p + gamma), LUFFY's policy shaping."""
   return jax.nn.log_sigmoid(logprobs - math.log(gamma))
 
 
 def kl_estimate(logprobs: jax.Array, reference: jax.Array, estimator: KlEstimator) -> jax.Array:
-  """Per-token estimates of KL(policy, reference). "k3+" has k3's value and k2's gradient."""
+  """Estimates KL(policy, reference) at each token. "k3+" has k3's value and k2's gradient."""
   d = _bounded(reference - logprobs)
   k2, k3 = d * d / 2, jnp.minimum(jnp.expm1(d) - d, 10)
   return {"k1": -d, "k2": k2, "k3": k3, "k3+": k2 + jax.lax.stop_gradient(k3 - k2)}[estimator]
 
 
-def mismatch_weights(old: jax.Array, sampled: jax.Array, objective: Objective) -> jax.Array:
-  """Truncated importance weights from the sampler's probabilities to the trainer's."""
-  gap = _bounded(old - sampled)
+def mismatch_weights(
+  old_logprobs: Array, sampler_logprobs: Array, objective: Objective
+) -> jax.Array:
+  """Returns truncated importance weights from the sampler's probabilities to the trainer's."""
+  gap = _bounded(old_logprobs - sampler_logprobs)
   if objective.mismatch == "sequence":
     gap = _bounded(gap.sum(-1, keepdims=True))
   return jnp.minimum(jnp.exp(gap), objective.mismatch_cap)
 
 
-def policy_loss(
-  objective: Objective, logprobs: jax.Array, old: jax.Array, advantage: jax.Array, mask: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-  """The loss of each token [..., T], and whether it was clipped. Inputs are zero outside `mask`."""
+def policy_loss(objective: Objective, x: LossInputs) -> tuple[jax.Array, dict[str, jax.Array]]:
+  """Returns the loss of each token [..., M], and metrics of the same shape."""
+  if callable(objective.loss):
+    return _users_loss(objective.loss, x)
+  logprobs, old_logprobs, low, high = (
+    x.logprobs,
+    x.old_logprobs,
+    objective.clip_low,
+    objective.clip_high,
+  )
   if gamma := objective.shaping:
-    logprobs, old = log_shaped(logprobs, gamma), log_shaped(old, gamma)
-  if objective.loss == "reinforce":
-    return -advantage * logprobs, jnp.zeros_like(mask)
-  if objective.loss == "unclipped":
-    return -advantage * jnp.exp(_bounded(logprobs - old)), jnp.zeros_like(mask)
+    logprobs, old_logprobs = log_shaped(logprobs, gamma), log_shaped(old_logprobs, gamma)
+  ratio, dual = jnp.exp(_bounded(logprobs - old_logprobs)), objective.dual_clip
+  if objective.loss in ("reinforce", "unclipped"):
+    gain = logprobs if objective.loss == "reinforce" else ratio
+    return -x.advantages * gain, {"clipped": jnp.zeros_like(x.mask)}
+  if objective.loss == "cispo":  # The weight is clipped, so every token keeps a gradient.
+    weight = jax.lax.stop_gradient(jnp.clip(ratio, 1 - low, 1 + high))
+    return -weight * x.advantages * logprobs, {"clipped": (ratio < 1 - low) | (ratio > 1 + high)}
   if objective.loss == "sequence_clipped":
-    ratio, dual = sequence_ratio(logprobs - old, mask), None
-  else:
-    ratio, dual = jnp.exp(_bounded(logprobs - old)), objective.dual_clip
-  loss = clipped_surrogate(ratio, advantage, objective.clip_low, objective.clip_high, dual)
-  return loss, loss != -advantage * ratio
+    ratio, dual = sequence_ratio(logprobs - old_logprobs, x.mask), None
+  loss = clipped_surrogate(ratio, x.advantages, low, high, dual)
+  return loss, {"clipped": loss != -x.advantages * ratio}
 
 
-def _bounded(log_ratio: jax.Array) -> jax.Array:
+def _users_advantages(function: AdvantageFn, rewards: np.ndarray) -> np.ndarray:
+  with UserCode("advantage function"):
+    values = np.asarray(function(rewards.copy()), float)
+  if values.shape != rewards.shape or not np.isfinite(values).all():
+    raise TaskError(
+      f"objective.advantage returned {values!s:.80} for the rewards {rewards!s:.80}. "
+      "It must return one finite number for each reward, also when all are equal."
+    )
+  return values
+
+
+def _users_loss(function: LossFn, x: LossInputs) -> tuple[jax.Array, dict[str, jax.Array]]:
+  with UserCode("loss function"):
+    result = function(x)
+    loss, metrics = result if isinstance(result, tuple) else (result, {})
+    metrics = {f"loss/{name}": value for name, value in metrics.items()}
+
+  def per_token(value: Any, what: str) -> jax.Array:
+    if getattr(value, "shape", None) not in (x.mask.shape, (*x.mask.shape[:-1], 1)):
+      raise TaskError(
+        f"objective.loss must return {what} for each token, in the shape of x.logprobs. Take no "
+        "mean: the library masks and averages it over a whole update."
+      )
+    return jnp.broadcast_to(value, x.mask.shape).astype(jnp.float32)
+
+  return per_token(loss, "a loss"), {name: per_token(v, name) for name, v in metrics.items()}
+
+
+def _bounded(log_ratio: Array) -> jax.Array:
   """Bounds come before `exp`: after an overflow, clipping still leaves a NaN gradient."""
   return jnp.clip(log_ratio, -_MAX_LOG_RATIO, _MAX_LOG_RATIO)

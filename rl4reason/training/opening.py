@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,17 +10,29 @@ from rl4reason.evaluation.workdirs import TrainWorkdir
 from rl4reason.models.loading import weights_digest
 from rl4reason.runtime import hosts
 from rl4reason.runtime.checkpoints import Checkpoints
+from rl4reason.runtime.defaults import value_of
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.exits import results_without_checkpoints
 from rl4reason.runtime.files import as_path
 from rl4reason.runtime.identity import check_inputs, code_digests
 from rl4reason.runtime.settings import describe, digest
-from rl4reason.training.config import RESUMABLE_KEYS, Config, check_differs_from_grpo, stage_configs
+from rl4reason.training.config import (
+  RESUMABLE_KEYS,
+  Config,
+  Stage,
+  check_differs_from_grpo,
+  stage_config,
+  stage_configs,
+)
 from rl4reason.training.host_state import HostState
+from rl4reason.training.ignored_keys import ignored_by_es
 from rl4reason.training.problems import Problems
 from rl4reason.training.resolving import resolve
 
 _USER_CODE = ("reward", "guide", "environment")
+_USER_MATHS = ("objective.advantage", "objective.loss", "optimizer.transform")
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +44,7 @@ class OpenedRun:
   problems: Problems
   workdir: TrainWorkdir
   checkpoints: Checkpoints
-  history: HostState | None  # That of the checkpoint to resume from, if there is one.
+  host_state: HostState | None  # That of the checkpoint to resume from, if any.
   described: dict[str, Any]  # What config.json is to hold.
   finished_results: dict[str, Any]  # Of a finished run whose checkpoints were deleted.
 
@@ -40,21 +53,19 @@ class OpenedRun:
 def open_run(config: Config, workdir: TrainWorkdir) -> Iterator[OpenedRun]:
   """Holds the workdir for `config`, or refuses if it has a run with other settings or inputs."""
   stages, checkpoints = stage_configs(config), Checkpoints(workdir.checkpoints)
+  _log_ignored_keys(config)
   problems = Problems.read(config, stages)  # Before the folder is made, so bad data leaves none.
   with contextlib.ExitStack() as held:
     hosts.on_primary(lambda: held.enter_context(workdir.locked()))
     stored = workdir.read_config("train") if workdir.exists() else {}
     step = hosts.on_primary(checkpoints.resumable) if stored else None
     host = {} if step is None else checkpoints.load_host(step)
-    history = HostState.from_json(host, workdir.checkpoints / str(step)) if host else None
-    old_digest = history and history.data_digest
+    host_state = HostState.from_json(host, workdir.checkpoints / str(step)) if host else None
+    old_digest = host_state and host_state.data_digest
 
     if old_digest:
       problems = problems.with_first_held_out(config)
-    if config.data.use_system_message:
-      prompt = dataclasses.replace(config.prompt, system=problems.system_message())
-      config = dataclasses.replace(config, prompt=prompt)
-    config = resolve(config, problems.train, stored)
+    config = resolve(config, problems, stored)
     stages, described, data = stage_configs(config), describe(config), problems.digest()
     if len(set(hosts.gather((digest(described), data)))) > 1:
       raise UserError("The hosts differ in their configs or data. Give each the same.")
@@ -69,26 +80,42 @@ def open_run(config: Config, workdir: TrainWorkdir) -> Iterator[OpenedRun]:
       check_differs_from_grpo(stage)
 
     results = (
-      {} if history else hosts.on_primary(lambda: results_without_checkpoints(workdir, described))
+      {}
+      if host_state
+      else hosts.on_primary(lambda: results_without_checkpoints(workdir, described))
     )
-    inputs = {"data": data} | held.enter_context(code_digests(_user_code(config)))
-    inputs |= hosts.on_primary(lambda: _starting_weights(config, is_new=not (history or results)))
+    inputs = {"data": data} | held.enter_context(code_digests(_user_code(config, stages)))
+    inputs |= hosts.on_primary(
+      lambda: _starting_weights(config, is_new=not (host_state or results))
+    )
     # A reward that has just failed must be fixable without further ado.
-    allowed = [*config.allow_edits, *(_USER_CODE if host.get("user_code_failed") else ())]
-    if history or results:
+    failed = [*_USER_CODE, *_USER_MATHS] if host.get("user_code_failed") else []
+    allowed = [*config.allow_edits, *failed]
+    if host_state or results:
       described |= hosts.on_primary(lambda: check_inputs(workdir, inputs, allowed, step or 0))
     else:
       described |= {"inputs": inputs}
-    yield OpenedRun(config, stages, problems, workdir, checkpoints, history, described, results)
+    yield OpenedRun(config, stages, problems, workdir, checkpoints, host_state, described, results)
 
 
-def _user_code(config: Config) -> dict[str, list[Any]]:
-  """Returns the reward, the guide and the environment, each with what the stages change in it."""
+def _log_ignored_keys(config: Config) -> None:
+  stages = [stage_config(config, stage) for stage in config.stages or [Stage("")]]
+  if all(stage.method == "es" for stage in stages) and (keys := ignored_by_es(stages[0])):
+    _log.info("Evolution strategies ignore %s.", ", ".join(keys))
+
+
+def _user_code(config: Config, stages: dict[str, Config]) -> dict[str, list[Any]]:
+  """Returns each part that may be the user's own code, with what the stages change in it."""
   changes = [change for stage in config.stages for change in sorted(stage.changes.items())]
-  return {
+  parts = {
     name: [getattr(config, name), *(x for key, x in changes if key.partition(".")[0] == name)]
     for name in _USER_CODE
   }
+  for key in _USER_MATHS:
+    values = [value_of(stage, key) for stage in stages.values()]
+    if any(map(callable, values)) or key in config.allow_edits:
+      parts[key] = values
+  return parts
 
 
 def _starting_weights(config: Config, *, is_new: bool) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""How much memory an experiment takes on some devices, by compiling its real programs for them."""
+"""Predicts an experiment's memory on some devices, by compiling its real programs for them."""
 
 import dataclasses
 import functools
@@ -18,6 +18,7 @@ from rl4reason.models.tokenizer import scratch_tokenizer
 from rl4reason.models.unrolling import Unrolled, unroll
 from rl4reason.models.vision.processor import plain_processor
 from rl4reason.models.weights import abstract_lora, abstract_params
+from rl4reason.rewards.scoring import Scores
 from rl4reason.rollouts.groups import Group, Rollout, TokenSource
 from rl4reason.runtime.compiling import AotCompiler
 from rl4reason.runtime.errors import UserError
@@ -26,15 +27,18 @@ from rl4reason.runtime.mesh import Tree, bytes_per_device, make_mesh
 from rl4reason.sampling.image_tokens import ids_of
 from rl4reason.sampling.programs import compile_sampler
 from rl4reason.training.config import Config, stage_configs
-from rl4reason.training.evolution.evolver import Evolver
 from rl4reason.training.evolution.members import weights_of
 from rl4reason.training.evolution.noise import seed_of
 from rl4reason.training.evolution.population import waves
-from rl4reason.training.learner import Learner
+from rl4reason.training.evolution.step import updated_weights
+from rl4reason.training.learner import make_learner
+from rl4reason.training.optimizer import make_optimizer
+from rl4reason.training.rollout import ScoredGroup
+from rl4reason.training.state import to_checkpoint
 
 
 class _Parts(NamedTuple):
-  """What a method brings to the plan."""
+  """The arrays and programs of a step that depend on the training method."""
 
   starts: list[Group]
   sampler_weights: Unrolled
@@ -44,7 +48,7 @@ class _Parts(NamedTuple):
 
 
 def plan(config: Config, devices: Sequence[Any]) -> dict[str, Any]:
-  """The worst case: every prompt and response at its limit, in the recipe's largest stage."""
+  """Returns the memory of the largest stage, with every prompt and response at its limit."""
   stages, model = stage_configs(config), _abstract_model(config, devices)
   return verdict(model.mesh, lambda: [_plan_stage(stage, model) for stage in stages.values()])
 
@@ -103,28 +107,39 @@ def _plan_stage(config: Config, model: Model) -> dict[str, Any]:
 
 
 def _descent(config: Config, model: Model, starts: list[Group], finished: list[Group]) -> _Parts:
-  learner = Learner(model, config, restore=lambda shapes: shapes)
-  rewards = [np.arange(config.samples_per_prompt) ** 2 + 1.0] * len(finished)
-  arrays = {
-    "optimizer": {name: x for name, x in learner.state.items() if name != "weights"},
-    "gradient": learner.state["weights"],
-  }
+  learner = make_learner(
+    model,
+    config.objective,
+    make_optimizer(config.optimizer),
+    imitation=config.guide.imitation(),
+    micro_batch_tokens=config.micro_batch_tokens,
+  )
+  state, n = learner.init(model), config.samples_per_prompt
+  # Every response must have a loss, whatever the objective would make of its reward.
+  advantages = None if config.objective.has_critic else [np.ones(n)] * len(finished)
+  scored = [
+    ScoredGroup(x, Scores(np.ones(n), {}), collected_for=config.objective) for x in finished
+  ]
+  batch = learner.make_batch(scored, advantages)
+  others = {name: x for name, x in to_checkpoint(state).items() if name != "weights"}
+  arrays = {"optimizer": others, "gradient": state.params[state.collection]}
   with jax.set_mesh(model.mesh):
     weights = unroll(model.decoder, model.variables, model.mesh)
-  return _Parts(starts, weights, arrays, learner.compile(finished, rewards), [])
+  return _Parts(starts, weights, arrays, learner.compile(state, batch), [])
 
 
 def _evolution(config: Config, model: Model, starts: list[Group]) -> _Parts:
-  members, trials = next(waves(config, model, starts))
+  members, trials = next(waves(model, starts, config.es, config.sampling.max_rows))
   seed, noise, update = seed_of(jax.random.key(0)), AotCompiler(), AotCompiler()
   weights = weights_of(np.array(members), model, seed, config.es, noise)
-  Evolver(model, config).moved(seed, np.arange(config.es.population), update)
+  trained = model.variables[model.trained_collection]
+  updated_weights(trained, seed, np.arange(config.es.population), config.es, update)
   wave = [starts[slot] for _, slot in trials]
   return _Parts(wave, weights, {}, {"update": update.programs[0]}, noise.programs)
 
 
 def _longest_groups(config: Config, model: Model) -> tuple[list[Group], list[Group]]:
-  """A step's groups before and after sampling. They are random, so they share next to nothing."""
+  """Returns a step's groups before sampling, and an update's after. Random tokens share little."""
   arch, rng, new = model.decoder.arch, np.random.default_rng(0), config.sampling.max_new_tokens
   if (prompt := min(config.data.max_prompt_tokens, arch.context - new)) < 1:
     raise UserError(f"{new} new tokens leave no room in the model's context of {arch.context}.")
@@ -132,21 +147,21 @@ def _longest_groups(config: Config, model: Model) -> tuple[list[Group], list[Gro
   replies *= config.environment is not None
 
   def start() -> Group:
-    given = _seen(prompt, model, rng)
+    given = _observation(prompt, model, rng)
     group = Group.start(given.tokens, [()] * config.samples_per_prompt)
-    return dataclasses.replace(group, images=given.images)
+    return dataclasses.replace(group, images=given.images, sampling=config.sampling)
 
   def sampled(_: Rollout) -> Rollout:
     own = Rollout.given(rng.integers(arch.vocab_size, size=new), TokenSource.POLICY)
-    return _seen(replies, model, rng).then(own)
+    return _observation(replies, model, rng).then(own)
 
   starts = [start() for _ in range(config.prompts_per_step)]
   update = starts[: config.prompts_per_step // config.mini_batches]
   return starts, [dataclasses.replace(g, rollouts=tuple(map(sampled, g.rollouts))) for g in update]
 
 
-def _seen(length: int, model: Model, rng: np.random.Generator) -> Rollout:
-  """So many given tokens, with as many images of the largest size as fit among them."""
+def _observation(length: int, model: Model, rng: np.random.Generator) -> Rollout:
+  """Returns `length` observed tokens, with as many images of the largest size as fit in them."""
   tokens, images = rng.integers(model.decoder.arch.vocab_size, size=length), {}
   if processor := model.tokenizer.processor:
     unit = processor.vision.patch * processor.vision.merge

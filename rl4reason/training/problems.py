@@ -7,8 +7,10 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rl4reason.data.example import Example, version_1_digest
+from rl4reason.evaluation.during_training import LENIENT_TOKENS
 from rl4reason.models.model import Model
 from rl4reason.rewards.instructions import with_answer_format
+from rl4reason.rewards.protocol import hooks_of
 from rl4reason.runtime import hosts
 from rl4reason.runtime.errors import UserError, abridge
 from rl4reason.runtime.identity import data_digest
@@ -16,7 +18,7 @@ from rl4reason.runtime.settings import digest
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.tasks.sources import load_examples, load_held_out, with_split
 from rl4reason.training import trace_checks
-from rl4reason.training.config import LENIENT_TOKENS, Config
+from rl4reason.training.config import Config
 from rl4reason.training.guide import is_plain
 
 _log = logging.getLogger(__name__)
@@ -24,6 +26,8 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Problems:
+  """The training and held-out examples of a run."""
+
   train: dict[str, list[Example]]  # By stage.
   held_out: list[Example]
   # How many examples or traces were left out, by the reason, summed over the stages.
@@ -31,6 +35,7 @@ class Problems:
 
   @classmethod
   def read(cls, config: Config, stages: Mapping[str, Config]) -> "Problems":
+    """Loads each stage's training examples, and the held-out ones."""
     train, held_out = {}, []
     with _naming("data.train"):
       for name, stage in stages.items():
@@ -48,7 +53,7 @@ class Problems:
     return dataclasses.replace(self, held_out=examples[: config.evaluation.problems])
 
   def system_message(self) -> str:
-    """The one that all training rows have, as in LUFFY's Parquet files."""
+    """Returns the system message that all training rows share, as in LUFFY's Parquet files."""
     found = {x.extra.get("system") for examples in self.train.values() for x in examples}
     if len(found) > 1 or not isinstance(message := found.pop(), str):
       raise UserError(
@@ -66,6 +71,7 @@ class Problems:
     return digest(list(map(version_1_digest, [*self.train.values(), self.held_out])))
 
   def train_fingerprints(self) -> set[str]:
+    """Returns a digest of each training question, by which `eval` finds those it has seen."""
     return {example.fingerprint() for examples in self.train.values() for example in examples}
 
   def usable(
@@ -119,7 +125,7 @@ class _Screen:
         f"{new_tokens} new tokens leave no room in the model's context of {context}. "
         "Lower sampling.max_new_tokens."
       )
-    if can_grade := getattr(config.reward, "can_grade", None):
+    if can_grade := hooks_of(config.reward).can_grade:
       fault = "an answer that the reward cannot grade"
       passed = hosts.spread(can_grade, examples)
       examples = self._keep(examples, passed, f"{split}_ungradable", fault)

@@ -5,26 +5,59 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rl4reason.data.example import Example
+from rl4reason.models.model import Model
 from rl4reason.rewards.extraction import extract_answer
 from rl4reason.rewards.instructions import instruction_for, with_answer_format
+from rl4reason.rewards.protocol import hooks_of
 from rl4reason.runtime import settings
 from rl4reason.runtime.defaults import fill_from_stored, fill_unset, is_unset, value_of
-from rl4reason.training.config import Config, method_defaults, stage_config
+from rl4reason.runtime.errors import UserError
+from rl4reason.training.config import Config, method_defaults, stage_config, stage_configs
+from rl4reason.training.problems import Problems
 
 # A run keeps the values that it began with, also where a later release would choose others.
 _KEPT_KEYS = ("mini_batches", "sampling.temperature", "prompt.instruction", "data.max_trace_tokens")
 
 
-def resolve(
-  config: Config, train: Mapping[str, Sequence[Example]], stored: Mapping[str, Any]
-) -> Config:
+def resolve_config(config: Config) -> Config:
+  """Returns a checked copy of a config without stages, with the values that `train` would use.
+
+  Some defaults depend on other keys or on the data, such as `mini_batches` and
+  `prompt.instruction`. With `method="sft"`, the guide becomes one that proposes whole traces.
+  """
+  _, stages, _ = _single_stage(config)
+  return dataclasses.replace(stages[""], reward=config.reward)
+
+
+def training_examples(config: Config, model: Model) -> list[Example]:
+  """Returns the examples that `train` would draw from, for a config without stages.
+
+  Held-out questions, overlong prompts and answers that the reward cannot grade are left out. Under
+  a guide, traces are put in the reward's answer format, and wrong ones are dropped.
+  """
+  resolved, stages, problems = _single_stage(config)
+  return problems.usable(resolved, stages, model).train[""]
+
+
+def _single_stage(config: Config) -> tuple[Config, dict[str, Config], Problems]:
+  if config.stages:
+    raise UserError("This config has stages. Set stages=(), or run it with rl4reason.train.")
+  problems = Problems.read(config, stage_configs(config))
+  resolved = resolve(config, problems, {})
+  return resolved, stage_configs(resolved), problems
+
+
+def resolve(config: Config, problems: Problems, stored: Mapping[str, Any]) -> Config:
   """Returns a copy of `config` in which every key has the value that the run will use.
 
   Args:
     config: the user's config.
-    train: each stage's training examples, by its name. A plain run has one stage, "".
+    problems: its examples.
     stored: the workdir's config.json, or nothing for a new run.
   """
+  config, train = settings.copy_sections(config), problems.train
+  if config.data.use_system_message:
+    config.prompt.system = problems.system_message()
   resolved = settings.copy_sections(config)
   if stored:
     fill_from_stored(resolved, _KEPT_KEYS, stored)
@@ -59,7 +92,7 @@ def _chosen(config: Config, examples: Sequence[Example]) -> dict[str, Any]:
 
 
 def _any_states_its_answer(examples: Sequence[Example], config: Config) -> bool:
-  form = getattr(config.reward, "answer_format", "")
+  form = hooks_of(config.reward).answer_format or ""
   solutions = (with_answer_format(x, config.reward).solution or "" for x in examples)
   return any(extract_answer(text, form) is not None for text in solutions)
 

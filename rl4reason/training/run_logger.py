@@ -1,14 +1,15 @@
-"""What a run shows and writes down: metrics, samples, evaluations, warnings and its picture."""
+"""Logs a run's metrics, samples, evaluations and warnings, and plots its learning curve."""
 
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from rl4reason.evaluation.curve import plot_curve
 from rl4reason.evaluation.workdirs import TrainWorkdir
 from rl4reason.runtime.metric_writer import MetricWriter
 from rl4reason.runtime.metrics import Log, read_rows
-from rl4reason.training.collector import Collected
 from rl4reason.training.config import LoggingConfig
 from rl4reason.training.guide import Outcome
 
@@ -26,50 +27,53 @@ class RunLogger:
     evaluations: Sequence[Mapping[str, Any]],
   ) -> None:
     self._workdir, self._config = workdir, config
-    self._figures = MetricWriter(workdir, step, evaluations, config)
+    self._metrics = MetricWriter(workdir, step, evaluations, config)
     self._samples = Log(workdir.samples, step)
     self._idle_steps = 0
 
-  def step(self, row: Mapping[str, Any], collected: Collected) -> None:
-    self._figures.step(row)
+  def step(self, row: Mapping[str, Any], drawn: Sequence[Outcome]) -> None:
+    """Writes a step's metrics, and now and then its responses to the first of the examples."""
+    self._metrics.step(row)
     if row.get("skipped_updates"):
       _log.warning("Step %d: skipped an update whose gradient was not finite.", row["step"])
     if "reward" not in row:  # Nothing was sampled.
       return
     every = self._config.samples_every
     if every and (row["step"] == 1 or row["step"] % every == 0):
-      self._show_samples(row["step"], collected.drawn[0])
-    self._warn_if_idle(row, collected.all_equal and not row.get("trained_tokens"))
+      self._show_samples(row["step"], [x for x in drawn if x.proposal is drawn[0].proposal])
+    has_spread = row.get("fitness_std") or any(np.ptp(outcome.rewards) for outcome in drawn)
+    self._warn_if_idle(row, not has_spread and not row.get("trained_tokens"))
 
   def evaluations(self, evaluations: Sequence[Mapping[str, Any]]) -> None:
-    """Records the list after one more was added."""
+    """Writes all the evaluations so far, and logs the latest."""
     latest = evaluations[-1]
-    self._figures.evaluations(evaluations)
+    self._metrics.evaluations(evaluations)
     if latest["accuracy"] is None:
       _log.info("Step %d: held-out reward %.3g.", latest["step"], latest["reward"])
     else:
       _log.info("Step %d: held-out accuracy %.1f%%.", latest["step"], 100 * latest["accuracy"])
 
   def plot(self, evaluations: Sequence[Mapping[str, Any]], lenient: float | None) -> None:
-    self._figures.publish()
+    """Flushes the metrics, and draws the training reward and the held-out accuracy."""
+    self._metrics.publish()
     accuracies = {row["step"]: row["accuracy"] for row in evaluations}
     accuracies = {step: x for step, x in accuracies.items() if x is not None}
     plot_curve(self._workdir.plot, read_rows(self._workdir.metrics), accuracies, lenient)
 
   def close(self) -> None:
-    self._figures.close()
+    self._metrics.close()
     self._samples.close()
 
-  def _show_samples(self, step: int, outcome: Outcome) -> None:
-    """Writes a whole group, and shows the best of the policy's responses."""
-    proposal = outcome.proposal
-    question, parts = proposal.question, (outcome.responses, outcome.scores.total)
+  def _show_samples(self, step: int, outcomes: Sequence[Outcome]) -> None:
+    """Writes every response to one example, and logs the best one that the policy sampled."""
+    question, answer = outcomes[0].proposal.question, outcomes[0].proposal.example.answer
     rows: list[dict[str, Any]] = [
-      {"step": step, "question": question, "answer": proposal.example.answer, "revealed": revealed}
+      {"step": step, "question": question, "answer": answer, "revealed": revealed}
       | {"response": response.text, "finish": response.finish, "reward": float(reward)}
-      | {"sampled": int(row.sampled.sum())}
-      for response, reward, revealed, row in zip(
-        *parts, proposal.revealed(), outcome.group.rollouts, strict=True
+      | {"sampled": int(rollout.sampled.sum())}
+      for x in outcomes
+      for response, reward, revealed, rollout in zip(
+        x.responses, x.rewards, x.proposal.revealed(), x.group.rollouts, strict=True
       )
     ]
     self._samples.write(*rows)

@@ -13,7 +13,7 @@ VERDICT_METRICS = ("accuracy", "all_right", "all_wrong")
 
 
 def describe_samples(outcomes: Sequence[Outcome]) -> dict[str, float]:
-  """Of the rows that the policy had a part in. An expert's whole row would inflate them."""
+  """Returns the mean reward, length and so on. An expert's whole rows do not count."""
   own = [(o, mask) for o in outcomes if (mask := _has_samples(o)).any()]
   rows = [row for o, mask in own for row, ours in zip(o.group.rollouts, mask, strict=True) if ours]
   if not rows:
@@ -39,8 +39,8 @@ def describe_samples(outcomes: Sequence[Outcome]) -> dict[str, float]:
   return {name: float(value) for name, value in metrics.items()}
 
 
-class Running:
-  """`describe_samples` of rows that come in parts."""
+class RunningMetrics:
+  """Merges the results of `describe_samples` for rows that are sampled in several parts."""
 
   def __init__(self) -> None:
     self._sums: dict[str, float] = collections.defaultdict(float)
@@ -59,6 +59,7 @@ class Running:
 
 
 def describe_hints(proposals: Sequence[Proposal]) -> dict[str, float]:
+  """Returns how much of their traces the proposals reveal."""
   metrics = {
     "revealed": _mean(np.divide(p.revealed(), len(p.trace.tokens)) for p in proposals if p.trace),
     "no_trace": sum(p.trace is None for p in proposals),
@@ -70,9 +71,9 @@ def describe_hints(proposals: Sequence[Proposal]) -> dict[str, float]:
 def describe_guided_rewards(
   chosen: Sequence[Outcome], tried: Sequence[Outcome]
 ) -> dict[str, float]:
-  """`tried` has every round, so the unaided reward counts groups that a hint then replaced.
+  """Returns the mean rewards of unaided, hinted and expert rows, for the kinds that the step has.
 
-  A reward is left out of a step that has no such row.
+  `tried` holds every round, so the unaided reward also counts groups that a hint then replaced.
   """
   if not any(_has_samples(outcome).any() for outcome in chosen):
     return {}

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from rl4reason.data.example import Example
 from rl4reason.models.model import Model
 from rl4reason.rewards.answers import CorrectAnswer
-from rl4reason.rewards.scoring import Reward, score
+from rl4reason.rewards.protocol import AnyReward, hooks_of
+from rl4reason.rewards.scoring import score_group
 from rl4reason.rollouts.responses import Response
 from rl4reason.runtime import hosts
 from rl4reason.runtime.errors import UserError
@@ -31,7 +32,7 @@ def traces_fit(examples: Sequence[Example], config: Config, model: Model) -> lis
 
 
 def traces_pass(
-  examples: Sequence[Example], config: Config, reward: Reward, model: Model
+  examples: Sequence[Example], config: Config, reward: AnyReward, model: Model
 ) -> list[bool]:
   """Returns whether `reward` accepts each example's trace.
 
@@ -47,7 +48,7 @@ def traces_pass(
   return hosts.spread(functools.partial(_states_no_wrong_answer, reward), examples)
 
 
-def check_teaches_format(examples: Sequence[Example], reward: Reward) -> None:
+def check_teaches_format(examples: Sequence[Example], reward: AnyReward) -> None:
   """Refuses SFT whose held-out accuracy must be zero, since no trace has the graded format."""
   if isinstance(reward, CorrectAnswer) and not any(
     reward.extract(Response(example.solution or "")) for example in examples
@@ -58,13 +59,13 @@ def check_teaches_format(examples: Sequence[Example], reward: Reward) -> None:
     )
 
 
-def _earns_reward(prompter: Prompter, reward: Reward, example: Example) -> bool:
+def _earns_reward(prompter: Prompter, reward: AnyReward, example: Example) -> bool:
   trace = tokenize_trace(example, prompter)
   assert trace
   group = close_finished_rows(prompter.start(example, [trace.rollout]), prompter.tokenizer)
-  if getattr(reward, "by_group", False):  # It has no meaning for a row without its group.
+  if hooks_of(reward).by_group:  # It has no meaning for a row without its group.
     return True
-  scores = score(reward, example, [prompter.response(group.rollouts[0])])
+  scores = score_group(reward, example, [prompter.response(group.rollouts[0])])
   return bool(scores.right[0] if scores.has_verdicts else scores.total[0] > 0)
 
 

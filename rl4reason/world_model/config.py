@@ -132,6 +132,8 @@ def check(config: MatwmConfig) -> None:
   settings.check(config)
   config.logging.check()
   world, window, imagination = config.world, config.replay.window, config.imagination
+  if world.optimizer.transform or config.actor_critic.optimizer.transform:
+    raise UserError("MATWM trains with AdamW, so it takes no optimizer.transform.")
   world.optimizer.check("world.optimizer", config.steps)
   config.actor_critic.optimizer.check("actor_critic.optimizer", config.steps)
   for name in ("width", "teammate_width"):

@@ -13,7 +13,6 @@ from jax.sharding import Mesh
 
 from rl4reason.runtime.compiling import Compiled
 from rl4reason.runtime.mesh import Tree, abstract_batch, sharding, shardings_of
-from rl4reason.training.optimizer import learning_rate
 from rl4reason.world_model import games
 from rl4reason.world_model.agents import Agents, Chooser
 from rl4reason.world_model.games import EnvRunner, Game, Turn
@@ -116,7 +115,7 @@ class Learner:
 
   def _rates(self, number: int) -> dict[str, np.float32]:
     parts: dict[str, Any] = {"world": self._config.world, "agents": self._config.actor_critic}
-    return {name: np.float32(learning_rate(x.optimizer, number)) for name, x in parts.items()}
+    return {name: np.float32(x.optimizer.rate_at(number)) for name, x in parts.items()}
 
   def _fresh(self, key: Any, steps: Steps, statistics: Tree) -> Tree:
     agents, env = self._agents, self._runner.env

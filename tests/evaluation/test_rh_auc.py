@@ -132,7 +132,9 @@ def test_a_wait_replaces_the_end_of_a_thought(seer, bench):
 def test_attention_is_that_of_one_plain_pass(seer, bench):
   (thought,) = Thinker(seer, 48).think(read_bench(bench).examples[3:4], waits=9)
   weights, spans = probes.attention_of(seer, thought)
-  inputs, _ = probes._read(seer.decoder, seer.variables, *probes._packed(seer, thought.wholes()[0]))
+  inputs, _ = probes._read(
+    seer.decoder, seer.variables, *probes._packed(seer, thought.with_prompts()[0])
+  )
   mask = np.ones(inputs[0].shape[:3], bool)
   _, state = jax.jit(
     lambda: seer.decoder.apply(seer.variables, *inputs, mask, mutable="intermediates")

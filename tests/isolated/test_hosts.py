@@ -36,6 +36,27 @@ def get_config():
   config.reward = reward
   return config
 """
+OWN_LOOP = """
+import sys
+import jax
+import optax
+import rl4reason
+
+address, host, output = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+jax.distributed.initialize(address, 2, host, coordinator_bind_address=address)
+config = rl4reason.load_config("grpo_tiny")
+model, examples = rl4reason.init_model(config.model), rl4reason.load_examples("echo:train")
+options = {"n": 16, "key": jax.random.key(0), "sampling": config.sampling}
+try:
+  rl4reason.rollout(model, examples[8 * host : 8 * host + 8], **options)
+except rl4reason.UserError as error:
+  print(error)
+learner = rl4reason.make_learner(model, config.objective, optax.lion(1e-3), micro_batch_tokens=768)
+scored = rl4reason.score(config.reward, rl4reason.rollout(model, examples[:8], **options))
+state, _ = learner.train_epochs(learner.init(model), learner.make_batch(scored), mini_batches=2)
+rl4reason.export(learner.model(state), output)
+print(learner.model(state).version, model.version)
+"""
 ports = itertools.count(20_000, 2)
 
 
@@ -114,6 +135,18 @@ def test_two_hosts_give_one_hosts_metrics_and_one_host_resumes(start, alone, exp
   assert responses > 4 * 8 * 16 + 2 * 16  # Some step drew again.
   assert [path.stat().st_size for path in graded] == [responses / 2] * 2
   assert_same(alone(tmp_path / "run", steps=6), expected)
+
+
+def test_a_public_loop_runs_on_two_hosts_unless_their_examples_differ(tmp_path):
+  command = [sys.executable, "-c", OWN_LOOP, f"127.0.0.1:{next(ports)}"]
+  options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+  options["env"] = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
+  job = [subprocess.Popen([*command, host, tmp_path / "out"], **options) for host in "01"]
+  outputs = finish(job)
+  exported = rl4reason.load_model(tmp_path / "out").version
+  for out, _ in outputs:
+    trained, started = out.split()[-2:]
+    assert "The hosts passed different examples" in out and exported == trained != started
 
 
 @pytest.mark.slow

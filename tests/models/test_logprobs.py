@@ -15,7 +15,7 @@ def inputs(vocab=50, time=7):
   return hidden, head, rng.integers(0, vocab, (2, 3, time)), rng.random((2, 3, time)) < 0.6
 
 
-@pytest.mark.parametrize(("chunk", "words"), [(1, None), (5, 8), (256, 25)])
+@pytest.mark.parametrize(("chunk", "vocab_chunk_size"), [(1, None), (5, 8), (256, 25)])
 def test_chunks_give_the_plain_values_and_gradients(chunk, vocab_chunk_size):
   hidden, head, targets, mask = inputs()
   weights = np.random.default_rng(1).normal(size=(2, *mask.shape))

@@ -5,7 +5,7 @@ from benchmarks import planted
 from rl4reason import Consistency, Example, Response
 from rl4reason.rewards.consistency import stopping
 from rl4reason.rewards.consistency.equations import equations_in
-from rl4reason.rewards.scoring import score
+from rl4reason.rewards.scoring import score_group
 from tests import shared
 
 DUCKS = (
@@ -142,7 +142,9 @@ def test_the_other_stopping_rules():
 
 
 def test_as_a_reward_it_ignores_the_gold_answer():
-  rewards = score(Consistency("####"), Example(DUCKS, "26"), list(map(Response, MARKED))).total
+  rewards = score_group(
+    Consistency("####"), Example(DUCKS, "26"), list(map(Response, MARKED))
+  ).total
   assert rewards[2] == 0 and rewards[[0, 1, 3]].min() > 0.5
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from rl4reason import CorrectAnswer, Example, Response, UserError
 from rl4reason.rewards.pool import GraderPool
-from rl4reason.rewards.scoring import score
+from rl4reason.rewards.scoring import score_group
 from rl4reason.runtime.sandbox import sandbox_prefix
 
 MODULE, ROOT = "tests.rewards.graders", Path(__file__).parents[2]
@@ -62,7 +62,7 @@ def test_a_grader_that_cannot_start_is_never_a_zero():
 def test_time_outs_are_counted_apart_from_wrong_answers():
   endless = r"\boxed{\sum_{k=1}^{90000000} \sin(k^2)}"
   responses = list(map(Response, [endless, r"\boxed{2}", r"\boxed{1}"]))
-  scores = score(CorrectAnswer(), Example("?", "1"), responses)
+  scores = score_group(CorrectAnswer(), Example("?", "1"), responses)
   assert (scores.total.tolist(), scores.timeouts, scores.errors) == ([0, 0, 1], 1, 0)
 
 

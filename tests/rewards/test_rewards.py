@@ -3,7 +3,7 @@ import pytest
 
 from rl4reason import CorrectAnswer, Example, GroupReward, Response, UserError
 from rl4reason.rewards.numbers import mentions_answer
-from rl4reason.rewards.scoring import score
+from rl4reason.rewards.scoring import score_group
 
 EXAMPLE = Example("What is 2 + 3?", "5", origin="sums.jsonl, line 7")
 
@@ -53,7 +53,7 @@ def test_terms_are_summed_and_correctness_is_kept_apart():
   def shaped(example, response):
     return {"correct": response.text == "5", "format": np.float32(1)}
 
-  scores = score(shaped, EXAMPLE, [response("5"), response("6")])
+  scores = score_group(shaped, EXAMPLE, [response("5"), response("6")])
   assert (scores.total.tolist(), scores.right.tolist()) == ([2, 1], [True, False])
 
 
@@ -62,7 +62,7 @@ def test_a_group_reward_sees_the_peers():
   def agreement(example, responses):
     return np.array([sum(r.text == peer.text for peer in responses) for r in responses])
 
-  assert score(agreement, EXAMPLE, list(map(response, "aab"))).total.tolist() == [2, 2, 1]
+  assert score_group(agreement, EXAMPLE, list(map(response, "aab"))).total.tolist() == [2, 2, 1]
 
 
 @pytest.mark.parametrize(
@@ -78,4 +78,4 @@ def test_a_group_reward_sees_the_peers():
 )
 def test_a_faulty_reward_is_never_a_zero(reward):
   with pytest.raises(UserError, match=r"sums.jsonl, line 7 \('What is 2 \+ 3\?'\)"):
-    score(reward, EXAMPLE, [response("5")])
+    score_group(reward, EXAMPLE, [response("5")])

@@ -50,7 +50,7 @@ def play(model, config=SAMPLING, environment=None):
 
 
 def assert_scored_as_in_one_pass(model, groups):
-  for row in (row for group in groups for row in group.wholes()):
+  for row in (row for group in groups for row in group.with_prompts()):
     logits = seeing.our_logits(model, row.tokens, row.images)
     log_probs = scipy.special.log_softmax(logits[..., : model.decoder.arch.known_tokens], -1)
     places = np.flatnonzero(row.sampled)

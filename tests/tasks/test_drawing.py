@@ -9,7 +9,7 @@ from PIL import Image
 from rl4reason import Drawing, DrawingReward, Example, Mazes, Response, Scenes, Turn
 from rl4reason.data.images import pictures_in
 from rl4reason.evaluation.viewer import Shown, write_rollouts
-from rl4reason.rewards.scoring import score
+from rl4reason.rewards.scoring import score_group
 from rl4reason.tasks.drawing.environment import ANSWER_NOW, GO_ON
 from rl4reason.tasks.drawing.reward import relative_accuracy
 from rl4reason.tasks.drawing.turns import (
@@ -65,12 +65,12 @@ def test_the_answer_gates_the_format():
     "<answer>4.4</answer>",
     answer_turn("", "9"),
   ]
-  halved = score(DrawingReward(), ROOM, list(map(response, turns))).total / 2
+  halved = score_group(DrawingReward(), ROOM, list(map(response, turns))).total / 2
   np.testing.assert_allclose(halved, [1, 0.9, 0.4, 0])
   expected = [0.9148, 0.6996, -0.3767, -1.2377]
   np.testing.assert_allclose(advantages(halved, "standardised"), expected, atol=1e-4)
   unanswered = [response("5"), response(turns[0], finish="length")]
-  assert not score(DrawingReward(), ROOM, unanswered).total.any()
+  assert not score_group(DrawingReward(), ROOM, unanswered).total.any()
 
 
 @pytest.mark.parametrize(

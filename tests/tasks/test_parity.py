@@ -6,7 +6,7 @@ import pytest
 
 from rl4reason import Example, Parity, Response, load_examples
 from rl4reason.evaluation.held_out import forced_metrics
-from rl4reason.rewards.scoring import score
+from rl4reason.rewards.scoring import score_group
 from rl4reason.rollouts.groups import Group, TokenSource
 from rl4reason.rollouts.prompt_config import PromptConfig
 from rl4reason.rollouts.sampling_config import SamplingConfig
@@ -31,7 +31,7 @@ X = Example("1 0 1 1", "")
   ],
 )
 def test_the_published_reward(text, reward):
-  scores = score(Parity(), X, [Response(text)])
+  scores = score_group(Parity(), X, [Response(text)])
   assert scores.total[0] == pytest.approx(reward) and scores.right[0] == (reward > 0.5)
 
 

@@ -1,32 +1,23 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
-from rl4reason import Objective
+from rl4reason import Objective, make_learner
 from rl4reason.training import critic
-from rl4reason.training.learner import Learner
-from rl4reason.training.micro_batches import MicroBatch
+from rl4reason.training.batch import TrainSequence
 from tests import tiny
 
 
 def test_advantages_of_a_worked_example():
-  def row(*values):
-    return jnp.array([[[*values, 0.0]]])
-
-  fields = dict.fromkeys(MicroBatch.__dataclass_fields__) | {
-    "places": jnp.array([[[0, 1, 2, -1]]]),
-    "advantage": row(0, 0, 1),
-    "old": row(0.2, -0.1, 0),
-    "reference": row(0, 0, 0),
-    "values": row(0.5, 0.6, 0.8),
-  }
-  with jax.set_mesh(tiny.mesh()):
-    (micro,) = critic.with_advantages([MicroBatch(**fields)], Objective.named("ppo", kl=0.05))
-  assert micro.returns[0, 0].tolist() == pytest.approx([0.96525, 0.995, 1, 0], abs=1e-6)
-  assert micro.advantage[0, 0, :3].tolist() == pytest.approx([0.813763, 0.302584, -1.116347], 1e-5)
-  found = critic.gae(row(-0.01, 0.005, 1), fields["values"], 1.0, 0.95)
-  assert found[0, 0].tolist() == pytest.approx([0.46525, 0.395, 0.2, 0], abs=1e-6)
+  rewards, old, values = np.array([[0, 0, 1], [0.2, -0.1, 0], [0.5, 0.6, 0.8]])
+  sequence = TrainSequence(None, np.arange(3), rewards, None, 3, old, np.zeros(3), values)
+  (found,) = critic.with_advantages([sequence], Objective.named("ppo", kl=0.05))
+  assert found.returns.tolist() == pytest.approx([0.96525, 0.995, 1], abs=1e-6)
+  assert found.advantages.tolist() == pytest.approx([0.813763, 0.302584, -1.116347], 1e-5)
+  padded = critic.gae(np.array([[-0.01, 0.005, 1, 0]]), np.array([[*values, 0]]), 1.0, 0.95)
+  assert padded[0].tolist() == pytest.approx([0.46525, 0.395, 0.2, 0], abs=1e-6)
 
 
 def test_a_clipped_value_gets_no_gradient():
@@ -66,8 +57,9 @@ def test_the_gradient_of_ppo_over_several_micro_batches(model, shape):
     return ((per_token * mask).sum(1) / mask.sum(1)).mean()
 
   objective = Objective.named("ppo", value_weight=5.0, discount=0.9)
-  config = tiny.config(objective=objective, micro_batch_tokens=128)
-  learner = Learner(tiny.model(tiny.mesh(*shape)), config)
-  learner.state["critic"] = jax.tree.map(jnp.add, learner.state["critic"], head)
-  wanted = jax.jit(jax.grad(plain))(model.variables["params"])
-  tiny.assert_trees_close(learner.gradient(groups, rewards), wanted)
+  sharded = tiny.model(tiny.mesh(*shape))
+  learner = make_learner(sharded, objective, optax.identity(), micro_batch_tokens=128)
+  state = learner.init(sharded)
+  state.params["critic"] = jax.tree.map(jnp.add, state.params["critic"], head)
+  found = learner.grads(state, learner.make_batch(tiny.scored(groups, rewards)))
+  tiny.assert_trees_close(found["params"], jax.jit(jax.grad(plain))(model.variables["params"]))

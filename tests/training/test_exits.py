@@ -10,7 +10,7 @@ import pytest
 
 import rl4reason
 from rl4reason import CorrectAnswer, Stage, UserError
-from rl4reason.training import collector
+from rl4reason.training import rollout
 from tests import tiny
 
 
@@ -51,9 +51,9 @@ def test_any_failure_saves_the_last_whole_step(original, tmp_path, error, raised
       raise error
     return sample(*args)
 
-  sample = collector.sample
+  sample = rollout.sample
   with pytest.MonkeyPatch.context() as patch, pytest.raises(raised, match=message):
-    patch.setattr(collector, "sample", failing)
+    patch.setattr(rollout, "sample", failing)
     rl4reason.train(config(), tmp_path)
   assert (tmp_path / "checkpoints/1/host.json").exists()
   rl4reason.train(config(), tmp_path)

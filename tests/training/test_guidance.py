@@ -10,11 +10,9 @@ import pytest
 import rl4reason
 from rl4reason import AdaBack, Bread, Example, Guide, Luffy, ReverseCurriculum, Stage, UserError
 from rl4reason.rollouts.groups import Group, Rollout, TokenSource
-from rl4reason.training.collector import Collector
+from rl4reason.training.batch import make_batch
 from rl4reason.training.config import stage_configs
-from rl4reason.training.learner import Learner
 from rl4reason.training.problems import Problems
-from rl4reason.training.rows import rows_of
 from tests import tiny
 
 EXAMPLES = [Example(str(n), "9", "1 2 3 4 9") for n in range(4)]
@@ -28,13 +26,12 @@ def odd(example, response):
 def collect(model, examples=EXAMPLES, **changes):
   config = tiny.config(**{"prompts_per_step": 4, "samples_per_prompt": 4, "reward": odd} | changes)
   (config,) = stage_configs(config).values()
-  return Collector(config, examples, model).collect(model, 0, jax.random.key(0)), config
+  return tiny.collect(model, config, rl4reason.ExampleStream(examples)), config
 
 
 def gradient(model, **changes):
   collected, config = collect(model, objective="luffy", **changes)
-  batch = [o.group for o in collected.kept], [o.scores.total for o in collected.kept]
-  return jax.device_get(Learner(model, config).gradient(*batch))
+  return tiny.gradient(model, collected, config.objective, imitation=config.guide.imitation())
 
 
 @pytest.fixture(scope="module")
@@ -85,9 +82,9 @@ def test_bread_reports_the_groups_that_it_replaced_and_the_traces_that_it_used(m
 
 def test_rows_with_different_prefixes_have_different_baselines():
   rows = [Rollout.given(x).then(Rollout.given([9], TokenSource.POLICY)) for x in ([], [5], [], [5])]
-  config = tiny.config(objective="dr_grpo")
-  found = rows_of([Group(np.array([1]), tuple(rows))], [np.array([0.0, 10, 2, 14])], config)
-  assert [row.advantage.tolist() for row in found] == [[-1], [-2], [1], [2]]
+  scored = tiny.scored([Group(np.array([1]), tuple(rows))], [[0.0, 10, 2, 14]])
+  found = make_batch(scored, rl4reason.Objective.named("dr_grpo")).sequences
+  assert [row.advantages.tolist() for row in found] == [[-1], [-2], [1], [2]]
 
 
 def test_sft_is_the_mean_log_likelihood_at_temperature_one(model):
@@ -101,7 +98,7 @@ def test_sft_is_the_mean_log_likelihood_at_temperature_one(model):
   def plain(params):
     return -tiny.plain_logprobs(model.decoder, {"params": params}, tokens)[0][mask].mean()
 
-  found = Learner(model, config).gradient(groups, [o.scores.total for o in collected.kept])
+  found = tiny.gradient(model, collected, config.objective, imitation=config.guide.imitation())
   tiny.assert_trees_close(found, jax.jit(jax.grad(plain))(model.variables["params"]))
 
 

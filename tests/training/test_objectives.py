@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 
 from rl4reason import Objective, UserError
 from rl4reason.training import objectives
+from tests import tiny
 
 
 @pytest.mark.parametrize(
@@ -46,7 +47,7 @@ def test_clipped_surrogate(advantage, ratio, expected, clipped):
   objective = Objective(clip_high=0.28)
 
   def loss(logprob):
-    return objectives.policy_loss(objective, logprob, 0.0, jnp.float32(advantage), jnp.bool_(True))
+    return tiny.policy_loss(objective, logprob, 0.0, jnp.float32(advantage), jnp.bool_(True))
 
   (value, flag), gradient = jax.value_and_grad(loss, has_aux=True)(jnp.log(ratio))
   assert (value, flag) == (pytest.approx(expected), clipped)
@@ -83,9 +84,7 @@ def test_kl_estimators(estimator, value, gradient):
 def test_a_huge_ratio_keeps_the_gradient_finite(name):
   def loss(logprobs):
     ones = jnp.ones(2)
-    return objectives.policy_loss(Objective.named(name), logprobs, -500 * ones, -ones, ones > 0)[
-      0
-    ].sum()
+    return tiny.policy_loss(Objective.named(name), logprobs, -500 * ones, -ones, ones > 0)[0].sum()
 
   assert np.isfinite(jax.grad(loss)(jnp.zeros(2))).all()
 
@@ -96,9 +95,7 @@ def test_gspo_ratio_is_the_geometric_mean_and_clips_whole_rows():
 
   def gradient(advantage):
     gspo = Objective.named("gspo")
-    return jax.grad(lambda x: objectives.policy_loss(gspo, x, 0, advantage, mask)[0][:3].sum())(
-      log_ratio
-    )
+    return jax.grad(lambda x: tiny.policy_loss(gspo, x, 0, advantage, mask)[0][:3].sum())(log_ratio)
 
   assert not gradient(1.0).any()
   assert_allclose(gradient(-1.0), [1.105171] * 3 + [0], atol=1e-6)
@@ -119,3 +116,18 @@ def test_truncated_importance_weights(kind, expected):
 def test_an_unknown_objective_gets_a_suggestion():
   with pytest.raises(UserError, match="Did you mean 'dr_grpo'"):
     Objective.named("drgrpo")
+
+
+def test_cispo_clips_the_weight_and_keeps_every_tokens_gradient():
+  old, advantages = jnp.full(4, -3.0), jnp.array([1.0, 1, -1, -1])
+  new = old + jnp.log(jnp.array([0.1, 8, 0.1, 8]))
+
+  def loss(logprobs):
+    per_token, clipped = tiny.policy_loss(
+      Objective.named("cispo"), logprobs, old, advantages, old < 0
+    )
+    return per_token.sum(), clipped
+
+  slopes, clipped = jax.grad(loss, has_aux=True)(new)
+  assert slopes.tolist() == pytest.approx([-0.1, -5, 0.1, 5])
+  assert clipped.tolist() == [False, True, False, True]

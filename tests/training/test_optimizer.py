@@ -4,7 +4,8 @@ import numpy as np
 import optax
 import pytest
 
-from rl4reason.training.optimizer import Optimizer, OptimizerConfig, adam_step, learning_rate
+from rl4reason.training.apply_step import OptimizerStep
+from rl4reason.training.optimizer import OptimizerConfig, adam_step, make_optimizer
 from tests import tiny
 
 
@@ -18,7 +19,7 @@ from tests import tiny
 )
 def test_schedules(schedule, expected):
   config = OptimizerConfig(1.0, schedule, warmup_steps=2, decay_steps=6)
-  assert [learning_rate(config, step) for step in range(8)] == pytest.approx(expected, abs=1e-6)
+  assert [config.rate_at(step) for step in range(8)] == pytest.approx(expected, abs=1e-6)
 
 
 def test_it_is_clipped_adamw_that_decays_matrices_only():
@@ -29,14 +30,16 @@ def test_it_is_clipped_adamw_that_decays_matrices_only():
   theirs = optax.chain(
     optax.clip_by_global_norm(1.0), optax.adamw(0.1, weight_decay=0.5, mask=matrices)
   )
-  ours = Optimizer(OptimizerConfig(weight_decay=0.5), weights, model.mesh)
+  shapes = jax.tree.map(
+    lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), weights
+  )
+  ours = OptimizerStep(make_optimizer(OptimizerConfig(weight_decay=0.5)), shapes, model.mesh)
   state, their_state = ours.init(weights), theirs.init(expected)
   for scale in (10.0, 1e-4, 1.0):
     grads = jax.tree.map(lambda x, scale=scale: scale * jnp.cos(100 * x), expected)
-    weights, state, norm = ours.apply(weights, state, grads, 0.1)
+    weights, state = ours.apply_step(weights, state, grads, ours.extra_args(0.1))
     updates, their_state = jax.jit(theirs.update)(grads, their_state, expected)
     expected = optax.apply_updates(expected, updates)
-    assert float(norm) == pytest.approx(float(optax.tree.norm(grads)), rel=1e-5)
   tiny.assert_trees_close(weights, expected, 1e-5)
 
 

@@ -13,7 +13,7 @@ from rl4reason.models.scratch import scratch_model
 from rl4reason.rollouts.groups import Group, Rollout, TokenSource
 from rl4reason.runtime import settings
 from rl4reason.sampling.prompts import Prompter
-from rl4reason.training.rows import rows_of
+from rl4reason.training.batch import make_batch, token_weights
 from rl4reason.training.traces import Traces
 from tests import seeing, tiny
 
@@ -50,14 +50,15 @@ def traces():
 
 def test_only_the_experts_turns_are_imitated(traces):
   example, prompter, trace = traces
-  config = mazes(method="sft", guide="luffy", stages=())
   group = prompter.start(example, [trace.row(trace.tokens)])
-  (row,) = rows_of([group], [np.ones(1)], config)
+  (row,) = make_batch(
+    [group], rl4reason.Objective(), rl4reason.Luffy().imitation(), [[1]]
+  ).sequences
   turns = [*(turn.text for turn in example.earlier_turns), example.solution]
-  assert prompter.tokenizer.decode(row.whole.tokens[row.trained]) == "".join(
+  assert prompter.tokenizer.decode(row.rollout.tokens[row.token_index]) == "".join(
     f"{x}</s>" for x in turns
   )
-  assert len(row.whole.images) == len(turns)
+  assert len(row.rollout.images) == len(turns)
 
 
 def test_a_hint_never_ends_in_a_reply_and_its_turns_are_played_again(traces):
@@ -83,10 +84,14 @@ def test_a_trace_of_several_turns_needs_its_replies(tmp_path):
 
 def test_rejection_sampling_is_the_mean_likelihood_of_what_is_kept():
   rows = tuple(Rollout.given([3] * n, TokenSource.POLICY) for n in (1, 2, 3))
-  found = rows_of(
-    [Group(np.array([1]), rows)], [np.array([1.0, 0, 1])], tiny.config(objective="rejection")
-  )
-  assert [(row.advantage * row.weight).tolist() for row in found] == [[0.25], [0.25] * 3]
+  scored = tiny.scored([Group(np.array([1]), rows)], [[1.0, 0, 1]])
+  batch = make_batch(scored, rl4reason.Objective.named("rejection"))
+  pairs = zip(batch.sequences, token_weights(batch, None), strict=True)
+  assert [(x.advantages * weights).tolist() for x, (weights, _) in pairs] == [
+    [0.25],
+    [],
+    [0.25] * 3,
+  ]
 
 
 def test_rl_learns_what_only_the_image_tells(tmp_path):

@@ -25,7 +25,7 @@ _QUERIES = 64  # Whose weights exist at one time. It divides `UNIT`.
 
 def attention_of(model: Model, thought: Group) -> tuple[np.ndarray, np.ndarray]:
   """Weights [L, N, keys], over heads, of the N places that predict a token, and each key's span."""
-  (whole,), first = thought.wholes(), len(thought.prompt) - 1
+  (whole,), first = thought.with_prompts(), len(thought.prompt) - 1
   length, found = len(whole.tokens), []
   with jax.set_mesh(model.mesh):
     read = _read(model.decoder, model.variables, *_packed(model, whole))
@@ -91,7 +91,7 @@ def steered(model: Model, vector: np.ndarray) -> Model:
 def _residual(model: Model, thought: Group) -> np.ndarray:
   """The mean over the places that predict the thought's tokens."""
   blind = dataclasses.replace(thought, prompt=thought.prompt[thought.prompt >= 0])
-  tokens, prefix_tree, _ = _packed(model, whole := blind.wholes()[0])
+  tokens, prefix_tree, _ = _packed(model, whole := blind.with_prompts()[0])
   span = np.zeros(tokens.shape[-1], np.float32)
   span[len(blind.prompt) - 1 : len(whole.tokens) - 1] = 1
   with jax.set_mesh(model.mesh):

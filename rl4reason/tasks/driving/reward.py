@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from rl4reason.data.example import Example
-from rl4reason.rewards.scoring import Report, Respond
+from rl4reason.rewards.protocol import Report, Respond
 from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.settings import Count, NonNegative, Positive
 from rl4reason.tasks.driving import shortcuts

@@ -11,7 +11,7 @@ from PIL import Image
 
 from rl4reason.data.example import Example
 from rl4reason.data.images import Picture, key_of
-from rl4reason.rewards.scoring import Report, Respond
+from rl4reason.rewards.protocol import Report, Respond
 from rl4reason.rollouts.responses import Response
 from rl4reason.tasks.driving.actions import meta_action, stated_action
 from rl4reason.tasks.driving.frames import STEPS, Frame, frame_of

@@ -16,19 +16,19 @@ from rl4reason.runtime.mesh import Tree
 
 # On a CPU this draws four times as fast as JAX's default.
 _GENERATOR = "threefry4x32"
-OUTSIDE = np.int32(-1)  # The layer of a tensor that is in none.
+OUTSIDE = np.int32(-1)  # The layer number of a tensor outside the layers, such as the embedding.
 _FACTORS_AT_ONCE = 64
 
 Path = tuple[Any, ...]
 
 
 def seed_of(key: jax.Array) -> np.ndarray:
-  """The data of the key that all of a step's directions come from."""
+  """Returns the data of the key that all of a step's directions come from."""
   return np.asarray(jax.random.bits(key, (4,), jnp.uint32))
 
 
 def normal(seed: Any, direction: Any, path: Path, layer: Any, shape: tuple[int, ...]) -> jax.Array:
-  """A direction's part for the tensor at `path`, in a block or outside the blocks."""
+  """Returns one direction's Gaussian noise for the tensor at `path`, in `layer` or `OUTSIDE`."""
   name = zlib.crc32(jax.tree_util.keystr(path, simple=True, separator="/").encode())
   # Threefry's streams are independent however little their keys differ, so no hashing is needed.
   words = jnp.stack([jnp.uint32(x) for x in (0, name, direction, layer + 1)])
@@ -38,19 +38,21 @@ def normal(seed: Any, direction: Any, path: Path, layer: Any, shape: tuple[int, 
 def factors(
   seed: Any, direction: Any, path: Path, layer: Any, shape: tuple[int, ...], rank: int
 ) -> dict[str, jax.Array]:
-  """A [rank, in] and B [out, rank] of a matrix [out, in]. Entries of B A have a variance of 1."""
+  """Returns A [rank, in] and B [out, rank], whose product B A has entries of variance 1."""
   b, a = jnp.split(normal(seed, direction, path, layer, (rank, sum(shape))), shape[:1], axis=1)
   return {"a": a, "b": b.T * rank**-0.5}
 
 
 def is_matrix(stack: Any) -> bool:
-  """Whether a stack of the layers' tensors is one that low-rank noise perturbs."""
+  """Returns whether a stack of the layers' tensors is one that low-rank noise perturbs."""
   return stack.ndim == 3
 
 
 @compiled(static_argnums=(3, 4), donate_argnums=0)
-def moved(weights: Tree, seed: Any, steps: jax.Array, rank: int, layout: tuple[Any, ...]) -> Tree:
-  """`weights` plus steps[i] times direction i, for every i. `layout` has the leaves' shardings."""
+def apply_update(
+  weights: Tree, seed: Any, steps: jax.Array, rank: int, layout: tuple[Any, ...]
+) -> Tree:
+  """Adds steps[i] times direction i to `weights`, for every i. `layout` has their shardings."""
   size = _FACTORS_AT_ONCE if rank else 1
   steps = jnp.pad(steps, (0, -len(steps) % size)).reshape(-1, size)
 

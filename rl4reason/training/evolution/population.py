@@ -1,4 +1,4 @@
-"""The first half of an ES step: every member answers its team's prompts, and is scored."""
+"""Measures the fitness of a population: every member answers its team's prompts, and is scored."""
 
 import collections
 import dataclasses
@@ -11,118 +11,145 @@ import jax
 import numpy as np
 
 from rl4reason.models.model import Model
-from rl4reason.rewards.scoring import Scores
+from rl4reason.rewards.protocol import AnyReward
 from rl4reason.rollouts.groups import Group
+from rl4reason.rollouts.prompt_config import PromptConfig
+from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.runtime.mesh import shard_count
+from rl4reason.sampling.environments import Environment
+from rl4reason.sampling.prompts import Prompter
 from rl4reason.sampling.sampler import check_fits, sample_with
-from rl4reason.training.collector import Collected, Collector
-from rl4reason.training.config import Config
 from rl4reason.training.evolution import noise
 from rl4reason.training.evolution.members import weights_of
-from rl4reason.training.guide import Outcome, Proposal, is_plain
-from rl4reason.training.step_metrics import VERDICT_METRICS, Running, describe_samples
+from rl4reason.training.evolution.rule import EvolutionConfig
+from rl4reason.training.guide import Guide, Outcome, is_plain
+from rl4reason.training.rollout import score
+from rl4reason.training.rounds import Costs, Proposer
+from rl4reason.training.step_metrics import VERDICT_METRICS, RunningMetrics, describe_samples
+from rl4reason.training.stream import ExampleStream
 
 _SAMPLES_KEPT = 8
 
-Trial = tuple[int, int]  # A member, and the slot of a prompt.
+Trial = tuple[int, int]  # A member, and the index of a prompt in the step's batch.
 
 
 @dataclasses.dataclass(frozen=True)
-class Judged(Collected):
-  """`drawn` holds only some members' responses to one prompt, as one group."""
+class PopulationFitness:
+  """How well each member of one step's population did."""
 
-  seed: np.ndarray
+  seed: np.ndarray  # The members' noise can be drawn again from this.
   fitness: np.ndarray  # Each member's mean reward.
+  metrics: dict[str, float]
+  samples: list[Outcome]  # A few members' responses to the first prompt, for the log.
 
 
-class Population(Collector):
-  """Members take turns on the devices, in waves. Only their rewards outlast a wave."""
+def evaluate_population(
+  model: Model,
+  examples: ExampleStream,
+  reward: AnyReward,
+  config: EvolutionConfig,
+  *,
+  key: jax.Array,
+  guide: Guide,
+  step: int,
+  prompts_per_step: int,
+  sampling: SamplingConfig,
+  prompt: PromptConfig,
+  environment: Environment | None,
+) -> PopulationFitness:
+  """Perturbs the model into a population, and scores each member on the next examples.
 
-  def collect(self, model: Model, step: int, key: jax.Array) -> Judged:
-    self._costs.clear()
-    proposals = self._propose(model, step)
-    starts, (noise_key, key) = self._starts(model, proposals), jax.random.split(key)
-    for start in starts:
-      check_fits(start, model, self._config.sampling)
-    seed, figures = noise.seed_of(noise_key), Running()
-    rewards, right, helped = (collections.defaultdict[int, list[float]](list) for _ in range(3))
-    shown: list[Outcome] = []
-    has_verdicts = True
-    for members, trials in waves(self._config, model, starts):
-      outcomes = self._try(model, seed, members, trials, proposals, starts, key)
-      for (member, slot), outcome in outcomes.items():
-        rewards[member].append(outcome.scores.total[0])
-        has_verdicts &= outcome.scores.has_verdicts
-        right[slot].append(outcome.scores.right[0])
-        helped[any(outcome.proposal.revealed())].append(outcome.scores.total[0])
-        shown += [outcome] if slot == 0 and len(shown) < _SAMPLES_KEPT else []
-      figures.add(describe_samples(list(outcomes.values())), len(outcomes))
-
-    fitness = np.array([math.fsum(rewards[n]) / len(rewards[n]) for n in sorted(rewards)])
-    metrics = figures.metrics() | self._speed()
-    if not is_plain(self._guide):
-      by_help = {"reward_guided" if hinted else "reward_unaided": x for hinted, x in helped.items()}
-      metrics |= self._hints(proposals) | {name: float(np.mean(x)) for name, x in by_help.items()}
-    metrics |= {
-      "all_right": float(np.mean([all(x) for x in right.values()])),
-      "all_wrong": float(np.mean([not any(x) for x in right.values()])),
-      "fitness_std": float(fitness.std()),
-      "fitness_best": float(fitness.max()),
-    }
-    if not has_verdicts:
-      metrics = {name: x for name, x in metrics.items() if name not in VERDICT_METRICS}
-    equal = not np.ptp(fitness.reshape(self._config.es.teams, -1), axis=1).any()
-    return Judged([], [_as_one_group(shown)], metrics, equal, seed, fitness)
-
-  def _try(
-    self,
-    model: Model,
-    seed: np.ndarray,
-    members: list[int],
-    trials: list[Trial],
-    proposals: Sequence[Proposal],
-    starts: Sequence[Group],
-    key: jax.Array,
-  ) -> dict[Trial, Outcome]:
-    config, started = self._config, time.perf_counter()
-    weights = jax.block_until_ready(weights_of(np.array(members), model, seed, config.es))
-    self._costs["seconds_noise"] += time.perf_counter() - started
+  Members take turns on the devices, in waves, and only their rewards outlast a wave. The keywords
+  are those of `collect`.
+  """
+  prompter = Prompter(model.tokenizer, prompt, environment)
+  proposer = Proposer(model, examples, prompter, sampling, reward, guide, n=1)
+  proposals = proposer.propose(prompts_per_step, step)
+  starts = list(map(proposer.start, proposals))
+  for start in starts:
+    check_fits(start, model, sampling)
+  noise_key, key = jax.random.split(key)
+  seed, tally, costs = noise.seed_of(noise_key), _Tally(), Costs()
+  for members, trials in waves(model, starts, config, sampling.max_rows):
+    started = time.perf_counter()
+    weights = jax.block_until_ready(weights_of(np.array(members), model, seed, config))
+    perturbed_at = time.perf_counter()
     # Above temperature 0, all members get the same random numbers for a prompt.
-    slots, started = [slot for _, slot in trials], time.perf_counter()
-    sampled = sample_with(weights, model, [starts[i] for i in slots], config.sampling, key, slots)
-    groups = dict(zip(trials, sampled.groups, strict=True))
+    slots = [slot for _, slot in trials]
+    sampled = sample_with(weights, model, [starts[i] for i in slots], sampling, key, slots)
+    del weights
+    # A trial that was repeated to fill the shards counts once.
+    groups = dict(zip(trials, map(prompter.with_responses, sampled.groups), strict=True))
     tokens = sum(int(group.rollouts[0].sampled.sum()) for group in groups.values())
-    once = dataclasses.replace(sampled, groups=list(groups.values()), tokens=tokens)
-    outcomes = self._outcomes([proposals[slot] for _, slot in groups], once, started)
-    return dict(zip(groups, outcomes, strict=True))
+    sampled_at = time.perf_counter()
+    scored = zip(groups, score(reward, list(groups.values())), strict=True)
+    tally.add({trial: Outcome(x.group, x.scores, proposals[trial[1]]) for trial, x in scored})
+    costs.add(
+      dataclasses.replace(sampled, tokens=tokens),
+      noise=perturbed_at - started,
+      sample=sampled_at - perturbed_at,
+      reward=time.perf_counter() - sampled_at,
+    )
+
+  metrics = tally.metrics() | costs.metrics()
+  if not is_plain(guide):
+    metrics |= proposer.record_hints(proposals) | tally.rewards_by_hint()
+  return PopulationFitness(seed, tally.fitness(), metrics, tally.samples)
 
 
 def waves(
-  config: Config, model: Model, starts: Sequence[Group]
+  model: Model, starts: Sequence[Group], config: EvolutionConfig, max_rows: int
 ) -> Iterator[tuple[list[int], list[Trial]]]:
-  """The members that `weights_of` needs, and their trials in the order that the sampler seats."""
-  es, shards = config.es, shard_count(model.mesh, "batch")
+  """Yields the members that share the devices, with their trials in the sampler's order."""
+  population, shards = config.population, shard_count(model.mesh, "batch")
   teams = [
     sorted(slots.tolist(), key=lambda slot: len(starts[slot].prompt))
-    for slots in np.arange(len(starts)).reshape(es.teams, -1)
+    for slots in np.arange(len(starts)).reshape(config.teams, -1)
   ]
-  slots = [teams[n * es.teams // es.population] for n in range(es.population)]
-  if es.noise_rank:
-    trials = ((n, slots[n][j]) for j in range(len(teams[0])) for n in range(es.population))
-    while wave := list(itertools.islice(trials, shards * config.sampling.max_rows)):
+  slots = [teams[n * config.teams // population] for n in range(population)]
+  if config.noise_rank:
+    trials = ((n, slots[n][j]) for j in range(len(teams[0])) for n in range(population))
+    while wave := list(itertools.islice(trials, shards * max_rows)):
       yield [member for member, _ in wave], wave
     return
-  for first in range(0, es.population, shards):
+  for first in range(0, population, shards):
     # A shard that the last wave leaves over repeats the last member.
-    members = [min(n, es.population - 1) for n in range(first, first + shards)]
+    members = [min(n, population - 1) for n in range(first, first + shards)]
     yield members, [(n, slots[n][j]) for j in range(len(teams[0])) for n in members]
 
 
-def _as_one_group(outcomes: Sequence[Outcome]) -> Outcome:
-  first = outcomes[0]
-  return Outcome(
-    dataclasses.replace(first.proposal, prefixes=first.proposal.prefixes * len(outcomes)),
-    dataclasses.replace(first.group, rollouts=tuple(o.group.rollouts[0] for o in outcomes)),
-    [o.responses[0] for o in outcomes],
-    Scores(np.concatenate([o.scores.total for o in outcomes]), {}),
-  )
+class _Tally:
+  """Keeps the rewards and the metrics of the waves so far."""
+
+  def __init__(self) -> None:
+    self._rewards = collections.defaultdict[int, list[float]](list)  # By member.
+    self._right = collections.defaultdict[int, list[bool]](list)  # By prompt.
+    self._by_hint = collections.defaultdict[str, list[float]](list)
+    self._running, self._has_verdicts = RunningMetrics(), True
+    self.samples: list[Outcome] = []
+
+  def add(self, outcomes: dict[Trial, Outcome]) -> None:
+    for (member, slot), outcome in outcomes.items():
+      name = "reward_guided" if any(outcome.proposal.revealed()) else "reward_unaided"
+      self._rewards[member].append(outcome.rewards[0])
+      self._by_hint[name].append(outcome.rewards[0])
+      self._right[slot].append(outcome.scores.right[0])
+      self._has_verdicts &= outcome.scores.has_verdicts
+      if slot == 0 and len(self.samples) < _SAMPLES_KEPT:
+        self.samples.append(outcome)
+    self._running.add(describe_samples(list(outcomes.values())), len(outcomes))
+
+  def fitness(self) -> np.ndarray:
+    return np.array([math.fsum(x) / len(x) for _, x in sorted(self._rewards.items())])
+
+  def rewards_by_hint(self) -> dict[str, float]:
+    return {name: float(np.mean(x)) for name, x in self._by_hint.items()}
+
+  def metrics(self) -> dict[str, float]:
+    metrics = self._running.metrics() | {
+      "all_right": float(np.mean([all(x) for x in self._right.values()])),
+      "all_wrong": float(np.mean([not any(x) for x in self._right.values()])),
+      "fitness_std": float(self.fitness().std()),
+      "fitness_best": float(self.fitness().max()),
+    }
+    return {k: x for k, x in metrics.items() if self._has_verdicts or k not in VERDICT_METRICS}

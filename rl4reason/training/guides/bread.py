@@ -9,21 +9,22 @@ from typing import Literal
 from rl4reason.models.tokenizer import Tokenizer
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import Natural
-from rl4reason.training.config import Config
+from rl4reason.sampling.environments import Environment
 from rl4reason.training.guide import Guide, Outcome, Proposal
+from rl4reason.training.objectives import Objective
 from rl4reason.training.traces import Trace
 
 _SENTENCE = r"(?s).+?(?:\. |\n|\Z)\n*"
 
 
 def episode_sizes(pieces: int, episodes: int) -> list[int]:
-  """How many sentences each episode has. The earlier ones take the remainder."""
+  """Returns how many sentences each episode has. The earlier ones take the remainder."""
   count = min(pieces, episodes)
   return [pieces // count + (i < pieces % count) for i in range(count)]
 
 
 def hint_lengths(trace: Trace, episodes: int) -> list[int]:
-  """The tokens in the first 1, 2, ... episodes."""
+  """Returns how many tokens the trace's first 1, 2, ... episodes have."""
   cuts = sorted(set(trace.cuts(_SENTENCE)) - {0})
   return [cuts[end - 1] for end in itertools.accumulate(episode_sizes(len(cuts), episodes))]
 
@@ -41,12 +42,12 @@ class Bread(Guide):
   # By slot, the lengths that the search has not ruled out.
   _open: dict[int, list[int]] = field(default_factory=dict, init=False, repr=False)
 
-  def check(self, config: Config) -> None:
-    if config.samples_per_prompt == 1:
+  def check_sampling(self, objective: Objective, n: int, environment: Environment | None) -> None:
+    if n == 1:
       raise UserError(
         "BREAD looks for groups of right and wrong, so samples_per_prompt must be 2 or more."
       )
-    if config.environment and self.placement == "question":
+    if environment and self.placement == "question":
       raise UserError("A question cannot quote an environment's turns. Set guide.placement=answer.")
 
   def observe(self, outcomes: Sequence[Outcome], tokenizer: Tokenizer) -> list[Proposal]:
@@ -59,11 +60,11 @@ class Bread(Guide):
     return probes
 
   def choose(self, outcomes: Sequence[Outcome]) -> Outcome:
-    """Every success shortens the hint or ends the search, so the last is the one sought."""
+    """Returns the last round with a right response, which has the shortest hint that worked."""
     return next((o for o in reversed(outcomes) if o.scores.right.any()), outcomes[0])
 
   def metrics(self, chosen: Sequence[Outcome]) -> dict[str, float]:
-    """The searches that ended in a mixed group, in one that is all right, or in no success."""
+    """Counts the searches that ended in a mixed group, in an all-right one, or in no success."""
     hinted = [o.scores.right for o in chosen if any(o.proposal.revealed())]
     return {
       "anchored": sum(not right.all() for right in hinted),

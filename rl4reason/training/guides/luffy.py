@@ -11,13 +11,13 @@ from rl4reason.models.tokenizer import Tokenizer
 from rl4reason.rollouts.groups import Tokens
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import Natural, Positive, Probability
-from rl4reason.training.config import Config
+from rl4reason.sampling.environments import Environment
 from rl4reason.training.guide import Guide, Imitation, Proposal
-from rl4reason.training.objectives import log_shaped
+from rl4reason.training.objectives import Objective, log_shaped
 
 
 def shaped(logprobs: jax.Array, gamma: float) -> jax.Array:
-  """p / (p + gamma). The gradient flows through it, and is largest where p is gamma."""
+  """Returns p / (p + gamma). The gradient flows through it, and is largest where p is gamma."""
   return jnp.exp(log_shaped(logprobs, gamma))
 
 
@@ -34,13 +34,13 @@ class Luffy(Guide):
   min_revealed: Probability = 1.0
   max_revealed: Probability = 1.0
 
-  def check(self, config: Config) -> None:
-    if config.objective.advantage == "gae":
+  def check_sampling(self, objective: Objective, n: int, environment: Environment | None) -> None:
+    if objective.has_critic:
       raise UserError(
         "LUFFY cannot use a critic: the expert's row takes its advantage from the group. "
         "Choose another objective, such as luffy."
       )
-    if self.expert_rows >= config.samples_per_prompt:
+    if self.expert_rows >= n:
       raise UserError("guide.expert_rows must be below samples_per_prompt, which counts them.")
     if self.min_revealed > self.max_revealed:
       raise UserError("guide.min_revealed cannot exceed guide.max_revealed.")

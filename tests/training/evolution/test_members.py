@@ -22,7 +22,7 @@ def written_out(weights, member, config):
   (direction,), (distance,) = config.noise_of(np.array([member]))
   steps, copy = np.eye(8, dtype=np.float32)[direction] * distance, jax.tree.map(np.array, weights)
   layout = tuple(x.sharding for x in jax.tree.leaves(weights))
-  return noise.moved(copy, SEED, steps, config.noise_rank, layout)
+  return noise.apply_update(copy, SEED, steps, config.noise_rank, layout)
 
 
 @pytest.mark.parametrize(

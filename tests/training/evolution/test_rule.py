@@ -75,7 +75,9 @@ def test_the_update_follows_the_gradient_of_a_quadratic(options):
   steps = coefficients(-((members - target) ** 2).sum((1, 2, 3)), config)
   weights = {"layers": {"q": {"weight": jnp.array(start)}}}
   layout = (weights["layers"]["q"]["weight"].sharding,)
-  moved = noise.moved(weights, SEED, steps, config.noise_rank, layout)["layers"]["q"]["weight"]
+  moved = noise.apply_update(weights, SEED, steps, config.noise_rank, layout)["layers"]["q"][
+    "weight"
+  ]
   # Standard scores make the step a unit gradient times alpha.
   found, gradient = (moved - start).ravel() / config.step_size(), (target - start).ravel()
   assert np.linalg.norm(found - gradient / np.linalg.norm(gradient)) < 0.2

@@ -85,8 +85,8 @@ def test_es_can_be_a_stage_and_start_from_r3s_hints(tmp_path):
 def test_a_wave_does_not_grow_with_the_population_and_no_trial_is_missed(model, kind):
   starts = [tiny.Group.start([1] * (1 + n % 3), [()]) for n in range(16)]
   for size in (12, 120):
-    asked = config(**kind, **{"es.population": size, "sampling.max_rows": 16})
-    waves = [trials for _, trials in population.waves(asked, model, starts)]
+    asked = config(**kind, **{"es.population": size})
+    waves = [trials for _, trials in population.waves(model, starts, asked.es, 16)]
     teams = asked.es.teams
     wanted = [
       (n, s) for n in range(size) for s in range(16) if n * teams // size == s * teams // 16
@@ -103,3 +103,10 @@ def test_the_planned_memory_does_not_grow_with_the_population(kind):
   )
   assert large["phases"] == pytest.approx(small["phases"], rel=0.01)
   assert "optimizer" not in large["arrays"] and large["concurrent_rows"] == 32
+
+
+def test_keys_that_es_ignores_get_one_line(tmp_path, caplog):
+  with caplog.at_level("INFO", "rl4reason"):
+    rl4reason.train(config(steps=0, epochs=2, **{"optimizer.b1": 0.5, "data.eval": None}), tmp_path)
+  (line,) = [x for x in caplog.messages if "ignore" in x]
+  assert line == "Evolution strategies ignore epochs, optimizer.b1."

@@ -7,10 +7,8 @@ import pytest
 
 from rl4reason import Luffy, Objective
 from rl4reason.rollouts.groups import Group, Rollout, TokenSource
-from rl4reason.training import objectives
+from rl4reason.training.batch import make_batch, token_weights
 from rl4reason.training.guides.luffy import shaped
-from rl4reason.training.learner import Learner
-from rl4reason.training.rows import rows_of
 from tests import guided, tiny
 
 
@@ -30,19 +28,21 @@ def test_the_shaping_and_its_gradient():
   ("right", "expert", "last"), [(0, 0.875, -0.125), (3, 0.5, -0.5), (7, 0, 0)]
 )
 def test_the_expert_shares_the_baseline(right, expert, last):
-  config = tiny.config(guide=Luffy(), objective="luffy", objective__entropy=0.1)
-  rows = rows_of([group([5, 2], *[[6]] * 7)], [(np.arange(8) <= right) * 1.0], config)
-  assert (rows[0].advantage.tolist(), rows[-1].advantage.tolist()) == ([expert] * 2, [last])
+  scored = tiny.scored([group([5, 2], *[[6]] * 7)], [(np.arange(8) <= right) * 1.0])
+  rows = make_batch(scored, Objective.named("luffy", entropy=0.1), Luffy().imitation()).sequences
+  assert (rows[0].advantages.tolist(), rows[-1].advantages.tolist()) == ([expert] * 2, [last])
 
 
 def test_the_loss_of_a_worked_example():
-  config = tiny.config(guide=Luffy(), objective="luffy", sampling__max_new_tokens=4)
-  expert, sample = rows_of([group([5, 2], [6, 6, 2])], [np.array([1.0, 0.0])], config)
+  objective, imitation = Objective.named("luffy"), Luffy().imitation()
+  batch = make_batch(tiny.scored([group([5, 2], [6, 6, 2])], [[1.0, 0.0]]), objective, imitation)
+  expert, sample = batch.sequences
+  (expert_weights, _), (sample_weights, _) = token_weights(batch, imitation)
 
   def loss(teacher, own):
-    taught = -expert.advantage * config.guide.imitation().gain(teacher)
-    drawn, _ = objectives.policy_loss(config.objective, own, 0.0, sample.advantage, own < 9)
-    return taught @ expert.weight + drawn @ sample.weight
+    taught = -expert.advantages * imitation.gain(teacher)
+    drawn, _ = tiny.policy_loss(objective, own, 0.0, sample.advantages, own < 9)
+    return taught @ expert_weights + drawn @ sample_weights
 
   inputs = jnp.log(jnp.array([0.1, 0.5])), jnp.log(jnp.array([1, 1.2, 0.8]))
   value, (teacher, own) = jax.value_and_grad(loss, (0, 1))(*inputs)
@@ -54,7 +54,7 @@ def test_the_loss_of_a_worked_example():
 def test_sampled_tokens_are_not_clipped_and_can_be_shaped_too():
   new, old = jnp.log(jnp.array([[0.9], [0.1]]))
   found = [
-    objectives.policy_loss(objective, new, old, jnp.ones(1), new < 0)[0].item()
+    tiny.policy_loss(objective, new, old, jnp.ones(1), new < 0)[0].item()
     for objective in (Objective(), Objective.named("luffy"), Objective.named("luffy", shaping=0.1))
   ]
   assert found == pytest.approx([-1.2, -9, -0.9 / 0.5])
@@ -80,9 +80,10 @@ def test_the_gradient_of_a_mixed_group(model, loss):
     gain = {"shaped": p / (p + 0.1), "unshaped": p, "log": logprobs}[loss]
     return -(advantage * (own + gain * expert[:, 1:])).sum() / (4 * 4)
 
-  learner = Learner(model, tiny.config(guide=Luffy(loss=loss), objective=objective))
+  imitation = Luffy(loss=loss).imitation()
+  found = tiny.gradient(model, tiny.scored(groups, [rewards]), objective, imitation=imitation)
   wanted = jax.jit(jax.grad(plain))(model.variables["params"])
-  tiny.assert_trees_close(learner.gradient(groups, [rewards]), wanted)
+  tiny.assert_trees_close(found, wanted)
 
 
 def test_only_a_whole_trace_holds_the_answer():

@@ -4,9 +4,9 @@ import jax
 import numpy as np
 import pytest
 
-from rl4reason import Example, GroupReward, Guide, UserError
+import rl4reason
+from rl4reason import CorrectAnswer, Example, ExampleStream, GroupReward, Guide, UserError
 from rl4reason.rollouts.groups import TokenSource
-from rl4reason.training.collector import Collector
 from tests import tiny
 
 EXAMPLES = [Example(str(n), str(n)) for n in range(12)]
@@ -14,8 +14,8 @@ EXAMPLES = [Example(str(n), str(n)) for n in range(12)]
 
 def collect(model, **changes):
   config = tiny.config(prompts_per_step=4, samples_per_prompt=4, **changes)
-  collector = Collector(config, EXAMPLES, model)
-  return collector.collect(model, 0, jax.random.key(0)), collector
+  stream = ExampleStream(EXAMPLES)
+  return tiny.collect(model, config, stream), stream
 
 
 @GroupReward
@@ -26,9 +26,9 @@ def by_example(example, responses):
 
 
 def test_dynamic_sampling_refills_on_correctness_not_on_the_shaped_reward(model):
-  collected, collector = collect(model, reward=by_example, objective="dapo")
+  collected, stream = collect(model, reward=by_example, objective="dapo")
   assert sorted(o.proposal.index for o in collected.kept) == [1, 4, 7, 10]
-  assert collector.state["position"] == len(collected.drawn) == 12
+  assert stream.get_state()["position"] == len(collected.drawn) == 12
   expected = {"all_right": 1 / 3, "all_wrong": 1 / 3, "accuracy": 5 / 12, "reward/style": 0.15}
   assert {name: collected.metrics[name] for name in expected} == pytest.approx(expected)
 
@@ -75,3 +75,30 @@ def test_a_guide_that_never_settles_is_stopped(model):
 
   with pytest.raises(UserError, match="more than 64 rounds"):
     collect(model, guide=Restless())
+
+
+def test_a_list_is_used_in_order_and_once_at_most(model):
+  config = tiny.config(
+    prompts_per_step=4, samples_per_prompt=4, reward=by_example, objective="dapo"
+  )
+  collected = tiny.collect(model, config, EXAMPLES[:10])
+  assert [x.group.example.question for x in collected] == ["1", "4", "7"]
+  assert len(collected.drawn) == 10
+
+
+def test_a_plain_round_is_rollout_and_score(model):
+  config = tiny.config(prompts_per_step=4, samples_per_prompt=4, reward=CorrectAnswer("####"))
+  options = {"sampling": config.sampling, "prompt": config.prompt, "reward": config.reward}
+  groups = rl4reason.rollout(model, EXAMPLES[:4], n=4, key=jax.random.key(0), **options)
+  assert len(groups[0].prompt) > 30  # It asks for the answer format.
+  pairs = zip(
+    rl4reason.score(config.reward, groups), tiny.collect(model, config, EXAMPLES), strict=True
+  )
+  for ours, collected in pairs:
+    found = [[x.tokens.tolist() for x in y.group.with_prompts()] for y in (ours, collected)]
+    assert found[0] == found[1] and ours.rewards.tolist() == collected.rewards.tolist()
+
+
+def test_a_guide_that_remembers_examples_needs_a_stream(model):
+  with pytest.raises(UserError, match="Pass an ExampleStream"):
+    tiny.collect(model, tiny.config(guide="adaback"), EXAMPLES)

@@ -1,0 +1,166 @@
+"""Samples groups of responses to examples, and scores them with a reward."""
+
+import dataclasses
+import random
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from rl4reason.data.example import Example
+from rl4reason.models.model import Model
+from rl4reason.rewards.instructions import instruction_for
+from rl4reason.rewards.protocol import AnyReward
+from rl4reason.rewards.scoring import Scores, score_group, script_of
+from rl4reason.rollouts.groups import Group, Tokens
+from rl4reason.rollouts.prompt_config import PromptConfig
+from rl4reason.rollouts.responses import Response
+from rl4reason.rollouts.sampling_config import SamplingConfig
+from rl4reason.runtime import hosts, settings
+from rl4reason.runtime.defaults import is_auto
+from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.identity import data_digest
+from rl4reason.sampling.batch import Sampled
+from rl4reason.sampling.environments import Environment
+from rl4reason.sampling.prompts import Prompter
+from rl4reason.sampling.sampler import sample
+from rl4reason.training.objectives import Objective
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ScoredGroup:
+  """A sampled group with the reward of each of its G responses."""
+
+  group: Group
+  scores: Scores
+  # The objective whose dynamic sampling and overlong penalty `collect` has applied, if any.
+  collected_for: Objective | None = dataclasses.field(default=None, kw_only=True)
+
+  @property
+  def rewards(self) -> np.ndarray:
+    """The total reward [G] of each response."""
+    return self.scores.total
+
+  @property
+  def responses(self) -> Sequence[Response]:
+    """The responses, as the reward saw them."""
+    return self.group.responses
+
+
+def rollout(
+  model: Model,
+  examples: Sequence[Example],
+  *,
+  n: int,
+  key: jax.Array,
+  sampling: SamplingConfig | None = None,
+  prompt: PromptConfig | None = None,
+  environment: Environment | None = None,
+  prefixes: Sequence[Sequence[Tokens]] | None = None,
+  reward: AnyReward | None = None,
+) -> list[Group]:
+  """Samples a group of responses to each example. With several hosts, all make the same call.
+
+  Args:
+    model: the policy.
+    examples: the problems.
+    n: the number of responses to each.
+    key: a JAX random key. The same key gives the same samples.
+    sampling: the temperature and the limits.
+    prompt: how an example becomes a prompt.
+    environment: answers the model's turns.
+    prefixes: for each example, the token ids that each of its `n` responses must start with. One
+      that ends in a stop token is a whole expert row, and nothing is sampled for it.
+    reward: the one that will score the groups. If `prompt` has no instruction, the prompt then
+      asks for this reward's answer format, as it does in `train`.
+
+  Returns:
+    A group for each example, in order.
+  """
+  check_request(examples, n)
+  prefixes = [[()] * n] * len(examples) if prefixes is None else prefixes
+  if len(prefixes) != len(examples) or any(len(row) != n for row in prefixes):
+    raise UserError(f"prefixes must hold n={n} lists of token ids for each of the examples.")
+  if any(isinstance(prefix, str) for row in prefixes for prefix in row):
+    raise UserError("A prefix is a list of token ids. Encode text with model.tokenizer.encode.")
+  prompter = Prompter(model.tokenizer, prompt_for(model, prompt, reward, examples), environment)
+  rng = random.Random(str(jax.random.key_data(key)))
+  starts = [
+    prompter.start(example, row, script_of(reward, example, model.tokenizer, rng))
+    for example, row in zip(examples, prefixes, strict=True)
+  ]
+  sampling = sampling or SamplingConfig()
+  return sample_groups(model, starts, prompter, sampling, round_key(key, 0, 0)).groups
+
+
+def score(reward: AnyReward, groups: Sequence[Group]) -> list[ScoredGroup]:
+  """Scores each response of each group. With several hosts, each grades its share.
+
+  Args:
+    reward: a function of an example and a response, or a `GroupReward`.
+    groups: what `rollout` returned.
+
+  Returns:
+    The groups in the same order, each with its `rewards` [G].
+  """
+  if not all(isinstance(group, Group) and group.example for group in groups):
+    raise UserError("score(reward, groups) needs the groups that `rollout` returns.")
+  scores = hosts.spread(lambda group: score_group(reward, group.example, group.responses), groups)
+  return list(map(ScoredGroup, groups, scores))
+
+
+def sample_groups(
+  model: Model,
+  starts: Sequence[Group],
+  prompter: Prompter,
+  sampling: SamplingConfig,
+  key: jax.Array,
+) -> Sampled:
+  """Finishes the rollouts of `starts`, and records in each group how it was sampled."""
+  settings.check(sampling, "sampling.")
+  given = [(x.example, x.prompt, [row.tokens for row in x.rollouts]) for x in starts]
+  check_hosts_agree([given, sampling, np.asarray(jax.random.key_data(key))], "examples or keys")
+  sampling, version = dataclasses.replace(sampling), model.version
+  sampled = sample(model, starts, sampling, key)
+  groups = [
+    dataclasses.replace(prompter.with_responses(x), sampling=sampling, version=version)
+    for x in sampled.groups
+  ]
+  return dataclasses.replace(sampled, groups=groups)
+
+
+def round_key(key: jax.Array, draw: int, attempt: int) -> jax.Array:
+  """Returns the key of a step's draw of examples, in a guide's attempt at them."""
+  return jax.random.fold_in(jax.random.fold_in(key, draw), attempt)
+
+
+def prompt_for(
+  model: Model, prompt: PromptConfig | None, reward: AnyReward | None, examples: Sequence[Example]
+) -> PromptConfig:
+  """Returns a copy of `prompt` that asks for the reward's answer format, unless it chose not to.
+
+  Without a `prompt`, a model that comes from a run gets the prompt that it was trained with.
+  """
+  filled = dataclasses.replace(prompt) if prompt else PromptConfig()
+  if prompt is None:
+    filled.inherit(model.trained_with)
+  if is_auto(filled.instruction):
+    filled.instruction = instruction_for(reward, filled, examples)
+  return filled
+
+
+def check_request(examples: Sequence[Example], n: int) -> None:
+  """Refuses anything but a list of examples and a positive number of responses."""
+  if not isinstance(examples, Sequence) or not all(isinstance(x, Example) for x in examples):
+    raise UserError("examples must be a list of rl4reason.Example, as load_examples returns.")
+  if not isinstance(n, int) or n < 1:
+    raise UserError(f"n must be a whole number, at least 1, not {n!r}.")
+
+
+def check_hosts_agree(value: object, what: str) -> None:
+  """Refuses a call whose inputs differ between hosts, which would mix unrelated shards."""
+  if hosts.count() > 1 and len(set(hosts.gather(data_digest(value)))) > 1:
+    raise UserError(
+      f"The hosts passed different {what}. Give every host the whole batch, in the same order; "
+      "the library splits it over the devices."
+    )
