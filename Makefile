@@ -9,7 +9,7 @@ PACKAGES_tunix := google-tunix==0.1.7
 
 .PHONY: run test test-slow test-hosts test-tpu test-colabs test-install lint
 .PHONY: bench bench-g bench-scaling bench-accelerator bench-faults
-.PHONY: bench-quickstart bench-grading bench-reading bench-pass-at-k
+.PHONY: bench-against bench-distillation bench-quickstart bench-grading bench-reading bench-pass-at-k
 .PHONY: bench-parity bench-parity-24 bench-guided bench-guided-real bench-real-traces
 .PHONY: bench-es-small bench-es-real bench-es-speed
 .PHONY: bench-matwm bench-mappo bench-matwm-pong
@@ -50,6 +50,9 @@ bench: .venv/.run $(PEERS)
 bench-g: .venv/.run $(PEERS)
 	$(BIN)/python -m benchmarks.side_by_side --workload=g --rounds=2 --gsm8k=$(GSM8K)
 
+bench-against: .venv/.run
+	$(BIN)/python -m benchmarks.side_by_side --rounds=6 --against=$(COMMIT)
+
 bench-scaling: .venv/.run
 	$(BIN)/python -m benchmarks.scaling
 
@@ -61,6 +64,9 @@ bench-faults: .venv/.search
 
 bench-quickstart: .venv/.run
 	$(BIN)/python -m benchmarks.quickstart
+
+bench-distillation: .venv/.run
+	$(BIN)/python -m benchmarks.distillation
 
 bench-grading: .venv/.run
 	$(BIN)/python -m benchmarks.grading --data=$(DATA)

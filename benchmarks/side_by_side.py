@@ -21,6 +21,7 @@ from benchmarks.record import ROOT, record
 _WORKLOAD = flags.DEFINE_enum("workload", "w", ["w", "g"], "See docs/benchmarks.md.")
 _GSM8K = flags.DEFINE_string("gsm8k", None, "GSM8K's train.jsonl, for workload g.")
 _PEERS = flags.DEFINE_string("peers", ".venv/peers", "Holds the environments trl and tunix.")
+_AGAINST = flags.DEFINE_string("against", None, "A commit of ours to compare with, not the peers.")
 _ROUNDS = flags.DEFINE_integer("rounds", 3, "Timed steps each, after one to warm up.", 1)
 
 # The same for all. Without these, page faults cost any of them up to a quarter of a step.
@@ -35,7 +36,7 @@ _PEER_NAMES = ("trl", "tunix")
 Report = dict[str, Any]
 
 
-def _steps(who: str, folder: Path, *options: str) -> Generator[Report]:
+def _steps(who: str, folder: Path, *options: str, root: Path = ROOT) -> Generator[Report]:
   """Launches a trainer, and takes one step for each report asked for."""
   is_peer = who in _PEER_NAMES
   python = os.path.abspath(f"{_PEERS.value}/{who}/bin/python") if is_peer else sys.executable
@@ -46,7 +47,7 @@ def _steps(who: str, folder: Path, *options: str) -> Generator[Report]:
   env = os.environ | _ENVIRONMENT | {"JAX_COMPILATION_CACHE_DIR": str(cache)}
   launched = time.time()
   with subprocess.Popen(
-    [*map(str, command), *options], stdin=pipe, stdout=pipe, text=True, cwd=ROOT, env=env
+    [*map(str, command), *options], stdin=pipe, stdout=pipe, text=True, cwd=root, env=env
   ) as process:
     assert process.stdin and process.stdout
     for number, line in enumerate(process.stdout):
@@ -87,6 +88,36 @@ def _speedups(reports: dict[str, list[Report]], who: str, seconds: str) -> Repor
   return {"median": round(statistics.median(ratios), 2), "rounds": [round(x, 2) for x in ratios]}
 
 
+def _take_turns(trainers: dict[str, Generator[Report]]) -> dict[str, list[Report]]:
+  reports: dict[str, list[Report]] = {who: [] for who in trainers}
+  with contextlib.ExitStack() as running:
+    for steps in trainers.values():
+      running.callback(steps.close)
+    for _round in range(1 + _ROUNDS.value):
+      for who, steps in trainers.items():
+        reports[who].append(next(steps))
+  return reports
+
+
+def _against_commit(commit: str, folder: Path) -> None:
+  """Records the working tree's time and memory as ratios to those of an earlier commit."""
+  earlier = folder / "earlier_tree"
+  subprocess.run(["git", "clone", "--quiet", ROOT, earlier], check=True)
+  subprocess.run(["git", "checkout", "--quiet", commit], cwd=earlier, check=True)
+  reports = _take_turns(
+    {"now": _steps("now", folder), "then": _steps("then", folder, root=earlier)}
+  )
+  now, then = reports["now"][1:], reports["then"][1:]
+  times = [round(a["seconds"] / b["seconds"], 3) for a, b in zip(now, then, strict=True)]
+  ratios = {
+    "against": commit,
+    "time_ratio": {"median": round(statistics.median(times), 3), "rounds": times},
+    "memory_ratio": round(now[-1]["peak_gib"] / then[-1]["peak_gib"], 3),
+  }
+  figures = {who: _figures(own) for who, own in reports.items()}
+  record(f"against_{_WORKLOAD.value}", f"make bench-against COMMIT={commit}", ratios | figures)
+
+
 def main(_: list[str]) -> None:
   name, gsm8k = _WORKLOAD.value, _GSM8K.value and os.path.abspath(_GSM8K.value)
   if name == "g" and not (gsm8k and os.path.isfile(gsm8k)):
@@ -95,16 +126,13 @@ def main(_: list[str]) -> None:
   with tempfile.TemporaryDirectory() as temporary:
     folder = Path(temporary)
     (folder / "workload.json").write_text(json.dumps(workload))
+    if _AGAINST.value:
+      _against_commit(_AGAINST.value, folder)
+      return
     trainers = {who: _steps(who, folder) for who in ("rl4reason", *_PEER_NAMES)}
     if name == "g":
       trainers["rl4reason_real_reward"] = _steps("rl4reason_real_reward", folder, "--real_reward")
-    reports: dict[str, list[Report]] = {who: [] for who in trainers}
-    with contextlib.ExitStack() as running:
-      for steps in trainers.values():
-        running.callback(steps.close)
-      for _round in range(1 + _ROUNDS.value):
-        for who, steps in trainers.items():
-          reports[who].append(next(steps))
+    reports = _take_turns(trainers)
     figures = {who: _figures(own) for who, own in reports.items()}
     if name == "w":
       tokens = (

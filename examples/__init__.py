@@ -1,0 +1,1 @@
+"""Short programs that use only the public API. docs/training-loops.md describes them."""
