@@ -4,6 +4,7 @@ import dataclasses
 
 import jax
 import numpy as np
+import optax
 import pytest
 from PIL import Image
 
@@ -92,6 +93,17 @@ def test_rejection_sampling_is_the_mean_likelihood_of_what_is_kept():
     [],
     [0.25] * 3,
   ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_ones_own_loss_and_optimiser_train_on_images_and_resume(tmp_path, lora_rank):
+  own = {"objective__loss": lambda x: -x.advantages * x.logprobs, "model__lora_rank": lora_rank}
+  own |= {"objective__advantage": lambda r: r - 0.5, "optimizer__transform": optax.contrib.muon}
+  for folder, steps in [("whole", 2), ("parts", 1), ("parts", 2)]:
+    rl4reason.train(colours(steps=steps, **own), tmp_path / folder)
+  rows = tiny.metrics(tmp_path / "whole")
+  assert rows == tiny.metrics(tmp_path / "parts") and all(row["grad_norm"] > 0 for row in rows)
 
 
 def test_rl_learns_what_only_the_image_tells(tmp_path):
