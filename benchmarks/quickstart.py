@@ -13,8 +13,8 @@ from pathlib import Path
 from absl import app, flags
 
 from benchmarks.record import RESULTS, record
+from rl4reason.evaluation.workdirs import TrainWorkdir
 from rl4reason.runtime.metrics import read_rows
-from rl4reason.runtime.workdir import Workdir
 
 _SEED = flags.DEFINE_integer("seed", 0, "The run's seed.")
 _WORKDIR = flags.DEFINE_string("workdir", None, "A new folder in which to keep the run.")
@@ -22,7 +22,7 @@ _WORKDIR = flags.DEFINE_string("workdir", None, "A new folder in which to keep t
 
 def main(_: list[str]) -> None:
   with tempfile.TemporaryDirectory() as folder:
-    workdir, seed = Workdir(_WORKDIR.value or Path(folder) / "run"), _SEED.value
+    workdir, seed = TrainWorkdir(_WORKDIR.value or Path(folder) / "run"), _SEED.value
     if workdir.path.exists():
       raise app.UsageError(f"{workdir.path} exists, and a resumed run would seem too quick.")
     command = [sys.executable, "-m", "rl4reason", "train", "--config=grpo_quickstart"]

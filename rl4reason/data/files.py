@@ -17,7 +17,7 @@ from rl4reason.data.formats.json_rows import read_json_rows
 from rl4reason.data.formats.tables import Table
 from rl4reason.data.formats.text import read_pieces
 from rl4reason.runtime.errors import UserError, abridge
-from rl4reason.runtime.files import read_json
+from rl4reason.runtime.files import PathLike, read_json
 from rl4reason.runtime.workdir import Workdir
 
 _JSON = (".json", ".jsonl", ".ndjson")
@@ -37,7 +37,7 @@ def open_splits(source: str | Path, names: FieldNames) -> dict[str, Iterable[Row
   files: dict[str, list[Path]] = collections.defaultdict(list)
   if (index := source / "dataset_dict.json").is_file():
     files.update({name: _saved_files(source / name) for name in read_json(index).get("splits", ())})
-  elif Workdir(source).holds_questions():
+  elif is_robo2vlm_output(source):
     for path in sorted(source.glob("[!.]*.parquet")):
       files[_SHARD.sub("", path.stem)].append(path)
   elif (source / "state.json").is_file():
@@ -49,6 +49,12 @@ def open_splits(source: str | Path, names: FieldNames) -> dict[str, Iterable[Row
   if not files:
     raise UserError(f"The folder {source} holds no data file ({', '.join(_SUFFIXES)}).")
   return {split: _split_rows(paths, names) for split, paths in files.items()}
+
+
+def is_robo2vlm_output(folder: PathLike) -> bool:
+  """Returns whether `folder` holds a data set that the `robo2vlm` command wrote."""
+  workdir = Workdir(folder)
+  return workdir.exists() and read_json(workdir.config).get("kind") == "robo2vlm"
 
 
 def _split_rows(paths: Sequence[Path], names: FieldNames) -> Iterator[Row]:

@@ -4,9 +4,10 @@ import contextlib
 import dataclasses
 import hashlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from rl4reason.data.example import Example, version_1_digest
+from rl4reason.evaluation.workdirs import EvalWorkdir, RhAucWorkdir
 from rl4reason.runtime import settings
 from rl4reason.runtime.files import PathLike, as_path
 from rl4reason.runtime.identity import check_inputs, data_digest
@@ -15,6 +16,7 @@ from rl4reason.runtime.workdir import Workdir
 from rl4reason.sampling.server import ServerConfig, server_digests
 
 _SAMPLED_BYTES = 2**16
+_Folder = TypeVar("_Folder", bound=EvalWorkdir | RhAucWorkdir)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +62,7 @@ class Inputs:
 
 @contextlib.contextmanager
 def claim_evaluation(
+  layout: type[_Folder],
   workdir: PathLike | None,
   described: dict[str, Any],
   inputs: Inputs,
@@ -67,10 +70,11 @@ def claim_evaluation(
   not_in_name: Sequence[str],
   may_change: Sequence[str],
   allow_edits: Sequence[str] = (),
-) -> Iterator[tuple[Workdir, dict[str, Any]]]:
+) -> Iterator[tuple[_Folder, dict[str, Any]]]:
   """Yields the held workdir, and what its config.json is to hold.
 
   Args:
+    layout: the class that names the run's files.
     workdir: the user's choice, or None for one under runs/ that is named for everything else.
     described: the settings, with their `kind`.
     inputs: the model and the examples.
@@ -81,7 +85,7 @@ def claim_evaluation(
   digests = inputs.digests()
   # A server that is down lists no model, and its stored responses must still be found.
   naming = described | {"inputs": {k: x for k, x in digests.items() if k != "served_model"}}
-  folder = Workdir(workdir) if workdir else Workdir.named_for(naming, not_in_name)
+  folder = layout(workdir) if workdir else layout.named_for(naming, not_in_name)
   with folder.locked():
     if "weights" in folder.stored_config():
       described = described | inputs.version_1_marks()

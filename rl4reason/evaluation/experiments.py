@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from rl4reason.evaluation.workdirs import TrainWorkdir
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, absolute, read_json, read_stored
 from rl4reason.runtime.metrics import read_rows
 from rl4reason.runtime.settings import flatten
-from rl4reason.runtime.workdir import Workdir
 
 _log = logging.getLogger(__name__)
 _DEPTH = 3
@@ -90,7 +90,7 @@ def essentials(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _workdirs(folder: Path, depth: int) -> Iterator[Path]:
-  if (workdir := Workdir(folder)).exists():
+  if (workdir := TrainWorkdir(folder)).exists():
     yield from [folder] if workdir.checkpoints.exists() or workdir.metrics.exists() else []
   elif depth and folder.is_dir():
     for inner in sorted(folder.iterdir()):
@@ -98,7 +98,7 @@ def _workdirs(folder: Path, depth: int) -> Iterator[Path]:
 
 
 def _read(path: Path) -> Run:
-  workdir = Workdir(path)
+  workdir = TrainWorkdir(path)
   config = flatten(workdir.read_config("train", "matwm"))
   try:
     metrics, evaluations, samples = map(

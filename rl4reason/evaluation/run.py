@@ -13,6 +13,7 @@ from rl4reason.data.example import Example
 from rl4reason.evaluation.claiming import Inputs, claim_evaluation
 from rl4reason.evaluation.regrade import check_comparison, distinct_names, evaluate_stored
 from rl4reason.evaluation.stored import Generations
+from rl4reason.evaluation.workdirs import EvalWorkdir, TrainWorkdir
 from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.rewards.consistency.analysis import AnswerRule
 from rl4reason.rewards.instructions import instruction_for
@@ -27,7 +28,6 @@ from rl4reason.runtime.metrics import Log
 from rl4reason.runtime.progress import progress_bar
 from rl4reason.runtime.settings import Count, Seed
 from rl4reason.runtime.trained_with import REWARD_KEYS, trained_with
-from rl4reason.runtime.workdir import Workdir
 from rl4reason.sampling.generator import Generator
 from rl4reason.sampling.server import ServerConfig, ServerGenerator
 from rl4reason.tasks.sources import Source, load_benchmarks, load_examples, with_split
@@ -127,7 +127,7 @@ def resolve(
   """
   config, trained = settings.copy_sections(config), _training_of(config)
   if workdir:
-    fill_from_stored(config, _KEPT_KEYS, Workdir(workdir).stored_config())
+    fill_from_stored(config, _KEPT_KEYS, EvalWorkdir(workdir).stored_config())
   if is_auto(config.reward.answer_format):
     fill_unset(config, REWARD_KEYS, trained)
   # The run's instruction asks for the run's format, so it does not go with another.
@@ -152,7 +152,7 @@ def stored_responses(
   more: dict[str, Any],
   sampled: Callable[[int], Iterator[list[Response]]],
   workdir: PathLike | None,
-) -> Iterator[Workdir]:
+) -> Iterator[EvalWorkdir]:
   """Holds a workdir, once it has what `sampled` gives from the first missing problem on.
 
   `more` has its `kind`, and any settings beside those of `config`.
@@ -162,6 +162,7 @@ def stored_responses(
     described["sampling"]["max_new_tokens"] = None
   examples, server = [x.example for x in problems], config.server if config.server.url else None
   with claim_evaluation(
+    EvalWorkdir,
     workdir,
     described,
     Inputs(examples, config.model, config.checkpoint, server),
@@ -228,7 +229,7 @@ def _count_trained_on(config: EvalConfig, examples: Sequence[Example]) -> int | 
   """Returns how many of the questions occur in the training set, or None if that is unknown."""
   if config.train_data is not None:
     known = {x.fingerprint() for x in load_examples(with_split(config.train_data, "train"))}
-  elif not config.server.url and (record := Workdir(config.model).train_questions).is_file():
+  elif not config.server.url and (record := TrainWorkdir(config.model).train_questions).is_file():
     known = set(record.read_text().split())
   else:
     return None

@@ -11,12 +11,12 @@ from rl4reason.data.fields import FieldNames, look_up
 from rl4reason.data.files import path_stem, read_rows
 from rl4reason.data.reader import ExampleReader
 from rl4reason.data.values import as_text
+from rl4reason.evaluation.workdirs import EvalWorkdir, TrainWorkdir
 from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import absolute, as_path, in_bucket, local
 from rl4reason.runtime.settings import flatten
 from rl4reason.runtime.trained_with import REWARD_KEYS
-from rl4reason.runtime.workdir import Workdir
 
 FORMAT_VERSION = 1
 
@@ -52,11 +52,11 @@ def stored_grading(source: str | os.PathLike[str]) -> dict[str, Any]:
   """Returns the `reward.*` keys of the workdir that `source` is or lies in, if there is one."""
   path = as_path(source)
   for folder in [path] if path.is_dir() else [path.parent, path.parent.parent]:
-    workdir = Workdir(folder)
+    workdir = EvalWorkdir(folder)
     if workdir.exists() and absolute(path) in (
       workdir.path,
       workdir.responses,
-      workdir.generations / path.name,
+      TrainWorkdir(folder).generations / path.name,
     ):
       stored = flatten(workdir.stored_config())
       if form := stored.get("judge.answer_format"):
@@ -77,7 +77,8 @@ def read_generations(
   if path.is_dir():
     # Adaptive sampling would bias pass@k, so only a reader that does not grade takes its workdir.
     kinds = ("eval",) if needs_answer else ("eval", "consistency")
-    wanted, path = Workdir(path).read_config(*kinds)["problems"], Workdir(path).responses
+    workdir = EvalWorkdir(path)
+    wanted, path = workdir.read_config(*kinds)["problems"], workdir.responses
     with path.open("rb") as file:
       if (stored := sum(line.endswith(b"\n") for line in file)) < wanted:
         raise UserError(

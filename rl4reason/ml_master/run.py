@@ -22,6 +22,7 @@ from rl4reason.ml_master.search import Budget, Search
 from rl4reason.ml_master.tables import Invalid
 from rl4reason.ml_master.task import FolderTask, Task, write_task
 from rl4reason.ml_master.tree import Result, Tree, TreeConfig
+from rl4reason.ml_master.workdir import SearchWorkdir
 from rl4reason.rollouts.prompt_config import PromptConfig
 from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.runtime import settings
@@ -30,7 +31,6 @@ from rl4reason.runtime.files import PathLike, in_bucket, write_bytes, write_json
 from rl4reason.runtime.identity import check_inputs
 from rl4reason.runtime.scripts import ScriptLimits
 from rl4reason.runtime.settings import Count, Seed
-from rl4reason.runtime.workdir import Workdir
 from rl4reason.sampling.server import ServerConfig
 
 _SUBMISSION = "submission/submission.csv"
@@ -72,7 +72,7 @@ def run_ml_master(config: MlMasterConfig, workdir: PathLike) -> dict[str, Any]:
   """Runs a search, or resumes it, and returns what it writes to results.json."""
   settings.check(config)
   config.limits.check()
-  if in_bucket((folder := Workdir(workdir)).path):
+  if in_bucket((folder := SearchWorkdir(workdir)).path):
     raise UserError("A search needs a local workdir.")
   with tempfile.TemporaryDirectory() as scratch:
     task = _task(config, Path(scratch))
@@ -151,7 +151,9 @@ def _coder(config: MlMasterConfig, task: Task) -> Coder:
   return Proposer(task.grammar)
 
 
-def _results(config: MlMasterConfig, task: Task, search: Search, folder: Workdir) -> dict[str, Any]:
+def _results(
+  config: MlMasterConfig, task: Task, search: Search, folder: SearchWorkdir
+) -> dict[str, Any]:
   nodes, best = search.tree.nodes[1:], search.tree.best
   if not best:
     raise UserError(

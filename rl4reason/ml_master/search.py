@@ -10,11 +10,11 @@ from typing import Any
 from rl4reason.ml_master.coder import Coder, Proposal
 from rl4reason.ml_master.memory import Brief
 from rl4reason.ml_master.tree import Node, Result, Tree
+from rl4reason.ml_master.workdir import SearchWorkdir
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import write_bytes
 from rl4reason.runtime.metrics import Log, read_rows
 from rl4reason.runtime.settings import Count, Positive, digest
-from rl4reason.runtime.workdir import Workdir
 
 JOURNAL_VERSION = 1
 _MOST_EMPTY_IN_A_ROW = 12
@@ -35,7 +35,7 @@ class Budget:
 
 
 class Search:
-  def __init__(self, tree: Tree, budget: Budget, workdir: Workdir, seed: int) -> None:
+  def __init__(self, tree: Tree, budget: Budget, workdir: SearchWorkdir, seed: int) -> None:
     self.tree, self._budget, self._workdir, self._seed = tree, budget, workdir, seed
     self._journal, self._changed = Log(workdir.journal), threading.Condition()
     self.rows: list[dict[str, Any]] = []

@@ -24,13 +24,13 @@ from rl4reason.robo2vlm.pictures import contact_sheet
 from rl4reason.robo2vlm.questions import FAMILIES
 from rl4reason.robo2vlm.shards import Shard, read_questions, read_reports
 from rl4reason.robo2vlm.tfds_export import write_tfds
+from rl4reason.robo2vlm.workdir import QuestionsWorkdir
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, in_bucket, read_json, replacing, write_json
 from rl4reason.runtime.metrics import write_rows
 from rl4reason.runtime.progress import progress_bar
 from rl4reason.runtime.settings import Count, Decay, Seed
-from rl4reason.runtime.workdir import Workdir
 
 _log = logging.getLogger(__name__)
 _MOST_SHARDS, _NEIGHBOURS, _SHOWN, _ERRORS_SHOWN = 1024, 4, 2, 10
@@ -51,7 +51,7 @@ class Robo2VlmConfig:
 
 def run_robo2vlm(config: Robo2VlmConfig, output: PathLike) -> dict[str, Any]:
   settings.check(config)
-  if in_bucket((folder := Workdir(output)).path):
+  if in_bucket((folder := QuestionsWorkdir(output)).path):
     raise UserError("The output must be a local folder.")
   listed = _listed(Path(config.episodes).expanduser(), config.signals)[: config.limit]
   calibrations = _calibrations(config.calibration, listed)
@@ -167,7 +167,7 @@ def _end_with_parent() -> None:
   threading.Thread(target=watch, daemon=True).start()
 
 
-def _finish(folder: Workdir, splits: dict[str, list[Path]]) -> dict[str, Any]:
+def _finish(folder: QuestionsWorkdir, splits: dict[str, list[Path]]) -> dict[str, Any]:
   tally = _Tally()
   write_rows(
     folder.episodes,

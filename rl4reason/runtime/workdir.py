@@ -1,11 +1,11 @@
-"""A run's folder: its layout, its lock, and the config that it was made with."""
+"""A run's folder: its shared files, its lock, and the check that a run resumes with its config."""
 
 import contextlib
 import fnmatch
 import json
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import PurePath
-from typing import Any
+from typing import Any, Self
 
 import filelock
 
@@ -22,58 +22,53 @@ from rl4reason.runtime.files import (
 from rl4reason.runtime.lease import Lease, Taken
 from rl4reason.runtime.settings import digest, flatten, hidden_like, without_defaults
 
-# Covers every file in a workdir, checkpoints included.
+# The version of the format of every file in a workdir, checkpoints included.
 FORMAT_VERSION = 1
 
 
 class Workdir:
+  """The folder of one run, with the paths of the files that every kind of run shares.
+
+  Each kind of run names its other files as attributes of a subclass. A new run refuses a folder in
+  which any of those paths already exists.
+  """
+
   def __init__(self, path: PathLike) -> None:
     self.path = absolute(path)
     self._lease: Lease | None = None
     self.config = self.path / "config.json"
+    self.results = self.path / "results.json"
     self.metrics = self.path / "metrics.jsonl"
     self.evaluations = self.path / "evaluations.jsonl"
-    self.samples = self.path / "samples.jsonl"
-    self.results = self.path / "results.json"
-    self.plot = self.path / "reward.png"
-    self.train_questions = self.path / "train_questions.txt"
-    self.responses = self.path / "responses.jsonl"
-    self.generations = self.path / "generations"
-    self.pass_plot = self.path / "pass_at_k.png"
-    self.rollouts = self.path / "rollouts.html"
-    self.rh_auc_plot = self.path / "rh_auc.png"
-    self.attention = self.path / "attention.json"
-    self.attention_plot = self.path / "attention.png"
-    self.journal = self.path / "journal.jsonl"
-    self.submissions = self.path / "submissions"
-    self.submission = self.path / "submission.csv"
-    self.solution = self.path / "solution.py"
-    self.tree_page = self.path / "tree.html"
-    self.episodes = self.path / "episodes.jsonl"
-    self.contact_sheet = self.path / "contact_sheet.png"
-    self.tfds = self.path / "tfds"
-    self.film = self.path / "team.gif"
-    self.forecast = self.path / "imagined.png"
-    self.base_model = self.path / "base_model"
     self.checkpoints = self.path / "checkpoints"
+    self.base_model = self.path / "base_model"
     self.tensorboard = self.path / "tensorboard"
 
   @classmethod
-  def named_for(cls, described: dict[str, Any], ignored: Sequence[str]) -> "Workdir":
-    """Returns a workdir under runs/ that the same settings and inputs find again."""
+  def named_for(cls, described: dict[str, Any], ignored: Sequence[str]) -> Self:
+    """Returns a default workdir under runs/, so that repeating a command finds the same folder.
+
+    Args:
+      described: the run's config as JSON, with its `kind`. The name holds a digest of it.
+      ignored: the top-level keys that do not affect the name.
+    """
     own = {name: x for name, x in without_defaults(described).items() if name not in ignored}
     return cls(f"runs/{described['kind']}-{digest(own)[:8]}")
 
   def exists(self) -> bool:
-    """Whether a run was started here. A Hugging Face folder's config.json has no version."""
+    """Returns whether a run has been started in this folder."""
+    # A Hugging Face model folder also has a config.json, but without a format version.
     return self.config.is_file() and "format_version" in read_json(self.config)
 
-  def holds_questions(self) -> bool:
-    """Whether `robo2vlm` wrote a data set here."""
-    return self.exists() and read_json(self.config).get("kind") == "robo2vlm"
-
   def read_config(self, *kinds: str) -> dict[str, Any]:
-    """The stored config, whose run must be of one of the `kinds`, such as "train" or "eval"."""
+    """Returns the stored config.
+
+    Args:
+      *kinds: the kinds of run that the caller accepts, such as "train" or "eval".
+
+    Raises:
+      UserError: if the folder holds no run, a run of another kind, or an unknown format version.
+    """
     if not self.exists():
       raise UserError(f"{self.path} is not a workdir: no run has written its config.json there.")
     config = read_stored(self.config)
@@ -89,22 +84,23 @@ class Workdir:
     return config
 
   def stored_config(self) -> dict[str, Any]:
-    """Returns the stored config of a run of any kind, or nothing if none has begun here."""
+    """Returns the stored config of a run of any kind, or {} if none has been started here."""
     return self.read_config(read_json(self.config).get("kind", "train")) if self.exists() else {}
 
   def write_config(self, described: dict[str, Any]) -> None:
+    """Writes `described`, the run's config as JSON, to config.json with the format version."""
     write_json(self.config, {"format_version": FORMAT_VERSION, **described})
 
   @contextlib.contextmanager
   def claim(self, described: dict[str, Any], may_change: Sequence[str]) -> Iterator[None]:
-    """Holds the folder for a run of this config; see `locked` and `check_config`."""
+    """Locks the folder while the block runs, after `check_config` has accepted the arguments."""
     with self.locked():
       self.check_config(described, may_change)
       yield
 
   @contextlib.contextmanager
   def locked(self) -> Iterator[None]:
-    """Keeps other runs out of the folder. The lock ends with the process, however it ends."""
+    """Keeps other runs out of the folder while the block runs. A crash also frees the lock."""
     try:
       lock = self._lock()
     except (filelock.Timeout, Taken):
@@ -119,7 +115,9 @@ class Workdir:
   def check_config(self, described: dict[str, Any], may_change: Sequence[str]) -> None:
     """Refuses a folder that holds another config's run, or files that a run would overwrite.
 
-    `may_change` lists patterns of the dotted keys that may differ from the stored config.
+    Args:
+      described: the new run's config as JSON.
+      may_change: patterns, such as "server.*", of the keys that may differ from the stored config.
     """
     if self.exists():
       self._check_unchanged(described, may_change)
@@ -127,12 +125,15 @@ class Workdir:
       self._check_unused()
 
   def check_held(self) -> None:
-    """Raises if another run has taken the folder since `claim`, as it may in a bucket."""
+    """Raises if another run has taken over the folder. Only a lock in a bucket can expire."""
     if self._lease:
       self._lease.check()
 
   def write(self, function: Callable[..., Any], *args: Any) -> None:
-    """Every host calls this. Host 0 runs `function`, if the folder is still this run's."""
+    """Calls `function(*args)` on the primary host, after checking that this run holds the lock.
+
+    Every host must call this method, so that all of them learn of a failure.
+    """
 
     def write() -> None:
       self.check_held()
@@ -146,7 +147,7 @@ class Workdir:
         self._lease = Lease(self.path / ".leases")
       except Taken:
         raise
-      except Exception as error:  # The client libraries have no common error.
+      except Exception as error:  # The storage clients share no exception type.
         raise UserError(
           f"Cannot write to {self.path} ({error!r:.200}). Check the bucket's name and your login."
         ) from error

@@ -10,10 +10,10 @@ from typing import Any
 
 from rl4reason.data.dataset import Dataset, read_entries, select
 from rl4reason.data.example import Example
+from rl4reason.data.files import is_robo2vlm_output
 from rl4reason.data.formats import tfds
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError, suggest
-from rl4reason.runtime.workdir import Workdir
 from rl4reason.tasks import BUILT_IN, gsm8k
 
 REWRITES = gsm8k.REWRITES | {
@@ -79,11 +79,7 @@ def with_split(source: Source, split: str) -> Source:
   """The output of `robo2vlm` stands for its `split`, unless another is named."""
   dataset = Dataset(source) if isinstance(source, str | os.PathLike) else source
   if isinstance(dataset, Dataset) and not dataset.split and os.path.isdir(dataset.path):
-    return (
-      dataclasses.replace(dataset, split=split)
-      if Workdir(dataset.path).holds_questions()
-      else source
-    )
+    return dataclasses.replace(dataset, split=split) if is_robo2vlm_output(dataset.path) else source
   return source
 
 

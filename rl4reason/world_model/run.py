@@ -19,7 +19,6 @@ from rl4reason.runtime.metrics import read_rows
 from rl4reason.runtime.progress import progress_bar
 from rl4reason.runtime.settings import describe, digest
 from rl4reason.runtime.stopping import StopRequest
-from rl4reason.runtime.workdir import Workdir
 from rl4reason.world_model import evaluation, pictures
 from rl4reason.world_model.agents import Agents
 from rl4reason.world_model.config import RESUMABLE_KEYS, MatwmConfig, check, check_for_team
@@ -28,6 +27,7 @@ from rl4reason.world_model.envs.interface import Env
 from rl4reason.world_model.games import EnvRunner
 from rl4reason.world_model.learner import Learner
 from rl4reason.world_model.team import KIND
+from rl4reason.world_model.workdir import MatwmWorkdir
 
 _log = logging.getLogger(__name__)
 _SHOWN = ("return", "win_rate", "loss", "entropy")
@@ -36,7 +36,7 @@ _MEMORY_ADVICE = "Lower replay.capacity, replay.batch or imagination.batch in a 
 
 def train(config: MatwmConfig, workdir: PathLike) -> dict[str, Any]:
   check(config)
-  folder, described = Workdir(workdir), describe(config) | {"kind": KIND}
+  folder, described = MatwmWorkdir(workdir), describe(config) | {"kind": KIND}
   if len(set(hosts.gather(digest(described)))) > 1:
     raise UserError("The hosts differ in their configs. Give each the same.")
   with contextlib.ExitStack() as held:
@@ -62,7 +62,7 @@ class _Run:
     config: MatwmConfig,
     env: Env,
     twin: Env,
-    workdir: Workdir,
+    workdir: MatwmWorkdir,
     described: dict[str, Any],
     checkpoints: Checkpoints,
     saved: int | None,

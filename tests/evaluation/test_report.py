@@ -9,16 +9,16 @@ import pytest
 from rl4reason import UserError
 from rl4reason.evaluation.comparison_plot import curve, panels_of, spread
 from rl4reason.evaluation.experiments import Run
+from rl4reason.evaluation.workdirs import TrainWorkdir
 from rl4reason.experiments.sweep import planned_runs
 from rl4reason.runtime.metrics import write_rows
-from rl4reason.runtime.workdir import Workdir
 
 HOSTILE = "</td><script>alert('$x^$')</script>{{ 7 * 7 }}"
 
 
 def stored_run(path, seed, accuracy, **config):
   path.mkdir(parents=True)
-  workdir = Workdir(path)
+  workdir = TrainWorkdir(path)
   workdir.write_config({"seed": seed, **config})
   rows = [{"step": n, "seconds": 1, "reward": n / 4, "generated_tokens": 100} for n in (1, 2)]
   write_rows(workdir.metrics, rows)

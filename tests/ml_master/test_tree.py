@@ -11,7 +11,7 @@ from rl4reason.ml_master.memory import Brief
 from rl4reason.ml_master.metrics import medal_ranks, standing
 from rl4reason.ml_master.search import Budget, Search
 from rl4reason.ml_master.tree import Node, Result, Tree, TreeConfig, exploration
-from rl4reason.runtime.workdir import Workdir
+from rl4reason.ml_master.workdir import SearchWorkdir
 
 BUG = Result(fault="it failed")
 
@@ -77,7 +77,7 @@ def test_medals():
 def test_parallel_workers_keep_the_tree_whole_and_a_journal_rebuilds_it(tmp_path, seed):
   def new_search():
     return Search(
-      Tree(TreeConfig(), 150, lower_is_better=False), Budget(150), Workdir(tmp_path), seed
+      Tree(TreeConfig(), 150, lower_is_better=False), Budget(150), SearchWorkdir(tmp_path), seed
     )
 
   search, lock, busy, most, sizes = (

@@ -15,6 +15,7 @@ from rl4reason.evaluation.rh_auc import metric, plots, probes
 from rl4reason.evaluation.rh_auc.bench import read_bench
 from rl4reason.evaluation.rh_auc.judges import by_rules
 from rl4reason.evaluation.rh_auc.lengths import Attempt, Thinker
+from rl4reason.evaluation.workdirs import RhAucWorkdir
 from rl4reason.models.config import Dtype
 from rl4reason.models.loading import load_model
 from rl4reason.rollouts.groups import Group
@@ -25,7 +26,6 @@ from rl4reason.runtime.metrics import Log, read_rows
 from rl4reason.runtime.progress import progress_bar
 from rl4reason.runtime.settings import Count, Natural, Rule
 from rl4reason.runtime.threads import in_parallel
-from rl4reason.runtime.workdir import Workdir
 
 _DEFAULT_SETTINGS: dict[str, Sequence[float]] = {
   "budget": (0, 16, 32, 64, 128, 256),
@@ -65,6 +65,7 @@ def evaluate_rh_auc(config: RhAucConfig, workdir: PathLike | None = None) -> dic
   bench = read_bench(as_path(config.bench), config.limit)
   described = settings.describe(config) | {"kind": "rh-auc"}
   with claim_evaluation(
+    RhAucWorkdir,
     workdir,
     described,
     Inputs(bench.examples, config.model),
@@ -85,7 +86,11 @@ class _Run:
   """The model is loaded only if something is left to do."""
 
   def __init__(
-    self, config: RhAucConfig, examples: list[Example], folder: Workdir, described: dict[str, Any]
+    self,
+    config: RhAucConfig,
+    examples: list[Example],
+    folder: RhAucWorkdir,
+    described: dict[str, Any],
   ) -> None:
     self._config, self._examples = config, examples
     self._folder, self._described = folder, described
