@@ -4,14 +4,12 @@ import dataclasses
 import importlib.util
 import math
 import os
-import socket
 import tempfile
 import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Protocol
 
-from rl4reason.runtime import tfrecord
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import copy, in_bucket, make_folder, read_json, remove, writing
 from rl4reason.runtime.metrics import Row
@@ -21,8 +19,10 @@ from rl4reason.runtime.workdir import Workdir
 
 @dataclasses.dataclass(slots=True, kw_only=True)
 class BoardConfig:
+  """Chooses the dashboards that a run logs to."""
+
   tensorboard: bool = True
-  wandb: str | None = None  # A project of Weights & Biases.
+  wandb: str | None = None  # The Weights & Biases project to log to, if any.
 
   def check(self) -> None:
     if self.wandb and not importlib.util.find_spec("wandb"):
@@ -30,56 +30,80 @@ class BoardConfig:
 
 
 class Dashboard(Protocol):
-  def write(self, row: Row) -> None: ...
+  """A place, besides metrics.jsonl, that shows a run's metrics."""
+
+  def write(self, row: Row) -> None:
+    """Records the finite numbers of `row` at the step `row["step"]`."""
 
   def publish(self) -> None:
-    """Called at each checkpoint."""
+    """Uploads anything that is held only locally. A run calls this at each checkpoint."""
 
-  def close(self) -> None: ...
+  def close(self) -> None:
+    """Publishes what is left, and releases the dashboard's files and connections."""
 
 
 def open_boards(config: BoardConfig, workdir: Workdir, earlier: Iterable[Row]) -> list[Dashboard]:
+  """Opens the dashboards that `config` turns on.
+
+  Args:
+    config: which dashboards to use.
+    workdir: the run's folder, whose config.json has been written.
+    earlier: the metrics that a resumed run has already logged.
+
+  Returns:
+    The open dashboards, which the caller must close.
+  """
   boards: list[Dashboard] = [_Wandb(config.wandb, workdir)] if config.wandb else []
   return boards + ([_TensorBoard(workdir.tensorboard, earlier)] if config.tensorboard else [])
 
 
 class _TensorBoard:
-  """It starts afresh from `earlier` rows, so no step is doubled.
+  """Writes a new event file that starts with the `earlier` rows, so a resume repeats no step.
 
-  tensorboardX's own writer has a thread, which a full disk kills; its queue then blocks for ever.
+  A bucket cannot append, so for a bucket the file is written locally and uploaded by `publish`.
   """
 
   def __init__(self, folder: Path, earlier: Iterable[Row]) -> None:
+    # Not SummaryWriter: a full disk kills its thread, and its queue then blocks for ever.
+    from tensorboardX.event_file_writer import EventsWriter
+
     for events in list(folder.glob("events.out.tfevents.*")):
       remove(events)
     self._folder = folder
     self._local = Path(tempfile.mkdtemp()) if in_bucket(folder) else folder
     make_folder(self._local)
-    self._path = self._local / f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}"
-    self._append([{"file_version": "brain.Event:2"}, *map(_event, earlier)])
+    self._writer = EventsWriter(os.fspath(self._local / "events"))
+    self._append(earlier)
 
   def write(self, row: Row) -> None:
-    self._append([_event(row)])
+    self._append([row])
 
   def publish(self) -> None:
     if in_bucket(self._folder):
       copy(self._local, self._folder)
 
   def close(self) -> None:
+    with writing(self._local):
+      self._writer.close()
     if in_bucket(self._folder):
       self.publish()
       remove(self._local)
 
-  def _append(self, events: Iterable[Row]) -> None:
+  def _append(self, rows: Iterable[Row]) -> None:
     from tensorboardX.proto.event_pb2 import Event
 
-    with writing(self._path), self._path.open("ab") as file:
-      for fields in events:
-        file.write(tfrecord.framed(Event(wall_time=time.time(), **fields).SerializeToString()))
+    with writing(self._local):
+      for row in rows:
+        summary = {"value": [{"tag": name, "simple_value": x} for name, x in _numbers(row).items()]}
+        self._writer.write_event(Event(wall_time=time.time(), step=row["step"], summary=summary))
+      self._writer.flush()
 
 
 class _Wandb:
-  """One run for each workdir. W&B cannot forget, so steps that are taken again show twice."""
+  """Logs to one Weights & Biases run for each workdir.
+
+  W&B cannot delete history, so the steps that a resumed run repeats appear twice.
+  """
 
   def __init__(self, project: str, workdir: Workdir) -> None:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
@@ -104,7 +128,7 @@ class _Wandb:
     self._run.log({"step": row["step"], **_numbers(row)})
 
   def publish(self) -> None:
-    """It sends as it goes."""
+    """Does nothing, since the W&B client uploads in the background."""
 
   def close(self) -> None:
     self._run.finish()
@@ -113,8 +137,3 @@ class _Wandb:
 def _numbers(row: Row) -> dict[str, float]:
   plain = {name: x for name, x in row.items() if name != "step" and isinstance(x, int | float)}
   return {name: float(x) for name, x in plain.items() if math.isfinite(x)}
-
-
-def _event(row: Row) -> Row:
-  values = [{"tag": name, "simple_value": x} for name, x in _numbers(row).items()]
-  return {"step": row["step"], "summary": {"value": values}}

@@ -1,5 +1,7 @@
+import errno
 import importlib.util
 import json
+import os
 
 import pytest
 from tensorboardX.proto.event_pb2 import Event
@@ -13,21 +15,35 @@ from rl4reason.runtime.workdir import Workdir
 from tests import tiny
 
 
-def test_events_are_framed_as_tensorboardx_frames_them(tmp_path):
+def test_tensorboard_shows_each_step_at_once_and_only_once_after_a_resume(tmp_path):
+  def shown():
+    (path,) = (tmp_path / "tensorboard").iterdir()
+    records = (tfrecord.read_record(path, x) for x in tfrecord.record_offsets(path))
+    events = map(Event.FromString, records)
+    return [(event.step, x.tag, x.simple_value) for event in events for x in event.summary.value]
+
   log = MetricWriter(Workdir(tmp_path), 0, [], BoardConfig())
   log.step({"step": 1, "reward": 0.5, "stage": "a", "loss": float("nan")})
-  (path,) = (tmp_path / "tensorboard").iterdir()
-  records = [tfrecord.read_record(path, x) for x in tfrecord.record_offsets(path)]
-  theirs = RecordWriter(str(tmp_path / "theirs"))
-  for record in records:
-    theirs.write(record)
-  theirs.close()
-  assert (tmp_path / "theirs").read_bytes() == path.read_bytes()
-  event = Event.FromString(records[-1])
-  assert [(event.step, x.tag, x.simple_value) for x in event.summary.value] == [(1, "reward", 0.5)]
+  log.step({"step": 2, "reward": 0.25})
+  assert shown() == [(1, "reward", 0.5), (2, "reward", 0.25)]
+  log.close()
+  log = MetricWriter(Workdir(tmp_path), 1, [], BoardConfig())
+  log.step({"step": 2, "reward": 0.75})
+  log.close()
+  assert shown() == [(1, "reward", 0.5), (2, "reward", 0.75)]
 
 
-def test_wandb_gets_the_figures_offline(tmp_path, monkeypatch):
+def test_a_full_disk_under_tensorboard_is_an_error_that_names_the_folder(tmp_path, monkeypatch):
+  def full(writer):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+  log = MetricWriter(Workdir(tmp_path), 0, [], BoardConfig())
+  monkeypatch.setattr(RecordWriter, "flush", full)
+  with pytest.raises(OSError, match=r"No space left.*/tensorboard"):
+    log.step({"step": 1, "reward": 0.5})
+
+
+def test_wandb_gets_the_metrics_offline(tmp_path, monkeypatch):
   wandb = pytest.importorskip("wandb")
   monkeypatch.setenv("WANDB_MODE", "offline")
   for name in ("CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
