@@ -1,7 +1,8 @@
-"""Joins the processes of a job, and ends them all when one is lost.
+"""Connects the hosts of a multi-host job, and ends them all with a clear error if one is lost.
 
-A collective with a dead host hangs or aborts, far from any Python that could explain it. So every
-host also keeps a connection to host 0, on the port after the coordinator's, whose end is noticed.
+JAX's own heartbeat also notices a lost host, but it then aborts the process with a C++ stack
+trace, which Python cannot catch. So each host keeps a second connection to host 0, on the port
+after the coordinator's, and a thread exits with a short message as soon as that connection drops.
 """
 
 import contextlib
@@ -17,14 +18,22 @@ from collections.abc import Iterator
 from rl4reason.runtime.errors import UserError
 
 _JOIN_SECONDS = 300
-_GRACE_SECONDS = 10  # For the hosts that share an error to report it.
+_GREETING_SECONDS = 10  # How long host 0 waits for a new connection to send its host id.
 _LEAVING = b"bye"
 _log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
 def joined(coordinator: str, hosts: int, host_id: int) -> Iterator[None]:
-  """Starts `jax.distributed` from these values alone; no metadata server is asked."""
+  """Starts `jax.distributed`, and watches the other hosts while the block runs.
+
+  JAX's detection of clusters is turned off, so no cloud metadata server is contacted.
+
+  Args:
+    coordinator: host 0's ADDRESS:PORT. The next port is used too.
+    hosts: the number of processes in the job.
+    host_id: this process's index, from 0.
+  """
   name, _, port = coordinator.rpartition(":")
   if not name or not port.isdecimal() or not 0 < int(port) < 65535:
     raise UserError(f"The coordinator is host 0's ADDRESS:PORT, not '{coordinator}'.")
@@ -58,7 +67,7 @@ def joined(coordinator: str, hosts: int, host_id: int) -> Iterator[None]:
 
 
 def _own_address(name: str) -> str:
-  """Returns the one address that host 0 listens on. Whoever reaches it can join the job."""
+  """Returns the address for host 0 to listen on. A wildcard would let any network join the job."""
   try:
     address = socket.gethostbyname(name)
     socket.create_server((address, 0)).close()
@@ -83,7 +92,7 @@ def _accept(address: tuple[str, int], hosts: int) -> dict[socket.socket, int]:
         peer = server.accept()[0]
       except TimeoutError:
         raise UserError(f"Hosts {sorted(missing)} did not join in {_JOIN_SECONDS} s.") from None
-      peer.settimeout(_GRACE_SECONDS)
+      peer.settimeout(_GREETING_SECONDS)
       with contextlib.suppress(OSError):
         if (number := int.from_bytes(peer.recv(4, socket.MSG_WAITALL))) in missing:
           peers[peer] = number

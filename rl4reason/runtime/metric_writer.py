@@ -1,4 +1,4 @@
-"""The metrics of a training run of any kind: its metrics, its evaluations and their boards."""
+"""Writes a training run's metrics and evaluations to its workdir and its dashboards."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,14 @@ from rl4reason.runtime.workdir import Workdir
 
 
 class MetricWriter:
-  """Opens at `step`, forgetting what a killed run wrote after it."""
+  """Writes metrics.jsonl and evaluations.jsonl, and mirrors both to the dashboards.
+
+  Args:
+    workdir: the run's folder.
+    step: the step that the run starts from. Metrics that a killed run wrote after it are dropped.
+    evaluations: the evaluations up to `step`, which replace the stored ones.
+    config: which dashboards to use.
+  """
 
   def __init__(
     self, workdir: Workdir, step: int, evaluations: Sequence[Row], config: BoardConfig
@@ -19,21 +26,24 @@ class MetricWriter:
     self._boards: list[Dashboard] = open_boards(config, workdir, earlier)
 
   def step(self, row: Row) -> None:
+    """Records the metrics of one training step, whose number is `row["step"]`."""
     self._metrics.write(row)
     for board in self._boards:
       board.write(row)
 
   def evaluations(self, evaluations: Sequence[Row]) -> None:
-    """Records the list after one more was added."""
+    """Stores all the `evaluations` so far, and sends the last, which is new, to the dashboards."""
     write_rows(self._workdir.evaluations, evaluations)
     for board in self._boards:
       board.write(_board_row(evaluations[-1]))
 
   def publish(self) -> None:
+    """Uploads what the dashboards hold only locally. Call it at each checkpoint."""
     for board in self._boards:
       board.publish()
 
   def close(self) -> None:
+    """Finishes the metrics file and closes the dashboards."""
     self._metrics.close()
     for board in self._boards:
       board.close()

@@ -1,4 +1,4 @@
-"""Per-step records, as JSON Lines."""
+"""Reads and appends to JSON Lines logs, such as metrics.jsonl, on a disk or in a bucket."""
 
 import itertools
 import json
@@ -18,10 +18,14 @@ _log = logging.getLogger(__name__)
 
 
 def read_lines(path: Path) -> Iterator[bytes]:
-  """The lines of a log, with its segments. A last line that a kill cut short is left out."""
+  """Yields the complete lines of the log at `path`, or nothing if it does not exist.
+
+  Lines that are still in a bucket's segments (see `Log`) are included. A last line that was cut
+  short by a crash is left out.
+  """
   count = 0
   for first, part in [(0, path), *_segments(path)]:
-    # A segment that starts elsewhere was joined to the file just before a kill.
+    # Skips a segment that was merged into the file, but not deleted before the run was killed.
     if first == count and part.exists():
       with part.open("rb") as file:
         for line in file:
@@ -31,6 +35,7 @@ def read_lines(path: Path) -> Iterator[bytes]:
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
+  """Returns the rows of the log at `path`. A line that is not JSON raises a `UserError`."""
   rows: list[dict[str, Any]] = []
   try:
     for line in read_lines(path):
@@ -41,25 +46,32 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
 
 
 def write_rows(path: Path, rows: Iterable[Row]) -> None:
+  """Replaces the file at `path` with `rows`, in one atomic step."""
   write_bytes(path, "".join(map(_line, rows)).encode())
 
 
 class Log:
-  """A JSON Lines file that grows.
+  """A JSON Lines file that a run appends to, and that survives a crash.
 
-  A bucket cannot append, so there each write is a segment, named for its first line's number.
-  Opening or closing the log joins those to the file.
+  A bucket cannot append, so there each write makes a separate object, a segment, which is named
+  for the number of its first line. Opening or closing the log merges the segments into the file.
+
+  Attributes:
+    count: the number of rows in the log.
   """
 
   def __init__(self, path: Path, last_step: int | None = None) -> None:
-    """Forgets the rows after `last_step`, since a resumed run takes those again.
+    """Opens the log, and drops the rows that the resumed run will write again.
 
-    Without `last_step`, a row is a piece of work, and one that is damaged is done again.
+    Args:
+      path: the file, which need not exist yet.
+      last_step: for a log of training steps, the last step to keep. With None, the rows before
+        the first damaged line are kept, and the caller continues from row `count`.
     """
     self._path, self.count = path, 0
     if in_bucket(path):
       self._rewrite()
-    elif path.exists():  # In place, which needs no room on the disk.
+    elif path.exists():  # Truncating in place works even when the disk is full.
       lengths = list(map(len, read_lines(path)))
       self.count = len(lengths)
       if sum(lengths) < path.stat().st_size:
@@ -73,6 +85,7 @@ class Log:
       self.count = len(rows)
 
   def write(self, *rows: Row) -> None:
+    """Appends `rows`, and returns once they are safely stored."""
     if in_bucket(self._path):
       write_rows(_segment_folder(self._path) / f"{self.count:09}", rows)
     else:
@@ -83,6 +96,7 @@ class Log:
     self.count += len(rows)
 
   def close(self) -> None:
+    """Merges the segments into the file, if the log is in a bucket."""
     if in_bucket(self._path):
       self._rewrite()
 
@@ -123,6 +137,6 @@ def _segments(path: Path) -> list[tuple[int, Path]]:
 
 
 def _line(row: Row) -> str:
-  """JSON has no NaN or infinity, so those become null."""
+  """Returns `row` as a line of JSON. NaN and infinity, which JSON lacks, become null."""
   finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
   return json.dumps(finite) + "\n"
