@@ -187,7 +187,11 @@ class ServerGenerator:
       index += 1
 
   def _request(self, body: dict[str, Any], ended: threading.Event) -> Response:
-    """Sends a request, and tries again after each failure that may pass."""
+    """Sends a request, and tries again after each failure that may pass.
+
+    The retries of HTTP libraries look only at the status. Here the body counts too: an aborted
+    generation comes with status 200 and is retried, while a spent quota comes with 429 and is not.
+    """
     server = self._server
     for attempt in range(server.retries + 1):
       wait = server.first_wait * 2 ** min(attempt, 30)

@@ -70,6 +70,26 @@ def test_files_as_people_save_them_read_the_same(tmp_path, form):
       assert read(tmp_path, data) == read(tmp_path, gzip.compress(data)) == EXPECTED
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("question", ["£{}+£5", "€{} + €7", "{}° - 45°", r"$\{{[({}^2)]\}}$ é"])
+def test_text_that_is_mostly_symbols_reads_the_same(tmp_path, question, encoding):
+  questions = [question.format(n) for n in range(20)]
+  data = "question,answer\n" + "".join(f"{x},1\n" for x in questions)
+  assert [row[0] for row in read(tmp_path, data.encode(encoding))] == questions
+
+
+@pytest.mark.parametrize("delimiter", ";\t")
+def test_a_comma_in_a_columns_name_is_not_the_delimiter(tmp_path, delimiter):
+  data = "question;answer;Price, EUR\nq;1;2\n".replace(";", delimiter)
+  assert read(tmp_path, data)[0][:2] == ("q", "1")
+
+
+def test_an_array_is_read_a_row_at_a_time_and_may_hold_nan(tmp_path, monkeypatch):
+  monkeypatch.setattr(json_rows, "MAX_ROW_CHARACTERS", 2**17)
+  rows = [row | {"score": float("nan")} for row in ROWS] * 2000
+  assert read(tmp_path, json.dumps(rows, indent=0)) == EXPECTED * 2000
+
+
 def test_parquet_reads_the_same(tmp_path):
   assert read(tmp_path, parquet()) == read(tmp_path, gzip.compress(parquet())) == EXPECTED
 

@@ -1,4 +1,8 @@
-"""JSON Lines and JSON. Lines and the items of an array are read one at a time."""
+"""Reads JSON Lines and JSON one row at a time, so that a file of any size fits in memory.
+
+The `json` module parses each row. ijson would refuse the NaN that Python writes, and it has no
+limit on depth, although its memory grows with the square of the depth.
+"""
 
 import json
 import re

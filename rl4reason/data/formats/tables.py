@@ -25,6 +25,7 @@ class Table:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     lines = _whole_lines(pieces, name)
     top = list(itertools.islice(lines, MAX_TITLE_LINES + 1))
+    # csv.Sniffer would choose the comma in a header such as `question;answer;Price, EUR`.
     candidates = [(n, delimiter) for n in range(len(top)) for delimiter in _DELIMITERS]
 
     def cells(candidate: tuple[int, str]) -> list[str]:

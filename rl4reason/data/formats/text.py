@@ -1,4 +1,8 @@
-"""Text as people save it: UTF-8, UTF-16, UTF-32 or Windows-1252, with any line ending."""
+"""Decodes text as people save it: UTF-8, UTF-16, UTF-32 or Windows-1252, with any line ending.
+
+A statistical detector such as charset_normalizer does not suit this data. It scores text by how
+much it looks like prose, and so it reads some valid UTF-8 that is full of LaTeX as Windows-1252.
+"""
 
 import codecs
 import io
@@ -15,7 +19,12 @@ _NON_ASCII = re.compile("[^\0-\x7f\udc80-\udcff]")
 
 
 def read_pieces(file: Any, name: str) -> Iterator[str]:
-  """The lines of a buffered binary file. A very long one comes in several pieces."""
+  """Yields the lines of a file as text, with "\\n" endings. A very long one comes in pieces.
+
+  Args:
+    file: a buffered binary file, which may be a pipe.
+    name: what to call the file in the `UserError` that is raised if it is not text.
+  """
   encoding = _wide_encoding(file.peek(4)[:4])
   errors = "strict" if encoding else "surrogateescape"
   text = io.TextIOWrapper(file, encoding or "utf-8", errors)
@@ -42,7 +51,7 @@ def read_pieces(file: Any, name: str) -> Iterator[str]:
 
 
 def _wide_encoding(start: bytes) -> str | None:
-  """From a byte-order mark, or else from where the zeros lie beside a first ASCII character."""
+  """Recognises UTF-16 or UTF-32 by a byte-order mark, or by the zero bytes of ASCII characters."""
   if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
     return "utf-32"
   if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
