@@ -9,7 +9,7 @@ HERE = Path(__file__).parent
 VERSION = re.findall(r'__version__ = "(.+)"', (HERE / "rl4reason/__init__.py").read_text())[0]
 MARL = ["jaxmarl>=0.2", "mpe2>=1.2", "pettingzoo[butterfly]>=1.28"]
 ROBOT = ["av>=13"]
-SEARCH = ["pandas>=2.2", "scikit-learn>=1.5"]
+SEARCH = ["pandas>=2.2", "scikit-learn>=1.6"]
 
 setup(
   name="rl4reason",

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from absl import app, flags
+from sklearn.metrics import roc_auc_score
 
 from benchmarks.record import record
-from rl4reason.ml_master.metrics import auroc
 from rl4reason.rewards.consistency import credibility, stopping
 from rl4reason.rewards.consistency.analysis import Analysis, AnswerRule, Consistency
 from rl4reason.rewards.consistency.steps import REFUTED
@@ -88,9 +88,7 @@ def _voting(questions: Sequence[Question]) -> dict[str, Any]:
     figures[rule] = {
       "accuracy": round(100 * credits[rule].mean(), 2),
       "over_majority": _paired(credits[rule] - credits["majority"]),
-      "auroc": round(
-        auroc(np.array(right), np.array([r.confidence for x in found for r in x.readings])), 4
-      ),
+      "auroc": round(roc_auc_score(right, [r.confidence for x in found for r in x.readings]), 4),
     }
   domains = collections.Counter(x.domain for x in found)
   return {"questions": len(questions), "domains": domains} | {str(k): x for k, x in figures.items()}

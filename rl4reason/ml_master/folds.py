@@ -78,10 +78,7 @@ def held_out(
       "test.csv": {name: np.concatenate([x, shown[name]]) for name, x in test.items()},
       sample_name: {name: np.concatenate([x, shown[name]]) for name, x in whole.sample.items()},
     }
-    (folder := scratch / str(number)).mkdir()
-    for name, table in files.items():
-      (folder / name).write_bytes(tables.written(table))
-    inputs = whole.inputs | {name: folder / name for name in files}
+    inputs = whole.inputs | tables.write_all(files, scratch / str(number))
     folds.append(HeldOut(inputs, files[sample_name], {x: held[x] for x in whole.sample}, metric))
   return folds
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rl4reason.data.fields import plain_name
 from rl4reason.data.files import read_rows
+from rl4reason.data.formats.text import read_pieces
 from rl4reason.data.values import as_text
 from rl4reason.ml_master import tables
 from rl4reason.ml_master.tables import Table
@@ -90,7 +91,7 @@ def _without_test_labels(path: Path, sample: Table, scratch: Path) -> Path:
   if "test" not in path.name.lower() or path.suffix != ".csv" or SAMPLE.fullmatch(path.name):
     return path
   with path.open("rb") as file:
-    names = tables.parse(file.readline())
+    names = tables.parse(next(read_pieces(file, str(path)), "").encode())
   if "train" in path.name.lower() or not (targets := names.keys() & list(sample)[1:]):
     return path
   table = {name: x for name, x in tables.read(path).items() if name not in targets}

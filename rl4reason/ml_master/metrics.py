@@ -1,56 +1,42 @@
 """The metrics that we score predictions by, and a leaderboard's medals."""
 
+import dataclasses
 import re
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
 
-class Metric(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Metric:
+  """A metric of scikit-learn's, with what a search needs to know about it."""
+
   name: str
-  wants: Literal["label", "number", "chance"]  # A chance is that of the last of two classes.
+  wants: Literal["label", "number", "chance"]  # What is predicted; a chance is a probability.
   lower_is_better: bool
-  mentioned_as: str
-  score: Callable[[np.ndarray, np.ndarray], Any]  # Of a column of truths and one of predictions.
+  mentioned_as: str  # A regular expression for its name in a task's description.
+  function: str  # Its name in `sklearn.metrics`.
+  options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
+  def score(self, truth: np.ndarray, predictions: np.ndarray, **options: Any) -> float:
+    """Returns the metric's value. Raises `ValueError` for predictions outside its domain."""
+    import sklearn.metrics  # It is in the `search` extra.
 
-def _macro_f1(truth: np.ndarray, guess: np.ndarray) -> Any:
-  masks = [(truth == label, guess == label) for label in np.union1d(truth, guess)]
-  return np.mean([2 * (a & b).sum() / (a.sum() + b.sum()) for a, b in masks])
-
-
-def auroc(is_positive: np.ndarray, scores: np.ndarray) -> Any:
-  others, own = np.sort(scores[~is_positive]), scores[is_positive]
-  return (
-    (np.searchsorted(others, own) + np.searchsorted(others, own, "right")).mean() / 2 / len(others)
-  )
-
-
-def _log_loss(is_positive: np.ndarray, chances: np.ndarray) -> Any:
-  return -np.log(np.clip(np.where(is_positive, chances, 1 - chances), 1e-15, 1)).mean()
-
-
-def _rmse(truth: np.ndarray, guess: np.ndarray) -> Any:
-  return np.sqrt(np.square(truth - guess).mean())
+    function = getattr(sklearn.metrics, self.function)
+    return float(function(truth, predictions, **self.options, **options))
 
 
 METRICS = {
   metric.name: metric
   for metric in (
-    Metric("auc", "chance", False, "auc|auroc|area under the roc", auroc),
-    Metric("log_loss", "chance", True, "log(arithmic)?.?loss", _log_loss),
-    Metric(
-      "rmsle",
-      "number",
-      True,
-      "rmsle|root.mean.squared?.log",
-      lambda a, b: _rmse(np.log1p(a), np.log1p(b)),
-    ),
-    Metric("rmse", "number", True, "rmse|root.mean.squared?.error", _rmse),
-    Metric("mae", "number", True, "mae|mean.absolute.error", lambda a, b: np.abs(a - b).mean()),
-    Metric("f1", "label", False, "macro.f1|f1.macro", _macro_f1),
-    Metric("accuracy", "label", False, "accuracy", lambda a, b: (a == b).mean()),
+    Metric("auc", "chance", False, "auc|auroc|area under the roc", "roc_auc_score"),
+    Metric("log_loss", "chance", True, "log(arithmic)?.?loss", "log_loss"),
+    Metric("rmsle", "number", True, "rmsle|root.mean.squared?.log", "root_mean_squared_log_error"),
+    Metric("rmse", "number", True, "rmse|root.mean.squared?.error", "root_mean_squared_error"),
+    Metric("mae", "number", True, "mae|mean.absolute.error", "mean_absolute_error"),
+    Metric("f1", "label", False, "macro.f1|f1.macro", "f1_score", {"average": "macro"}),
+    Metric("accuracy", "label", False, "accuracy", "accuracy_score"),
   )
 }
 

@@ -1,6 +1,7 @@
 """A task in MLE-bench's layout: what its scripts see, and how their submissions are scored."""
 
 import hashlib
+import importlib.util
 import itertools
 import logging
 from pathlib import Path
@@ -57,8 +58,13 @@ class FolderTask:
 
     labelled = _labelled(inputs, self._sample)
     self._metric = self._chosen(metric, labelled[0] if labelled else None)
+    if self._metric and not importlib.util.find_spec("sklearn"):
+      raise UserError("Scoring a task needs scikit-learn: pip install 'rl4reason[search]'.")
     if labelled and self._metric and _suits(self._metric, labelled[0], self._sample):
-      whole = Whole(inputs_for_validation(inputs, labelled[0], self._sample), self._sample)
+      # Scripts are tried on folds in UTF-8, so the final fit must get its tables in UTF-8 too.
+      read = {"train.csv": labelled[0], "test.csv": labelled[1], samples[0]: self._sample}
+      shown = inputs_for_validation(inputs, labelled[0], self._sample)
+      whole = Whole(shown | tables.write_all(read, scratch / "whole"), self._sample)
       self.folds, self.refit = held_out(whole, samples[0], *labelled, self._metric, scratch), whole
       self.grammar = Pipelines(next(iter(self._sample)), tuple(self._sample)[1:], self._metric)
       self.description += f"\n\nPredict every row of test.csv. The metric is {self._metric.name}."
@@ -165,7 +171,7 @@ def _labelled(inputs: dict[str, Path], sample: Table) -> tuple[Table, Table] | N
 def _suits(metric: metrics.Metric, truths: Table, sample: Table) -> bool:
   columns = [x[~np.isin(x, tables.MISSING)] for x in map(truths.__getitem__, list(sample)[1:])]
   if metric.wants == "chance":
-    return all(len(set(x)) == 2 for x in columns)
+    return tables.is_multi_class(metric, columns) or all(len(set(x)) == 2 for x in columns)
   return metric.wants == "label" or all(tables.numbers(x) is not None for x in columns)
 
 

@@ -1,6 +1,7 @@
 """Whole searches, with real scripts in the real sandbox."""
 
 import http.server
+import importlib.util
 import json
 import os
 import threading
@@ -218,6 +219,49 @@ def test_the_metrics_are_scikit_learns():
     pair = truth, guess.round() if metric.wants == "label" else guess
     found = tables.score(metric, *({"id": None, "y": x.astype(str)} for x in pair))
     assert found == pytest.approx(expected[name])
+
+
+def test_a_log_loss_with_a_column_for_each_class_is_multi_class(tmp_path):
+  files = {
+    "description.md": "Evaluation: multi-class logarithmic loss.",
+    "sample_submission.csv": "id,a,b,c\n1,0,0,1\n2,0,0,1\n",
+    "answers.csv": "id,a,b,c\n1,1,0,0\n2,0,1.0,0\n",
+  }
+  for name, text in files.items():
+    (tmp_path / name).write_text(text)
+  found = FolderTask(tmp_path, tmp_path / "scratch", None, None)
+  report = found.report(b"id,a,b,c\n1,0.5,0.25,0.25\n2,1,1,2\n")
+  assert report["test_score"] == pytest.approx(-np.log([0.5, 0.25]).mean())
+
+
+def test_a_log_loss_of_independent_labels_is_their_mean_even_if_one_is_never_true():
+  truths, guesses = map(tables.parse, (b"id,a,b\n1,1,0\n2,0,0", b"id,a,b\n1,.5,.2\n2,.5,.2"))
+  found = tables.score(metrics.METRICS["log_loss"], truths, guesses)
+  assert found == pytest.approx(-np.log([0.5, 0.8]).mean())
+
+
+@pytest.mark.parametrize(("metric", "value"), [("log_loss", 1.5), ("rmsle", -2)])
+def test_a_prediction_outside_a_metrics_domain_is_the_submissions_fault(metric, value):
+  truths, guesses = map(tables.parse, (b"id,y\n1,0\n2,1", f"id,y\n1,0\n2,{value}".encode()))
+  with pytest.raises(tables.Invalid, match=f"has no finite {metric}"):
+    tables.score(metrics.METRICS[metric], truths, guesses)
+
+
+def test_a_missing_scikit_learn_is_named_before_the_search(task, tmp_path, monkeypatch):
+  find = importlib.util.find_spec
+  monkeypatch.setattr(importlib.util, "find_spec", lambda x, *y: x != "sklearn" and find(x, *y))
+  with pytest.raises(UserError, match=r"rl4reason\[search\]"):
+    FolderTask(task, tmp_path / "scratch", None, None)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_scripts_get_a_tasks_tables_in_utf_8(task, tmp_path, encoding):
+  flat = (task / "prepared/public").rename(task / "flat")
+  for path in flat.iterdir():
+    path.write_text(path.read_text("utf-8-sig").replace(",x", ",âge"), encoding)
+  found = FolderTask(flat, tmp_path / "scratch", None, None)
+  for fold in (found.folds[0], found.refit):
+    assert fold.inputs["train.csv"].read_text("utf-8").startswith("id,âge,y\n")
 
 
 @pytest.fixture
