@@ -1,1 +1,1 @@
-"""Command-line flags to library calls, one file a command."""
+"""The command line. Each command is one module, which turns flags into library calls."""

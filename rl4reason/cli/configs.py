@@ -10,13 +10,14 @@ from typing import Any
 from absl import flags
 
 import rl4reason
+from rl4reason.cli.flags import CONFIG_HELP
 from rl4reason.experiments.shipped import shipped_configs, summary
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
 
 
 def define_flags(values: flags.FlagValues) -> None:
-  flags.DEFINE_string("config", None, "A shipped config's name, or a .py file.", values)
+  flags.DEFINE_string("config", None, CONFIG_HELP, values)
 
 
 def run(args: Any) -> None:

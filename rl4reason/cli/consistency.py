@@ -3,7 +3,8 @@
   rl4reason consistency --responses=runs/eval/responses.jsonl --page=steps.html
   rl4reason consistency --model-path=MODEL --eval-dataset=test.jsonl --k=16 --repairs=1
 
-With a model, it samples until the answer is settled. Run again, it resumes.
+With a model, it samples until the answer is settled.
+Running the same command again resumes it.
 """
 
 from collections.abc import Iterator
@@ -22,16 +23,52 @@ _WITH_RESPONSES = ("responses", "page", "answer-format", "answer-rule", "domain"
 
 
 def define_flags(values: flags.FlagValues) -> None:
-  flags.DEFINE_string("responses", None, "Stored rows {question, responses}, or a workdir.", values)
-  flags.DEFINE_string("page", None, "Draw the first questions' graphs in this HTML file.", values)
+  flags.DEFINE_string(
+    "responses",
+    None,
+    "Analyses stored responses instead of sampling: a file of {question, responses} rows, or a "
+    "workdir.",
+    values,
+  )
+  flags.DEFINE_string(
+    "page", None, "Draws the step graphs of the first questions in this HTML file.", values
+  )
   rules = ["checked", "structure", "majority"]
   domains = ["numerical", "premises", "symbolic", "proof"]
-  flags.DEFINE_enum("answer-rule", "checked", rules, "How votes are weighted.", values)
-  flags.DEFINE_enum("domain", None, domains, "How to read steps (default: by their look).", values)
-  flags.DEFINE_integer("k", 16, "The most samples a question.", 1, None, values)
+  flags.DEFINE_enum(
+    "answer-rule",
+    "checked",
+    rules,
+    "How the responses' votes are weighted: by their steps' structure and detected mistakes "
+    "(checked), by structure alone, or equally (majority).",
+    values,
+  )
+  flags.DEFINE_enum(
+    "domain",
+    None,
+    domains,
+    "The kind of reasoning that the steps hold (default: detected from the responses).",
+    values,
+  )
+  flags.DEFINE_integer(
+    "k", 16, "The maximum number of responses to sample for a question.", 1, None, values
+  )
   stops = ["lead", "beta", "window", "never"]
-  flags.DEFINE_enum("stopping", "lead", stops, "When the answer is settled.", values)
-  flags.DEFINE_integer("repairs", 0, "Redraws from the first suspect step.", 0, None, values)
+  flags.DEFINE_enum(
+    "stopping",
+    "lead",
+    stops,
+    "The rule that decides when enough responses agree to stop sampling.",
+    values,
+  )
+  flags.DEFINE_integer(
+    "repairs",
+    0,
+    "How many times to resample the best response from its first suspect step.",
+    0,
+    None,
+    values,
+  )
   define_answer_format(values)
   define_run_flags(values)
 

@@ -3,7 +3,7 @@
   rl4reason eval --model-path=MODEL --eval-dataset=math500/test.jsonl --k=16 --template=math
   rl4reason eval --responses=runs/after --against=runs/before --plot=pass_at_k.png
 
-Run again, it resumes.
+Running the same command again resumes it.
 """
 
 import json
@@ -13,20 +13,52 @@ from absl import flags
 
 import rl4reason
 from rl4reason.cli import flags as shared
-from rl4reason.cli.sampling_run import config_from, define_repeated, define_run_flags, paths_in
+from rl4reason.cli.sampling_run import config_from, define_run_flags, paths_in
 from rl4reason.runtime.errors import UserError
 
 _WITH_RESPONSES = ("responses", "against", "k", "plot", "answer-format", "tolerance", "answer-rule")
 
 
 def define_flags(values: flags.FlagValues) -> None:
-  define_repeated("ood-dataset", "An out-of-domain benchmark, averaged apart.", values)
-  define_repeated("responses", "Grade this stored file or workdir instead of sampling.", values)
-  define_repeated("against", "Another run's responses, for problems gained and lost.", values)
-  flags.DEFINE_integer("k", None, "Samples a problem (default: 1, or all stored).", 1, None, values)
-  flags.DEFINE_string("plot", None, "Draw all the runs' pass@k curves in this file.", values)
-  flags.DEFINE_enum("answer-rule", None, ["checked", "structure"], "Also score its pick.", values)
-  flags.DEFINE_string("train-dataset", None, "Warn of questions that occur in this set.", values)
+  flags.DEFINE_multi_string(
+    "ood-dataset", [], "An out-of-domain benchmark. These get an average of their own.", values
+  )
+  flags.DEFINE_multi_string(
+    "responses",
+    [],
+    "Grades the responses stored in this file or workdir, instead of sampling.",
+    values,
+  )
+  flags.DEFINE_multi_string(
+    "against",
+    [],
+    "A baseline run's stored responses. Reports the problems gained and lost against it.",
+    values,
+  )
+  flags.DEFINE_integer(
+    "k",
+    None,
+    "The number of responses for each problem (default: 1, or all that are stored).",
+    1,
+    None,
+    values,
+  )
+  flags.DEFINE_string(
+    "plot", None, "Draws the pass@k curves of all the runs in this image file.", values
+  )
+  flags.DEFINE_enum(
+    "answer-rule",
+    None,
+    ["checked", "structure"],
+    "Also reports the accuracy of the answer that this rule of `consistency` picks.",
+    values,
+  )
+  flags.DEFINE_string(
+    "train-dataset",
+    None,
+    "The training set. Warns of evaluation questions that also occur in it.",
+    values,
+  )
   shared.define_grading_flags(values)
   define_run_flags(values)
 

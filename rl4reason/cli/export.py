@@ -12,14 +12,19 @@ from rl4reason.cli.flags import define_checkpoint
 
 
 def define_flags(values: flags.FlagValues) -> None:
-  flags.DEFINE_string("workdir", None, "The run's folder.", values, required=True)
-  flags.DEFINE_string("output", None, "A new or empty folder.", values, required=True)
+  flags.DEFINE_string(
+    "workdir", None, "The folder of the training run to export.", values, required=True
+  )
+  flags.DEFINE_string(
+    "output", None, "The folder to write, which must be new or empty.", values, required=True
+  )
   define_checkpoint(values)
   flags.DEFINE_enum(
     "dtype",
     "float32",
     ["float32", "bfloat16"],
-    "bfloat16 halves the size, but rounds small updates away.",
+    "The precision of the saved weights. bfloat16 halves their size, but rounds small updates "
+    "away.",
     values,
   )
 

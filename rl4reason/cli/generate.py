@@ -10,20 +10,19 @@ from typing import Any
 from absl import flags
 
 import rl4reason
-from rl4reason.cli.flags import define_sampling_flags
+from rl4reason.cli.flags import MODEL_HELP, define_sampling_flags
 
 
 def define_flags(values: flags.FlagValues) -> None:
-  flags.DEFINE_string(
-    "model-path", None, "A hub name, a Hugging Face folder or a workdir.", values, required=True
-  )
+  flags.DEFINE_string("model-path", None, MODEL_HELP, values, required=True)
   flags.DEFINE_string("prompt", None, "The text to answer or continue.", values, required=True)
-  flags.DEFINE_multi_string("image", [], "An image file to show. May be repeated.", values)
+  flags.DEFINE_multi_string("image", [], "An image file to show the model with the prompt.", values)
   define_sampling_flags(values, tokens=256, temperature=0.0, top_p=1.0)
 
 
 def run(args: Any) -> None:
-  images = rl4reason.Example(args.prompt, "", images=args.image).images  # Before the slow load.
+  # Checks the images first, since loading the model is slow.
+  images = rl4reason.Example(args.prompt, "", images=args.image).images
   model = rl4reason.load_model(
     args.model_path, dtype=args.dtype, checkpoint=args.checkpoint, image_tokens=args.image_tokens
   )
@@ -44,7 +43,7 @@ def run(args: Any) -> None:
 
 
 def _printable(text: str) -> str:
-  """`text` with control characters spelt out, so that a model's output cannot drive a terminal."""
+  """Escapes control characters, so that a model's output cannot send commands to a terminal."""
   return "".join(
     ascii(c)[1:-1] if unicodedata.category(c) == "Cc" and c not in "\n\t" else c for c in text
   )

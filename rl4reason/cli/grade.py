@@ -18,7 +18,9 @@ _log = logging.getLogger(__name__)
 
 
 def define_flags(values: flags.FlagValues) -> None:
-  flags.DEFINE_string("input", None, "The rows; - reads standard input.", values, required=True)
+  flags.DEFINE_string(
+    "input", None, "The file of rows to grade, or - for standard input.", values, required=True
+  )
   define_grading_flags(values)
 
 

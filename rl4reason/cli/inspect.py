@@ -20,7 +20,11 @@ _log = logging.getLogger(__name__)
 
 def define_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_multi_string(
-    "data", None, "A file, a folder, tfds:NAME or a built-in set.", values, required=True
+    "data",
+    None,
+    "The data set: a file, a folder, tfds:NAME, or the name of a built-in set.",
+    values,
+    required=True,
   )
   define_data_flags(values)
 

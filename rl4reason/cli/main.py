@@ -1,5 +1,6 @@
 """Picks the command, parses its flags, and turns a user's mistake into a short message."""
 
+import itertools
 import logging
 import os
 import re
@@ -32,7 +33,8 @@ from rl4reason.runtime.errors import UserError, suggest
 from rl4reason.runtime.files import FULL
 from rl4reason.runtime.process import configure_process
 
-# Each has `define_flags` and `run`, and imports JAX only inside `run`.
+# Each module's docstring is its help. `define_flags(values)` declares its flags, and `run(args)`
+# gets them as attributes. JAX is imported only inside `run`, so that --help is quick.
 _COMMANDS = {
   "train": train,
   "configs": configs,
@@ -50,13 +52,21 @@ _COMMANDS = {
   "plan": plan,
 }
 _HELP = {"-h", "--help", "help"}
+_KEY = "config."  # The prefix of the flags that override a key of the config.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-  """Runs a command line, and returns its exit status."""
+  """Runs a command line.
+
+  Args:
+    argv: the arguments after the program's name. None takes them from `sys.argv`.
+
+  Returns:
+    The exit status, which is 0 on success.
+  """
   try:
     _dispatch(list(sys.argv[1:] if argv is None else argv))
-  except BrokenPipeError:  # The reader of the results, such as `head`, has had enough.
+  except BrokenPipeError:  # The program reading our output, such as `head`, has closed the pipe.
     _discard(sys.stdout)
     return 0
   except (UserError, OSError) as error:
@@ -101,59 +111,68 @@ def _dispatch(args: list[str]) -> None:
   command, values = _COMMANDS[args[0]], flags.FlagValues()
   command.define_flags(values)
   if {"-h", "--help"} & set(args):
-    # The formatter strips an example's indent from a docstring that has no other text.
-    print(re.sub(r"(?m)^rl4reason ", "  rl4reason ", str(command.__doc__)))
-    for name in values:
-      flag = values[name]
-      text = flag.help.partition(";\n")[0]  # absl adds a line to those that may be repeated.
-      default = "" if flag.default in (None, [], "") else f" (default: {flag.default})"
-      print(f"  --{name:19} {text}{default}")
+    _print_help(command, values)
     return
-  paths: list[str] = []
-  overrides = _parse(args[1:], values, paths if hasattr(command, "TAKES_PATHS") else None)
+  paths = _parse(args[1:], values, takes_paths=hasattr(command, "TAKES_PATHS"))
   configure_process()
   _log_to_stderr()
-  _hush_echoes()
-  named = {name.replace("-", "_"): value for name, value in values.flag_values_dict().items()}
-  given = [name for name in values if values[name].present]
+  _hide_repeated_save_errors()
+  parsed = values.flag_values_dict()
+  overrides = {x.removeprefix(_KEY): parsed.pop(x) for x in list(parsed) if x.startswith(_KEY)}
+  named = {name.replace("-", "_"): value for name, value in parsed.items()}
+  given = [name for name in parsed if values[name].present]
   command.run(types.SimpleNamespace(**named, given=given, overrides=overrides, paths=paths))
 
 
-def _parse(args: list[str], values: flags.FlagValues, paths: list[str] | None) -> dict[str, str]:
-  """Fills `values` from `--flag=value` or `--flag value`, and returns the `--config.KEY` ones.
+def _print_help(command: types.ModuleType, values: flags.FlagValues) -> None:
+  # The formatter strips an example's indent from a docstring that has no other text.
+  print(re.sub(r"(?m)^rl4reason ", "  rl4reason ", str(command.__doc__)))
+  ungrouped = flags.FlagValues()  # absl would list `values` by the module that defined each flag.
+  ungrouped.append_flag_values(values)
+  print(ungrouped.get_help())
 
-  Other arguments go to `paths`, if the command takes any.
-  """
-  overrides, plain = {}, []
-  while args:
-    arg = args.pop(0)
-    if not arg.startswith("--"):
-      if paths is None:
-        raise UserError(f"Unexpected argument '{arg}'. Write flags as --name=value.")
-      paths.append(arg)
-      continue
-    name, equals, value = arg[2:].partition("=")
-    is_override = name.startswith("config.") and "config" in values
-    name = name.replace("-", "_") if is_override else name.replace("_", "-")
-    if not is_override and name not in values:
-      raise UserError(
-        f"There is no flag '--{name}'. {suggest(f'--{name}', (f'--{n}' for n in values))}"
-      )
-    if not equals:
-      if not args or args[0].startswith("--"):
-        raise UserError(f"--{name} needs a value.")
-      value = args.pop(0)
-      while name == "use-gpus" and args and args[0].isdecimal():  # As argparse takes a list.
-        value += f",{args.pop(0)}"
-    if is_override:
-      overrides[name.removeprefix("config.")] = value
-    else:
-      plain.append(f"--{name}={value}")
+
+def _parse(args: list[str], values: flags.FlagValues, *, takes_paths: bool) -> list[str]:
+  """Parses a command's arguments into `values`, and returns those that are not flags."""
+  values.set_gnu_getopt()
   try:
-    values(["rl4reason", *plain])
-  except flags.Error as error:
-    raise UserError(str(error)) from None
-  return overrides
+    words = _for_absl(values.read_flags_from_files(args), values, takes_paths)
+    return values(["rl4reason", *words])[1:]
+  except flags.UnrecognizedFlagError as error:
+    name, known = f"--{error.flagname}", (f"--{x}" for x in values)
+    raise UserError(f"There is no flag '{name}'. {suggest(name, known)}") from None
+  except (flags.Error, ValueError) as error:
+    raise UserError(str(error).removeprefix("ERROR:: ")) from None
+
+
+def _for_absl(args: list[str], values: flags.FlagValues, takes_paths: bool) -> list[str]:
+  """Returns `args` as absl needs them, and defines a flag in `values` for each --config.KEY.
+
+  absl has one spelling of a flag and one word for its value. We also accept --model_path for
+  --model-path, and `--use-gpus 0 1`.
+  """
+  booleans = {f"{no}{name}" for name in values if values[name].boolean for no in ("", "no")}
+  words, is_value = list[str](), False
+  for arg, following in itertools.pairwise([*args, "--"]):
+    if arg.startswith("--") and arg != "--":
+      name, equals, value = arg[2:].partition("=")
+      is_key = name.startswith(_KEY) and "config" in values
+      name = name.replace("-", "_") if is_key else name.replace("_", "-")
+      if is_key and name not in values:
+        flags.DEFINE_string(name, None, "Sets this key of the config.", values)
+      is_value = not equals and name not in booleans
+      # absl would take the next flag as the value, as in `--workdir $UNSET --config.steps=5`.
+      if is_value and name in values and following.startswith("--"):
+        raise UserError(f"--{name} needs a value.")
+      words.append(f"--{name}{equals}{value}")
+    elif is_value or takes_paths:
+      words.append(arg)
+      is_value = False
+    elif arg.isdecimal() and words[-2:-1] == ["--use-gpus"]:
+      words[-1] += f",{arg}"
+    else:
+      raise UserError(f"Unexpected argument '{arg}'. Write flags as --name=value.")
+  return words
 
 
 def _log_to_stderr() -> None:
@@ -163,8 +182,11 @@ def _log_to_stderr() -> None:
   logger.setLevel(logging.INFO)
 
 
-def _hush_echoes() -> None:
-  """When a save fails, its threads print dozens of tracebacks beside the error that reaches us."""
+def _hide_repeated_save_errors() -> None:
+  """Hides the dozens of tracebacks that Orbax's threads print when a save fails.
+
+  The same error also reaches the main thread, which reports it once.
+  """
 
   def hook(unraisable: "sys.UnraisableHookArgs") -> None:
     if str(unraisable.exc_value) != "Event loop is closed":  # TensorStore outlives Orbax's loop.

@@ -1,4 +1,4 @@
-"""Results on stdout."""
+"""Prints a command's results on standard output."""
 
 import json
 import shutil
@@ -11,7 +11,7 @@ _IN_MEMORY = 2**24
 
 
 def print_rows(rows: Iterable[dict[str, Any]]) -> None:
-  """Prints JSON lines once all are there, so that a fault part-way leaves no half result."""
+  """Prints `rows` as JSON lines once all are computed, so an error prints no partial result."""
   with tempfile.SpooledTemporaryFile(_IN_MEMORY, "w+", encoding="ascii") as spool:
     for row in rows:
       spool.write(json.dumps(row) + "\n")

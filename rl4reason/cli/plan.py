@@ -12,18 +12,19 @@ from typing import Any
 from absl import flags
 
 import rl4reason
+from rl4reason.cli.flags import CONFIG_HELP
 from rl4reason.runtime import settings
 
 
 def define_flags(values: flags.FlagValues) -> None:
+  flags.DEFINE_string("config", None, CONFIG_HELP, values, required=True)
   flags.DEFINE_string(
-    "config", None, "A shipped config's name, or a .py file.", values, required=True
+    "topology", None, "The TPU slice to compile for, such as v5e:8x8.", values, required=True
   )
-  flags.DEFINE_string("topology", None, "A slice, such as v5e:8x8.", values, required=True)
 
 
 def run(args: Any) -> None:
-  # Before JAX is imported, or it would look for real chips.
+  # This must be set before JAX is imported, or JAX would look for real TPUs.
   os.environ["JAX_PLATFORMS"] = "cpu"
   from rl4reason.experiments.kinds import plan
   from rl4reason.runtime.topology import compile_only_devices

@@ -15,7 +15,7 @@ TAKES_PATHS = True
 
 
 def define_flags(values: flags.FlagValues) -> None:
-  flags.DEFINE_string("output", "report.html", "The page to write.", values)
+  flags.DEFINE_string("output", "report.html", "The HTML file to write.", values)
 
 
 def run(args: Any) -> None:

@@ -1,9 +1,9 @@
-"""Measures what longer reasoning costs in perception, and prints one JSON object.
+"""Measures how much perception accuracy longer reasoning costs, and prints one JSON object.
 
   rl4reason rh-auc --points=points.csv --plot=curve.png
   rl4reason rh-auc --model-path=HuggingFaceTB/SmolVLM-256M-Instruct --bench=RH-Bench
 
-Run again, it resumes.
+Running the same command again resumes it.
 """
 
 import json
@@ -13,26 +13,70 @@ from typing import Any
 from absl import flags
 
 import rl4reason
-from rl4reason.cli.flags import API_KEY_HELP
+from rl4reason.cli.flags import API_KEY_HELP, MODEL_HELP, define_model_flags
 from rl4reason.runtime.errors import UserError
 
 
 def define_flags(values: flags.FlagValues) -> None:
-  flags.DEFINE_string("points", None, "A table with reasoning and perception columns.", values)
-  flags.DEFINE_string("plot", None, "Draw the curve in this file.", values)
-  flags.DEFINE_string("model-path", None, "A hub name, a folder or a workdir.", values)
-  flags.DEFINE_string("bench", None, "RH-Bench's folder, or that of a stand-in.", values)
+  flags.DEFINE_string(
+    "points",
+    None,
+    "Computes RH-AUC from this table's reasoning and perception columns, without a model.",
+    values,
+  )
+  flags.DEFINE_string("plot", None, "Draws the curve in this .png, .svg or .pdf file.", values)
+  flags.DEFINE_string("model-path", None, MODEL_HELP, values)
+  flags.DEFINE_string(
+    "bench", None, "The folder of RH-Bench, or of a benchmark in its layout.", values
+  )
   controls = ["budget", "extension", "steering"]
-  flags.DEFINE_enum("control", "budget", controls, "What sets the length of thought.", values)
-  flags.DEFINE_list("settings", [], "Budgets, numbers of waits, or strengths: 0,32,128.", values)
-  flags.DEFINE_integer("max-tokens", 512, "Of thought, unless by budget.", 1, None, values)
-  flags.DEFINE_integer("limit", None, "Questions of each half.", 1, None, values)
-  flags.DEFINE_integer("attention-questions", 16, "For the attention plot.", 0, None, values)
-  flags.DEFINE_integer("image-tokens", None, "The most tokens for an image.", 1, None, values)
-  flags.DEFINE_enum("dtype", "auto", ["auto", "float32", "bfloat16"], "Of computation.", values)
-  flags.DEFINE_string("workdir", None, "Where to store (default: runs/rh-auc-DIGEST).", values)
-  flags.DEFINE_string("judge-url", None, "Judge with this OpenAI-compatible server.", values)
-  flags.DEFINE_string("judge-model", None, "The name that it serves.", values)
+  flags.DEFINE_enum(
+    "control",
+    "budget",
+    controls,
+    "How the length of reasoning is varied: by a token budget, by appending 'Wait' to extend "
+    "it, or by steering the model's activations.",
+    values,
+  )
+  flags.DEFINE_list(
+    "settings",
+    [],
+    "The values of --control to measure, such as 0,32,128: token budgets, numbers of "
+    "extensions, or steering strengths.",
+    values,
+  )
+  flags.DEFINE_integer(
+    "max-tokens",
+    512,
+    "The maximum number of reasoning tokens, unless --control is budget.",
+    1,
+    None,
+    values,
+  )
+  flags.DEFINE_integer(
+    "limit",
+    None,
+    "Uses only this many reasoning questions, and as many perception questions.",
+    1,
+    None,
+    values,
+  )
+  flags.DEFINE_integer(
+    "attention-questions",
+    16,
+    "How many questions to measure attention on, for the attention plot.",
+    0,
+    None,
+    values,
+  )
+  define_model_flags(values)
+  flags.DEFINE_string(
+    "workdir", None, "The folder for responses and results (default: runs/rh-auc-DIGEST).", values
+  )
+  flags.DEFINE_string(
+    "judge-url", None, "Grades answers with a model on this OpenAI-compatible server.", values
+  )
+  flags.DEFINE_string("judge-model", None, "The name of the judge model on that server.", values)
   flags.DEFINE_string("api-key-env", None, API_KEY_HELP, values)
 
 

@@ -1,4 +1,4 @@
-"""The flags of a command that samples responses to data sets, from a model or a server."""
+"""Defines the flags of `eval` and `consistency`, which sample from a local model or a server."""
 
 import logging
 import os
@@ -16,32 +16,62 @@ _log = logging.getLogger(__name__)
 
 
 def define_run_flags(values: flags.FlagValues) -> None:
-  flags.DEFINE_string("model-path", None, "A hub name, folder, workdir or served model.", values)
-  define_repeated("eval-dataset", "A benchmark: a file, a folder or a built-in set.", values)
-  flags.DEFINE_string("workdir", None, "Where to store (default: runs/COMMAND-DIGEST).", values)
+  text = f"{shared.MODEL_HELP} With --server-url, it is the model's name on the server."
+  flags.DEFINE_string("model-path", None, text, values)
+  flags.DEFINE_multi_string(
+    "eval-dataset", [], "A benchmark: a file, a folder, or the name of a built-in set.", values
+  )
+  flags.DEFINE_string(
+    "workdir", None, "The folder for responses and results (default: runs/COMMAND-DIGEST).", values
+  )
   shared.define_sampling_flags(values, tokens=None, temperature=0.6, top_p=0.95)
   flags.DEFINE_string(
-    "instruction", None, "Follows every question (default: asks for the format).", values
+    "instruction",
+    None,
+    "Text to add after every question (default: a request for the answer format).",
+    values,
   )
   flags.DEFINE_string(
-    "prefill", None, "Text that starts every response (default: the run's).", values
+    "prefill",
+    None,
+    "Text that starts every response (default: what the model was trained with).",
+    values,
   )
-  flags.DEFINE_integer("max-rows", 128, "The most rows decoded at once a device.", 1, None, values)
+  flags.DEFINE_integer(
+    "max-rows",
+    128,
+    "The maximum number of responses that one device decodes at once.",
+    1,
+    None,
+    values,
+  )
   flags.DEFINE_string("use-gpus", None, "Which GPUs to use, such as 0,1 (default: all).", values)
   shared.define_data_flags(values)
-  flags.DEFINE_string("server-url", None, "Sample from this OpenAI-compatible server.", values)
+  flags.DEFINE_string(
+    "server-url",
+    None,
+    "Samples from this OpenAI-compatible server instead of loading a model.",
+    values,
+  )
   flags.DEFINE_string("api-key-env", None, shared.API_KEY_HELP, values)
-  flags.DEFINE_list("allow-edits", [], "`server` goes on with a server that has moved.", values)
-  flags.DEFINE_integer("concurrency", 16, "Requests at a time.", 1, 1024, values)
-  flags.DEFINE_float("timeout", 600, "Seconds to wait for a reply.", 0, 10**6, values)
-  flags.DEFINE_integer("retries", 6, "Of a failed request.", 0, None, values)
-
-
-def define_repeated(name: str, text: str, values: flags.FlagValues) -> None:
-  flags.DEFINE_multi_string(name, [], f"{text} May be repeated.", values)
+  flags.DEFINE_list(
+    "allow-edits",
+    [],
+    "The inputs that may have changed since the workdir was started. Give `server` to resume "
+    "with a server whose URL or model has changed.",
+    values,
+  )
+  flags.DEFINE_integer(
+    "concurrency", 16, "How many requests are sent to the server at once.", 1, 1024, values
+  )
+  flags.DEFINE_float(
+    "timeout", 600, "How many seconds to wait for the server before retrying.", 0, 10**6, values
+  )
+  flags.DEFINE_integer("retries", 6, "How many times a failed request is retried.", 0, None, values)
 
 
 def config_from(args: Any) -> "rl4reason.EvalConfig":
+  """Returns the config that the flags in `args` describe, after selecting the GPUs to use."""
   if args.use_gpus is not None and not args.server_url:
     _use_gpus(args.use_gpus)
   config = rl4reason.EvalConfig(
@@ -67,7 +97,7 @@ def config_from(args: Any) -> "rl4reason.EvalConfig":
 
 
 def paths_in(given: list[str]) -> list[str]:
-  """A value that is no path itself may list several, with commas."""
+  """Returns the paths in a repeated flag. A value is split at commas unless it is itself a path."""
   return [x for text in given for x in ([text] if os.path.exists(text) else text.split(",")) if x]
 
 
@@ -76,7 +106,7 @@ def _use_gpus(text: str) -> None:
   if not all(number.isdecimal() for number in numbers):
     raise UserError(f"--use-gpus takes the GPUs' numbers, such as 0,1, not '{text}'.")
   os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(numbers)
-  import jax  # Only now, since it reads that variable once.
+  import jax  # Imported only now, because it reads CUDA_VISIBLE_DEVICES once.
 
   if jax.default_backend() != "gpu":
     _log.warning("--use-gpus: JAX finds no GPU, and runs on the %s.", jax.default_backend().upper())

@@ -1,8 +1,9 @@
-"""Trains several configs with several seeds, and writes a report. Run again, it resumes.
+"""Trains several configs with several seeds, and writes a report.
 
   rl4reason sweep --config=grpo_tiny --vary=objective=grpo,rloo --seeds=0,1,2 --workdir=runs/sweep
 
 Keys that all runs share can be set with --config.KEY=VALUE.
+Running the same command again resumes it.
 """
 
 from typing import Any
@@ -20,11 +21,23 @@ _PRINTED += ("env_steps", "return", "win_rate", "error")
 
 def define_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_multi_string(
-    "config", None, "Shipped names or .py files: A,B. May be repeated.", values, required=True
+    "config",
+    None,
+    "The configs to train, as shipped names or .py files separated by commas.",
+    values,
+    required=True,
   )
-  flags.DEFINE_multi_string("vary", [], "A key and its values: KEY=A,B. May be repeated.", values)
-  flags.DEFINE_string("seeds", "0", "Such as 0,1,2.", values)
-  flags.DEFINE_string("workdir", None, "Gets NAME/seed-N and report.html.", values, required=True)
+  flags.DEFINE_multi_string(
+    "vary", [], "A config key and the values to try for it, as KEY=A,B.", values
+  )
+  flags.DEFINE_string("seeds", "0", "The seeds to train each config with, such as 0,1,2.", values)
+  flags.DEFINE_string(
+    "workdir",
+    None,
+    "The folder for the runs, each in NAME/seed-N, and for report.html.",
+    values,
+    required=True,
+  )
 
 
 def run(args: Any) -> None:

@@ -1,8 +1,9 @@
-"""Runs an experiment. Run again, it resumes.
+"""Trains a model as a config describes.
 
   rl4reason train --config=grpo_tiny --workdir=runs/tiny --config.steps=20
 
 Any key of the config can be set with --config.KEY=VALUE.
+Running the same command again resumes it.
 """
 
 import contextlib
@@ -15,19 +16,27 @@ from typing import Any
 from absl import flags
 
 import rl4reason
+from rl4reason.cli.flags import CONFIG_HELP
 from rl4reason.runtime import settings
 from rl4reason.runtime.cluster import joined
 from rl4reason.runtime.errors import UserError
 
 
 def define_flags(values: flags.FlagValues) -> None:
+  flags.DEFINE_string("config", None, CONFIG_HELP, values, required=True)
   flags.DEFINE_string(
-    "config", None, "A shipped config's name, or a .py file.", values, required=True
+    "workdir",
+    None,
+    "The folder or gs:// path for checkpoints, metrics and results (default: runs/CONFIG).",
+    values,
   )
-  flags.DEFINE_string("workdir", None, "A folder or gs:// path (default: runs/CONFIG).", values)
-  flags.DEFINE_integer("hosts", 1, "How many processes run this job.", 1, None, values)
-  flags.DEFINE_integer("host-id", None, "Which of them this is, from 0.", 0, None, values)
-  flags.DEFINE_string("coordinator", None, "Host 0's ADDRESS:PORT.", values)
+  flags.DEFINE_integer("hosts", 1, "The number of processes in a multi-host job.", 1, None, values)
+  flags.DEFINE_integer(
+    "host-id", None, "This process's index in a multi-host job, from 0.", 0, None, values
+  )
+  flags.DEFINE_string(
+    "coordinator", None, "The ADDRESS:PORT of host 0, to which the other hosts connect.", values
+  )
 
 
 def run(args: Any) -> None:
@@ -56,7 +65,7 @@ def _cluster(args: Any) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext()
   if args.hosts == 1 or args.host_id is None or not args.coordinator:
     raise UserError("A job on several hosts needs all of --hosts, --host-id and --coordinator.")
-  if args.host_id:  # The others would repeat host 0's log.
+  if args.host_id:  # Only host 0 logs progress, since the others would repeat it.
     logging.getLogger("rl4reason").setLevel(logging.ERROR)
   return joined(args.coordinator, args.hosts, args.host_id)
 
@@ -75,7 +84,7 @@ def _print_comparison(results: Mapping[str, Any], tokens: int) -> None:
   from rl4reason.evaluation.during_training import LENIENT_TOKENS
 
   for before, after in zip(results["samples_before"], results["samples_after"], strict=True):
-    # repr spells out control characters, so a model's output cannot drive the terminal.
+    # repr escapes control characters, so a model's output cannot send commands to the terminal.
     print(f"{before['question']!r} (answer {before['answer']!r})")
     for label, sample in (("before", before), ("after", after)):
       verdict = {True: "right", False: "wrong", None: f"{sample['reward']:.3g}"}[sample["right"]]

@@ -42,6 +42,10 @@ def test_train_generate_and_export(run, tmp_path):
     (["train", "--config=missing.py"], "missing.py does not exist"),
     ([*TINY, "--wrokdir=x"], "Did you mean '--workdir'"),
     ([*TINY, "--config.steps"], "needs a value"),
+    ([*TINY, "--workdir", "--config.steps=1"], "--workdir needs a value"),
+    ([*TINY, "--flagfile=missing.flags"], "missing.flags"),
+    (["generate", "--config.steps=1"], "no flag '--config.steps'"),
+    (["robo2vlm", "--noassume-success=true"], "does not take an argument"),
     ([*TINY, "--config.steps=-1"], "steps must be"),
     ([*TINY, "--workdir=s3://bucket/run"], "Give a local folder, or gs://"),
     (["train", "--config=grpo_gsm8k"], "--config.data.train="),
@@ -77,6 +81,27 @@ def test_configs_are_listed_and_shown(run):
   assert len(lines) > 40 and all(len(line.split()) > 3 for line in lines)
   shown = json.loads(run("configs", "--config=grpo_tiny", "--config.objective=dapo")[1])
   assert (shown["steps"], shown["objective"]["clip_high"]) == (60, 0.28)
+
+
+def test_a_flagfile_is_read_and_later_flags_override_it(run, tmp_path):
+  lines = "# Mine", "--config=grpo_tiny", "--config.steps=7", "--config.prompts-per-step=3"
+  (path := tmp_path / "my.flags").write_text("\n".join(lines))
+  shown = json.loads(run("configs", f"--flagfile={path}", "--config.steps", 9)[1])
+  assert (shown["steps"], shown["prompts_per_step"]) == (9, 3)
+
+
+@pytest.mark.parametrize(
+  ("given", "expected"),
+  [
+    ([], None),
+    (["--lower-is-better"], True),
+    (["--nolower_is_better"], False),
+    (["--lower-is-better=false"], False),
+  ],
+)
+def test_a_boolean_flag_needs_no_value(run, monkeypatch, given, expected):
+  monkeypatch.setattr("rl4reason.run_ml_master", lambda config, workdir: config.lower_is_better)
+  assert json.loads(run("ml-master", *given, "--task=t", "--workdir=w")[1]) is expected
 
 
 def test_offline_without_a_cached_model_says_what_to_do(run, tmp_path, monkeypatch):
