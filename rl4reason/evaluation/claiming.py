@@ -16,7 +16,7 @@ from rl4reason.runtime.workdir import Workdir
 from rl4reason.sampling.server import ServerConfig, server_digests
 
 _SAMPLED_BYTES = 2**16
-_Folder = TypeVar("_Folder", bound=EvalWorkdir | RhAucWorkdir)
+_Folder = TypeVar("_Folder", EvalWorkdir, RhAucWorkdir)
 
 
 @dataclasses.dataclass(frozen=True)
