@@ -71,6 +71,6 @@ setup(
       *ROBOT,
       *SEARCH,
     ],
-    "lint": ["import-linter>=2.1", "mypy>=1.11", "ruff>=0.12"],
+    "lint": ["import-linter>=2.6", "mypy>=1.11", "ruff>=0.12"],
   },
 )

@@ -70,7 +70,6 @@ from .training.learner import merge_metrics as merge_metrics
 from .training.logprobs import logprobs as logprobs
 from .training.model_setup import init_model as init_model
 from .training.model_setup import step_key as step_key
-from .training.objectives import LossInputs as LossInputs
 from .training.objectives import Objective as Objective
 from .training.optimizer import OptimizerConfig as OptimizerConfig
 from .training.optimizer import make_optimizer as make_optimizer
@@ -82,6 +81,7 @@ from .training.rollout import score as score
 from .training.state import TrainState as TrainState
 from .training.stream import ExampleStream as ExampleStream
 from .training.traces import Trace as Trace
+from .training.user_functions import LossInputs as LossInputs
 from .world_model.config import MatwmConfig as MatwmConfig
 from .world_model.team import load_team as load_team
 

@@ -1,4 +1,4 @@
-"""Reads and writes TFRecords: an 8-byte length, its checksum, the payload, and its checksum."""
+"""Reads TFRecords: an 8-byte length, its checksum, the payload, and its checksum."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,12 +6,6 @@ from pathlib import Path
 import google_crc32c
 
 from rl4reason.runtime.errors import UserError
-
-
-def framed(payload: bytes) -> bytes:
-  """Returns `payload` as one record, with its length and checksums."""
-  length = len(payload).to_bytes(8, "little")
-  return length + _checksum(length) + payload + _checksum(payload)
 
 
 def record_offsets(path: Path) -> Iterator[int]:

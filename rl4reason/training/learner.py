@@ -5,10 +5,11 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -25,7 +26,7 @@ from rl4reason.training.batch import TrainBatch, make_batch
 from rl4reason.training.guide import Imitation
 from rl4reason.training.logprobs import check_can_read, sequence_logprobs
 from rl4reason.training.loss import LossSpec, grad_step
-from rl4reason.training.micro_batches import micro_batches
+from rl4reason.training.micro_batches import MicroBatch, micro_batches
 from rl4reason.training.objectives import Objective
 from rl4reason.training.rollout import ScoredGroup, check_hosts_agree
 from rl4reason.training.state import TrainState
@@ -192,6 +193,10 @@ class Learner:
       The new state, and the metrics of all the updates, merged as by `merge_metrics`.
     """
     started, updates = time.perf_counter(), []
+    if not isinstance(epochs, int) or epochs < 1:
+      raise UserError(f"epochs must be a whole number, at least 1, not {epochs!r}.")
+    if epochs > 1 or self._objective.has_critic:  # `prepare` would accept a stale batch.
+      self._check_on_policy(state, batch)
     if self._objective.has_critic:  # Its advantages are whitened over the whole batch.
       batch = self.prepare(state, batch)
     first, *later = batch.split(mini_batches)
@@ -212,7 +217,7 @@ class Learner:
       gradient = self._grad_step.ahead_of_time(*inputs)
       return {"gradient": gradient, "optimizer": self._optimizer.compile(params, state.opt_state)}
 
-  def _micro_batches(self, batch: TrainBatch) -> Any:
+  def _micro_batches(self, batch: TrainBatch) -> Iterator[tuple[MicroBatch, float]]:
     return micro_batches(self._model, batch, self._imitation, self._micro_batch_tokens)
 
   def _prepare(
@@ -308,7 +313,7 @@ def _shape_of(x: jax.Array) -> jax.ShapeDtypeStruct:
 
 
 def _zeros(shapes: Tree) -> Tree:
-  return jax.tree.map(lambda x: jax.numpy.zeros(x.shape, x.dtype, device=x.sharding), shapes)
+  return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), shapes)
 
 
 def _copy(weights: Tree, shapes: Tree) -> Tree:

@@ -11,7 +11,8 @@ from rl4reason.training import critic, objectives
 from rl4reason.training.guide import Imitation
 from rl4reason.training.logprobs import TokenOutputs, token_outputs
 from rl4reason.training.micro_batches import MicroBatch
-from rl4reason.training.objectives import LossInputs, Objective
+from rl4reason.training.objectives import Objective
+from rl4reason.training.user_functions import LossInputs
 
 MetricSums = dict[str, jax.Array]
 

@@ -2,48 +2,25 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
-import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from rl4reason.runtime import settings
 from rl4reason.runtime.arrays import Array
-from rl4reason.runtime.errors import TaskError, UserError, suggest
+from rl4reason.runtime.errors import UserError, suggest
 from rl4reason.runtime.settings import Count, Natural, NonNegative, Positive, Probability, Rule
-from rl4reason.runtime.user_code import UserCode
+from rl4reason.training.user_functions import (
+  AdvantageFn,
+  LossFn,
+  LossInputs,
+  call_advantage,
+  call_loss,
+  check_loss,
+)
 
-
-@flax.struct.dataclass
-class LossInputs:
-  """What a per-token loss is given. All arrays have one shape, and are zero outside `mask`.
-
-  The last axis holds the sampled tokens of one response, so a sum over it is that response's own.
-
-  Attributes:
-    logprobs: the tokens' log-probabilities under the weights being trained.
-    old_logprobs: those under the weights that sampled. They have no gradient.
-    advantages: the advantage of each token.
-    mask: false at padding and at an expert's tokens.
-    entropy: that of the policy's whole distribution at each token, with its gradient.
-    sampler_logprobs: those that the sampler recorded, which differ from the old ones by rounding.
-    reference_logprobs: those under the starting weights, or None if `objective.kl` is 0.
-  """
-
-  logprobs: jax.Array
-  old_logprobs: jax.Array
-  advantages: jax.Array
-  mask: jax.Array
-  entropy: jax.Array
-  sampler_logprobs: jax.Array
-  reference_logprobs: jax.Array | None = None
-
-
-AdvantageFn = Callable[[np.ndarray], Any]
-LossFn = Callable[[LossInputs], jax.Array | tuple[jax.Array, Mapping[str, Any]]]
 Advantage = Literal["standardised", "centred", "leave_one_out", "gae", "accepted"] | AdvantageFn
 Loss = Literal["clipped", "sequence_clipped", "unclipped", "reinforce", "cispo"] | LossFn
 Normalisation = Literal["sequence", "token", "constant", "sum"]
@@ -108,15 +85,13 @@ class Objective:
     return names + ["kl"] * bool(self.kl) + ["value_loss"] * self.has_critic
 
   def check(self) -> None:
-    """Refuses bad values, and traces a loss function on shapes, to fail before any compile."""
+    """Refuses bad values, and a loss function that fails on made-up inputs."""
     settings.check(self, "objective.")
     if not callable(self.loss):
       return
     if self.shaping:
       raise UserError("objective.shaping changes the built-in losses only. Shape your own in it.")
-    x = jax.ShapeDtypeStruct((2, 3, 5), jnp.float32)
-    fields: Any = x, x, x, x.update(dtype=bool), x, x, x if self.kl else None
-    jax.eval_shape(lambda inputs: policy_loss(self, inputs), LossInputs(*fields))
+    check_loss(self.loss, has_reference=self.kl > 0)
 
   def check_sampling(self, n: int, max_new_tokens: int) -> None:
     """Refuses settings that make no sense for groups of `n` responses of the given limit."""
@@ -154,7 +129,7 @@ _METHODS: dict[str, dict[str, Any]] = {
 def advantages(rewards: np.ndarray, kind: Advantage) -> np.ndarray:
   """Returns an advantage [G] for each of a group's rewards [G]. A group of one has no baseline."""
   if callable(kind):
-    return _users_advantages(kind, rewards)
+    return call_advantage(kind, rewards)
   size = len(rewards)
   if size == 1 or kind == "accepted":
     return rewards
@@ -230,7 +205,7 @@ def mismatch_weights(
 def policy_loss(objective: Objective, x: LossInputs) -> tuple[jax.Array, dict[str, jax.Array]]:
   """Returns the loss of each token [..., M], and metrics of the same shape."""
   if callable(objective.loss):
-    return _users_loss(objective.loss, x)
+    return call_loss(objective.loss, x)
   logprobs, old_logprobs, low, high = (
     x.logprobs,
     x.old_logprobs,
@@ -250,34 +225,6 @@ def policy_loss(objective: Objective, x: LossInputs) -> tuple[jax.Array, dict[st
     ratio, dual = sequence_ratio(logprobs - old_logprobs, x.mask), None
   loss = clipped_surrogate(ratio, x.advantages, low, high, dual)
   return loss, {"clipped": loss != -x.advantages * ratio}
-
-
-def _users_advantages(function: AdvantageFn, rewards: np.ndarray) -> np.ndarray:
-  with UserCode("advantage function"):
-    values = np.asarray(function(rewards.copy()), float)
-  if values.shape != rewards.shape or not np.isfinite(values).all():
-    raise TaskError(
-      f"objective.advantage returned {values!s:.80} for the rewards {rewards!s:.80}. "
-      "It must return one finite number for each reward, also when all are equal."
-    )
-  return values
-
-
-def _users_loss(function: LossFn, x: LossInputs) -> tuple[jax.Array, dict[str, jax.Array]]:
-  with UserCode("loss function"):
-    result = function(x)
-    loss, metrics = result if isinstance(result, tuple) else (result, {})
-    metrics = {f"loss/{name}": value for name, value in metrics.items()}
-
-  def per_token(value: Any, what: str) -> jax.Array:
-    if getattr(value, "shape", None) not in (x.mask.shape, (*x.mask.shape[:-1], 1)):
-      raise TaskError(
-        f"objective.loss must return {what} for each token, in the shape of x.logprobs. Take no "
-        "mean: the library masks and averages it over a whole update."
-      )
-    return jnp.broadcast_to(value, x.mask.shape).astype(jnp.float32)
-
-  return per_token(loss, "a loss"), {name: per_token(v, name) for name, v in metrics.items()}
 
 
 def _bounded(log_ratio: Array) -> jax.Array:

@@ -21,7 +21,7 @@ def centred(rewards):
 
 def unclipped(x):
   ratio = jnp.exp(x.logprobs - x.old_logprobs)
-  return -x.advantages * ratio, {"ratio": ratio, "entropy": x.entropy}
+  return -x.advantages * ratio, {"ratio": ratio, "entropy": x.entropy.sum() / x.mask.sum()}
 
 
 def config(**changes):
@@ -98,7 +98,14 @@ def test_muon_orthogonalises_each_layers_matrices(model):
   ("changes", "message"),
   [
     ({"objective__loss": lambda x: x.logprobs.mean()}, "a loss for each token"),
-    ({"objective__loss": lambda x: (x.logprobs, {"m": x.entropy.sum()})}, "loss/m for each token"),
+    (
+      {"objective__loss": lambda x: (x.logprobs, {"m": x.entropy.mean()})},
+      "loss/m would change with",
+    ),
+    (
+      {"objective__loss": lambda x: (x.logprobs, {"m": x.entropy.sum(-1)})},
+      "loss/m must be a scalar",
+    ),
     ({"objective__loss": lambda x: x.log_probs}, "loss function raised AttributeError"),
     ({"objective": Objective(loss=unclipped, shaping=0.1)}, "built-in losses only"),
     ({"objective__loss": "cispo", "mini_batches": 1}, "CISPO's ratio is always 1"),

@@ -80,6 +80,8 @@ def test_an_unprepared_batch_from_older_weights_is_refused_and_nothing_is_lost(m
   state, _ = learner.train_step(state, batch)
   with pytest.raises(UserError, match=r"sampled by other weights.*learner.prepare"):
     learner.train_step(state, batch)
+  with pytest.raises(UserError, match="sampled by other weights"):
+    learner.train_epochs(state, batch, epochs=2)
   # Preparing late falls back on the sampler's log-probabilities, never on the new weights'.
   late = learner.grads(state, learner.prepare(state, batch))
   tiny.assert_trees_close(late, learner.grads(state, prepared), 1e-3)

@@ -107,6 +107,9 @@ def test_the_planned_memory_does_not_grow_with_the_population(kind):
 
 def test_keys_that_es_ignores_get_one_line(tmp_path, caplog):
   with caplog.at_level("INFO", "rl4reason"):
-    rl4reason.train(config(steps=0, epochs=2, **{"optimizer.b1": 0.5, "data.eval": None}), tmp_path)
+    rl4reason.train(config(steps=0, epochs=2, **{"data.eval": None}), tmp_path)
   (line,) = [x for x in caplog.messages if "ignore" in x]
-  assert line == "Evolution strategies ignore epochs, optimizer.b1."
+  assert (
+    line == "Evolution strategies ignore samples_per_prompt, epochs, micro_batch_tokens, "
+    "optimizer.learning_rate."
+  )
