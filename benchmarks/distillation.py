@@ -12,9 +12,13 @@ def main() -> None:
 
   started = time.monotonic()
   kl = distillation.main()
-  figures = {"teacher": distillation.TEACHER, "student": distillation.STUDENT, "seed": 0}
+  figures = dict(zip(("teacher", "student"), distillation.MODELS, strict=True))
   minutes = round((time.monotonic() - started) / 60, 1)
-  record("distillation", "make bench-distillation", figures | {"minutes": minutes, "kl": kl})
+  record(
+    "distillation",
+    "make bench-distillation",
+    figures | {"minutes": minutes, "kl_and_standard_error": kl},
+  )
 
 
 if __name__ == "__main__":

@@ -2,14 +2,16 @@
 
 import jax
 import numpy as np
+import optax
 
 import rl4reason
+from rl4reason import Example, Group, Model
 
-TEACHER, STUDENT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
-SAMPLING = rl4reason.SamplingConfig(max_new_tokens=32)
+MODELS = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+SAMPLING = rl4reason.SamplingConfig(max_new_tokens=16, temperature=0.7)
 
 
-def log_ratios(teacher: rl4reason.Model, groups: list[rl4reason.Group]) -> list[list[np.ndarray]]:
+def log_ratios(teacher: Model, groups: list[Group]) -> list[list[np.ndarray]]:
   """Returns log teacher - log student for every sampled token. Its mean is minus the KL."""
   taught = rl4reason.logprobs(teacher, groups)
   return [
@@ -18,33 +20,32 @@ def log_ratios(teacher: rl4reason.Model, groups: list[rl4reason.Group]) -> list[
   ]
 
 
+def held_out_kl(teacher: Model, student: Model, examples: list[Example]) -> tuple[float, float]:
+  """Returns the KL for each token, and its standard error over the prompts."""
+  groups = rl4reason.rollout(student, examples, n=4, key=jax.random.key(0), sampling=SAMPLING)
+  by_prompt = [-np.concatenate(rows).mean() for rows in log_ratios(teacher, groups)]
+  return float(np.mean(by_prompt)), float(np.std(by_prompt) / len(by_prompt) ** 0.5)
+
+
 def main(
-  teacher_path: str = TEACHER,
-  student_path: str = STUDENT,
-  task: str = "word_problems",
-  steps: int = 30,
-  learning_rate: float = 3e-5,
-) -> dict[int, float]:
-  """Returns the KL for each token on held-out prompts, by the step at which it was measured."""
-  teacher, student = rl4reason.load_model(teacher_path), rl4reason.load_model(student_path)
+  paths: tuple[str, str] = MODELS, task: str = "word_problems", steps: int = 30, rate: float = 1e-5
+) -> dict[int, tuple[float, float]]:
+  teacher, student = map(rl4reason.load_model, paths)
   stream = rl4reason.ExampleStream(rl4reason.load_examples(f"{task}:train"))
   held_out = rl4reason.load_examples(f"{task}:test")[:64]
-  optimizer = rl4reason.make_optimizer(rl4reason.OptimizerConfig(learning_rate))
+  optimizer = optax.adam(optax.linear_schedule(rate, 0, steps))
   learner = rl4reason.make_learner(student, rl4reason.Objective(normalisation="token"), optimizer)
-  state, kl = learner.init(student), {}
-
-  for step in range(steps + 1):
-    student, key = learner.model(state), jax.random.fold_in(jax.random.key(0), step)
-    if step % 10 == 0 or step == steps:
-      groups = rl4reason.rollout(student, held_out, n=1, key=jax.random.key(1), sampling=SAMPLING)
-      kl[step] = -float(np.concatenate([row for (row,) in log_ratios(teacher, groups)]).mean())
-      print(f"step {step}: held-out KL {kl[step]:.4f}", flush=True)
-    if step < steps:
-      groups = rl4reason.rollout(student, stream.take(8), n=4, key=key, sampling=SAMPLING)
-      batch = learner.make_batch(groups, advantages=log_ratios(teacher, groups))
-      state, _ = learner.train_step(state, batch)
+  state, kl = learner.init(student), {0: held_out_kl(teacher, student, held_out)}
+  for step in range(1, steps + 1):
+    student, key = learner.model(state), jax.random.key(step)
+    groups = rl4reason.rollout(student, stream.take(8), n=4, key=key, sampling=SAMPLING)
+    batch = learner.make_batch(groups, advantages=log_ratios(teacher, groups))
+    state, metrics = learner.train_step(state, batch)
+    print(f"step {step}: KL on its own batch {metrics['loss']:.3f}", flush=True)
+    if step in (steps // 2, steps):
+      kl[step] = held_out_kl(teacher, learner.model(state), held_out)
   return kl
 
 
 if __name__ == "__main__":
-  main()
+  print("Held-out KL and its standard error, by step:", main())

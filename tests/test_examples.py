@@ -28,7 +28,7 @@ def printed(capsys, name):
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
 def test_it_is_short_and_uses_public_names(path):
   text = path.read_text()
-  assert text.count("\n") < 60 and "from rl4reason" not in text
+  assert text.count("\n") < 60 and "from rl4reason." not in text
   assert set(re.findall(r"rl4reason\.(\w+)", text)) <= set(rl4reason.__all__)
 
 
@@ -38,8 +38,8 @@ def test_the_grpo_loop_learns_and_its_model_can_teach_another(tmp_path, capsys):
   assert np.mean(rewards[-5:]) > np.mean(rewards[:5]) + 0.1
 
   grpo_loop.main(tmp_path / "student", steps=0)
-  kl = distillation.main(tmp_path / "teacher", tmp_path / "student", "echo", 10, 3e-3)
-  assert 0 < kl[10] < 0.95 * kl[0]
+  kl = distillation.main((tmp_path / "teacher", tmp_path / "student"), "echo", 10, 5e-3)
+  assert 0 < kl[10][0] < 0.9 * kl[0][0]
 
 
 def test_ppo_raises_the_reward(capsys):

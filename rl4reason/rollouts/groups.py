@@ -101,7 +101,7 @@ class Group:
   def start(
     cls, prompt: Tokens, prefixes: Sequence[Tokens | Rollout], script: Tokens = ()
   ) -> "Group":
-    """A group yet to be sampled, with a row for each forced prefix (which may be empty)."""
+    """Returns a group yet to be sampled, with a row for each prefix, which may be empty."""
     rows = (x if isinstance(x, Rollout) else Rollout.given(x) for x in prefixes)
     return cls(np.asarray(prompt, np.int64), tuple(rows), script)
 
@@ -112,5 +112,6 @@ class Group:
 
 
 def images_in(groups: Iterable[Group]) -> dict[int, Picture]:
+  """Returns the images of the groups' prompts and replies, by key."""
   held = (x for group in groups for x in (group.images, *(row.images for row in group.rollouts)))
   return {key: image for images in held for key, image in images.items()}

@@ -37,12 +37,12 @@ class PromptConfig:
       raise UserError("A system message needs the chat template; put it in your own template.")
 
   def messages(self, *turns: Any) -> list[dict[str, Any]]:
-    """A chat in which the user speaks first."""
+    """Returns a chat in which the user speaks first."""
     system = [] if self.system is None else [{"role": "system", "content": self.system}]
     roles = ("user", "assistant")
     return system + [{"role": roles[i % 2], "content": turn} for i, turn in enumerate(turns)]
 
   def fill(self, question: str) -> str:
-    """The prompt under any template but the model's own. Not `str.format`: LaTeX has braces."""
+    """Returns the prompt under any template but "chat". `str.format` would trip over LaTeX."""
     template = _NAMED.get(self.template, self.template)
     return template.replace(_SLOT, question + self.instruction) + self.prefill

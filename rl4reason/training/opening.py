@@ -119,7 +119,7 @@ def _user_code(config: Config, stages: dict[str, Config]) -> dict[str, list[Any]
 
 
 def _starting_weights(config: Config, *, is_new: bool) -> dict[str, str]:
-  """A workdir stands alone, so a run that resumes looks only at a source that is still at hand."""
+  """Returns the starting model's digest. A resumed run does not need that model to still exist."""
   path, checkpoint = config.model.path, config.model.checkpoint
   if path is None or not (is_new or as_path(path).is_dir()):
     return {}

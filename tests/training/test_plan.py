@@ -7,7 +7,7 @@ import jax
 import pytest
 
 import rl4reason
-from rl4reason.runtime import fitting
+from rl4reason.runtime import memory_plan
 from rl4reason.runtime.mesh import bytes_per_device
 from rl4reason.training import plan as planning
 from tests import tiny
@@ -37,7 +37,7 @@ def test_a_plan_counts_the_arrays_of_a_run(monkeypatch):
   assert arrays["cache"]["copies"] == 1 and 4 <= arrays["sampler_weights"]["copies"] < 4.2
   assert found["concurrent_rows"] == config.prompts_per_step * config.samples_per_prompt
   assert found["fits"] and min(found["phases"].values()) > 3 * arrays["weights"]["bytes"]
-  monkeypatch.setattr(fitting, "memory_bytes", lambda mesh: found["bytes_per_device"] - 1)
+  monkeypatch.setattr(memory_plan, "memory_bytes", lambda mesh: found["bytes_per_device"] - 1)
   assert not planning.plan(config, jax.devices())["fits"]
 
 
