@@ -1,5 +1,7 @@
 """On-policy distillation: the student lowers its reverse KL from a teacher on its own samples."""
 
+import functools
+
 import jax
 import numpy as np
 import optax
@@ -7,8 +9,12 @@ import optax
 import rl4reason
 from rl4reason import Example, Group, Model
 
-MODELS = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
-SAMPLING = rl4reason.SamplingConfig(max_new_tokens=16, temperature=0.7)
+MODELS = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M"
+# The student is a base model with no chat template, so the teacher's is written out.
+CHAT = "<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
+sample = functools.partial(
+  rl4reason.rollout, n=4, prompt=rl4reason.PromptConfig(CHAT), sampling=rl4reason.SamplingConfig(16)
+)
 
 
 def log_ratios(teacher: Model, groups: list[Group]) -> list[list[np.ndarray]]:
@@ -22,23 +28,22 @@ def log_ratios(teacher: Model, groups: list[Group]) -> list[list[np.ndarray]]:
 
 def held_out_kl(teacher: Model, student: Model, examples: list[Example]) -> tuple[float, float]:
   """Returns the KL for each token, and its standard error over the prompts."""
-  groups = rl4reason.rollout(student, examples, n=4, key=jax.random.key(0), sampling=SAMPLING)
+  groups = sample(student, examples, key=jax.random.key(0))
   by_prompt = [-np.concatenate(rows).mean() for rows in log_ratios(teacher, groups)]
   return float(np.mean(by_prompt)), float(np.std(by_prompt) / len(by_prompt) ** 0.5)
 
 
 def main(
-  paths: tuple[str, str] = MODELS, task: str = "word_problems", steps: int = 30, rate: float = 1e-5
+  paths: tuple[str, str] = MODELS, task: str = "word_problems", steps: int = 12, rate: float = 4e-5
 ) -> dict[int, tuple[float, float]]:
   teacher, student = map(rl4reason.load_model, paths)
   stream = rl4reason.ExampleStream(rl4reason.load_examples(f"{task}:train"))
-  held_out = rl4reason.load_examples(f"{task}:test")[:64]
+  held_out = rl4reason.load_examples(f"{task}:test")[:32]
   optimizer = optax.adam(optax.linear_schedule(rate, 0, steps))
   learner = rl4reason.make_learner(student, rl4reason.Objective(normalisation="token"), optimizer)
   state, kl = learner.init(student), {0: held_out_kl(teacher, student, held_out)}
   for step in range(1, steps + 1):
-    student, key = learner.model(state), jax.random.key(step)
-    groups = rl4reason.rollout(student, stream.take(8), n=4, key=key, sampling=SAMPLING)
+    groups = sample(learner.model(state), stream.take(8), key=jax.random.key(step))
     batch = learner.make_batch(groups, advantages=log_ratios(teacher, groups))
     state, metrics = learner.train_step(state, batch)
     print(f"step {step}: KL on its own batch {metrics['loss']:.3f}", flush=True)

@@ -32,11 +32,12 @@ def test_it_is_short_and_uses_public_names(path):
   assert set(re.findall(r"rl4reason\.(\w+)", text)) <= set(rl4reason.__all__)
 
 
-def test_the_grpo_loop_learns_and_its_model_can_teach_another(tmp_path, capsys):
+def test_the_grpo_loop_learns_and_its_model_can_teach_another(tmp_path, capsys, monkeypatch):
   grpo_loop.main(tmp_path / "teacher", steps=25)
   rewards = printed(capsys, "reward")
   assert np.mean(rewards[-5:]) > np.mean(rewards[:5]) + 0.1
 
+  monkeypatch.setitem(distillation.sample.keywords, "prompt", None)  # These have a chat template.
   grpo_loop.main(tmp_path / "student", steps=0)
   kl = distillation.main((tmp_path / "teacher", tmp_path / "student"), "echo", 10, 5e-3)
   assert 0 < kl[10][0] < 0.9 * kl[0][0]
