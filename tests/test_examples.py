@@ -1,5 +1,6 @@
 """Each file of examples/ runs, is short, and uses only public names."""
 
+import functools
 import itertools
 import re
 from pathlib import Path
@@ -16,13 +17,16 @@ FILES = sorted(Path(grpo_loop.__file__).parent.glob("[a-z]*.py"))
 
 
 @pytest.fixture(autouse=True)
-def one_device(monkeypatch):
-  first = jax.devices()[:1]
+def one_device_and_small_packs(monkeypatch):
+  first, make_learner = jax.devices()[:1], rl4reason.make_learner
+  monkeypatch.setitem(
+    vars(rl4reason), "make_learner", functools.partial(make_learner, micro_batch_tokens=768)
+  )
   monkeypatch.setattr(jax, "devices", lambda: first)
 
 
-def printed(capsys, name):
-  return list(map(float, re.findall(rf"{name} (-?[\d.]+)", capsys.readouterr().out)))
+def printed(output, name):
+  return list(map(float, re.findall(rf"{name} (-?[\d.]+)", output)))
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
@@ -34,8 +38,8 @@ def test_it_is_short_and_uses_public_names(path):
 
 def test_the_grpo_loop_learns_and_its_model_can_teach_another(tmp_path, capsys, monkeypatch):
   grpo_loop.main(tmp_path / "teacher", steps=25)
-  rewards = printed(capsys, "reward")
-  assert np.mean(rewards[-5:]) > np.mean(rewards[:5]) + 0.1
+  rewards = printed(capsys.readouterr().out, "reward")
+  assert np.mean(rewards[-5:]) > 1.5 * np.mean(rewards[:5])
 
   monkeypatch.setitem(distillation.sample.keywords, "prompt", None)  # These have a chat template.
   grpo_loop.main(tmp_path / "student", steps=0)
@@ -43,10 +47,17 @@ def test_the_grpo_loop_learns_and_its_model_can_teach_another(tmp_path, capsys, 
   assert 0 < kl[10][0] < 0.9 * kl[0][0]
 
 
-def test_ppo_raises_the_reward(capsys):
-  ppo_mini_batches.main(steps=8)
-  rewards = printed(capsys, "reward")
-  assert min(rewards[-2:]) > max(rewards[:2])
+def test_ppo_moves_away_from_its_reference(capsys):
+  ppo_mini_batches.main(steps=3)
+  kl = printed(capsys.readouterr().out, "kl")
+  assert len(kl) == 3 and kl[2] > 2 * kl[0] > 0
+
+
+@pytest.mark.slow
+def test_ppo_learns(capsys):
+  ppo_mini_batches.main(steps=25)
+  rewards = printed(capsys.readouterr().out, "reward")
+  assert np.mean(rewards[-3:]) > np.mean(rewards[:3]) + 0.2
 
 
 @pytest.mark.parametrize("right", range(7))
