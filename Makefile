@@ -51,7 +51,7 @@ bench-g: .venv/.run $(PEERS)
 	$(BIN)/python -m benchmarks.side_by_side --workload=g --rounds=2 --gsm8k=$(GSM8K)
 
 bench-against: .venv/.run
-	$(BIN)/python -m benchmarks.side_by_side --rounds=6 --against=$(COMMIT)
+	$(BIN)/python -m benchmarks.side_by_side --rounds=4 --against=$(COMMIT)
 
 bench-scaling: .venv/.run
 	$(BIN)/python -m benchmarks.scaling

@@ -72,7 +72,7 @@ def test_a_reward_that_exits_is_a_failure(tmp_path):
 def test_a_reward_that_hangs_is_shown(tmp_path, monkeypatch, caplog):
   def reward(example, response):
     deadline = time.monotonic() + 60
-    while "has been running" not in caplog.text and time.monotonic() < deadline:
+    while "reward has been running" not in caplog.text and time.monotonic() < deadline:
       time.sleep(0.01)
     return 0.0
 

@@ -31,7 +31,8 @@ def config(**changes):
 @pytest.mark.parametrize(
   "changes",
   [
-    {"guide": "luffy", "model__lora_rank": 2, "mini_batches": 2},
+    {"guide": "luffy", "mini_batches": 2},
+    *tiny.slow({"guide": "luffy", "model__lora_rank": 2, "mini_batches": 2}),
     *tiny.slow(CUBE, {"guide": "r3"}, {"guide": "adaback"}, {"guide": "bread"}),
   ],
   ids=str,
@@ -50,7 +51,7 @@ def test_ones_own_parts_take_the_steps_of_the_built_in_ones_and_resume(tmp_path,
     assert ours["loss/entropy"] == pytest.approx(ours["entropy"], rel=0.05)
 
 
-@pytest.mark.parametrize("transform", [optax.lion, optax.adafactor, optax.contrib.muon])
+@pytest.mark.parametrize("transform", [optax.contrib.muon, *tiny.slow(optax.lion, optax.adafactor)])
 def test_an_optax_optimiser_trains_on_eight_devices_and_resumes_exactly(tmp_path, transform):
   for folder, steps in [("whole", 3), ("parts", 1), ("parts", 3)]:
     changes = {"steps": steps, "optimizer__transform": transform, "optimizer__warmup_steps": 2}
