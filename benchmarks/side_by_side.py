@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -104,6 +105,7 @@ def _against_commit(commit: str, folder: Path) -> None:
   earlier = folder / "earlier_tree"
   subprocess.run(["git", "clone", "--quiet", ROOT, earlier], check=True)
   subprocess.run(["git", "checkout", "--quiet", commit], cwd=earlier, check=True)
+  shutil.copy(ROOT / "benchmarks/step_ours.py", earlier / "benchmarks")  # One harness for both.
   reports = _take_turns(
     {"now": _steps("now", folder), "then": _steps("then", folder, root=earlier)}
   )

@@ -1,5 +1,6 @@
 """A workload through the real training loop, a step a turn."""
 
+import dataclasses
 import sys
 
 from rl4reason.runtime.process import configure_process
@@ -45,6 +46,9 @@ def main() -> None:
   config = workloads.config_of(turns.workload["name"], turns.workload["gsm8k"])
   if "--real_reward" in sys.argv:
     config.reward = rl4reason.CorrectAnswer("####")
+  # A guide is refused without traces, though this one shows none.
+  examples = rl4reason.load_examples(config.data.train or ())
+  config.data.train = [dataclasses.replace(x, solution=x.answer) for x in examples]
   config.guide, config.steps, config.checkpoint_every = Pausing(), 1000, 1000
   rl4reason.train(config, turns.workdir)
 
