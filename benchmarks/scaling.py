@@ -54,7 +54,8 @@ def _run(prompts: int, group: int, prompt_tokens: int, new_tokens: int, steps: i
   config.sampling.max_new_tokens, config.sampling.ignore_stop_tokens = new_tokens, not long_run
   config.micro_batch_tokens, config.logging.samples_every = 512, 0
   config.data.train = [
-    rl4reason.Example("".join(rng.choices("abcdefgh", k=prompt_tokens - 1)), "0") for _ in range(64)
+    rl4reason.Example("".join(rng.choices("abcdefgh", k=prompt_tokens - 1)), "0", "0")
+    for _ in range(64)
   ]
   with tempfile.TemporaryDirectory() as folder:
     rl4reason.train(config, folder)
