@@ -85,15 +85,19 @@ def test_a_shipped_config_runs_in_a_shrunken_form(tmp_path, name):
   config.es.population, config.es.teams, config.evaluation.sampling.max_new_tokens = 2, 1, 4
   config.stages = [dataclasses.replace(x, changes=_shrunken(x.changes)) for x in config.stages]
   if isinstance(config.data.train, rl4reason.NuScenes):
-    config.data.train = config.data.eval = rl4reason.Roads(count=4, pixels=32)
+    config.data.train = rl4reason.Roads(count=4, pixels=32)
+    config.data.eval = rl4reason.Roads("test", count=4, pixels=32)
   if config.model.image_tokens:  # A real vision model's.
     config.model.image_tokens, config.model.scratch.image_size = None, 32
     config.sampling.max_turn_tokens, config.sampling.max_observation_tokens = None, 64
-  (tmp_path / "rows.jsonl").write_text(f"{json.dumps(ROW)}\n" * 2)
   for key in ("train", "eval"):
+    # A held-out question is not trained on, so the two files differ.
+    row = ROW | {"prompt": [*CHAT[:-1], CHAT[-1] | {"content": f"{key}: 1 + 1?"}]}
+    row["answer"] = (getattr(config.reward, "after", None) or "") + row["answer"]
+    (tmp_path / f"{key}.jsonl").write_text(f"{json.dumps(row)}\n" * 2)
     source = getattr(config.data, key)
     if "/" in getattr(source, "path", str(source)) and not callable(source):
-      settings.override(config, {f"data.{key}.path": str(tmp_path / "rows.jsonl")})
+      settings.override(config, {f"data.{key}.path": str(tmp_path / f"{key}.jsonl")})
   assert rl4reason.train(config, tmp_path / "run")["steps"] == max(1, len(config.stages))
 
 
