@@ -13,13 +13,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-import jax
-
 from rl4reason.runtime import hosts
 from rl4reason.runtime.checksums import Listing, find_damage, list_files
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import in_bucket, make_folder, read_stored, remove, write_json, writing
-from rl4reason.runtime.mesh import Tree
+from rl4reason.runtime.mesh import Tree, shapes_of
 from rl4reason.runtime.settings import digest
 
 # Selects a checkpoint: the latest, the best, a step, or the end of the stage with a given name.
@@ -123,9 +121,7 @@ class Checkpoints:
     from orbax.checkpoint import v1 as ocp
 
     path = self._folder / str(step)
-    wanted = jax.tree.map(
-      lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), like
-    )
+    wanted = shapes_of(like)
     try:
       with _orbax_safe_path(path) as plain:
         return ocp.load_checkpointables(plain / "arrays", wanted)

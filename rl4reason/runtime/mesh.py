@@ -121,6 +121,11 @@ def abstract_batch(mesh: Mesh, batch: Tree) -> Tree:
   )
 
 
+def shapes_of(tree: Tree) -> Tree:
+  """Returns each array's shape, dtype and sharding, without its values."""
+  return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), tree)
+
+
 def shardings_of(tree: Tree) -> Tree:
   """Returns the sharding of each array in `tree`."""
   return jax.tree.map(lambda x: x.sharding, tree)

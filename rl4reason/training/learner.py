@@ -19,7 +19,14 @@ from rl4reason.models.model import Model
 from rl4reason.rollouts.groups import Group
 from rl4reason.runtime.compiling import Compiled
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.mesh import Tree, abstract_batch, put_batch, sharding, shardings_of
+from rl4reason.runtime.mesh import (
+  Tree,
+  abstract_batch,
+  put_batch,
+  shapes_of,
+  sharding,
+  shardings_of,
+)
 from rl4reason.training import critic
 from rl4reason.training.apply_step import OptimizerStep
 from rl4reason.training.batch import TrainBatch, make_batch
@@ -80,7 +87,7 @@ class Learner:
     self._objective, self._imitation = objective, imitation
     self._micro_batch_tokens = micro_batch_tokens
     self._model = dataclasses.replace(model, variables={})
-    self._shapes = jax.tree.map(_shape_of, TrainState.of_weights(model).params)
+    self._shapes = shapes_of(TrainState.of_weights(model).params)
     if objective.has_critic:
       self._shapes["critic"] = critic.head_shapes(model.decoder.arch.width, model.mesh)
     self._optimizer = OptimizerStep(optimizer, self._shapes, model.mesh)
@@ -306,10 +313,6 @@ def merge_metrics(updates: Iterable[Mapping[str, float]]) -> Metrics:
     total = sum(weight * row.get(name, 0) for weight, row in zip(weights, rows, strict=True))
     merged[name] = total / (sum(weights) or 1)
   return merged
-
-
-def _shape_of(x: jax.Array) -> jax.ShapeDtypeStruct:
-  return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding)
 
 
 def _zeros(shapes: Tree) -> Tree:

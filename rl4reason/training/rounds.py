@@ -28,7 +28,7 @@ class Proposer:
     stream: ExampleStream,
     prompter: Prompter,
     sampling: SamplingConfig,
-    reward: AnyReward | None,
+    reward: AnyReward,
     guide: Guide,
     n: int,
   ) -> None:

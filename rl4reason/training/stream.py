@@ -53,9 +53,9 @@ class ExampleStream:
     return proposals
 
   def tokenized(self, prompter: Prompter, room: int, marker: str | None) -> tuple[Prompter, Traces]:
-    """Returns a prompter like `prompter`, and the examples' traces.
+    """Returns the prompter to use for this step, and the examples' tokenised expert traces.
 
-    Both cache their token ids, so they are kept for as long as the arguments stay the same.
+    Both cache token ids, so those of the last call are reused if its arguments were the same.
     """
     inputs = id(prompter.tokenizer), prompter.config, id(prompter.environment), room, marker
     if self._traces is None or self._traces[0] != inputs:
