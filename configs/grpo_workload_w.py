@@ -1,4 +1,4 @@
-"""Workload W, the speed benchmark: 4 prompts of 96 tokens x 8 samples, 64 new tokens, float32.
+"""Workload W, the speed benchmark: 4 prompts of 96 tokens x 8 samples, 64 new tokens.
 
 Every row runs to full length and has a non-zero advantage, so no work can be skipped.
 """
@@ -26,7 +26,6 @@ def get_config() -> rl4reason.Config:
   config = rl4reason.Config(steps=4, prompts_per_step=4, samples_per_prompt=8, reward=alternating)
   config.micro_batch_tokens = 2432
   config.model.path = "HuggingFaceTB/SmolLM2-135M"
-  config.model.dtype = "float32"
   config.data.train = prompts
   config.prompt.template = "raw"
   config.sampling.max_new_tokens = 64

@@ -10,14 +10,14 @@ from pathlib import Path
 import pytest
 
 FOLDER = Path(__file__).parent / "golden_metrics"
-_DEPENDS_ON_SCHEDULING = ("idle_slots",)
+DEPENDS_ON_SCHEDULING = ("idle_slots", "decode_steps", "occupancy")
 
 
 def check(name, rows):
   """Requires each stored metric of each step, within float32 rounding. New metrics may appear."""
   path = FOLDER / f"{name}.jsonl"
   if os.environ.get("RL4REASON_WRITE_GOLDEN"):
-    kept = ({k: x for k, x in row.items() if k not in _DEPENDS_ON_SCHEDULING} for row in rows)
+    kept = ({k: x for k, x in row.items() if k not in DEPENDS_ON_SCHEDULING} for row in rows)
     path.write_text("".join(json.dumps(row) + "\n" for row in kept))
   expected = list(map(json.loads, path.read_text().splitlines()))
   assert len(rows) == len(expected) > 0

@@ -25,7 +25,7 @@ def run(args: Any) -> None:
   images = rl4reason.Example(args.prompt, "", images=args.image).images
   model = rl4reason.load_model(
     args.model_path, dtype=args.dtype, checkpoint=args.checkpoint, image_tokens=args.image_tokens
-  )
+  ).for_inference()
   (text,) = rl4reason.generate(
     model,
     [args.prompt],

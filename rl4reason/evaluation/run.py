@@ -221,7 +221,7 @@ def generators_of(config: EvalConfig) -> Callable[[str], Generator]:
 
   model = load_model(
     config.model, dtype=config.dtype, checkpoint=config.checkpoint, image_tokens=config.image_tokens
-  )
+  ).for_inference()
   return lambda start: LocalGenerator(model, prompt(start), config.sampling)
 
 

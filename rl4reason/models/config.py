@@ -1,10 +1,8 @@
 """Which model a run starts from, and which of its weights are trained."""
 
 import dataclasses
-from typing import Literal
 
-import jax
-
+from rl4reason.models.precision import Dtype
 from rl4reason.models.scratch import ScratchConfig
 from rl4reason.runtime.checkpoints import Which
 from rl4reason.runtime.files import (
@@ -12,14 +10,12 @@ from rl4reason.runtime.files import (
 )
 from rl4reason.runtime.settings import Count, Natural, Positive
 
-Dtype = Literal["auto", "float32", "bfloat16"]
-
 
 @dataclasses.dataclass(slots=True)
 class ModelConfig:
   path: PathLike | None = None  # A hub name, a folder or a workdir. None starts from `scratch`.
   checkpoint: Which = "latest"  # The checkpoint to start from, if `path` is a workdir.
-  dtype: Dtype = "auto"  # The dtype to compute in. The trained weights are always float32.
+  dtype: Dtype = "auto"  # The dtype of matrix products. The trained weights are always float32.
   remat: bool = False  # Recompute each layer in the backward pass, to save memory.
   lora_rank: Natural = 0  # 0 trains all weights.
   lora_alpha: Positive = 16.0
@@ -31,10 +27,3 @@ class ModelConfig:
   def keeps_base(self) -> bool:
     """Whether some weights are frozen, and so are stored with the base model, not checkpointed."""
     return self.lora_rank > 0 or self.freeze_encoder
-
-
-def compute_dtype(dtype: Dtype) -> str:
-  """Resolves "auto" to float32 on a CPU, where bfloat16 is slower, and to bfloat16 elsewhere."""
-  if dtype == "auto":
-    return "float32" if jax.default_backend() == "cpu" else "bfloat16"
-  return dtype

@@ -21,14 +21,17 @@ import jax
 import jax.numpy as jnp
 
 from rl4reason.models.architecture import Architecture
-from rl4reason.models.attention import Cache, Pair, View, attend
-from rl4reason.models.layers import Linear, RMSNorm, rotary_tables, rotate
+from rl4reason.models.attention import Cache, Pair, attend
+from rl4reason.models.layers import PROJECTED, Linear, RMSNorm, rotary_tables, rotate
 from rl4reason.models.packed.blocks import SAVED
 from rl4reason.models.packed.prefix_tree import PrefixTreeMask, attend_packed
+from rl4reason.models.paged_attention import PagedView, attend_paged
 from rl4reason.runtime.arrays import Array
 from rl4reason.runtime.mesh import Tree, constrain
 
 Variables = dict[str, Any]
+# What new tokens attend to: a mask for each dense cache, a pack's prefix tree, or pages of a pool.
+View = list[Array] | PrefixTreeMask | PagedView
 
 
 class Block(nn.Module):
@@ -36,33 +39,32 @@ class Block(nn.Module):
 
   arch: Architecture
   lora_scale: float
+  dtype: str = "float32"  # That of the matrix products. The residual stream is float32.
 
   @nn.compact
   def __call__(
     self,
     x: jax.Array,
     past: list[Pair],
-    views: list[View] | PrefixTreeMask,
+    view: View,
     rotary: Pair,
-    slot: jax.Array | None = None,
   ) -> tuple[jax.Array, Pair]:
     """Runs the layer on new tokens.
 
     Args:
       x: the residual stream [B, G, T, D].
-      past: this layer's keys and values in each cache of earlier tokens, [B, G or 1 or C, K, S, H].
-      views: a view of each cache in `past` and then, without a `slot`, one of the new tokens. For
-        packs, it is their `PrefixTreeMask`.
+      past: this layer's keys and values in each cache of earlier tokens, [B, G or 1, K, S, H]. With
+        a `PagedView`, the one entry is the layer's pool.
+      view: for dense caches, a mask [B, G, T or 1, S] of each one and then of the new tokens.
       rotary: the cosines and sines [B, G, T, H/2] of the tokens' positions.
-      slot: if given, the index at which the new keys and values are written into the last cache.
 
     Returns:
-      The residual stream [B, G, T, D], and the new keys and values [B, G, K, T, H]. With a `slot`,
-      the whole of the updated cache is returned in place of the new keys and values.
+      The residual stream [B, G, T, D], and the new keys and values [B, G, K, T, H]. With a
+      `PagedView`, the updated pool is returned in place of those.
     """
     arch = self.arch
     linear = functools.partial(Linear, lora_scale=self.lora_scale)
-    norm = functools.partial(RMSNorm, arch.norm_eps)
+    norm = functools.partial(RMSNorm, arch.norm_eps, self.dtype)
     groups, rows, length, _ = x.shape
 
     def heads(name: str, count: int, inputs: jax.Array) -> jax.Array:
@@ -75,11 +77,7 @@ class Block(nn.Module):
       q, k = norm(name="q_norm")(q), norm(name="k_norm")(k)
     q = rotate(q, rotary).reshape(groups, rows, length, arch.kv_heads, -1, arch.head_width)
     kv = rotate(k, rotary).swapaxes(2, 3), v.swapaxes(2, 3)
-    if slot is not None:
-      put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=slot, axis=-2)
-      # Without the barrier, XLA would copy the cache to write it once for each of its readers.
-      past, kv = past[:-1], jax.lax.optimization_barrier(jax.tree.map(put, past[-1], kv))
-    attended = self._attend(q.swapaxes(2, 3), past, kv, views)
+    attended, kv = self._attend(q.swapaxes(2, 3), past, kv, view)
     attended = attended.swapaxes(2, 3).reshape(groups, rows, length, -1)
     x += linear(arch.width, ("embed", "heads"), arch.out_bias, name="out")(attended)
     if self.has_variable("steering", "vector"):
@@ -90,25 +88,25 @@ class Block(nn.Module):
     h = norm(name="mlp_norm")(x)
     gate = linear(arch.mlp_width, ("mlp", "embed"), arch.mlp_bias, name="gate")(h)
     up = linear(arch.mlp_width, ("mlp", "embed"), arch.mlp_bias, name="up")(h)
-    h = constrain(nn.silu(gate) * up, "batch", None, None, "mlp")
+    h = constrain((nn.silu(gate.astype(x.dtype)) * up).astype(h.dtype), "batch", None, None, "mlp")
     x += linear(arch.width, ("embed", "mlp"), arch.mlp_bias, name="down")(h)
     return constrain(x, "batch"), kv
 
   @nn.nowrap
-  def _attend(
-    self, q: jax.Array, past: list[Pair], kv: Pair, views: list[View] | PrefixTreeMask
-  ) -> jax.Array:
-    if isinstance(views, PrefixTreeMask):
-      return attend_packed(q[:, 0], kv[0][:, 0], kv[1][:, 0], views)[:, None]
-    attended, weights = attend(q, [*past, kv], views)
+  def _attend(self, q: jax.Array, past: list[Pair], kv: Pair, view: View) -> tuple[jax.Array, Pair]:
+    if isinstance(view, PagedView):
+      return attend_paged(q, kv, past[0], view)
+    if isinstance(view, PrefixTreeMask):
+      return attend_packed(q[:, 0], kv[0][:, 0], kv[1][:, 0], view)[:, None], kv
+    attended, weights = attend(q, [*past, kv], view)
     if self.is_mutable_collection("intermediates"):
       by_head = weights.swapaxes(3, 4).reshape(*q.shape[:2], self.arch.heads, q.shape[3], -1)
       self.put_variable("intermediates", "attention", by_head)
-    return attended
+    return attended, kv
 
 
 class Decoder(nn.Module):
-  """Maps embeddings to hidden states. It computes in `dtype`, whatever the weights' own dtype."""
+  """Maps embeddings to hidden states. Matrix products take `dtype`, whatever the weights' own."""
 
   arch: Architecture
   dtype: str = "float32"
@@ -121,13 +119,10 @@ class Decoder(nn.Module):
     self.embedding: Any = self.param("embedding", init, (arch.vocab_size, arch.width))
     if not arch.tied_head:
       self.untied_head: Any = self.param("head", init, (arch.vocab_size, arch.width))
-    self.final_norm = RMSNorm(arch.norm_eps)
+    self.final_norm = RMSNorm(arch.norm_eps, self.dtype)
     # Even without `remat`, only matmul and attention outputs are saved for the backward pass:
     # the rest is quicker to recompute than to store.
-    policies = jax.checkpoint_policies
-    save_matmuls = policies.save_from_both_policies(
-      policies.dots_with_no_batch_dims_saveable, policies.save_only_these_names(SAVED)
-    )
+    save_matmuls = jax.checkpoint_policies.save_only_these_names(PROJECTED, SAVED)
     self.layers = nn.scan(
       nn.remat(Block, prevent_cse=False, policy=None if self.remat else save_matmuls),
       variable_axes={"params": 0, "lora": 0, "steering": 0, "intermediates": 0},
@@ -136,7 +131,7 @@ class Decoder(nn.Module):
       length=arch.layers,
       metadata_params={nn.PARTITION_NAME: None},
       check_constancy_invariants=False,  # The check would trace every block twice.
-    )(arch, self.lora_scale)
+    )(arch, self.lora_scale, self.dtype)
 
   def __call__(
     self,
@@ -156,30 +151,30 @@ class Decoder(nn.Module):
     Returns:
       The hidden states [B, G, T, D], and the new tokens' cache, to add to `past` in a later call.
     """
-    views: list[View] | PrefixTreeMask
+    view: View
     if isinstance(mask, PrefixTreeMask):
-      views, mask = mask, jnp.ones(embeddings.shape[:3], bool)
+      view, mask = mask, jnp.ones(embeddings.shape[:3], bool)
     else:
-      views = [cache.view() for cache in past]
-      views.append((mask[:, :, None] & jnp.tri(mask.shape[-1], dtype=bool), None))
-    x = constrain(embeddings.astype(self.dtype), "batch")
+      view = [cache.mask[:, :, None] for cache in past]
+      view.append(mask[:, :, None] & jnp.tri(mask.shape[-1], dtype=bool))
+    x = constrain(embeddings.astype(jnp.float32), "batch")
     rotary = rotary_tables(positions, self.arch)
     past_kv: list[Any] = [(cache.keys, cache.values) for cache in past]
-    x, (keys, values) = self.layers(x, past_kv, views, rotary)
+    x, (keys, values) = self.layers(x, past_kv, view, rotary)
     return self.normalise(x), Cache(keys, values, mask)
 
   @nn.nowrap
   def block(self) -> Block:
     """Returns an unbound layer, for a caller that runs the layers itself and then `normalise`."""
-    return Block(self.arch, self.lora_scale, parent=None)
+    return Block(self.arch, self.lora_scale, self.dtype, parent=None)
 
   def normalise(self, x: jax.Array) -> jax.Array:
     """Applies the final norm to the last layer's output [..., D]."""
     return self.final_norm(x)
 
   def embed(self, tokens: jax.Array) -> jax.Array:
-    """Returns the embeddings [..., D] of token ids [...]."""
-    return self.embedding[tokens].astype(self.dtype)
+    """Returns the float32 embeddings [..., D] of token ids [...], rounded to `dtype`."""
+    return self.embedding[tokens].astype(self.dtype).astype(jnp.float32)
 
   def head(self) -> jax.Array:
     """Returns the output projection [V, D]. Callers apply it, so that they can do so in chunks."""

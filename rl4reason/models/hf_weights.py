@@ -27,20 +27,24 @@ MAX_FILE_BYTES = 4 * 2**30
 _FLOATS = ("F64", "F32", "F16", "BF16")
 
 
-def read_params(folder: Path, arch: Architecture, mesh: Mesh) -> Tree:
-  """Reads float32 weights from a Hugging Face folder, loading each device's shard separately."""
+def read_params(folder: Path, arch: Architecture, mesh: Mesh, dtype: str = "float32") -> Tree:
+  """Reads the weights of a Hugging Face folder, loading each device's shard separately.
+
+  They are float32, unless `dtype` is bfloat16 and the files store them all in that.
+  """
   abstract = flatten_dict(abstract_params(arch, mesh))
   with contextlib.ExitStack() as open_files:
     tensors = _open_tensors(folder, open_files)
     shapes = {name: shape for name, _, _, shape in _tensor_entries(arch, abstract)}
     _check_tensors(folder, tensors, shapes, their_name(arch, ("embedding",)))
+    dtype = dtype if all(tensors[name].get_dtype() == "BF16" for name in shapes) else "float32"
 
     def shard(path: tuple[str, ...], index: tuple[slice, ...]) -> np.ndarray:
       if "layers" not in path:
-        return np.asarray(tensors[their_name(arch, path)][index], np.float32)
+        return np.asarray(tensors[their_name(arch, path)][index], dtype)
       count = len(abstract[path])
       layers = [tensors[their_name(arch, path, i)][index[1:]] for i in range(count)]
-      return np.stack(layers, dtype=np.float32)
+      return np.stack(layers, dtype=dtype)
 
     return unflatten_dict(
       {

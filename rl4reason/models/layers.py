@@ -1,4 +1,4 @@
-"""Transformer building blocks. Each computes in the dtype of its input.
+"""Transformer building blocks. Matrix products take the dtype of their input.
 
 Axis letters are those of `runtime/arrays.py`.
 """
@@ -11,8 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from rl4reason.models.architecture import Architecture
-from rl4reason.models.cpu_ops import project
+from rl4reason.models.bits import saved
+from rl4reason.models.products import project
 from rl4reason.runtime.arrays import Array
+
+PROJECTED = "projected"  # The `checkpoint_name` of the output of a `Linear`.
 
 
 class Linear(nn.Module):
@@ -34,7 +37,7 @@ class Linear(nn.Module):
     random = nn.initializers.lecun_normal(in_axis=1, out_axis=0)
     init = nn.with_partitioning(nn.initializers.zeros if self.silent else random, self.axes)
     weight: Any = self.param("weight", init, (self.features, x.shape[-1]))
-    y = project(x, weight.astype(x.dtype))
+    y = project(x, weight)
     if self.has_variable("lora", "a"):
       a, b = (self.variables["lora"][name].astype(x.dtype) for name in "ab")
       y += _matvec(b, _matvec(a, x) * self.lora_scale)
@@ -42,7 +45,7 @@ class Linear(nn.Module):
       zeros = nn.with_partitioning(nn.initializers.zeros, self.axes[:1])
       bias: Any = self.param("bias", zeros, (self.features,))
       y += bias.astype(x.dtype)
-    return y
+    return saved(y, PROJECTED)
 
 
 def _matvec(matrix: jax.Array, x: jax.Array) -> jax.Array:
@@ -53,16 +56,18 @@ def _matvec(matrix: jax.Array, x: jax.Array) -> jax.Array:
 
 
 class RMSNorm(nn.Module):
-  """Root-mean-square normalisation with a learnt scale. The mean is taken in float32."""
+  """Root-mean-square normalisation with a learnt scale, computed in float32."""
 
   eps: float
+  dtype: str | None = None  # That of the output; by default that of the input.
 
   @nn.compact
   def __call__(self, x: jax.Array) -> jax.Array:
     weight = self.param("weight", nn.initializers.ones, x.shape[-1:])
     x32 = x.astype(jnp.float32)
     normed = x32 * jax.lax.rsqrt(jnp.mean(x32 * x32, -1, keepdims=True) + self.eps)
-    return normed.astype(x.dtype) * weight.astype(x.dtype)
+    dtype = self.dtype or x.dtype
+    return (normed * weight.astype(dtype)).astype(dtype)
 
 
 def rotary_tables(positions: Array, arch: Architecture) -> tuple[jax.Array, jax.Array]:

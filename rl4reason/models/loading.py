@@ -10,9 +10,10 @@ from jax.sharding import Mesh
 from rl4reason.models import hub
 from rl4reason.models.architecture import Architecture
 from rl4reason.models.base_folder import read_base
-from rl4reason.models.config import Dtype, ModelConfig, compute_dtype
+from rl4reason.models.config import ModelConfig
 from rl4reason.models.hf_config import read_architecture
 from rl4reason.models.model import Model, read_folder, write_folder
+from rl4reason.models.precision import Dtype, compute_dtype
 from rl4reason.models.published import HF_CONFIGS
 from rl4reason.models.scratch import scratch_config
 from rl4reason.models.weights import abstract_lora
@@ -48,7 +49,8 @@ def load_model(
   Args:
     path: a hub name (perhaps with @COMMIT), a Hugging Face folder, or a training workdir.
     mesh: the devices to shard it over; by default all.
-    dtype: the precision of computation.
+    dtype: that of the matrix products. With bfloat16, weights that the files store in bfloat16 stay
+      so; a learner makes its own float32 copy.
     checkpoint: for a workdir, "latest", "best", a stored step, or a stage's name.
     image_tokens: the most tokens for an image.
   """
@@ -59,9 +61,12 @@ def load_model(
   elif checkpoint != "latest":
     raise UserError(f"{path} is not a workdir, so it has no {checkpoint} checkpoint.")
   else:
-    model = read_folder(folder if folder.is_dir() else hub.download(os.fspath(path)), mesh)
+    model = read_folder(
+      folder if folder.is_dir() else hub.download(os.fspath(path)), mesh, dtype=dtype
+    )
   model = dataclasses.replace(model, trained_with=trained_with(path))
-  return model.with_decoder(dtype=compute_dtype(dtype)).with_image_tokens(image_tokens)
+  model = model.with_decoder(dtype=compute_dtype(dtype, model.decoder.arch, mesh))
+  return model.with_image_tokens(image_tokens)
 
 
 def export(

@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from rl4reason.models.cpu_ops import in_float32, outer_sum, project
+from rl4reason.models.bits import as_bits, from_bits
+from rl4reason.models.products import matmul, outer_sum, project
 from rl4reason.runtime.mesh import constrain, shard_count
 
 _Pair = tuple[jax.Array, jax.Array]
@@ -39,7 +40,7 @@ def _logits(
   hidden: jax.Array, head: jax.Array, temperature: jax.Array, known: int | None, first_id: Any = 0
 ) -> jax.Array:
   """Returns float32 logits. `head` may be a slice of the vocabulary that starts at `first_id`."""
-  logits = constrain(in_float32(project, hidden, head), "batch", None, "vocab") * (1 / temperature)
+  logits = constrain(project(hidden, head, jnp.float32), "batch", None, "vocab") * (1 / temperature)
   if known is None:
     return logits
   return jnp.where(first_id + jnp.arange(len(head)) < known, logits, _MASKED_LOGIT)
@@ -117,7 +118,7 @@ def token_logprobs(
 
 
 def _get_chunk(x: jax.Array, index: jax.Array, chunk: int) -> jax.Array:
-  return jax.lax.dynamic_slice_in_dim(x, index * chunk, chunk, axis=1)
+  return from_bits(jax.lax.dynamic_slice_in_dim(x, index * chunk, chunk, axis=1))
 
 
 def _set_chunk(x: jax.Array, part: jax.Array, index: jax.Array) -> jax.Array:
@@ -132,12 +133,13 @@ def _forward(
   `inputs` are the hidden states [B, T, D], the head [parts, V / parts, D], the targets [B, T], the
   temperature, and the number of chunks that hold selected tokens. Here B is the data shards.
   """
-  hidden, heads, targets, temperature, num_chunks = inputs
+  hidden, heads, targets, temperature, num_chunks = map(as_bits, inputs)
   parts, part_size, _ = heads.shape
 
   def step(i: jax.Array, outputs: list[jax.Array]) -> list[jax.Array]:
     def vocab_part(n: jax.Array) -> tuple[jax.Array, ...]:
-      logits = _logits(_get_chunk(hidden, i, chunk), heads[n], temperature, known, n * part_size)
+      head = from_bits(heads[n])
+      logits = _logits(_get_chunk(hidden, i, chunk), head, temperature, known, n * part_size)
       log_z = jax.nn.logsumexp(logits, -1)
       target = _get_chunk(targets, i, chunk) - n * part_size
       picked = jnp.where((target >= 0) & (target < part_size), pick(logits, target % part_size), 0)
@@ -162,30 +164,33 @@ def _backward(
 ) -> Any:
   """Returns the gradients of the hidden states and the head, recomputing each chunk's logits."""
   (hidden, heads, targets, temperature, num_chunks), *per_token = residuals
-  parts, part_size, width = heads.shape
+  (parts, part_size, width), dtype = heads.shape, hidden.dtype
+  hidden, heads = as_bits(hidden), as_bits(heads)
 
   def vocab_part(d_hidden: jax.Array, n: jax.Array) -> _Pair:
-    head = heads[n]
+    head_bits = heads[n]
 
     def step(i: jax.Array, grads: _Pair) -> _Pair:
       target, entropy, log_z, d_picked, d_entropy = (
         _get_chunk(x, i, chunk)[..., None] for x in (targets, *per_token, *cotangents)
       )
-      states = _get_chunk(hidden, i, chunk)
+      states, head = _get_chunk(hidden, i, chunk), from_bits(head_bits)
       log_probs = _logits(states, head, temperature, known, n * part_size) - log_z
       d_logits = d_picked * ((n * part_size + jnp.arange(part_size) == target) - jnp.exp(log_probs))
       if with_entropy:
         d_logits -= d_entropy * jnp.exp(log_probs) * (log_probs + entropy)
       d_logits = (d_logits * (1 / temperature)).astype(head.dtype)
-      d_states = _get_chunk(grads[0], i, chunk) + d_logits @ head
-      return _set_chunk(grads[0], d_states, i), grads[1] + outer_sum(states, d_logits)
+      d_logits = d_logits.reshape(-1, part_size)
+      d_states = _get_chunk(grads[0], i, chunk) + matmul(d_logits, head).reshape(states.shape)
+      d_head = grads[1] + outer_sum(states.reshape(-1, width), d_logits)
+      return _set_chunk(grads[0], d_states, i), d_head
 
     zeros = constrain(jnp.zeros((width, part_size)), None, "vocab")
     d_hidden, d_head = jax.lax.fori_loop(0, num_chunks, step, (d_hidden, zeros))
-    return d_hidden, d_head.T.astype(head.dtype)
+    return d_hidden, d_head
 
   d_hidden, d_heads = jax.lax.scan(vocab_part, jnp.zeros(hidden.shape), jnp.arange(parts))
-  return d_hidden.astype(hidden.dtype), d_heads, None, None, None
+  return d_hidden.astype(dtype), d_heads.mT.astype(dtype), None, None, None
 
 
 # JAX cannot take the gradient of a loop with a traced length, so the backward pass is written out.

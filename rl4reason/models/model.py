@@ -10,10 +10,11 @@ import jax.numpy as jnp
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh
 
-from rl4reason.models.decoder import Decoder, Variables
+from rl4reason.models.decoder import Decoder, Variables, cast
 from rl4reason.models.hf_config import read_architecture
 from rl4reason.models.hf_weights import read_params, write_params
 from rl4reason.models.packed.prefix_tree import Kernel, best_kernel
+from rl4reason.models.precision import Dtype, compute_dtype
 from rl4reason.models.tokenizer import Tokenizer, read_tokenizer, write_tokenizer
 from rl4reason.models.vision.processor import read_processor
 from rl4reason.models.weights import abstract_params, merge_lora
@@ -81,6 +82,10 @@ class Model:
     """Returns a copy whose decoder has other settings, such as `dtype` or `remat`."""
     return dataclasses.replace(self, decoder=self.decoder.clone(**fields))
 
+  def for_inference(self) -> "Model":
+    """Returns a copy whose weights have the dtype of its products, so that sampling copies none."""
+    return dataclasses.replace(self, variables=cast(self.variables, self.decoder.dtype))
+
   def with_image_tokens(self, most: int | None) -> "Model":
     """Returns a copy that shrinks each image to at most `most` tokens, if that is not None."""
     if most is None or not (processor := self.tokenizer.processor):
@@ -132,16 +137,19 @@ def _checksums(variables: Variables) -> jax.Array:
   return constrain(jnp.stack(list(map(checksum, jax.tree.leaves(variables)))))
 
 
-def read_folder(folder: Path, mesh: Mesh, *, weights: bool = True) -> Model:
-  """Reads the model in a Hugging Face folder, set to compute in float32."""
+def read_folder(
+  folder: Path, mesh: Mesh, *, weights: bool = True, dtype: Dtype = "float32"
+) -> Model:
+  """Reads the model in a Hugging Face folder, set to multiply in `dtype`. No weight is rounded."""
   if in_bucket(folder):
     with local(folder) as copy:
-      return read_folder(copy, mesh, weights=weights)
+      return read_folder(copy, mesh, weights=weights, dtype=dtype)
   hf_config = read_json(folder / "config.json")
   arch = read_architecture(hf_config, str(folder / "config.json"))
   generation_file = folder / "generation_config.json"
   generation_config = read_json(generation_file) if generation_file.exists() else {}
-  variables = {"params": read_params(folder, arch, mesh)} if weights else {}
+  products = compute_dtype(dtype, arch, mesh)
+  variables = {"params": read_params(folder, arch, mesh, products)} if weights else {}
   tokenizer = read_tokenizer(folder, hf_config, generation_config)
   if arch.vision:
     processor = read_processor(folder, arch.vision)
@@ -153,7 +161,7 @@ def read_folder(folder: Path, mesh: Mesh, *, weights: bool = True) -> Model:
       f"but the model's vocab_size is {arch.vocab_size}."
     )
   arch = dataclasses.replace(arch, known_tokens=tokenizer.known_tokens(arch.vocab_size))
-  return Model(Decoder(arch), variables, tokenizer, mesh, hf_config, generation_config)
+  return Model(Decoder(arch, products), variables, tokenizer, mesh, hf_config, generation_config)
 
 
 def write_folder(

@@ -8,7 +8,8 @@ import jax
 
 # Restricts XLA's CPU kernel library to matmuls. By default it also gets every sum and maximum,
 # where a small one costs far more to launch than to compute, and none fuses with its neighbours.
-_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT"}
+# Each matmul goes alone: fused with a cast, a bfloat16 one is computed in float32.
+_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 # Disables XLA's two-stage sums, which are more accurate but store all their terms first.
 _FUSED_SUMS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
 
@@ -32,12 +33,21 @@ class Compiled:
   def __call__(self, *args: Any) -> Any:
     return self._jitted(*args)
 
+  def nested(self, *args: Any) -> Any:
+    """Calls the function inside another program, which traces it once however often it is used."""
+    return self._nestable(*args)
+
+  def trace(self, *args: Any) -> Any:
+    """Returns the traced function, which can be lowered for any platform."""
+    return self._nestable.trace(*args)
+
   def ahead_of_time(self, *args: Any) -> Any:
     """Compiles and returns the executable for these arguments, which may be abstract."""
     return self._jitted.lower(*args).compile()
 
-  def eval_shape(self, *args: Any) -> Any:
-    return self._jitted.eval_shape(*args)
+  @functools.cached_property
+  def _nestable(self) -> Any:
+    return jax.jit(self._function, **self._options)  # Only an outermost jit takes compiler options.
 
   @functools.cached_property
   def _jitted(self) -> Any:

@@ -1,10 +1,15 @@
 """The memory, speed and bandwidth of accelerators, as their makers publish them."""
 
 import os
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import Mesh
+
+from rl4reason.runtime import hosts
+
+_MOST_CPU_BYTES = 5 * 2**30
 
 
 class Chip(NamedTuple):
@@ -46,3 +51,27 @@ def memory_bytes(mesh: Mesh) -> int:
   if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
     return limit
   return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // jax.local_device_count()
+
+
+def free_memory_bytes(mesh: Mesh) -> int:
+  """Returns the memory that new arrays may take on each device, as all the hosts agree on it.
+
+  It is rounded down coarsely, so that a resumed run finds the same amount. A CPU shares its memory
+  with other programs, and so offers a fixed part of it.
+  """
+  stats = mesh.local_devices[0].memory_stats() or {}
+  if limit := stats.get("bytes_limit"):
+    free = (limit - stats["bytes_in_use"]) // (limit // 32) * (limit // 32)
+  else:
+    free = min(memory_bytes(mesh) // 3, _MOST_CPU_BYTES)
+  return min(hosts.gather(free))
+
+
+def has_fast_bfloat16(device: Any) -> bool:
+  """Returns whether a device has instructions that multiply bfloat16 matrices."""
+  if device.platform == "cpu":
+    info = Path("/proc/cpuinfo")
+    return info.exists() and "avx512_bf16" in info.read_text()
+  # NVIDIA's cards have them from compute capability 8.0, which a T4 or a V100 lacks.
+  capability = str(getattr(device, "compute_capability", ""))
+  return not capability.startswith(("5.", "6.", "7."))

@@ -66,6 +66,11 @@ def make_mesh(config: MeshConfig | None = None, devices: Sequence[Any] | None = 
   return Mesh(grid, tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
 
 
+def is_one_cpu(mesh: Mesh) -> bool:
+  """Returns whether the mesh is a single CPU device, whose arrays the host can read in place."""
+  return mesh.size == 1 and mesh.devices.flat[0].platform == "cpu"
+
+
 def shard_count(mesh: Mesh | AbstractMesh, axis: str) -> int:
   """Returns the number of shards into which the mesh splits a logical axis."""
   return math.prod(mesh.shape.get(name, 1) for name in RULES[axis])
@@ -82,11 +87,11 @@ def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
   return x if mesh.empty else jax.lax.with_sharding_constraint(x, _spec(mesh, x.shape, axes))
 
 
-def per_shard(function: Callable[..., jax.Array], *inputs: tuple[Tree, Axes]) -> jax.Array:
+def per_shard(function: Callable[..., Tree], *inputs: tuple[Tree, Axes]) -> Tree:
   """Calls `function` on each device's shard of the inputs, with `jax.shard_map`.
 
   Args:
-    function: takes one tree for each input, and returns one array.
+    function: takes one tree for each input, and returns a tree like the first.
     *inputs: pairs of a tree and the leading logical axes of its arrays.
 
   Returns:
@@ -129,6 +134,13 @@ def shapes_of(tree: Tree) -> Tree:
 def shardings_of(tree: Tree) -> Tree:
   """Returns the sharding of each array in `tree`."""
   return jax.tree.map(lambda x: x.sharding, tree)
+
+
+def of_one_layer(sharding: Tree) -> Tree:
+  """Returns the sharding of one layer's array, given that of the stacked array [L, ...]."""
+  if not isinstance(sharding, NamedSharding):
+    return sharding
+  return sharding.update(spec=PartitionSpec(*sharding.spec[1:]))
 
 
 def bytes_per_device(tree: Tree) -> int:

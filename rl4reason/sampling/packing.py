@@ -25,6 +25,11 @@ def bucket(size: int, unit: int = 16, per_doubling: int = 2) -> int:
   return -(-units // step) * step * unit
 
 
+def power_of_two(size: int) -> int:
+  """Returns the smallest power of two that is at least `size`."""
+  return 1 << max(size - 1, 0).bit_length()
+
+
 def pack_size(arch: Architecture, tokens: int, most: int) -> int:
   """The size of a pack of `tokens`. A small model's packs are all as large as they may be."""
   unit = max(UNIT, tokens_worth(arch, _WORTH_A_SHAPE))
@@ -54,10 +59,8 @@ class Packs:
     return np.maximum(self.ids, 0).astype(np.int32)
 
 
-def pack(
-  lanes: Sequence[Sequence[np.ndarray]], size: int, kernel: Kernel, *, apart: bool = False
-) -> Packs:
-  """One pack of `size` tokens for each list of sequences. Those kept `apart` share nothing."""
+def pack(lanes: Sequence[Sequence[np.ndarray]], size: int, kernel: Kernel) -> Packs:
+  """One pack of `size` tokens for each list of sequences."""
   tokens = np.zeros((len(lanes), size), np.int64)
   parents, depths = np.zeros((2, len(lanes), size), np.int32)
   ends = np.tile(np.arange(1, size + 1, dtype=np.int32), (len(lanes), 1))
@@ -65,7 +68,7 @@ def pack(
   count = 0
   for b, sequences in enumerate(lanes):
     path, used = np.zeros(0, np.int32), 0
-    for index, shared in _depth_first(sequences, apart):
+    for index, shared in _depth_first(sequences):
       sequence = sequences[index]
       new = np.arange(used, used + len(sequence) - shared, dtype=np.int32)
       paths[b][index] = path = np.concatenate([path[:shared], new])
@@ -77,10 +80,6 @@ def pack(
     ends, depths, _padded(paths, size) if kernel == "cudnn" else None, kernel
   )
   return Packs(tokens, parents, prefix_tree, paths, count, count + int(depths.sum(dtype=np.int64)))
-
-
-def packed_length(sequences: Sequence[np.ndarray], *, apart: bool = False) -> int:
-  return sum(len(sequences[index]) - shared for index, shared in _depth_first(sequences, apart))
 
 
 def divide(
@@ -120,11 +119,11 @@ def divide(
   return packs + [[]] * (count - len(packs)), size
 
 
-def _depth_first(sequences: Sequence[np.ndarray], apart: bool = False) -> list[tuple[int, int]]:
+def _depth_first(sequences: Sequence[np.ndarray]) -> list[tuple[int, int]]:
   """Indices in sorted order, each with how many tokens it shares with the one before."""
   order = sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">i8").tobytes())
   return [
-    (i, common_length(sequences[order[n - 1]], sequences[i]) if n and not apart else 0)
+    (i, common_length(sequences[order[n - 1]], sequences[i]) if n else 0)
     for n, i in enumerate(order)
   ]
 

@@ -10,9 +10,8 @@ import optax
 from jax.sharding import Mesh, NamedSharding
 
 from rl4reason.models.decoder import Variables
-from rl4reason.models.unrolling import of_one_layer
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.mesh import Tree, sharding, shardings_of
+from rl4reason.runtime.mesh import Tree, of_one_layer, sharding, shardings_of
 from rl4reason.runtime.user_code import UserCode
 from rl4reason.training.optimizer import AdamW, ConfiguredOptimizer
 

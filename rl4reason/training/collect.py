@@ -1,9 +1,8 @@
 """Collects one step's scored groups, with a guide, dynamic sampling and the overlong penalty."""
 
-import collections
 import dataclasses
+import functools
 import math
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,26 +15,25 @@ from rl4reason.rewards.protocol import AnyReward
 from rl4reason.rewards.scoring import Scores
 from rl4reason.rollouts.prompt_config import PromptConfig
 from rl4reason.rollouts.sampling_config import SamplingConfig
-from rl4reason.runtime.errors import TaskError, UserError
+from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.user_code import UserCode
 from rl4reason.sampling.environments import Environment
 from rl4reason.sampling.prompts import Prompter
-from rl4reason.training.guide import Guide, Outcome, Proposal, is_plain
+from rl4reason.training.draws import Draw
+from rl4reason.training.guide import Guide, Outcome, Proposal, is_plain, reacts_to_rewards
 from rl4reason.training.objectives import Objective, overlong_penalty
 from rl4reason.training.rollout import (
+  PolicySampler,
   ScoredGroup,
   check_request,
   prompt_for,
   round_key,
-  sample_groups,
   score,
 )
 from rl4reason.training.rounds import Costs, Proposer
 from rl4reason.training.sft import ungraded
 from rl4reason.training.step_metrics import describe_guided_rewards, describe_samples
 from rl4reason.training.stream import ExampleStream, StepExamples
-
-MAX_GUIDE_ROUNDS = 64
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -69,6 +67,8 @@ def collect(
   environment: Environment | None = None,
 ) -> RolloutBatch:
   """Samples and scores one step's groups, in as many rounds of `rollout` and `score` as it takes.
+
+  All the rounds share the engine's queue, and a group is graded as soon as it has finished.
 
   Args:
     model: the policy.
@@ -113,77 +113,65 @@ def collect(
   prompt = prompt_for(model, prompt, reward, stream.examples)
   prompter = Prompter(model.tokenizer, prompt, environment)
   proposer = Proposer(model, stream, prompter, sampling, reward, guide, n)
-  sampler = _RoundSampler(model, proposer, reward, dataclasses.replace(objective), sampling)
+  sampler, costs = PolicySampler(model, prompter, sampling), Costs()
+  objective, draws, drawn = dataclasses.replace(objective), list[Draw](), list[Outcome]()
 
-  kept: list[Outcome] = []
-  drawn: list[Outcome] = []
-  for draw in range(rounds):
-    outcomes = _follow_guide(guide, sampler, proposer.propose(wanted, step), key, draw)
-    drawn += outcomes
-    # DAPO's dynamic sampling drops a group that is all right or all wrong.
-    kept += [x for x in outcomes if objective.sampling_rounds == 1 or np.ptp(x.scores.correctness)]
-    if len(kept) >= wanted:
-      break
+  def submit(index: int, proposals: Sequence[Proposal], attempt: int, first_number: int) -> None:
+    starts = list(map(proposer.start, proposals))
+    if reward is ungraded:  # No reward will look at the environment, so it need not be played.
+      starts = [dataclasses.replace(group, partner=None) for group in starts]
+    sampler.submit(starts, round_key(key, index, attempt), first_number, tag=(index, attempt))
 
+  def draw_more() -> None:
+    proposals, submit_round = proposer.propose(wanted, step), functools.partial(submit, len(draws))
+    draws.append(Draw(guide, model.tokenizer, proposals, submit_round))
+
+  draw_more()
+  for finished in sampler.run():
+    with costs.timing("reward"):
+      scored = score(reward, [group for _, group in finished])
+    for (request, _), x in zip(finished, scored, strict=True):
+      index, attempt = request.tag
+      proposal = draws[index].proposal(attempt, request.number)
+      scores = _with_overlong_penalty(x, objective.overlong_buffer, sampling.max_new_tokens)
+      outcome = Outcome(x.group, scores, proposal, collected_for=objective)
+      draws[index].record(attempt, request.number, outcome)
+    if reacts_to_rewards(guide):  # Its next proposals must wait for all of this draw's rewards.
+      if draws[-1].unfinished:
+        continue
+      drawn += draws[-1].chosen()
+    else:
+      drawn = [outcome for draw in draws for outcome in draw.tried()]
+    # The next draw starts as soon as it is sure to be needed, so it is made in just the same cases
+    # as if each draw had waited for the last.
+    at_best = len(_informative(drawn, objective)) + sum(draw.unfinished for draw in draws)
+    if at_best < wanted and len(draws) < rounds:
+      draw_more()
+
+  kept = _informative(drawn, objective)
   metrics = describe_samples(drawn)
   if not is_plain(guide):
     metrics |= proposer.record_hints([outcome.proposal for outcome in drawn])
-    metrics |= describe_guided_rewards(drawn, sampler.tried)
+    metrics |= describe_guided_rewards(drawn, [x for draw in draws for x in draw.tried()])
     with UserCode("guide"):
       metrics |= {f"guide/{name}": float(x) for name, x in guide.metrics(drawn).items()}
-  metrics |= {"groups": len(kept[:wanted])} | sampler.costs.metrics()
+  metrics |= {"groups": len(kept[:wanted])} | costs.metrics(sampler.engine.stats)
   return RolloutBatch(kept[:wanted], drawn, metrics)
 
 
-@dataclasses.dataclass
-class _RoundSampler:
-  """Samples and scores rounds of proposals, and keeps every outcome and the costs."""
-
-  model: Model
-  proposer: Proposer
-  reward: AnyReward
-  objective: Objective
-  sampling: SamplingConfig
-  costs: Costs = dataclasses.field(default_factory=Costs)
-  tried: list[Outcome] = dataclasses.field(default_factory=list)
-
-  def run(self, proposals: Sequence[Proposal], key: jax.Array) -> list[Outcome]:
-    started = time.perf_counter()
-    starts = list(map(self.proposer.start, proposals))
-    if self.reward is ungraded:  # No reward will look at the environment, so it need not be played.
-      starts = [dataclasses.replace(group, partner=None) for group in starts]
-    sampled = sample_groups(self.model, starts, self.proposer.prompter, self.sampling, key)
-    sampled_at = time.perf_counter()
-    scored = score(self.reward, sampled.groups)
-    self.costs.add(sampled, sample=sampled_at - started, reward=time.perf_counter() - sampled_at)
-    outcomes = [
-      Outcome(x.group, self._with_overlong_penalty(x), proposal, collected_for=self.objective)
-      for x, proposal in zip(scored, proposals, strict=True)
-    ]
-    self.tried += outcomes
+def _informative(outcomes: list[Outcome], objective: Objective) -> list[Outcome]:
+  """Applies DAPO's dynamic sampling, which drops a group that is all right or all wrong."""
+  if objective.sampling_rounds == 1:
     return outcomes
-
-  def _with_overlong_penalty(self, scored: ScoredGroup) -> Scores:
-    scores, buffer = scored.scores, self.objective.overlong_buffer
-    if not buffer:
-      return scores
-    lengths = np.array([row.sampled.sum() for row in scored.group.rollouts])
-    penalty = overlong_penalty(lengths, self.sampling.max_new_tokens, buffer)
-    verdicts = {"correct": scores.correctness} if scores.has_verdicts else {}
-    terms = {**scores.terms, **verdicts, "overlong": penalty}
-    return dataclasses.replace(scores, total=scores.total + penalty, terms=terms)
+  return [outcome for outcome in outcomes if np.ptp(outcome.scores.correctness)]
 
 
-def _follow_guide(
-  guide: Guide, sampler: _RoundSampler, proposals: list[Proposal], key: jax.Array, draw: int
-) -> list[Outcome]:
-  """Samples as many rounds as the guide asks for, and returns its choice for each example."""
-  by_slot = collections.defaultdict(list)
-  for attempt in range(MAX_GUIDE_ROUNDS):
-    outcomes = sampler.run(proposals, round_key(key, draw, attempt))
-    for outcome in outcomes:
-      by_slot[outcome.proposal.slot].append(outcome)
-    with UserCode("guide"):
-      if not (proposals := guide.observe(outcomes, sampler.model.tokenizer)):
-        return [guide.choose(by_slot[slot]) for slot in sorted(by_slot)]
-  raise TaskError(f"The guide asked for more than {MAX_GUIDE_ROUNDS} rounds in one step.")
+def _with_overlong_penalty(scored: ScoredGroup, buffer: int, max_new_tokens: int) -> Scores:
+  scores = scored.scores
+  if not buffer:
+    return scores
+  lengths = np.array([row.sampled.sum() for row in scored.group.rollouts])
+  penalty = overlong_penalty(lengths, max_new_tokens, buffer)
+  verdicts = {"correct": scores.correctness} if scores.has_verdicts else {}
+  terms = {**scores.terms, **verdicts, "overlong": penalty}
+  return dataclasses.replace(scores, total=scores.total + penalty, terms=terms)

@@ -3,7 +3,7 @@
 import dataclasses
 import random
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 
@@ -66,6 +66,10 @@ class Guide:
 
   __slots__ = ()
 
+  # True if what `observe` does with an outcome depends on no other slot's. It is then called as
+  # groups finish, and retries join the queue without waiting for the round's longest response.
+  observes_groups_apart: ClassVar[bool] = False
+
   def check(self, config: Any) -> None:
     """Raises a `UserError` if the guide makes no sense with a `Config`. `train` calls this."""
 
@@ -103,3 +107,8 @@ class Guide:
 def is_plain(guide: Guide) -> bool:
   """Returns whether `guide` is the base class, which reads no traces."""
   return type(guide) is Guide
+
+
+def reacts_to_rewards(guide: Guide) -> bool:
+  """Returns whether the guide's next proposals, or its choices, may depend on any outcome."""
+  return type(guide).observe is not Guide.observe or type(guide).choose is not Guide.choose

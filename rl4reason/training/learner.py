@@ -14,7 +14,7 @@ import numpy as np
 import optax
 
 from rl4reason.models.cpu_ops import logit_chunks, trim_heap_between_shapes
-from rl4reason.models.decoder import Variables
+from rl4reason.models.decoder import Variables, cast
 from rl4reason.models.model import Model
 from rl4reason.rollouts.groups import Group
 from rl4reason.runtime.compiling import Compiled
@@ -87,7 +87,8 @@ class Learner:
     self._objective, self._imitation = objective, imitation
     self._micro_batch_tokens = micro_batch_tokens
     self._model = dataclasses.replace(model, variables={})
-    self._shapes = shapes_of(TrainState.of_weights(model).params)
+    shapes = shapes_of(TrainState.of_weights(model).params)
+    self._shapes = jax.tree.map(lambda x: x.update(dtype=jnp.float32), shapes)
     if objective.has_critic:
       self._shapes["critic"] = critic.head_shapes(model.decoder.arch.width, model.mesh)
     self._optimizer = OptimizerStep(optimizer, self._shapes, model.mesh)
@@ -101,7 +102,7 @@ class Learner:
     self._norm = jax.jit(optax.tree.norm, out_shardings=whole)
 
   def init(self, model: Model) -> TrainState:
-    """Returns the state before any update, with a copy of the model's trained weights.
+    """Returns the state before any update, with a float32 copy of the model's trained weights.
 
     `model` stays usable. If its trained weights are only shapes, so are the state's arrays.
     """
@@ -320,4 +321,4 @@ def _zeros(shapes: Tree) -> Tree:
 
 
 def _copy(weights: Tree, shapes: Tree) -> Tree:
-  return jax.device_put(weights, shardings_of(shapes), may_alias=False)
+  return jax.device_put(cast(weights, "float32"), shardings_of(shapes), may_alias=False)

@@ -4,10 +4,11 @@ import jax
 from jax.sharding import Mesh
 
 from rl4reason.models.base_folder import read_base, write_base
-from rl4reason.models.config import ModelConfig, compute_dtype
+from rl4reason.models.config import ModelConfig
 from rl4reason.models.decoder import cast
 from rl4reason.models.loading import load_model
 from rl4reason.models.model import Model
+from rl4reason.models.precision import compute_dtype
 from rl4reason.models.scratch import scratch_model
 from rl4reason.models.weights import init_lora
 from rl4reason.runtime import hosts, settings
@@ -37,11 +38,12 @@ def step_key(seed: int, step: int) -> jax.Array:
 
 
 def starting_model(config: ModelConfig, mesh: Mesh, key: jax.Array) -> Model:
-  """Returns the float32 model that `config` names, before any adapters are added."""
+  """Returns the model that `config` names, with unrounded weights and no adapters yet."""
   if config.path is None:
     model = scratch_model(config.scratch, mesh, _subkey(key, "weights"))
   else:
-    model = load_model(config.path, mesh, checkpoint=config.checkpoint)
+    dtype = config.dtype if config.lora_rank else "float32"
+    model = load_model(config.path, mesh, dtype=dtype, checkpoint=config.checkpoint)
   model = model.with_image_tokens(config.image_tokens)
   return model.with_frozen_encoder() if config.freeze_encoder else model
 
@@ -61,7 +63,7 @@ def stored_base(config: ModelConfig, mesh: Mesh, workdir: Workdir) -> Model:
 
 def trainable(model: Model, config: ModelConfig, key: jax.Array) -> Model:
   """Applies the config's dtype, remat and LoRA. Frozen weights need no float32 copy."""
-  dtype, rank = compute_dtype(config.dtype), config.lora_rank
+  dtype, rank = compute_dtype(config.dtype, model.decoder.arch, model.mesh), config.lora_rank
   model = model.with_decoder(dtype=dtype, remat=config.remat)
   if config.freeze_encoder:
     model = model.with_variables(frozen=cast(model.variables["frozen"], dtype))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,22 +15,28 @@ from rl4reason.data.images import Picture, key_of
 from rl4reason.models.decoder import Decoder
 from rl4reason.models.loading import architecture_of
 from rl4reason.models.model import Model
+from rl4reason.models.precision import compute_dtype
 from rl4reason.models.tokenizer import scratch_tokenizer
-from rl4reason.models.unrolling import Unrolled, unroll
 from rl4reason.models.vision.processor import plain_processor
 from rl4reason.models.weights import abstract_lora, abstract_params
 from rl4reason.rewards.scoring import Scores
 from rl4reason.rollouts.groups import Group, Rollout, TokenSource
 from rl4reason.runtime.compiling import AotCompiler
+from rl4reason.runtime.devices import memory_bytes
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.memory_plan import added_bytes, memory_breakdown, verdict
-from rl4reason.runtime.mesh import Tree, bytes_per_device, make_mesh
+from rl4reason.runtime.mesh import Tree, bytes_per_device, make_mesh, shard_count
 from rl4reason.sampling.image_tokens import ids_of
-from rl4reason.sampling.programs import compile_sampler
+from rl4reason.sampling.kv_cache import CACHE_SHARE
+from rl4reason.sampling.planning import plan_sampler
+from rl4reason.sampling.rows import Request
+from rl4reason.sampling.sampler import requests_for
+from rl4reason.sampling.tuning import tuning_for
+from rl4reason.sampling.weights import SamplerWeights, SharedWeights
 from rl4reason.training.config import Config, stage_configs
-from rl4reason.training.evolution.members import weights_of
+from rl4reason.training.evolution.members import MemberWeights
 from rl4reason.training.evolution.noise import seed_of
-from rl4reason.training.evolution.population import waves
+from rl4reason.training.evolution.population import trials
 from rl4reason.training.evolution.step import updated_weights
 from rl4reason.training.learner import make_learner
 from rl4reason.training.optimizer import make_optimizer
@@ -40,8 +47,8 @@ from rl4reason.training.state import to_checkpoint
 class _Parts(NamedTuple):
   """The arrays and programs of a step that depend on the training method."""
 
-  starts: list[Group]
-  sampler_weights: Unrolled
+  requests: list[Request]
+  sampler_weights: SamplerWeights
   arrays: dict[str, Tree]
   update: dict[str, Any]  # Programs, by name.
   noise: list[Any]  # The programs that make the sampler's weights.
@@ -55,9 +62,8 @@ def plan(config: Config, devices: Sequence[Any]) -> dict[str, Any]:
 
 def _abstract_model(config: Config, devices: Sequence[Any]) -> Model:
   settings, mesh = config.model, make_mesh(config.mesh, devices)
-  arch, dtype = architecture_of(settings), settings.dtype
-  if dtype == "auto":
-    dtype = "float32" if devices[0].platform == "cpu" else "bfloat16"
+  arch = architecture_of(settings)
+  dtype = compute_dtype(settings.dtype, arch, mesh)
   # No text is involved, so any tokenizer will do.
   processor = plain_processor(arch.vision) if arch.vision else None
   tokenizer = dataclasses.replace(scratch_tokenizer(""), processor=processor)
@@ -76,23 +82,31 @@ def _abstract_model(config: Config, devices: Sequence[Any]) -> Model:
 def _plan_stage(config: Config, model: Model) -> dict[str, Any]:
   starts, finished = _longest_groups(config, model)
   longest = len(finished[0].rollouts[0].tokens)
-  sampling_config = dataclasses.replace(config.sampling, max_new_tokens=longest)
+  sampling_config = dataclasses.replace(
+    config.sampling, max_new_tokens=longest, max_turn_tokens=None
+  )
   parts = (
     _evolution(config, model, starts)
     if config.method == "es"
     else _descent(config, model, starts, finished)
   )
-  sampler = compile_sampler(model, parts.sampler_weights, parts.starts, sampling_config)
-  arrays = {"weights": model.variables, **parts.arrays}
-  arrays |= {"sampler_weights": parts.sampler_weights, "cache": sampler.cache}
+  arrays = {"weights": model.variables, **parts.arrays, "sampler_weights": parts.sampler_weights}
   size = {name: bytes_per_device(tree) for name, tree in arrays.items()}
   resident = size["weights"] + size.get("optimizer", 0)
-  sampling = resident + size["sampler_weights"]
+  # The sampler reads in place any array that already has the dtype and the sharding that it needs.
+  originals = {id(x) for x in jax.tree.leaves(model.variables)}
+  copies = [x for x in jax.tree.leaves(parts.sampler_weights) if id(x) not in originals]
+  sampling = resident + bytes_per_device(copies)
+  budget = max(1, int(CACHE_SHARE * (memory_bytes(model.mesh) - sampling)))
+  tuning = tuning_for(model, config.sampling.max_new_tokens)
+  inputs = parts.sampler_weights, parts.requests, sampling_config
+  sampler = plan_sampler(
+    model, *inputs, dataclasses.replace(tuning, cache_bytes=budget), AotCompiler()
+  )
+  arrays["cache"], with_cache = sampler.cache, sampling + bytes_per_device(sampler.cache)
   phases = {
-    "prefill": sampling
-    + bytes_per_device(sampler.prompt_cache)
-    + max(map(added_bytes, sampler.prefill)),
-    "decode": sampling + size["cache"] + max(map(added_bytes, sampler.decode)),
+    "prefill": with_cache + max(map(added_bytes, sampler.prefill), default=0),
+    "decode": with_cache + added_bytes(sampler.decode),
     **({"noise": sampling + max(map(added_bytes, parts.noise))} if parts.noise else {}),
     **{
       name: resident + size.get("gradient", 0) + added_bytes(x) for name, x in parts.update.items()
@@ -123,19 +137,19 @@ def _descent(config: Config, model: Model, starts: list[Group], finished: list[G
   batch = learner.make_batch(scored, advantages)
   others = {name: x for name, x in to_checkpoint(state).items() if name != "weights"}
   arrays = {"optimizer": others, "gradient": state.params[state.collection]}
-  with jax.set_mesh(model.mesh):
-    weights = unroll(model.decoder, model.variables, model.mesh)
-  return _Parts(starts, weights, arrays, learner.compile(state, batch), [])
+  requests = requests_for(model, starts, config.sampling, jax.random.key(0))
+  return _Parts(requests, SharedWeights(model).weights, arrays, learner.compile(state, batch), [])
 
 
 def _evolution(config: Config, model: Model, starts: list[Group]) -> _Parts:
-  members, trials = next(waves(model, starts, config.es, config.sampling.max_rows))
   seed, noise, update = seed_of(jax.random.key(0)), AotCompiler(), AotCompiler()
-  weights = weights_of(np.array(members), model, seed, config.es, noise)
+  members = MemberWeights(model, seed, config.es, config.sampling.max_rows, run=noise)
   trained = model.variables[model.trained_collection]
   updated_weights(trained, seed, np.arange(config.es.population), config.es, update)
-  wave = [starts[slot] for _, slot in trials]
-  return _Parts(wave, weights, {}, {"update": update.programs[0]}, noise.programs)
+  per_shard = len(starts) // config.es.teams if members.is_exclusive else config.sampling.max_rows
+  count = shard_count(model.mesh, "batch") * per_shard
+  first = list(itertools.islice(trials(starts, config.es, jax.random.key(0)), count))
+  return _Parts(first, members.weights, {}, {"update": update.programs[0]}, noise.programs)
 
 
 def _longest_groups(config: Config, model: Model) -> tuple[list[Group], list[Group]]:

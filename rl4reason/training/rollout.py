@@ -2,7 +2,8 @@
 
 import dataclasses
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,10 +21,10 @@ from rl4reason.runtime import hosts, settings
 from rl4reason.runtime.defaults import is_auto
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.identity import data_digest
-from rl4reason.sampling.batch import Sampled
+from rl4reason.sampling.engine import Engine, Finished
 from rl4reason.sampling.environments import Environment
 from rl4reason.sampling.prompts import Prompter
-from rl4reason.sampling.sampler import sample
+from rl4reason.sampling.sampler import requests_for
 from rl4reason.training.objectives import Objective
 
 
@@ -89,8 +90,10 @@ def rollout(
     prompter.start(example, row, script_of(reward, example, model.tokenizer, rng))
     for example, row in zip(examples, prefixes, strict=True)
   ]
-  sampling = sampling or SamplingConfig()
-  return sample_groups(model, starts, prompter, sampling, round_key(key, 0, 0)).groups
+  sampler = PolicySampler(model, prompter, sampling or SamplingConfig())
+  sampler.submit(starts, round_key(key, 0, 0))
+  by_number = {request.number: group for finished in sampler.run() for request, group in finished}
+  return [by_number[number] for number in range(len(starts))]
 
 
 def score(reward: AnyReward, groups: Sequence[Group]) -> list[ScoredGroup]:
@@ -109,24 +112,32 @@ def score(reward: AnyReward, groups: Sequence[Group]) -> list[ScoredGroup]:
   return list(map(ScoredGroup, groups, scores))
 
 
-def sample_groups(
-  model: Model,
-  starts: Sequence[Group],
-  prompter: Prompter,
-  sampling: SamplingConfig,
-  key: jax.Array,
-) -> Sampled:
-  """Finishes the rollouts of `starts`, and records in each group how it was sampled."""
-  settings.check(sampling, "sampling.")
-  given = [(x.example, x.prompt, [row.tokens for row in x.rollouts]) for x in starts]
-  check_hosts_agree([given, sampling, np.asarray(jax.random.key_data(key))], "examples or keys")
-  sampling, version = dataclasses.replace(sampling), model.version
-  sampled = sample(model, starts, sampling, key)
-  groups = [
-    dataclasses.replace(prompter.with_responses(x), sampling=sampling, version=version)
-    for x in sampled.groups
-  ]
-  return dataclasses.replace(sampled, groups=groups)
+class PolicySampler:
+  """The decode engine, returning groups with their responses and with how they were sampled."""
+
+  def __init__(self, model: Model, prompter: Prompter, sampling: SamplingConfig) -> None:
+    settings.check(sampling, "sampling.")
+    self._model, self._prompter, self._sampling = model, prompter, dataclasses.replace(sampling)
+    model.check_not_donated()
+    self.engine = Engine(model, self._sampling)
+
+  def submit(
+    self, starts: Sequence[Group], key: jax.Array, first_number: int = 0, tag: Any = None
+  ) -> None:
+    """Queues groups, which are numbered from `first_number`. It may be called during `run`."""
+    given = [(x.example, x.prompt, [row.tokens for row in x.rollouts]) for x in starts]
+    data = np.asarray(jax.random.key_data(key))
+    check_hosts_agree([given, self._sampling, data], "examples or keys")
+    self.engine.submit(requests_for(self._model, starts, self._sampling, key, first_number, tag))
+
+  def run(self) -> Iterator[list[Finished]]:
+    """Yields the groups that have finished, as `Engine.run` does."""
+    stamp: dict[str, Any] = {"sampling": self._sampling, "version": self._model.version}
+    for finished in self.engine.run():
+      yield [
+        (request, dataclasses.replace(self._prompter.with_responses(group), **stamp))
+        for request, group in finished
+      ]
 
 
 def round_key(key: jax.Array, draw: int, attempt: int) -> jax.Array:

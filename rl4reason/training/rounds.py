@@ -1,8 +1,10 @@
 """The parts of a round of sampling that RL and evolution strategies share."""
 
 import collections
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 
 from rl4reason.models.model import Model
 from rl4reason.rewards.extraction import marker_of
@@ -12,7 +14,7 @@ from rl4reason.rollouts.groups import Group
 from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.runtime.errors import TaskError
 from rl4reason.runtime.user_code import UserCode
-from rl4reason.sampling.batch import Sampled
+from rl4reason.sampling.engine import EngineStats
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.training.guide import Guide, Proposal, is_plain
 from rl4reason.training.step_metrics import describe_hints
@@ -65,28 +67,30 @@ class Proposer:
 
 
 class Costs:
-  """Adds up the tokens, arithmetic and time of a step's rounds."""
+  """Times the phases of a step's sampling. The time outside any named phase is the sampler's."""
 
   def __init__(self) -> None:
-    self._seconds = collections.defaultdict[str, float](float)
-    self._tokens, self._slots, self._flops = 0, 0, 0.0
+    self._seconds, self._started = collections.defaultdict[str, float](float), time.perf_counter()
 
-  def add(self, sampled: Sampled, **seconds: float) -> None:
-    """Counts one round, with the seconds that each of its named phases took."""
-    self._tokens += sampled.tokens
-    self._slots += sampled.slots
-    self._flops += sampled.flops
-    for phase, duration in seconds.items():
-      self._seconds[phase] += duration
+  @contextlib.contextmanager
+  def timing(self, phase: str) -> Iterator[None]:
+    """Adds the duration of the block to `phase`."""
+    started = time.perf_counter()
+    yield
+    self._seconds[phase] += time.perf_counter() - started
 
-  def metrics(self) -> dict[str, float]:
+  def metrics(self, stats: EngineStats) -> dict[str, float]:
     """Returns the totals and the rates. A step that sampled nothing has no rates."""
-    if not self._slots:
+    if not stats.slots:
       return {"generated_tokens": 0}
+    seconds = time.perf_counter() - self._started - sum(self._seconds.values())
     return {
-      "generated_tokens": self._tokens,
+      "generated_tokens": stats.tokens,
+      "decode_steps": stats.decode_steps,
+      "occupancy": stats.occupancy,
+      "idle_slots": 1 - stats.tokens / stats.slots,
+      "seconds_sample": seconds,
       **{f"seconds_{phase}": duration for phase, duration in self._seconds.items()},
-      "idle_slots": 1 - self._tokens / self._slots,
-      "tokens_per_second": self._tokens / self._seconds["sample"],
-      "flops_per_second_sample": self._flops / self._seconds["sample"],
+      "tokens_per_second": stats.tokens / seconds,
+      "flops_per_second_sample": stats.flops / seconds,
     }

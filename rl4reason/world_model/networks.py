@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from rl4reason.models.architecture import Architecture
-from rl4reason.models.attention import Pair, View
+from rl4reason.models.attention import Pair
 from rl4reason.models.decoder import Block
 from rl4reason.models.layers import Linear, RMSNorm, rotary_tables
 
@@ -90,13 +90,13 @@ class Transformer(nn.Module):
     arch = Architecture(0, *sizes, context=0, rope_theta=_ROPE_THETA)
     with jax.ensure_compile_time_eval():  # Or a CPU would take a sine for every term of a score.
       rotary: Any = rotary_tables(jnp.arange(sees.shape[-1]), arch)
-    views: list[View] = [(sees[:, None], None)]
+    masks: list[Any] = [sees[:, None]]
     if cache:
       rotary = jax.tree.map(lambda runner: jax.lax.dynamic_slice_in_dim(runner, slot, 1), rotary)
-      views.append((jnp.ones((len(inputs), 1, 1, 1), bool), None))
+      masks.append(jnp.ones((len(inputs), 1, 1, 1), bool))
     x, pairs = RMSNorm(_EPS)(MLP(0, 0, width)(inputs))[:, None], []
     for layer in range(self.layers):
-      x, pair = Block(arch, lora_scale=1.0)(x, [cache[layer]] if cache else [], views, rotary)
+      x, pair = Block(arch, lora_scale=1.0)(x, [cache[layer]] if cache else [], masks, rotary)
       pairs.append(pair)
     if cache:  # Written before it is read, the cache would be copied for each reader.
       put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=slot, axis=-2)

@@ -8,7 +8,6 @@ from rl4reason import UserError
 from rl4reason.models.weights import init_lora
 from rl4reason.rollouts.groups import Group, Rollout, TokenSource
 from rl4reason.rollouts.sampling_config import SamplingConfig
-from rl4reason.sampling import batch
 from rl4reason.sampling.sampler import sample
 from tests import tiny
 
@@ -95,8 +94,8 @@ def test_decoding_ends_when_the_last_row_does(model):
   sampled = sample(model, starts(), SamplingConfig(1000), KEY)
   lengths = [len(row) for row in tokens_of(sampled)]
   assert max(lengths) < 1000
-  assert sampled.tokens == sum(lengths)
-  assert 0 <= sampled.slots / len(lengths) - max(lengths) < batch._STEPS_PER_VISIT
+  assert sampled.stats.tokens == sum(lengths)
+  assert sampled.stats.decode_steps == max(lengths)
 
 
 @pytest.mark.parametrize("end", [2, 16, 17, 18, 20])
@@ -117,7 +116,7 @@ def test_a_whole_expert_row_is_not_sampled(model):
   trace = (6, 7, tiny.STOP)
   expert, other = sample(model, [Group.start([5], [trace, ()])], LONG, KEY).groups[0].rollouts
   assert (tuple(expert.tokens), expert.finish, len(other.tokens)) == (trace, "stop_token", 20)
-  assert sample(model, [Group.start([5], [trace])], LONG, KEY).slots == 0
+  assert sample(model, [Group.start([5], [trace])], LONG, KEY).stats.slots == 0
 
 
 def test_rows_draw_apart_and_alike_on_any_mesh_or_batching(model):
@@ -131,26 +130,12 @@ def test_rows_draw_apart_and_alike_on_any_mesh_or_batching(model):
   assert tokens_of(sample(model, same_prompts, LONG, jax.random.key(1))) != expected
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 1), *tiny.slow((1, 2, 2))])
-def test_dropping_rows_and_growing_the_cache_change_nothing(monkeypatch, shape):
-  model, config = tiny.model(tiny.mesh(*shape)), SamplingConfig(40, temperature=3.0)
-  preamble = [5, 6, 7] * 22
-  groups = [Group.start(preamble + [n] * n, [(), (), (6, 7), ()] * 2) for n in (3, 4, 8, 9)]
-  whole = sample(model, groups, config, KEY)
-  for name, value in {"_WORTH_A_SHAPE": 0, "_ROW_UNIT": 2, "SLOT_UNIT": 16}.items():
-    monkeypatch.setattr(batch, name, value)
-  compacted = sample(model, groups, config, KEY)
-  assert tokens_of(compacted) == tokens_of(whole) and max(map(len, tokens_of(whole))) > 32
-  assert whole.tokens == compacted.tokens < compacted.slots < 0.8 * whole.slots
-  assert_scores_as_whole_sequences(model, compacted, 3.0)
-
-
 def test_other_lengths_and_settings_compile_nothing(model):
   sample(model, starts([(), (6,), (), ()]), LONG, KEY)
   others = [Group.start([7] * n, [(6,) * n, (), (8, 9), ()]) for n in (2, 9, 15)]
   config = dataclasses.replace(LONG, temperature=0.3, top_k=3, top_p=0.5, stop=["12"])
   with jax.no_tracing():
-    assert sample(model, others, config, KEY).tokens > 0
+    assert sample(model, others, config, KEY).stats.tokens > 0
 
 
 @pytest.mark.parametrize(

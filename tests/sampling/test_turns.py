@@ -12,11 +12,11 @@ from rl4reason import Example, UserError
 from rl4reason.rollouts.groups import TokenSource
 from rl4reason.rollouts.prompt_config import PromptConfig
 from rl4reason.rollouts.sampling_config import SamplingConfig
-from rl4reason.sampling import batch
 from rl4reason.sampling.image_tokens import image_inputs_of_packs
 from rl4reason.sampling.packing import pack
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.sampling.sampler import sample
+from rl4reason.sampling.tuning import tuning_for
 from tests import seeing, tiny
 
 SAMPLING = SamplingConfig(40, stop=["1", "2", "3"])
@@ -42,11 +42,14 @@ def folder(request, tmp_path_factory):
   return seeing.save_random(tmp_path_factory.mktemp(request.param), request.param)
 
 
-def play(model, config=SAMPLING, environment=None):
+def play(model, config=SAMPLING, environment=None, **tuning):
   sees = bool(model.tokenizer.processor)
   prompter = Prompter(model.tokenizer, PromptConfig(), environment or Quiz(sees))
   examples = [Example("7" * n, "", images=[seeing.noise(24, 16, n)] * sees) for n in (1, 2, 5)]
-  return prompter, sample(model, [prompter.start(x, [()] * 4) for x in examples], config, KEY)
+  starts = [prompter.start(x, [()] * 4) for x in examples]
+  return prompter, sample(
+    model, starts, config, KEY, dataclasses.replace(tuning_for(model, 40), **tuning)
+  )
 
 
 def assert_scored_as_in_one_pass(model, groups):
@@ -64,7 +67,7 @@ def test_log_probabilities_are_those_of_one_full_pass(folder):
   rows = [row for group in sampled.groups for row in group.rollouts]
   assert len({len(row.turns) for row in rows}) >= 3
   assert any(row.images for row in rows)
-  assert sampled.tokens == sum(row.sampled.sum() for row in rows)
+  assert sampled.stats.tokens == sum(row.sampled.sum() for row in rows)
   assert_scored_as_in_one_pass(model, sampled.groups)
   for row in rows:
     assert (row.source[row.tokens < 0] == TokenSource.OBSERVATION).all()
@@ -74,11 +77,11 @@ def test_log_probabilities_are_those_of_one_full_pass(folder):
 
 
 @pytest.mark.slow
-def test_neither_the_mesh_nor_dropping_rows_changes_a_rollout(folder, monkeypatch):
+def test_neither_the_mesh_nor_eviction_changes_a_rollout(folder):
   expected = play(rl4reason.load_model(folder, tiny.mesh()))[1].groups
-  monkeypatch.setattr(batch, "_ROW_UNIT", 1)
-  monkeypatch.setattr(batch, "_WORTH_A_SHAPE", 1)
-  found = play(rl4reason.load_model(folder, tiny.mesh(1, 2, 2)))[1].groups
+  spread = rl4reason.load_model(folder, tiny.mesh(1, 2, 2))
+  found, stats = play(spread, page_size=8, cache_bytes=2**15)[1]
+  assert stats.evictions
   for ours, theirs in zip(found, expected, strict=True):
     for a, b in zip(ours.rollouts, theirs.rollouts, strict=True):
       assert a.tokens.tolist() == b.tokens.tolist()

@@ -16,8 +16,8 @@ from rl4reason.evaluation.rh_auc.bench import read_bench
 from rl4reason.evaluation.rh_auc.judges import by_rules
 from rl4reason.evaluation.rh_auc.lengths import Attempt, Thinker
 from rl4reason.evaluation.workdirs import RhAucWorkdir
-from rl4reason.models.config import Dtype
 from rl4reason.models.loading import load_model
+from rl4reason.models.precision import Dtype
 from rl4reason.rollouts.groups import Group
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
@@ -155,6 +155,7 @@ class _Run:
   def _thinker(self) -> Thinker:
     config = self._config
     model = load_model(config.model, dtype=config.dtype, image_tokens=config.image_tokens)
+    model = model.for_inference()
     most = int(config.settings[-1]) if config.control == "budget" else config.max_thinking_tokens
     thinker = Thinker(model, most)
     thinker.check_fit(self._examples)

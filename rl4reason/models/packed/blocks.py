@@ -11,6 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
+from rl4reason.models.bits import as_bits, from_bits
+from rl4reason.models.products import matmul, outer_sum
+
 # The score of a masked key. It is finite, so that a fully masked query has finite gradients.
 MASKED = -1e30
 SAVED = "attention"  # The `checkpoint_name` of the outputs that remat should save, not recompute.
@@ -39,7 +42,7 @@ def absorb(state: Triple, q: jax.Array, k: jax.Array, v: jax.Array, visible: jax
   scores = _scores(q, k, visible)
   new_max = jnp.maximum(max_score, scores.max(-1, keepdims=True))
   weights, rescale = jnp.exp(scores - new_max), jnp.exp(max_score - new_max)
-  output = rescale * output + _dot("...qs,...sh->...qh", weights, v)
+  output = rescale * output + matmul(weights, v)
   return output, new_max, rescale * total + weights.sum(-1, keepdims=True)
 
 
@@ -53,12 +56,9 @@ def gradients(
   """
   d_out, logsumexp, out_dot_grad = upstream
   weights = jnp.exp(_scores(q, k, visible) - logsumexp)
-  d_scores = weights * (_dot("...qh,...sh->...qs", d_out, v) - out_dot_grad) * q.shape[-1] ** -0.5
-  return (
-    _dot("...qs,...sh->...qh", d_scores, k),
-    _dot("...qs,...qh->...sh", d_scores, q),
-    _dot("...qs,...qh->...sh", weights, d_out),
-  )
+  d_scores = weights * (matmul(d_out, v, transpose_b=True) - out_dot_grad) * q.shape[-1] ** -0.5
+  d_scores, weights = d_scores.astype(k.dtype), weights.astype(v.dtype)
+  return matmul(d_scores, k), outer_sum(d_scores, q), outer_sum(weights, d_out)
 
 
 def differentiable(
@@ -74,7 +74,8 @@ def differentiable(
   def with_residuals(*inputs: jax.Array) -> tuple[jax.Array, Any]:
     out, logsumexp = forward(*inputs)
     # The log-sum-exp is saved without its last axis, which a TPU would pad from 1 to 128.
-    out, logsumexp = checkpoint_name((out, logsumexp[..., 0]), SAVED)
+    out, logsumexp = checkpoint_name((as_bits(out), logsumexp[..., 0]), SAVED)
+    out = from_bits(out)
     return out, (inputs, out, logsumexp)
 
   def pull_back(residuals: Any, d_out: jax.Array) -> tuple[jax.Array | None, ...]:
@@ -89,8 +90,4 @@ def differentiable(
 
 
 def _scores(q: jax.Array, k: jax.Array, visible: jax.Array) -> jax.Array:
-  return jnp.where(visible, _dot("...qh,...sh->...qs", q, k) * q.shape[-1] ** -0.5, MASKED)
-
-
-def _dot(equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
-  return jnp.einsum(equation, a.astype(b.dtype), b, preferred_element_type=jnp.float32)
+  return jnp.where(visible, matmul(q, k, transpose_b=True) * q.shape[-1] ** -0.5, MASKED)

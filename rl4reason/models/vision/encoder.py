@@ -16,9 +16,9 @@ import numpy as np
 
 from rl4reason.models.architecture import Vision
 from rl4reason.models.attention import Pair
-from rl4reason.models.cpu_ops import in_float32, project
-from rl4reason.models.layers import Linear, RMSNorm, rotate
+from rl4reason.models.layers import PROJECTED, Linear, RMSNorm, rotate
 from rl4reason.models.packed.blocks import MASKED
+from rl4reason.models.products import matmul, project
 from rl4reason.runtime.arrays import Array
 from rl4reason.runtime.mesh import constrain
 
@@ -64,7 +64,7 @@ class Encoder(nn.Module):
     else:
       rotary = _rotary(rows, columns, vision.width // vision.heads)
       windows = jnp.where(real, (rows // vision.window << 16) + columns // vision.window, -1)
-    save_matmuls = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+    save_matmuls = jax.checkpoint_policies.save_only_these_names(PROJECTED)
     x, _ = nn.scan(
       nn.remat(_Block, prevent_cse=False, policy=save_matmuls),
       variable_axes={"params": 0, "lora": 0},
@@ -95,7 +95,7 @@ class Encoder(nn.Module):
     )
     # A still image stands for identical video frames, so the kernel can be summed over them.
     kernel = kernel.sum(2) if frames else kernel
-    x = project(pixels, kernel.reshape(vision.width, -1).astype(self.dtype))
+    x = project(pixels, kernel.reshape(vision.width, -1))
     if vision.family == "idefics3":
       x += self.param("patch_bias", nn.initializers.zeros, (vision.width,)).astype(self.dtype)
     return constrain(x, "batch")
@@ -162,12 +162,10 @@ def _attend(q: jax.Array, k: jax.Array, v: jax.Array, windows: jax.Array) -> jax
   """
 
   def attend_chunk(q: jax.Array, query_windows: jax.Array) -> jax.Array:
-    scores = (
-      in_float32(functools.partial(jnp.einsum, "iqnh,iknh->inqk"), q, k) * q.shape[-1] ** -0.5
-    )
+    scores = matmul(q.swapaxes(1, 2), k.swapaxes(1, 2), transpose_b=True) * q.shape[-1] ** -0.5
     mask = query_windows[:, None, :, None] == windows[:, None, None]
-    weights = jax.nn.softmax(jnp.where(mask, scores, MASKED)).astype(v.dtype)
-    return jnp.einsum("inqk,iknh->iqnh", weights, v)
+    weights = jax.nn.softmax(jnp.where(mask, scores, MASKED))
+    return matmul(weights, v.swapaxes(1, 2)).swapaxes(1, 2).astype(v.dtype)
 
   if (length := q.shape[1]) <= _PATCHES_AT_ONCE:
     return attend_chunk(q, windows)

@@ -33,6 +33,8 @@ def hint_lengths(trace: Trace, episodes: int) -> list[int]:
 class Bread(Guide):
   """Episode anchor search: a bisection over hints, for all of a batch's failed prompts at once."""
 
+  observes_groups_apart = True
+
   episodes: Natural = 10
   # "first_mixed" stops at a group of right and wrong. "shortest" goes on to shorter hints.
   search: Literal["first_mixed", "shortest"] = "first_mixed"

@@ -7,14 +7,15 @@ from numpy.testing import assert_allclose
 
 from rl4reason.rollouts.groups import Group
 from rl4reason.rollouts.sampling_config import SamplingConfig
-from rl4reason.sampling.sampler import sample_with
+from rl4reason.sampling.engine import Engine
+from rl4reason.sampling.rows import Request
 from rl4reason.training.evolution import noise
-from rl4reason.training.evolution.members import weights_of
+from rl4reason.training.evolution.members import MemberWeights
 from rl4reason.training.evolution.rule import EvolutionConfig
 from tests import tiny
 
 SEED = noise.seed_of(jax.random.key(0))
-SAMPLING = SamplingConfig(max_new_tokens=6, temperature=0.0)
+SAMPLING = SamplingConfig(max_new_tokens=6, temperature=0.0, max_rows=2)
 
 
 def written_out(weights, member, config):
@@ -30,14 +31,19 @@ def written_out(weights, member, config):
   [(0, (2, 2, 2)), (2, (1, 1, 1)), pytest.param(1, (2, 2, 2), marks=pytest.mark.slow)],
 )
 def test_each_row_decodes_as_its_member_would_alone(model, rank, shape):
-  config = EvolutionConfig(sigma=0.05, noise_rank=rank, mirrored=True)
+  config = EvolutionConfig(sigma=0.05, noise_rank=rank, mirrored=True, population=12)
   spread = tiny.model(tiny.mesh(*shape))
   before = jax.tree.map(np.array, spread.variables)
   # Members share prompts, or their starts, and must still not share what is computed from them.
-  prompts, members = [[5, 6, 7, 8]] * 4 + [[5, 6, 7, 9, 4], [5], [5, 6], [5, 6]], [0, 1, 2, 5] * 2
-  weights = weights_of(np.array(members if rank else members[:4]), spread, SEED, config)
-  starts = [Group.start(prompt, [()]) for prompt in prompts]
-  groups = sample_with(weights, spread, starts, SAMPLING, jax.random.key(0), range(8)).groups
+  prompts, members = (
+    [[5, 6, 7, 8]] * 4 + [[5, 6, 7, 9, 4], [5], [5, 6], [5, 6]],
+    [0, 1, 2, 5, 5, 6, 9, 11],
+  )
+  engine = Engine(spread, SAMPLING, MemberWeights(spread, SEED, config, SAMPLING.max_rows))
+  for number, (prompt, member) in enumerate(zip(prompts, members, strict=True)):
+    engine.submit([Request(Group.start(prompt, [()]), np.zeros(2, np.uint32), number, member)])
+  by_number = {request.number: group for done in engine.run() for request, group in done}
+  groups = [by_number[number] for number in range(8)]
 
   for member, group in zip(members, groups, strict=True):
     own = {"params": written_out(model.variables["params"], member, config)}
@@ -50,8 +56,16 @@ def test_each_row_decodes_as_its_member_would_alone(model, rank, shape):
 
 def test_low_rank_members_hold_no_copy_of_the_weights(model):
   config = EvolutionConfig(noise_rank=1)
-  outside, layers = weights_of(np.arange(8), model, SEED, config)
-  assert outside.variables["params"]["head"] is model.variables["params"]["head"]
-  for name, pair in layers[0].variables["lora"].items():
-    outputs, inputs = layers[0].variables["params"][name]["weight"].shape
+  weights, params = (
+    MemberWeights(model, SEED, config, max_rows=4).weights,
+    model.variables["params"],
+  )
+  assert weights.outside.variables["params"]["head"] is params["head"]
+  first = weights.layer(0).variables
+  for name, pair in first["lora"].items():
+    weight = first["params"][name]["weight"]
+    assert (
+      weight.unsafe_buffer_pointer() == params["layers"][name]["weight"].unsafe_buffer_pointer()
+    )
+    outputs, inputs = weight.shape
     assert (pair["a"].shape, pair["b"].shape) == ((1, 8, 1, inputs), (1, 8, outputs, 1))

@@ -1,0 +1,112 @@
+"""Matrix products that accumulate in float32, whatever the dtype of their operands.
+
+On accelerators they are the plain ones. XLA's CPU backend uses the processor's bfloat16
+instructions only if the result is float32 and both operands are stored row by row, so on a CPU the
+products and their gradients are written out in that form.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+_FEW_ROWS = 64
+_SMALLEST_BFLOAT16_SIDE = 2  # XLA's CPU backend rewrites a thinner product into one that it lacks.
+
+_fence = jax.lax.optimization_barrier
+
+
+def matmul(a: jax.Array, b: jax.Array, *, transpose_b: bool = False) -> jax.Array:
+  """Multiplies stacks of matrices in the dtype of `b`.
+
+  Args:
+    a: matrices [..., m, k].
+    b: matrices [..., k, n] with the same leading axes, or [..., n, k] with `transpose_b`.
+    transpose_b: whether to multiply by the transpose of each matrix of `b`.
+
+  Returns:
+    The float32 products [..., m, n].
+  """
+  stack = tuple(range(a.ndim - 2))
+  axes = ((a.ndim - 1,), (b.ndim - (1 if transpose_b else 2),)), (stack, stack)
+
+  def plain(a: jax.Array, b: jax.Array) -> jax.Array:
+    # Not an einsum, which would let XLA transpose a KV cache.
+    return jax.lax.dot_general(a, b, axes, preferred_element_type=jnp.float32)
+
+  def on_cpu(a: jax.Array, b: jax.Array) -> jax.Array:
+    if min(*a.shape[-2:], *b.shape[-2:]) < _SMALLEST_BFLOAT16_SIDE:
+      return plain(*_fence((a.astype(jnp.float32), b.astype(jnp.float32))))
+    return plain(_row_major(a), _row_major(b))
+
+  a = a.astype(b.dtype)
+  if b.dtype == jnp.float32:
+    return plain(a, b)
+  return jax.lax.platform_dependent(a, b, cpu=on_cpu, default=plain)
+
+
+def outer_sum(a: jax.Array, b: jax.Array) -> jax.Array:
+  """Returns the float32 sums [..., m, n] of the outer products of [..., t, m] and [..., t, n]."""
+
+  def plain(a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.einsum("...tm,...tn->...mn", a, b, preferred_element_type=jnp.float32)
+
+  def on_cpu(a: jax.Array, b: jax.Array) -> jax.Array:
+    if a.shape[-1] > b.shape[-1]:
+      return on_cpu(b, a).mT
+    # A CPU transposes the first operand, which is quick only if it is narrow and already computed.
+    return _fence(matmul(_row_major(_fence(a).mT), b))
+
+  return jax.lax.platform_dependent(a.astype(b.dtype), b, cpu=on_cpu, default=plain)
+
+
+def project(x: jax.Array, weight: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
+  """Multiplies activations by the transpose of a weight, in the dtype of the activations.
+
+  Args:
+    x: activations [..., in].
+    weight: a matrix [out, in], which may be a float32 master copy.
+    dtype: that of the result; by default that of `x`.
+
+  Returns:
+    The product [..., out].
+  """
+  dtype = dtype or x.dtype
+
+  def plain(x: jax.Array, weight: jax.Array) -> jax.Array:
+    return jnp.einsum("...i,oi->...o", x, weight.astype(x.dtype), preferred_element_type=dtype)
+
+  def on_cpu(x: jax.Array, weight: jax.Array) -> jax.Array:
+    rows = x.reshape(-1, x.shape[-1])
+    is_few = len(rows) <= _FEW_ROWS and x.dtype == jnp.float32
+    product = _weight_first(rows, weight) if is_few else _project_on_cpu(rows, weight)
+    return product.astype(dtype).reshape(*x.shape[:-1], -1)
+
+  return jax.lax.platform_dependent(x, weight, cpu=on_cpu, default=plain)
+
+
+def _weight_first(rows: jax.Array, weight: jax.Array) -> jax.Array:
+  # XLA's float32 kernels repack the right-hand operand on every call, which for a few rows costs
+  # as much as the product. The barriers keep XLA from swapping the operands back.
+  return _fence(jnp.matmul(weight.astype(rows.dtype), _fence(rows.T))).T
+
+
+@jax.custom_vjp
+def _project_on_cpu(rows: jax.Array, weight: jax.Array) -> jax.Array:
+  return matmul(rows, weight.astype(rows.dtype), transpose_b=True)
+
+
+def _project_backward(inputs: tuple[jax.Array, jax.Array], d_y: jax.Array) -> tuple[Any, Any]:
+  rows, weight = inputs
+  d_y = _fence(d_y.astype(rows.dtype))
+  d_weight, d_rows = outer_sum(d_y, rows), matmul(d_y, weight.astype(rows.dtype))
+  return d_rows.astype(rows.dtype), d_weight.astype(weight.dtype)
+
+
+_project_on_cpu.defvjp(lambda *inputs: (_project_on_cpu(*inputs), inputs), _project_backward)
+
+
+def _row_major(x: jax.Array) -> jax.Array:
+  """Returns `x`, in a way that keeps XLA from folding an earlier transpose into the product."""
+  return _fence(x.reshape(-1).reshape(x.shape))
