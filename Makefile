@@ -3,12 +3,14 @@ WORKDIR ?= runs/quickstart
 DATA ?= data
 GSM8K ?= $(DATA)/math/gsm8k/train.jsonl
 BIN := .venv/bin
-PEERS := .venv/peers/trl/.installed .venv/peers/tunix/.installed
+PEERS ?= trl,tunix
+COMMA := ,
+PEER_ENVS := $(patsubst %,.venv/peers/%/.installed,$(subst $(COMMA), ,$(PEERS)))
 PACKAGES_trl := torch==2.13.0 trl==1.20.0
 PACKAGES_tunix := google-tunix==0.1.7
 
 .PHONY: run test test-slow test-hosts test-tpu test-colabs test-install lint
-.PHONY: bench bench-g bench-scaling bench-accelerator bench-faults
+.PHONY: bench bench-w bench-g bench-l bench-scaling bench-accelerator bench-faults
 .PHONY: bench-against bench-distillation bench-quickstart bench-grading bench-reading bench-pass-at-k
 .PHONY: bench-parity bench-parity-24 bench-guided bench-guided-real bench-real-traces
 .PHONY: bench-es-small bench-es-real bench-es-speed
@@ -43,12 +45,17 @@ lint: .venv/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.run $(PEERS)
-	$(BIN)/python -m benchmarks.side_by_side --workload=w
+bench: bench-w bench-l
 	$(if $(wildcard $(GSM8K)),$(MAKE) bench-g,@echo "Workload G is left out: there is no $(GSM8K).")
 
-bench-g: .venv/.run $(PEERS)
-	$(BIN)/python -m benchmarks.side_by_side --workload=g --rounds=2 --gsm8k=$(GSM8K)
+bench-w: .venv/.run $(PEER_ENVS)
+	$(BIN)/python -m benchmarks.side_by_side --workload=w --peers=$(PEERS)
+
+bench-l: .venv/.run
+	$(BIN)/python -m benchmarks.long_tail
+
+bench-g: .venv/.run $(PEER_ENVS)
+	$(BIN)/python -m benchmarks.side_by_side --workload=g --peers=$(PEERS) --rounds=2 --gsm8k=$(GSM8K)
 
 bench-against: .venv/.run
 	$(BIN)/python -m benchmarks.side_by_side --rounds=4 --against=$(COMMIT)

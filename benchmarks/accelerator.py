@@ -117,7 +117,7 @@ def _ours(model: Model, sizes: dict[str, int]) -> dict[str, Any]:
   return {
     "seconds_sample": seconds[0],
     "seconds_update": seconds[1],
-    "tokens_per_second": sampled.tokens / seconds[0],
+    "tokens_per_second": sampled.stats.tokens / seconds[0],
     "flops_per_second_update": update_rate,
     "mfu": chip and update_rate / (count * chip.flops),
     "bytes_per_second_sample": read_rate,

@@ -1,5 +1,6 @@
 """What ES costs beyond decoding, on SmolLM2-135M."""
 
+import dataclasses
 import statistics
 import tempfile
 import time
@@ -11,16 +12,16 @@ from rl4reason.runtime.process import configure_process
 configure_process()  # As the command line does.
 
 import jax
-import numpy as np
 
 import rl4reason
 from benchmarks import runs
 from benchmarks.record import record
 from rl4reason.rollouts.groups import Group
 from rl4reason.runtime.metrics import read_rows
+from rl4reason.sampling.engine import Engine
 from rl4reason.sampling.prompts import Prompter
-from rl4reason.sampling.sampler import sample, sample_with
-from rl4reason.training.evolution.members import weights_of
+from rl4reason.sampling.sampler import requests_for, sample
+from rl4reason.training.evolution.members import MemberWeights
 from rl4reason.training.evolution.noise import seed_of
 from rl4reason.training.evolution.rule import EvolutionConfig
 
@@ -57,8 +58,11 @@ def _low_rank(name: str) -> dict[str, Any]:
     sample(model, starts, config.sampling, key)
 
   def low_rank() -> None:
-    weights = weights_of(np.arange(_MEMBERS), model, seed_of(key), settings)
-    sample_with(weights, model, starts, config.sampling, key, range(_MEMBERS))
+    weights = MemberWeights(model, seed_of(key), settings, config.sampling.max_rows)
+    engine = Engine(model, config.sampling, weights)
+    requests = requests_for(model, starts, config.sampling, key)
+    engine.submit(dataclasses.replace(request, member=request.number) for request in requests)
+    list(engine.run())
 
   seconds: dict[str, list[float]] = {"plain": [], "low_rank": []}
   for turn in range(_ROUNDS + 1):

@@ -17,6 +17,7 @@ from rl4reason.evaluation.workdirs import TrainWorkdir
 from rl4reason.runtime.metrics import read_rows
 
 _SEED = flags.DEFINE_integer("seed", 0, "The run's seed.")
+_DTYPE = flags.DEFINE_enum("dtype", "auto", ["auto", "float32"], "That of the matrix products.")
 _WORKDIR = flags.DEFINE_string("workdir", None, "A new folder in which to keep the run.")
 
 
@@ -27,6 +28,7 @@ def main(_: list[str]) -> None:
       raise app.UsageError(f"{workdir.path} exists, and a resumed run would seem too quick.")
     command = [sys.executable, "-m", "rl4reason", "train", "--config=grpo_quickstart"]
     command += [f"--workdir={workdir.path}", f"--config.seed={seed}"]
+    command += [f"--config.model.dtype={_DTYPE.value}"]
     started = time.perf_counter()
     subprocess.run(command, check=True, env=os.environ | {"HF_HUB_CACHE": f"{folder}/hub"})
     figures = {
@@ -36,8 +38,11 @@ def main(_: list[str]) -> None:
       "largest_logprob_gap": max(row["logprob_gap"] for row in read_rows(workdir.metrics)),
       **json.loads(workdir.results.read_text()),
     }
-    record(f"quickstart_seed{seed}", f"python -m benchmarks.quickstart --seed={seed}", figures)
-    if seed == 0:
+    options = f"--seed={seed} --dtype={_DTYPE.value}"
+    record(
+      f"quickstart_{_DTYPE.value}_seed{seed}", f"python -m benchmarks.quickstart {options}", figures
+    )
+    if seed == 0 and _DTYPE.value == "auto":
       shutil.copy(workdir.plot, RESULTS / "quickstart.png")
 
 

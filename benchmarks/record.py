@@ -17,7 +17,7 @@ def record(name: str, command: str, figures: dict[str, Any]) -> None:
   changed = _git("status", "--porcelain", "rl4reason", "configs")
   commit = _git("describe", "--always") + ("-dirty" if changed else "")
   text = json.dumps(
-    {"command": command, "commit": commit, "hardware": _hardware(), **figures}, indent=2
+    {"command": command, "commit": commit, "hardware": hardware(), **figures}, indent=2
   )
   RESULTS.mkdir(exist_ok=True)
   (RESULTS / f"{name}.json").write_text(text + "\n")
@@ -28,7 +28,8 @@ def _git(*args: str) -> str:
   return subprocess.run(["git", *args], cwd=ROOT, capture_output=True, text=True).stdout.strip()
 
 
-def _hardware() -> str:
+def hardware() -> str:
+  """Returns the number and the name of this machine's cores."""
   info = Path("/proc/cpuinfo")
   names = re.findall(r"model name\s*: (.+)", info.read_text()) if info.exists() else []
   return f"{os.cpu_count()} cores of {names[0] if names else platform.machine()}"

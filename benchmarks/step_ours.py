@@ -1,7 +1,6 @@
 """A workload through the real training loop, a step a turn."""
 
 import dataclasses
-import sys
 
 from rl4reason.runtime.process import configure_process
 
@@ -11,27 +10,19 @@ import jax
 
 import rl4reason
 from benchmarks import workloads
-from benchmarks.turns import Turns
+from benchmarks.turns import Turns, count_compilations
 from rl4reason.models.tokenizer import Tokenizer
 from rl4reason.runtime.metrics import read_rows
 from rl4reason.training.guide import Proposal
 
 _REPORTED = (
   *("generated_tokens", "trained_tokens", "seconds_sample", "seconds_update", "idle_slots"),
-  *("flops_per_second_sample", "flops_per_second_update", "accuracy"),
+  *("flops_per_second_sample", "flops_per_second_update", "accuracy", "logprob_gap"),
 )
 
 
 def main() -> None:
   turns = Turns(f"rl4reason {rl4reason.__version__}, jax {jax.__version__}")
-
-  def count(event: str, duration_secs: float, **_: object) -> None:
-    if event.startswith("/jax/core/compile/") and "trace" not in event:
-      turns.counts["seconds_compile"] += duration_secs
-
-  def count_hits(event: str, **_: object) -> None:
-    if event.endswith(("/cache_hits", "/cache_misses")):
-      turns.counts[event.rpartition("/")[2]] += 1
 
   class Pausing(rl4reason.Guide):
     def propose(self, unguided: list[Proposal], tokenizer: Tokenizer, step: int) -> list[Proposal]:
@@ -41,11 +32,9 @@ def main() -> None:
       turns.pause()
       return unguided
 
-  jax.monitoring.register_event_duration_secs_listener(count)
-  jax.monitoring.register_event_listener(count_hits)
+  count_compilations(turns)
   config = workloads.config_of(turns.workload["name"], turns.workload["gsm8k"])
-  if "--real_reward" in sys.argv:
-    config.reward = rl4reason.CorrectAnswer("####")
+  config.model.dtype = turns.workload["precision"]
   # A guide is refused without traces, though this one shows none.
   examples = rl4reason.load_examples(config.data.train or ())
   config.data.train = [dataclasses.replace(x, solution=x.answer) for x in examples]

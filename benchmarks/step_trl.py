@@ -26,10 +26,10 @@ def main() -> None:
   config = trl.GRPOConfig(
     output_dir=str(turns.workdir),
     use_cpu=True,
-    bf16=False,
+    bf16=workload["precision"] == "mixed",
     gradient_checkpointing=False,
-    per_device_train_batch_size=workload["trl_batch"],
-    gradient_accumulation_steps=rows // workload["trl_batch"],
+    per_device_train_batch_size=workload["batch"],
+    gradient_accumulation_steps=rows // workload["batch"],
     num_generations=workload["samples_per_prompt"],
     max_completion_length=workload["new_tokens"],
     temperature=workload["temperature"],
@@ -44,7 +44,8 @@ def main() -> None:
     report_to="none",
     disable_tqdm=True,
   )
-  model = transformers.AutoModelForCausalLM.from_pretrained(workload["model"], dtype=torch.float32)
+  dtype = torch.bfloat16 if workload["precision"] == "bfloat16" else torch.float32
+  model = transformers.AutoModelForCausalLM.from_pretrained(workload["model"], dtype=dtype)
   model.generate = turns.timed("seconds_sample", model.generate)
   trl.GRPOTrainer(
     model=model,

@@ -42,7 +42,9 @@ def main() -> None:
   mesh = jax.sharding.Mesh(np.array(jax.devices()).reshape(1, 1), ("fsdp", "tp"))
   remat = llama.RematConfig[workload["tunix_remat"]]
   shape = llama.ModelConfig(**_SHAPE, weight_tying=True, remat_config=remat)
-  model = params.create_model_from_safe_tensors(folder, shape, mesh, jax.numpy.float32)
+  model = params.create_model_from_safe_tensors(
+    folder, shape, mesh, jax.numpy.dtype(workload["precision"])
+  )
   longest = max(len(tokenizer.encode(prompt)) for prompt in prompts) + 1  # It adds a start token.
   config = rl_cluster.ClusterConfig(
     role_to_mesh=dict.fromkeys(rl_cluster.Role, mesh),
@@ -51,7 +53,7 @@ def main() -> None:
       eval_every_n_steps=1000,
       max_steps=1000,
       mini_batch_size=size,
-      train_micro_batch_size=workload["tunix_batch"],
+      train_micro_batch_size=workload["batch"],
       rollout_micro_batch_size=size,
     ),
     rollout_config=base_rollout.RolloutConfig(

@@ -14,12 +14,6 @@ from rl4reason.data import order
 _SHOTS = 4
 _NEXT_SHOT = "Question"  # One token. A base model ends an answer by starting another question.
 
-# Each peer's fastest settings among those in docs/benchmarks.md.
-_PEER_SETTINGS = {
-  "w": {"trl_batch": 8, "tunix_batch": 1, "tunix_remat": "NONE"},
-  "g": {"trl_batch": 2, "tunix_batch": 1, "tunix_remat": "DECODER"},
-}
-
 
 def config_of(name: str, gsm8k: str | None) -> rl4reason.Config:
   """Workload "w", or "g": GSM8K's training questions after four worked ones, with natural stops."""
@@ -48,7 +42,7 @@ def for_peers(name: str, gsm8k: str | None, steps: int) -> dict[str, Any]:
   tokenizer = transformers.AutoTokenizer.from_pretrained(config.model.path)
   prompts = [examples[i].question for i in drawn]
   stops = [tokenizer.eos_token_id, *tokenizer.encode(_NEXT_SHOT)]
-  return _PEER_SETTINGS[name] | {
+  return {
     "name": name,
     "gsm8k": gsm8k,
     "model": config.model.path,
@@ -59,5 +53,6 @@ def for_peers(name: str, gsm8k: str | None, steps: int) -> dict[str, Any]:
     "stop_ids": [] if config.sampling.ignore_stop_tokens else stops,
     "prompt_tokens": [len(tokenizer.encode(prompt)) for prompt in prompts],
     "prompts": prompts,
+    "tunix_remat": "DECODER" if name == "g" else "NONE",
     "release_memory": name == "g",  # Or the waiting trainers would leave the busy one too little.
   }

@@ -1,0 +1,54 @@
+"""Workload L: samples responses of log-normal lengths, in turns with an earlier commit."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from absl import app, flags
+
+from benchmarks.record import record
+from benchmarks.trainers import earlier_tree, figures_of, speedup, steps, take_turns
+
+_AGAINST = flags.DEFINE_string("against", "7f8cc2d", "The commit to compare with.")
+_ROUNDS = flags.DEFINE_integer("rounds", 2, "Timed passes each, after one to warm up.", 1)
+
+_PROMPTS, _GROUP = 64, 8
+_SIZES = {
+  "prompt_tokens": 32,
+  "new_tokens": 2048,
+  "slots": 32,
+  "layers": 2,
+  "width": 128,
+  "heads": 2,
+}
+# The spread of the logarithm is that of reasoning runs: between prompts, and within a group.
+_MEDIAN, _BETWEEN, _WITHIN = 312, 0.7, 0.55
+
+
+def main(_: list[str]) -> None:
+  rng = np.random.default_rng(0)
+  spread = rng.normal(0, _BETWEEN, (_PROMPTS, 1)) + rng.normal(0, _WITHIN, (_PROMPTS, _GROUP))
+  lengths = np.clip(_MEDIAN * np.exp(spread), 1, _SIZES["new_tokens"]).astype(int)
+  workload = _SIZES | {"lengths": lengths.tolist(), "release_memory": False}
+  with tempfile.TemporaryDirectory() as name:
+    folder = Path(name)
+    tree = earlier_tree(_AGAINST.value, folder / "tree")
+    now = steps("long_tail", workload, folder / "now")
+    then = steps("long_tail", workload, folder / "then", tree)
+    reports = take_turns({"now": now, "then": then}, _ROUNDS.value)
+  tokens, longest = int(lengths.sum()), int(lengths.max())
+  if {report["generated_tokens"] for own in reports.values() for report in own} != {tokens}:
+    raise RuntimeError(f"A pass did not sample exactly {tokens} tokens: {reports}")
+  summary = {
+    "workload": _SIZES | {"responses": lengths.size, "tokens": tokens, "longest": longest},
+    "seed": 0,
+    "against": _AGAINST.value,
+    "speedup": speedup(reports["now"], [reports["then"]]),
+    "decode_steps_bound": round(1.25 * tokens / _SIZES["slots"] + longest),
+  }
+  figures = {who: figures_of(own) for who, own in reports.items()}
+  record("workload_l", "make bench-l", summary | figures)
+
+
+if __name__ == "__main__":
+  app.run(main)
