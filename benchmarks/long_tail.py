@@ -13,14 +13,8 @@ _AGAINST = flags.DEFINE_string("against", "7f8cc2d", "The commit to compare with
 _ROUNDS = flags.DEFINE_integer("rounds", 2, "Timed passes each, after one to warm up.", 1)
 
 _PROMPTS, _GROUP = 64, 8
-_SIZES = {
-  "prompt_tokens": 32,
-  "new_tokens": 2048,
-  "slots": 32,
-  "layers": 2,
-  "width": 128,
-  "heads": 2,
-}
+_SIZES = {"prompt_tokens": 32, "new_tokens": 2048, "slots": 32, "warm_up_responses": 64}
+_SIZES |= {"layers": 2, "width": 192, "heads": 3, "kv_heads": 1}
 # The spread of the logarithm is that of reasoning runs: between prompts, and within a group.
 _MEDIAN, _BETWEEN, _WITHIN = 312, 0.7, 0.55
 
@@ -37,7 +31,7 @@ def main(_: list[str]) -> None:
     then = steps("long_tail", workload, folder / "then", tree)
     reports = take_turns({"now": now, "then": then}, _ROUNDS.value)
   tokens, longest = int(lengths.sum()), int(lengths.max())
-  if {report["generated_tokens"] for own in reports.values() for report in own} != {tokens}:
+  if {report["generated_tokens"] for own in reports.values() for report in own[1:]} != {tokens}:
     raise RuntimeError(f"A pass did not sample exactly {tokens} tokens: {reports}")
   summary = {
     "workload": _SIZES | {"responses": lengths.size, "tokens": tokens, "longest": longest},

@@ -18,6 +18,7 @@ from rl4reason.runtime import settings
 from rl4reason.runtime.mesh import MeshConfig, make_mesh
 from rl4reason.runtime.metrics import read_rows
 from rl4reason.training import objectives
+from tests.golden import DEPENDS_ON_SCHEDULING
 
 VOCAB = 16
 STOP = 2
@@ -53,6 +54,11 @@ def metrics(workdir):
   """A run's metrics without the timings."""
   rows = read_rows(workdir / "metrics.jsonl")
   return [{k: v for k, v in row.items() if "second" not in k} for row in rows]
+
+
+def without_scheduling(row):
+  """A step's metrics without those that depend on how rows were dealt to slots and devices."""
+  return {name: x for name, x in row.items() if name not in DEPENDS_ON_SCHEDULING}
 
 
 def ragged_groups(seed=0, count=3, rows=4):

@@ -187,10 +187,10 @@ def _backward(
 
     zeros = constrain(jnp.zeros((width, part_size)), None, "vocab")
     d_hidden, d_head = jax.lax.fori_loop(0, num_chunks, step, (d_hidden, zeros))
-    return d_hidden, d_head
+    return d_hidden, as_bits(jax.lax.optimization_barrier(d_head.T).astype(dtype))
 
   d_hidden, d_heads = jax.lax.scan(vocab_part, jnp.zeros(hidden.shape), jnp.arange(parts))
-  return d_hidden.astype(dtype), d_heads.mT.astype(dtype), None, None, None
+  return d_hidden.astype(dtype), from_bits(d_heads), None, None, None
 
 
 # JAX cannot take the gradient of a loop with a traced length, so the backward pass is written out.

@@ -17,8 +17,9 @@ from rl4reason.models.products import matmul
 from rl4reason.runtime.arrays import Array
 from rl4reason.runtime.mesh import per_shard
 
-# One layer's keys and values, each [B, P, K, S, H], with bfloat16 stored as its bits.
+# One layer's keys and values, each [B, K, P, S, H], with bfloat16 stored as its bits.
 Pool = tuple[jax.Array, jax.Array]
+POOL_AXES = "batch", "heads"
 
 _PREFILL_KEYS = 128  # A prefill attends to at least this many keys at a time.
 _MIXED_PAGES = 4
@@ -64,50 +65,55 @@ def attend_paged(q: jax.Array, new: Pool, pool: Pool, view: PagedView) -> tuple[
   def attend_shard(arrays: Any, new: Pool, view: PagedView) -> Any:
     (q, pool), new, view = jax.tree.map(lambda x: x.squeeze(0), (arrays, new, view))
     pool = _store(pool[0], new[0], view.slots), _store(pool[1], new[1], view.slots)
-    # Without the barrier, XLA would copy the pool to write it once for each of its readers.
-    pool = jax.lax.optimization_barrier(pool)
     output = (_decode if view.reads else _prefill)(q, pool, view)
     return jax.tree.map(lambda x: x[None], (output.astype(q.dtype), pool))
 
-  by_head = "batch", None, "heads"
-  return per_shard(attend_shard, ((q, pool), by_head), (new, by_head), (view, ["batch"]))
+  q, new = jax.tree.map(lambda x: x.swapaxes(1, 2), (q, new))
+  output, pool = per_shard(
+    attend_shard, ((q, pool), POOL_AXES), (new, POOL_AXES), (view, ["batch"])
+  )
+  return output.swapaxes(1, 2), pool
 
 
 def _store(pages: jax.Array, new: jax.Array, slots: Array) -> jax.Array:
-  """Writes keys or values [G, K, T, H] into a shard's pages [P, K, S, H]."""
-  page, offset = jnp.divmod(slots, pages.shape[2])
-  page = jnp.where(slots < 0, len(pages), page)
-  heads = jnp.arange(pages.shape[1])[:, None]
-  return pages.at[page[:, None], heads, offset[:, None]].set(as_bits(new), mode="drop")
+  """Writes keys or values [K, G, T, H] into a shard's pages [K, P, S, H]."""
+  flat = pages.reshape(-1, pages.shape[-1])
+  places = slots + len(flat) // len(pages) * jnp.arange(len(pages))[:, None, None]
+  places = jnp.where(slots < 0, len(flat), places)
+  flat = flat.at[places].set(as_bits(new), mode="drop")
+  # Without the barrier, XLA would copy the pool to write it once for each of its readers.
+  return jax.lax.optimization_barrier(flat).reshape(pages.shape)
 
 
 def _decode(q: jax.Array, pool: Pool, view: PagedView) -> jax.Array:
   """Attends from one token a row. Each page fetches its readers' queries, so no key is repeated."""
   parts = [_attend_to_list(q[:, :, 0], pool, view, reads) for reads in view.reads]
-  outputs, peaks, totals = (jnp.concatenate(x) for x in zip(*parts, strict=True))
-  peaks = jnp.where(view.table[..., None, None, None] < 0, MASKED, _take(peaks, view.table))
-  shares = jnp.exp(peaks - peaks.max(1, keepdims=True))
-  shares /= (shares * _take(totals, view.table)).sum(1, keepdims=True)
+  outputs, peaks, totals = (jnp.concatenate(x, 1) for x in zip(*parts, strict=True))
+  peaks = jnp.where(view.table[..., None, None] < 0, MASKED, _take(peaks, view.table))
+  shares = jnp.exp(peaks - peaks.max(2, keepdims=True))
+  shares /= (shares * _take(totals, view.table)).sum(2, keepdims=True)
 
   def plain(outputs: jax.Array, shares: jax.Array, table: jax.Array) -> jax.Array:
-    return (shares * _take(outputs, table)).sum(1)
+    return (shares * _take(outputs, table)).sum(2)
 
   inputs = outputs, shares, view.table
   return jax.lax.platform_dependent(*inputs, cpu=_mix_in_a_loop, default=plain)[:, :, None]
 
 
 def _mix_in_a_loop(outputs: jax.Array, shares: jax.Array, table: jax.Array) -> jax.Array:
-  """Adds up each row's pages' outputs [G, K, R, H]. A CPU vectorises no sum over an outer axis."""
+  """Adds up each row's pages' outputs [K, G, R, H]. A CPU vectorises no sum over an outer axis."""
   block = min(table.shape[1], _MIXED_PAGES)
 
   def step(i: jax.Array, total: jax.Array) -> jax.Array:
     for offset in range(block):
-      share, places = (x[:, i * block + offset] for x in (shares, table))
-      total += share * _take(outputs, places)
+      column = i * block + offset
+      total += shares[:, :, column] * _take(outputs, table[:, column])
     return total
 
   steps = -(-(table >= 0).sum(1).max() // block)
-  return jax.lax.fori_loop(0, steps, step, jnp.zeros((len(table), *outputs.shape[1:])))
+  return jax.lax.fori_loop(
+    0, steps, step, jnp.zeros((len(outputs), len(table), *outputs.shape[2:]))
+  )
 
 
 def _attend_to_list(q: jax.Array, pool: Pool, view: PagedView, reads: Reads) -> Triple:
@@ -121,11 +127,11 @@ def _attend_to_list(q: jax.Array, pool: Pool, view: PagedView, reads: Reads) -> 
   def step(i: jax.Array, results: Triple) -> Triple:
     part = attend(*(jax.lax.dynamic_slice_in_dim(x, i * block, block) for x in (pages, reads.rows)))
     put = functools.partial(
-      jax.lax.dynamic_update_slice_in_dim, start_index=i * block * width, axis=0
+      jax.lax.dynamic_update_slice_in_dim, start_index=i * block * width, axis=1
     )
     return jax.tree.map(put, results, part)
 
-  shape = len(pages) * width, *q.shape[1:3]
+  shape = len(q), len(pages) * width, q.shape[2]
   zeros = jnp.zeros((*shape, q.shape[-1])), jnp.zeros((*shape, 1)), jnp.zeros((*shape, 1))
   return jax.lax.fori_loop(0, -(-(pages >= 0).sum() // block), step, zeros)
 
@@ -133,16 +139,18 @@ def _attend_to_list(q: jax.Array, pool: Pool, view: PagedView, reads: Reads) -> 
 def _attend_to_pages(
   q: jax.Array, pool: Pool, view: PagedView, pages: Array | None, rows: Array
 ) -> Triple:
-  """Attends from the queries [G, K, R, H] of `rows` [C, W] to each of `pages` [C] by itself.
+  """Attends from the queries [K, G, R, H] of `rows` [C, W] to each of `pages` [C] by itself.
 
   Returns:
-    The unnormalised outputs [C x W, K, R, H], the largest scores [C x W, K, R, 1], and the sums of
-    the unnormalised weights [C x W, K, R, 1].
+    The unnormalised outputs [K, C x W, R, H], the largest scores [K, C x W, R, 1], and the sums of
+    the unnormalised weights [K, C x W, R, 1].
   """
-  by_page = (*pool, view.starts, view.ends)
-  keys, values, starts, ends = by_page if pages is None else (_take(x, pages) for x in by_page)
-  (count, width), (_, heads, size, head_width) = rows.shape, keys.shape
-  queries = _take(q, rows).swapaxes(1, 2).reshape(count, heads, -1, head_width)
+  (keys, values), starts, ends = pool, view.starts, view.ends
+  if pages is not None:
+    keys, values = _take(keys, pages), _take(values, pages)
+    starts, ends = _take(starts, pages, axis=0), _take(ends, pages, axis=0)
+  (heads, count, size, head_width), repeats = keys.shape, q.shape[2]
+  queries = _take(q, rows).reshape(heads, count, -1, head_width)
 
   def keys_first(queries: jax.Array, keys: jax.Array) -> jax.Array:
     # A CPU repacks the right-hand operand, so that should be the small one.
@@ -150,35 +158,29 @@ def _attend_to_pages(
 
   plain = functools.partial(matmul, transpose_b=True)
   scores = jax.lax.platform_dependent(queries, from_bits(keys), cpu=keys_first, default=plain)
-  counts = jnp.minimum(ends[:, None], _take(view.indices[:, 0], rows) + 1) - starts[:, None]
-  visible = jnp.arange(size) < counts.repeat(q.shape[2], 1)[:, None, :, None]
+  counts = jnp.minimum(ends[:, None], _take(view.indices[:, 0], rows, axis=0) + 1) - starts[:, None]
+  visible = jnp.arange(size) < counts.repeat(repeats, 1)[..., None]
   scores = jnp.where(visible, scores * head_width**-0.5, MASKED)
   peak = scores.max(-1, keepdims=True)
   weights = jnp.exp(scores - peak)
-
-  def by_reader(x: jax.Array) -> jax.Array:
-    x = x.reshape(count, heads, width, -1, x.shape[-1]).swapaxes(1, 2)
-    return x.reshape(count * width, *x.shape[2:])
-
-  output = matmul(weights, from_bits(values))
-  return by_reader(output), by_reader(peak), by_reader(weights.sum(-1, keepdims=True))
+  results = matmul(weights, from_bits(values)), peak, weights.sum(-1, keepdims=True)
+  return jax.tree.map(lambda x: x.reshape(heads, -1, repeats, x.shape[-1]), results)
 
 
 def _prefill(q: jax.Array, pool: Pool, view: PagedView) -> jax.Array:
   """Attends from T tokens a row, with an online softmax over a few of its pages at a time."""
-  (rows, heads, _, repeats, head_width), size = q.shape, pool[0].shape[2]
+  (heads, rows, _, repeats, head_width), size = q.shape, pool[0].shape[2]
   block = min(view.table.shape[1], max(1, _PREFILL_KEYS // size))
-  queries = q.reshape(rows, heads, -1, head_width)
-  indices = view.indices.repeat(repeats, 1)[:, None, :, None]
+  queries = q.reshape(heads, rows, -1, head_width)
+  indices = view.indices.repeat(repeats, 1)[..., None]
 
   def step(i: jax.Array, state: Triple) -> Triple:
     pages = jax.lax.dynamic_slice_in_dim(view.table, i * block, block, axis=1)
-    keys, values = (
-      from_bits(_take(x, pages).swapaxes(1, 2).reshape(rows, heads, -1, head_width)) for x in pool
-    )
-    key_indices = _take(view.starts, pages)[..., None] + jnp.arange(size)
-    is_stored = key_indices < jnp.where(pages < 0, 0, _take(view.ends, pages))[..., None]
-    key_indices, is_stored = (x.reshape(rows, 1, 1, -1) for x in (key_indices, is_stored))
+    keys, values = (from_bits(_take(x, pages).reshape(heads, rows, -1, head_width)) for x in pool)
+    starts, ends = (_take(x, pages, axis=0)[..., None] for x in (view.starts, view.ends))
+    key_indices = starts + jnp.arange(size)
+    is_stored = (key_indices < ends) & (pages[..., None] >= 0)
+    key_indices, is_stored = (x.reshape(rows, 1, -1) for x in (key_indices, is_stored))
     return absorb(state, queries, keys, values, is_stored & (key_indices <= indices))
 
   column = jnp.zeros((*queries.shape[:-1], 1))
@@ -188,6 +190,6 @@ def _prefill(q: jax.Array, pool: Pool, view: PagedView) -> jax.Array:
   return (output / total).reshape(q.shape)
 
 
-def _take(x: Array, indices: Array) -> jax.Array:
-  """Gathers along the first axis. Padding, which is -1, takes the first entry."""
-  return jnp.take(x, indices, axis=0, mode="clip")
+def _take(x: Array, indices: Array, axis: int = 1) -> jax.Array:
+  """Gathers along an axis, by default that after K. Padding, which is -1, takes the first entry."""
+  return jnp.take(x, indices, axis=axis, mode="clip")

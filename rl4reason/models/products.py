@@ -5,6 +5,7 @@ instructions only if the result is float32 and both operands are stored row by r
 products and their gradients are written out in that form.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -28,21 +29,14 @@ def matmul(a: jax.Array, b: jax.Array, *, transpose_b: bool = False) -> jax.Arra
   Returns:
     The float32 products [..., m, n].
   """
-  stack = tuple(range(a.ndim - 2))
-  axes = ((a.ndim - 1,), (b.ndim - (1 if transpose_b else 2),)), (stack, stack)
-
-  def plain(a: jax.Array, b: jax.Array) -> jax.Array:
-    # Not an einsum, which would let XLA transpose a KV cache.
-    return jax.lax.dot_general(a, b, axes, preferred_element_type=jnp.float32)
-
-  def on_cpu(a: jax.Array, b: jax.Array) -> jax.Array:
-    if min(*a.shape[-2:], *b.shape[-2:]) < _SMALLEST_BFLOAT16_SIDE:
-      return plain(*_fence((a.astype(jnp.float32), b.astype(jnp.float32))))
-    return plain(_row_major(a), _row_major(b))
-
   a = a.astype(b.dtype)
+  plain = functools.partial(_dot, transpose_b=transpose_b)
   if b.dtype == jnp.float32:
     return plain(a, b)
+
+  def on_cpu(a: jax.Array, b: jax.Array) -> jax.Array:
+    return _dot_on_cpu(_row_major(a), _row_major(b), transpose_b=transpose_b)
+
   return jax.lax.platform_dependent(a, b, cpu=on_cpu, default=plain)
 
 
@@ -56,7 +50,7 @@ def outer_sum(a: jax.Array, b: jax.Array) -> jax.Array:
     if a.shape[-1] > b.shape[-1]:
       return on_cpu(b, a).mT
     # A CPU transposes the first operand, which is quick only if it is narrow and already computed.
-    return _fence(matmul(_row_major(_fence(a).mT), b))
+    return _fence(_dot_on_cpu(_row_major(_fence(a).mT), b))
 
   return jax.lax.platform_dependent(a.astype(b.dtype), b, cpu=on_cpu, default=plain)
 
@@ -94,19 +88,32 @@ def _weight_first(rows: jax.Array, weight: jax.Array) -> jax.Array:
 
 @jax.custom_vjp
 def _project_on_cpu(rows: jax.Array, weight: jax.Array) -> jax.Array:
-  return matmul(rows, weight.astype(rows.dtype), transpose_b=True)
+  return _dot_on_cpu(rows, weight.astype(rows.dtype), transpose_b=True)
 
 
 def _project_backward(inputs: tuple[jax.Array, jax.Array], d_y: jax.Array) -> tuple[Any, Any]:
   rows, weight = inputs
   d_y = _fence(d_y.astype(rows.dtype))
-  d_weight, d_rows = outer_sum(d_y, rows), matmul(d_y, weight.astype(rows.dtype))
+  d_weight, d_rows = outer_sum(d_y, rows), _dot_on_cpu(d_y, weight.astype(rows.dtype))
   return d_rows.astype(rows.dtype), d_weight.astype(weight.dtype)
 
 
 _project_on_cpu.defvjp(lambda *inputs: (_project_on_cpu(*inputs), inputs), _project_backward)
 
 
+def _dot(a: jax.Array, b: jax.Array, *, transpose_b: bool = False) -> jax.Array:
+  # Not an einsum, which would let XLA transpose a KV cache.
+  stack = tuple(range(a.ndim - 2))
+  axes = ((a.ndim - 1,), (b.ndim - (1 if transpose_b else 2),)), (stack, stack)
+  return jax.lax.dot_general(a, b, axes, preferred_element_type=jnp.float32)
+
+
+def _dot_on_cpu(a: jax.Array, b: jax.Array, *, transpose_b: bool = False) -> jax.Array:
+  if b.dtype != jnp.float32 and min(*a.shape[-2:], *b.shape[-2:]) < _SMALLEST_BFLOAT16_SIDE:
+    a, b = _fence((a.astype(jnp.float32), b.astype(jnp.float32)))
+  return _dot(a, b, transpose_b=transpose_b)
+
+
 def _row_major(x: jax.Array) -> jax.Array:
   """Returns `x`, in a way that keeps XLA from folding an earlier transpose into the product."""
-  return _fence(x.reshape(-1).reshape(x.shape))
+  return _fence(x.reshape(-1)).reshape(x.shape)

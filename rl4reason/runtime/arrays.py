@@ -1,7 +1,7 @@
 """The type of the arrays in pytrees, and the letters that name their axes everywhere.
 
-B  the leading axis, which is split over the data shards: packs, or groups in the sampler
-G  rollouts of a group
+B  the leading axis, which is split over the data shards: packs, or the shards themselves
+G  rollouts of a group, or the rows that a shard samples at once
 T  tokens of a sequence or of a pack
 N  sequences in a pack
 M  tokens of a sequence that have a loss
@@ -14,10 +14,11 @@ In attention:
 K  key-value heads
 R  query heads that share one key-value head
 H  the width of a head
-S  keys that are attended to, such as the slots of a KV cache
+S  keys that are attended to, such as those of a page of the KV cache
+P  pages in a shard's pool
 Q  queries in one block of a blocked kernel
-C  entries of a KV cache, each of which several rows share
-W  rows that may read one such entry
+C  pages in a list of reads
+W  rows that one such read serves
 U  tokens of one sequence of a pack, padded to a common length
 A  axes of a position, in multimodal RoPE
 
@@ -29,7 +30,7 @@ P  patches that are merged into one token
 F  pixel values of a patch
 
 A pack is several sequences in one row of tokens, with each shared prefix stored once. A row is one
-sequence of a batch; the sampler gives the decoder all the rows of a data shard as a single group.
+sequence of a batch.
 A size that matters in only one place is spelt out, as in [out, in], and K x R is a product.
 """
 

@@ -5,13 +5,19 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.sharding import Mesh, NamedSharding
 
 # Restricts XLA's CPU kernel library to matmuls. By default it also gets every sum and maximum,
 # where a small one costs far more to launch than to compute, and none fuses with its neighbours.
 # Each matmul goes alone: fused with a cast, a bfloat16 one is computed in float32.
-_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+_CPU_OPTIONS = {
+  "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+  "xla_cpu_prefer_vector_width": 512,  # Where the processor has vectors so wide.
+}
 # Disables XLA's two-stage sums, which are more accurate but store all their terms first.
 _FUSED_SUMS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
+# A GPU would join the weights of products that share an input, copying them for every token.
+_GPU_OPTIONS = {"xla_gpu_dot_merger_threshold_mb": 0}
 
 
 class Compiled:
@@ -25,13 +31,13 @@ class Compiled:
     Args:
       function: the function to jit.
       fused_sums: whether a CPU sums in one stage. That is quicker, but its rounding error is too
-        large for a sum over the vocabulary.
+        large for one sum over the whole vocabulary.
       **options: passed to `jax.jit`.
     """
     self._function, self._fused_sums, self._options = function, fused_sums, options
 
   def __call__(self, *args: Any) -> Any:
-    return self._jitted(*args)
+    return self._for_backend(*args)
 
   def nested(self, *args: Any) -> Any:
     """Calls the function inside another program, which traces it once however often it is used."""
@@ -43,15 +49,24 @@ class Compiled:
 
   def ahead_of_time(self, *args: Any) -> Any:
     """Compiles and returns the executable for these arguments, which may be abstract."""
-    return self._jitted.lower(*args).compile()
+    shardings = (getattr(x, "sharding", None) for x in jax.tree.leaves(args))
+    meshes = (
+      x.mesh for x in shardings if isinstance(x, NamedSharding) and isinstance(x.mesh, Mesh)
+    )
+    platform = next((mesh.devices.flat[0].platform for mesh in meshes), jax.default_backend())
+    jitted = self._for_backend if platform == jax.default_backend() else self._jit(platform)
+    return jitted.lower(*args).compile()
 
   @functools.cached_property
   def _nestable(self) -> Any:
     return jax.jit(self._function, **self._options)  # Only an outermost jit takes compiler options.
 
   @functools.cached_property
-  def _jitted(self) -> Any:
-    settings = _compiler_options(self._fused_sums)
+  def _for_backend(self) -> Any:
+    return self._jit(jax.default_backend())
+
+  def _jit(self, platform: str) -> Any:
+    settings = _compiler_options(platform, self._fused_sums)
     return jax.jit(self._function, compiler_options=settings, **self._options)
 
 
@@ -80,10 +95,11 @@ def compiled(**options: Any) -> Callable[[Callable[..., Any]], Compiled]:
 
 
 @functools.cache
-def _compiler_options(fused_sums: bool) -> dict[str, Any] | None:
-  if jax.default_backend() != "cpu":
+def _compiler_options(platform: str, fused_sums: bool) -> dict[str, Any] | None:
+  on_cpu = _CPU_OPTIONS | (_FUSED_SUMS if fused_sums else {})
+  by_platform: dict[str, dict[str, Any]] = {"cpu": on_cpu, "gpu": _GPU_OPTIONS}
+  if not (options := by_platform.get(platform)):
     return None
-  options = _CPU_OPTIONS | (_FUSED_SUMS if fused_sums else {})
   try:
     jax.jit(lambda: None, compiler_options=options).lower().compile()
   except jax.errors.JaxRuntimeError:  # Another version of XLA may not know them.

@@ -17,7 +17,7 @@ import numpy as np
 from rl4reason.models.bits import storage_dtype
 from rl4reason.models.cost import layer_weights
 from rl4reason.models.model import Model
-from rl4reason.models.paged_attention import PagedView, Pool, Reads
+from rl4reason.models.paged_attention import POOL_AXES, PagedView, Pool, Reads
 from rl4reason.runtime.compiling import compiled
 from rl4reason.runtime.devices import free_memory_bytes
 from rl4reason.runtime.mesh import bytes_per_device, constrain, put_batch, shard_count, sharding
@@ -27,11 +27,10 @@ from rl4reason.sampling.tuning import Tuning
 
 CACHE_SHARE = 0.75  # Of the free memory. The programs' temporary arrays need the rest.
 
-_BY_HEAD = "batch", None, "heads"
 _MIN_PAGES, _MIN_TABLE, _MIN_SHARED_READS = 64, 8, 16
 _MIN_READERS, _MAX_READERS = 8, 32  # The rows that one read of a shared page serves.
 # Up to these sizes, a pool and a table start large enough for every row to reach its limit.
-_UPFRONT_BYTES, _UPFRONT_TABLE = 2**29, 32
+_UPFRONT_BYTES, _UPFRONT_TABLE = 2**28, 32
 _GATHERED_BYTES = 2**19  # Of one layer's pages at a time, which then stay in a CPU's own cache.
 
 
@@ -60,12 +59,12 @@ class KVCache:
     self._readers = _MIN_READERS
 
   def pool_shape(self, pages: int) -> jax.ShapeDtypeStruct:
-    """Returns the shape and sharding [B, P, K, S, H] of one layer's keys or values."""
+    """Returns the shape and sharding [B, K, P, S, H] of one layer's keys or values."""
     mesh, decoder = self._model.mesh, self._model.decoder
     arch, page_size = decoder.arch, self._tuning.page_size
-    shape = len(self.allocators), pages, arch.kv_heads, page_size, arch.head_width
+    shape = len(self.allocators), arch.kv_heads, pages, page_size, arch.head_width
     dtype = storage_dtype(decoder.dtype)
-    return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(mesh, shape, _BY_HEAD))
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(mesh, shape, POOL_AXES))
 
   def fit(self, rows: Sequence[Sequence[tuple[RowCache, int]]], group_size: int) -> None:
     """Calls `choose_sizes`, and then allocates or resizes the pool on the devices."""
@@ -123,7 +122,7 @@ class KVCache:
     """
     longest = most = 0
     for allocator, own in zip(self.allocators, rows, strict=True):
-      more = [allocator.pages_to_reserve(cache, limit) for cache, limit in own]
+      more = [min(allocator.pages_to_reserve(*row), _UPFRONT_TABLE) for row in own]
       most = max(most, allocator.in_use + sum(more))
       for (cache, _), count in zip(own, more, strict=True):
         longest = max(longest, len(cache.pages), min(len(cache.pages) + count, _UPFRONT_TABLE))
@@ -194,11 +193,11 @@ class KVCache:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _zeros(layers: int, like: jax.ShapeDtypeStruct) -> list[Pool]:
-  zeros = constrain(jnp.zeros(like.shape, like.dtype), *_BY_HEAD)
+  zeros = constrain(jnp.zeros(like.shape, like.dtype), *POOL_AXES)
   return [(zeros, zeros)] * layers
 
 
 @compiled()
 def _gather_pages(pool: Pool, kept: jax.Array) -> Pool:
-  take = jax.vmap(functools.partial(jnp.take, axis=0, mode="clip"))
-  return jax.tree.map(lambda x: constrain(take(x, kept), *_BY_HEAD), pool)
+  take = jax.vmap(functools.partial(jnp.take, axis=1, mode="clip"))
+  return jax.tree.map(lambda x: constrain(take(x, kept), *POOL_AXES), pool)

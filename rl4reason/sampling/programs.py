@@ -17,7 +17,7 @@ from rl4reason.models.attention import Pair
 from rl4reason.models.decoder import Block, Decoder, Variables, head_of
 from rl4reason.models.layers import rotary_tables
 from rl4reason.models.logprobs import entropy_of, log_distribution, pick
-from rl4reason.models.paged_attention import PagedView, Pool
+from rl4reason.models.paged_attention import POOL_AXES, PagedView, Pool
 from rl4reason.models.vision.encoder import Tiles
 from rl4reason.models.vision.inputs import encode_images, with_images
 from rl4reason.runtime.arrays import Array
@@ -197,7 +197,7 @@ def _run_layer(
   adapters: jax.Array,
 ) -> tuple[jax.Array, Pool]:
   x, pool = layer.run(block.apply, x, [pool], view, rotary, adapters=adapters)
-  return _by_row(x), jax.tree.map(lambda x: constrain(x, "batch", None, "heads"), pool)
+  return _by_row(x), jax.tree.map(lambda x: constrain(x, *POOL_AXES), pool)
 
 
 @compiled(static_argnums=0)

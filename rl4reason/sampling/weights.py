@@ -3,6 +3,8 @@
 Axis letters are those of `runtime/arrays.py`.
 """
 
+import functools
+import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol
@@ -112,6 +114,8 @@ def for_sampling(model: Model) -> Variables:
   (arrays, structure), dtype = jax.tree.flatten(model.variables), np.dtype(model.decoder.dtype)
   size = sum(math.prod(gathered(x.sharding).shard_shape(x.shape)) for x in arrays)
   is_gathered = size * dtype.itemsize <= memory_bytes(model.mesh) / 3
+  if not is_gathered and model.mesh.shape["fsdp"] > 1:
+    _warn_of_gathers()
   targets = {}
   for index, x in enumerate(arrays):
     target = gathered(x.sharding) if is_gathered else x.sharding
@@ -143,6 +147,14 @@ def gathered(sharding: Tree) -> Tree:
     return sharding
   spec = (None if axes in ("fsdp", ("fsdp",)) else axes for axes in sharding.spec)
   return sharding.update(spec=PartitionSpec(*spec))
+
+
+@functools.cache
+def _warn_of_gathers() -> None:
+  logging.getLogger(__name__).warning(
+    "The weights are too large to copy to each data shard, so every sampled token gathers them "
+    "over the fsdp axis, which is slow. Raise mesh.tensor to split them."
+  )
 
 
 @compiled(static_argnums=(1, 2))

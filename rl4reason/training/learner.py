@@ -96,7 +96,7 @@ class Learner:
     layout, whole = shardings_of(self._shapes), sharding(model.mesh, (), ())
     spec = LossSpec(model.decoder, logit_chunks(model.mesh), objective, imitation)
     self._grad_step = Compiled(
-      functools.partial(grad_step, spec=spec), out_shardings=(layout, whole)
+      functools.partial(grad_step, spec=spec), fused_sums=True, out_shardings=(layout, whole)
     )
     self._add = jax.jit(optax.tree.add, donate_argnums=0, out_shardings=layout)
     self._norm = jax.jit(optax.tree.norm, out_shardings=whole)

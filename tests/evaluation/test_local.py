@@ -22,17 +22,11 @@ def texts(stream):
   return [[response.text for response in group] for group in stream]
 
 
-def test_many_samples_are_drawn_a_few_at_a_time_and_are_independent(model, monkeypatch):
-  sizes, sample = [], local.sample
-
-  def counted(model, groups, *args, **options):
-    sizes.append(sum(len(group.rollouts) for group in groups))
-    return sample(model, groups, *args, **options)
-
-  monkeypatch.setattr(local, "sample", counted)
+def test_many_samples_are_independent_and_the_same_for_any_number_of_rows(model):
   first, second = texts(generator(model, max_rows=32).generate([Example("1", "")] * 2, 255, 0))
-  assert (len(first), len(second), max(sizes)) == (255, 255, 32)
+  assert (len(first), len(second)) == (255, 255)
   assert first != second and first[:32] != first[32:64]
+  assert texts(generator(model, max_rows=30).generate([Example("1", "")], 255, 0)) == [first]
 
 
 def test_draws_do_not_depend_on_where_a_run_resumed(model):
@@ -41,11 +35,6 @@ def test_draws_do_not_depend_on_where_a_run_resumed(model):
   assert list(map(len, whole)) == [32, 32, 0, 32, 32]
   assert texts(generator(model, max_rows=32).generate(questions, 32, 0, 1)) == whole[1:]
   assert texts(generator(model, max_rows=32).generate(questions, 32, 1)) != whole
-
-
-def test_long_responses_mean_fewer_rows(model):
-  rows = [generator(model)._rows_that_fit(tokens) for tokens in (100, 2**17, 2**30)]
-  assert rows == [128, 32, 1]
 
 
 def test_an_evaluation_resumes_regrades_and_notices_new_weights(model, tmp_path):

@@ -122,8 +122,9 @@ def wait_for(process, text):
 def assert_same(found, expected):
   assert len(found) == len(expected)
   for row, wanted in zip(found, expected, strict=True):
-    # How many slots stay idle depends on how the rows are dealt to devices.
-    assert row | {"idle_slots": 0} == pytest.approx(wanted | {"idle_slots": 0}, rel=1e-3, abs=1e-5)
+    assert tiny.without_scheduling(row) == pytest.approx(
+      tiny.without_scheduling(wanted), rel=1e-3, abs=1e-5
+    )
 
 
 def test_two_hosts_give_one_hosts_metrics_and_one_host_resumes(start, alone, expected, tmp_path):

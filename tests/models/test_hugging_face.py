@@ -69,7 +69,7 @@ def our_logits(model, tokens=TOKENS):
 
 
 def load(path):
-  return rl4reason.load_model(path, tiny.mesh())
+  return rl4reason.load_model(path, tiny.mesh(), dtype="float32")
 
 
 def edit_json(path, **fields):

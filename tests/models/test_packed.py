@@ -79,3 +79,11 @@ def test_memory_grows_linearly_with_length():
     )
 
   assert temporary_bytes(40_960) < 11 * temporary_bytes(4096)
+
+
+def test_the_pallas_kernel_lowers_for_a_tpu_in_bfloat16():
+  packs = pack([[np.arange(200)]], 256, "pallas")
+  q, kv = jnp.zeros((1, 2, 256, 2, 128), jnp.bfloat16), jnp.zeros((1, 2, 256, 128), jnp.bfloat16)
+  gradient = jax.grad(lambda *x: attend_packed(*x, packs.prefix_tree).sum(dtype=float), (0, 1, 2))
+  lowered = jax.jit(gradient).trace(q, kv, kv).lower(lowering_platforms=("tpu",))
+  assert "tpu_custom_call" in lowered.as_text()

@@ -94,7 +94,7 @@ def test_the_published_qwen_has_its_published_size():
 @pytest.mark.parametrize(("tokens", "photos"), [(64, 2), (None, 1)])
 def test_smolvlm_matches_on_photographs(tokens, photos):
   paths = sorted((shared.DATA / "vision/coco16/train_2017_small").glob("*.jpg"))[:photos]
-  model = rl4reason.load_model(SMOLVLM, tiny.mesh(), image_tokens=tokens)
+  model = rl4reason.load_model(SMOLVLM, tiny.mesh(), dtype="float32", image_tokens=tokens)
   ids, logits = ours(model, "What is here?", paths)
   folder = huggingface_hub.snapshot_download(SMOLVLM, allow_patterns=["config.json"])
   images, options = list(map(Image.open, paths)), {"do_image_splitting": tokens is None}

@@ -175,8 +175,5 @@ def test_each_method_gives_the_same_run_on_eight_devices_with_lora(tmp_path, nam
     config.mesh.data = config.mesh.fsdp = config.mesh.tensor = size
     rl4reason.train(config, tmp_path / folder)
   for one, eight in zip(*map(tiny.metrics, (tmp_path / "one", tmp_path / "eight")), strict=True):
-    del (
-      one["idle_slots" if name != "sft" else "step"],
-      eight["idle_slots" if name != "sft" else "step"],
-    )
+    one, eight = tiny.without_scheduling(one), tiny.without_scheduling(eight)
     assert one["grad_norm"] > 0 and eight == pytest.approx(one, rel=1e-3, abs=1e-5)

@@ -84,7 +84,14 @@ def test_a_workdir_holds_the_whole_record(finished):
     assert row["grad_norm"] > 0 and row["logprob_gap"] < 1e-5
     assert row["seconds"] >= row["seconds_sample"] + row["seconds_reward"] + row["seconds_update"]
     assert row["generated_tokens"] == row["length"] * ROWS
-    assert {"entropy", "truncated", "all_right", "all_wrong", "idle_slots"} < row.keys()
+    assert {
+      "entropy",
+      "truncated",
+      "all_right",
+      "all_wrong",
+      "decode_steps",
+      "occupancy",
+    } < row.keys()
   results = json.loads((finished / "results.json").read_text())
   evaluations = read_rows(finished / "evaluations.jsonl")
   assert [row["accuracy"] for row in evaluations] == [

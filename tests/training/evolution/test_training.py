@@ -52,7 +52,9 @@ def test_eight_devices_take_the_steps_of_one(tmp_path, kind):
   meshes["cube"] |= {"mesh.fsdp": 2, "sampling.max_rows": 5}
   for name, mesh in meshes.items():
     rl4reason.train(config(**kind, **mesh), tmp_path / name)
-  one, *others = ([x | {"idle_slots": 0} for x in tiny.metrics(tmp_path / name)] for name in meshes)
+  one, *others = (
+    [tiny.without_scheduling(x) for x in tiny.metrics(tmp_path / name)] for name in meshes
+  )
   assert all(row["fitness_std"] > 0 for row in one)
   for name, rows in zip(["eight", "cube"], others, strict=True):
     assert rows == [pytest.approx(row, rel=1e-4) for row in one]

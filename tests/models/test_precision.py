@@ -1,0 +1,98 @@
+import dataclasses
+import functools
+import itertools
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import rl4reason
+from rl4reason.models import precision
+from rl4reason.models.model import write_folder
+from rl4reason.models.products import matmul, outer_sum, project
+from rl4reason.runtime.compiling import Compiled
+from rl4reason.runtime.devices import has_fast_bfloat16
+from rl4reason.sampling.weights import SharedWeights
+from tests import tiny
+
+SIDES = list(itertools.product((1, 2, 33), repeat=3))
+
+
+def test_bfloat16_products_of_any_shape_are_exact_in_float32():
+  rng = np.random.default_rng(0)
+  pairs = [
+    [rng.integers(-99, 99, (*stack, *shape)).astype(jnp.bfloat16) for shape in ((m, k), (k, n))]
+    for stack in ((), (1, 3))
+    for m, k, n in SIDES
+  ]
+
+  def products(a, b):
+    return matmul(a, b), matmul(a, b.mT, transpose_b=True), outer_sum(a.mT, b)
+
+  found = Compiled(lambda pairs: [products(*pair) for pair in pairs])(pairs)
+  for (a, b), results in zip(pairs, found, strict=True):
+    for result in results:
+      np.testing.assert_array_equal(result, np.float32(a) @ np.float32(b), strict=True)
+
+
+def test_a_cpu_multiplies_in_bfloat16_in_both_passes_and_keeps_the_weights_gradient_float32():
+  x = jax.random.randint(jax.random.key(0), (256, 128), -9, 9).astype(jnp.bfloat16)
+  weight = jax.random.randint(jax.random.key(1), (192, 128), -9, 9).astype(jnp.float32)
+  step = Compiled(jax.value_and_grad(lambda *inputs: project(*inputs, jnp.float32).sum(), (0, 1)))
+  _, (_, d_weight) = step(x, weight)
+  np.testing.assert_array_equal(d_weight, np.tile(np.float32(x).sum(0), (192, 1)), strict=True)
+  if has_fast_bfloat16(jax.devices()[0]):
+    computations = step.ahead_of_time(x, weight).as_text().split("\n\n")
+    signatures = [text.strip().splitlines()[0] for text in computations if " dot(" in text]
+    assert len(signatures) == 3 and all(text.count(": bf16[") == 2 for text in signatures)
+
+
+@pytest.mark.parametrize(
+  ("platform", "capability", "has_instructions", "width", "expected"),
+  [
+    ("gpu", "9.0", None, 64, "bfloat16"),
+    ("gpu", "7.5", None, 2048, "float32"),
+    ("tpu", "", None, 64, "bfloat16"),
+    ("cpu", "", True, 576, "bfloat16"),
+    ("cpu", "", True, 64, "float32"),
+    ("cpu", "", False, 576, "float32"),
+  ],
+)
+def test_auto_is_bfloat16_only_where_that_is_faster(
+  model, monkeypatch, platform, capability, has_instructions, width, expected
+):
+  if platform == "cpu":
+    monkeypatch.setattr(precision, "has_fast_bfloat16", lambda device: has_instructions)
+  device = types.SimpleNamespace(platform=platform, compute_capability=capability)
+  mesh = types.SimpleNamespace(devices=np.array([device]), size=1)
+  arch = dataclasses.replace(model.decoder.arch, width=width)
+  assert precision.compute_dtype("auto", arch, mesh) == expected
+
+
+def test_a_frozen_base_is_held_once_in_bfloat16(model, tmp_path):
+  write_folder(model, tmp_path, "bfloat16")
+  config = dataclasses.replace(tiny.config().model, path=tmp_path, dtype="bfloat16", lora_rank=2)
+  adapted = rl4reason.init_model(config, tiny.mesh())
+  base = adapted.variables["params"]
+  assert {x.dtype.name for x in jax.tree.leaves(base)} == {"bfloat16"}
+  weights = SharedWeights(adapted).weights
+  first_layer = weights.layer(0).variables["params"]
+  for ours, stored in [(weights.outside.variables["params"]["head"], base["head"])] + [
+    (first_layer[name]["weight"], base["layers"][name]["weight"]) for name in ("q", "down")
+  ]:
+    assert ours.unsafe_buffer_pointer() == stored.unsafe_buffer_pointer()
+
+
+def test_loading_rounds_no_weight_and_a_learner_trains_float32_ones(model, tmp_path):
+  load = functools.partial(rl4reason.load_model, mesh=tiny.mesh(), dtype="bfloat16")
+  for stored in ("float32", "bfloat16"):
+    write_folder(model, tmp_path / stored, stored)
+    loaded = load(tmp_path / stored)
+    assert {x.dtype.name for x in jax.tree.leaves(loaded.variables)} == {stored}
+  learner = rl4reason.make_learner(loaded, rl4reason.Objective(), optax.sgd(1.0))
+  state = learner.init(loaded)
+  assert {x.dtype.name for x in jax.tree.leaves(state.params)} == {"float32"}
+  assert learner.model(state).version == loaded.version
