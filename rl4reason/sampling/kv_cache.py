@@ -5,6 +5,7 @@ and to the attention layer. Axis letters are those of `runtime/arrays.py`.
 """
 
 import collections
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -39,7 +40,7 @@ class Span(NamedTuple):
 
   cache: RowCache
   start: int
-  count: int
+  size: int
 
 
 class KVCache:
@@ -90,7 +91,7 @@ class KVCache:
       for row, (cache, start, count) in enumerate(own):
         pages = [page.index for page in cache.pages if page.start < start + count]
         table[shard, row, : len(pages)] = pages
-    return PagedView(*self._addresses(spans, rows, tokens), table)
+    return self._view(spans, tokens, table)
 
   def decode_view(self, spans: Sequence[Sequence[Span]], rows: int, steps: int) -> PagedView:
     """Returns the host arrays with which each shard's `rows` decode up to `steps` tokens."""
@@ -111,7 +112,7 @@ class KVCache:
         shared.pages[shard, place], shared.rows[shard, place, : len(readers)] = page, readers
         table[shard, readers, column] = count + place * self._readers + np.arange(len(readers))
     reads = own.replace(pages=None) if in_place else own, shared
-    return PagedView(*self._addresses(spans, rows, steps), table, reads)
+    return dataclasses.replace(self._view(spans, steps, table), reads=reads)
 
   def choose_sizes(self, rows: Sequence[Sequence[tuple[RowCache, int]]], group_size: int) -> int:
     """Sizes the pool and the tables for the pages handed out so far, and returns the pool's pages.
@@ -153,8 +154,8 @@ class KVCache:
     """Returns an empty list of `count` reads for each shard."""
     shape = len(self.allocators), count
     per_layer = self._page_bytes // self._model.decoder.arch.layers
-    block = power_of_two(_GATHERED_BYTES // per_layer // math.isqrt(width))
-    block = None if self._tuning.reads_whole_pool else block
+    at_once = power_of_two(_GATHERED_BYTES // per_layer // math.isqrt(width))
+    block = None if self._tuning.reads_whole_pool else at_once
     return Reads(np.full(shape, -1, np.int32), np.zeros((*shape, width), np.int32), block)
 
   def _split_reads(self, spans: Sequence[Span]) -> tuple[list[Any], list[Any]]:
@@ -173,10 +174,10 @@ class KVCache:
     ]
     return alone, together
 
-  def _addresses(self, spans: Sequence[Sequence[Span]], rows: int, tokens: int) -> list[np.ndarray]:
-    """Returns the `slots`, `indices`, `starts` and `ends` of a `PagedView`."""
-    slots = np.full((len(spans), rows, tokens), -1, np.int32)
-    firsts = np.zeros((len(spans), rows, 1), np.int32)
+  def _view(self, spans: Sequence[Sequence[Span]], tokens: int, table: np.ndarray) -> PagedView:
+    """Returns a view with this table, in which each span has up to `tokens` tokens to store."""
+    slots = np.full((*table.shape[:2], tokens), -1, np.int32)
+    firsts = np.zeros((*table.shape[:2], 1), np.int32)
     for shard, own in enumerate(spans):
       for row, (cache, start, count) in enumerate(own):
         firsts[shard, row] = start
@@ -188,7 +189,7 @@ class KVCache:
             offset = page.index * self._tuning.page_size - page.start
             slots[shard, row, low - start : high - start] = range(offset + low, offset + high)
     starts, ends = np.stack([allocator.spans(self._pages) for allocator in self.allocators], 1)
-    return [slots, firsts + np.arange(tokens, dtype=np.int32), starts, ends]
+    return PagedView(slots, firsts + np.arange(tokens, dtype=np.int32), starts, ends, table)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

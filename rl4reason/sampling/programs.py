@@ -5,6 +5,7 @@ calls into one program, with the layers unrolled, since a scan over them would c
 `_by_layer` forms make the calls from Python. Axis letters are those of `runtime/arrays.py`.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -165,7 +166,7 @@ def _decode_step(
   x, rotary, slots, indices = call(
     _embed_last, decoder, weights.outside, step, state, inputs.positions, *addresses
   )
-  view = view.replace(slots=slots, indices=indices)
+  view = dataclasses.replace(view, slots=slots, indices=indices)
   x, pools = _run_layers(call, decoder, weights, pools, x, rotary, view, inputs.adapters)
   return pools, call(_sample_next, decoder, weights.outside, step, state, x, inputs, rules)
 
@@ -216,7 +217,7 @@ def _sample_next(
   the rows that share the batch change them.
   """
 
-  def key_of(data: jax.Array, counters: jax.Array) -> jax.Array:
+  def key_of(data: Any, counters: Any) -> jax.Array:
     group, row, gained = counters
     key = jax.random.wrap_key_data(data)
     return functools.reduce(jax.random.fold_in, (group, row, gained + step), key)

@@ -35,9 +35,15 @@ class Row:
     rollout: the rollout at the start of the present turn, or the final one once it has a `finish`.
     length: the number of tokens so far, with the prompt's.
     room: how many more the present turn may have.
+    last: the last token, which the next decoding step reads.
+    position: its rotary position, which images can make lower than its index.
     cache: what the model remembers of the row, or None while it waits.
   """
 
+  length: int
+  room: int
+  last: int
+  position: int
   cache: RowCache | None = None
 
   def __init__(
@@ -104,7 +110,7 @@ class Row:
     self._entropy: list[float] = []
     sequence = self.sequence()
     self.length, self.last, self.room = len(sequence), int(sequence[-1]), self._room(self.rollout)
-    self.position = int(self.positions()[-1].flat[0])  # That of `last`, which images can lower.
+    self.position = int(self.positions()[-1].flat[0])
 
   def _end_turn(self, finish: Finish) -> int:
     """Returns how many of the cached tokens the next turn, if there is one, still begins with."""
@@ -112,8 +118,8 @@ class Row:
     is_own = np.ones(len(self._tokens), bool)
     is_own[: len(forced)] = np.asarray(forced) < 0
     source = np.where(is_own, np.int8(TokenSource.POLICY), np.int8(TokenSource.OBSERVATION))
-    scores = (np.array(x, np.float32) * is_own for x in (self._logprobs, self._entropy))
-    turn = Rollout(np.array(self._tokens, np.int64), source, *scores, finish)
+    logprobs, entropy = (np.array(x, np.float32) * is_own for x in (self._logprobs, self._entropy))
+    turn = Rollout(np.array(self._tokens, np.int64), source, logprobs, entropy, finish)
     self._drawn += len(self._tokens)
     self.rollout = ended = self.rollout.then(turn)
     if self._partner:

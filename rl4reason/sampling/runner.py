@@ -68,7 +68,8 @@ class Runner:
       inputs, view = put_batch(mesh, call)
       x, rotary = programs.embed_given(decoder, weights.outside, inputs, images)
       cache.pools = program(decoder, weights, cache.pools, x, rotary, view, inputs.adapters)
-    for row in (row for rows in running for row in rows if row.cache):
+    for row in (row for rows in running for row in rows):
+      assert row.cache
       row.cache.length = row.length - 1
     return flops
 

@@ -98,7 +98,8 @@ class SharedWeights:
   is_exclusive = False
 
   def __init__(self, model: Model) -> None:
-    self.weights = SamplerWeights.of(*map(Part, split(for_sampling(model))), model.mesh)
+    outside, stack = split(for_sampling(model))
+    self.weights = SamplerWeights.of(Part(outside), Part(stack), model.mesh)
 
   def load(self, members: Sequence[Sequence[int]]) -> tuple[SamplerWeights, list[list[int]]]:
     return self.weights, [[0] * len(own) for own in members]

@@ -53,7 +53,7 @@ class Draw:
     """Stores an outcome, shows the guide what it may now see, and submits its retries."""
     current = self._rounds[attempt]
     current.outcomes[number] = outcome
-    ready = []
+    ready: list[Outcome] = []
     while current.observed + len(ready) in current.outcomes:
       ready.append(current.outcomes[current.observed + len(ready)])
     if ready and (self._guide.observes_groups_apart or not self.unfinished):

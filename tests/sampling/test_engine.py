@@ -53,6 +53,7 @@ def test_evicted_rows_draw_the_same_tokens_with_the_right_logprobs(
   model, unhurried, shape, changes, monkeypatch
 ):
   monkeypatch.setattr(kv_cache, "_GATHERED_BYTES", 2 * PAGE_BYTES)  # So that the loops take turns.
+  monkeypatch.setattr(kv_cache, "_MIN_PAGES", 16)  # So that a pool that is read whole has to grow.
   spread = tiny.model(tiny.mesh(*shape))
   tuning = tuned(spread, cache_bytes=24 * PAGE_BYTES // shape[2], **changes)
   found = sample(spread, GROUPS, CONFIG, KEY, tuning)
@@ -68,7 +69,7 @@ def test_a_row_that_outgrows_the_whole_cache_runs_alone(model):
   assert_scores_as_whole_sequences(model, found, 1.0)
 
 
-def test_a_pool_that_is_read_whole_grows_and_shrinks_with_its_rows(model, unhurried, monkeypatch):
+def test_a_pool_that_is_read_whole_shrinks_as_its_rows_finish(model, monkeypatch):
   sizes, fit = [], KVCache.fit
 
   def watched(cache, *args):
@@ -77,9 +78,11 @@ def test_a_pool_that_is_read_whole_grows_and_shrinks_with_its_rows(model, unhurr
 
   monkeypatch.setattr(KVCache, "fit", watched)
   monkeypatch.setattr(kv_cache, "_MIN_PAGES", 16)
-  config = dataclasses.replace(CONFIG, max_rows=32)
-  found = sample(model, GROUPS, config, KEY, tuned(model, reads_whole_pool=True))
-  assert sizes[-1] < max(sizes) and tokens_of(found) == tokens_of(unhurried)
+  # A script ends the long prompts' rows at once, so the last group's pages move to the front.
+  ending = [Group.start([n, *PREAMBLE * 2], [()] * 2, [tiny.STOP]) for n in (3, 4, 8)]
+  groups = [*ending, Group.start([5] * 9, [()] * 2, [9] * 10)]
+  found = sample(model, groups, SamplingConfig(40, 3.0), KEY, tuned(model, reads_whole_pool=True))
+  assert sizes[-1] < sizes[0] and all(row.sampled.any() for row in found.groups[-1].rollouts)
   assert_scores_as_whole_sequences(model, found, 3.0)
 
 

@@ -3,7 +3,7 @@ import pytest
 
 from rl4reason.models.hf_config import read_architecture
 from rl4reason.models.published import HF_CONFIGS
-from rl4reason.sampling.packing import bucket, divide, pack, packed_length
+from rl4reason.sampling.packing import bucket, divide, pack
 
 LARGE = read_architecture(HF_CONFIGS["Qwen/Qwen2.5-1.5B"], "")
 
@@ -26,7 +26,7 @@ def test_each_prefix_is_stored_once_and_sees_only_itself(seed):
   sequences = random_sequences(seed, 20, 6)
   packs = pack([sequences], 128, "blockwise")
   prefixes = {tuple(tokens[:n]) for tokens in sequences for n in range(1, len(tokens) + 1)}
-  assert packs.count == packed_length(sequences) == len(prefixes)
+  assert packs.count == len(prefixes)
   assert packs.seen == sum(map(len, prefixes))
   places, ends = np.arange(128), packs.prefix_tree.ends[0]
   for tokens, path in zip(sequences, packs.paths[0], strict=True):
@@ -44,5 +44,5 @@ def test_every_sequence_is_dealt_once_to_a_pack_that_holds_it(tokens, shards, ke
   packs, size = divide(sequences, LARGE, kernel, tokens=tokens, rows=16, shards=shards)
   assert sorted(index for indices in packs for index in indices) == list(range(50))
   assert len(packs) % shards == 0 and size % 128 == 0 and size <= max(384, tokens + 127)
-  lengths = [packed_length([sequences[i] for i in indices]) for indices in packs]
+  lengths = [pack([[sequences[i] for i in indices]], size, "blockwise").count for indices in packs]
   assert max(map(len, packs)) <= 16 and size / 2 < max(lengths) <= size

@@ -49,11 +49,11 @@ def test_any_failure_saves_the_last_whole_step(original, tmp_path, error, raised
   def failing(*args):
     if tiny.metrics(tmp_path):
       raise error
-    return sample(*args)
+    return requests_for(*args)
 
-  sample = rollout.sample
+  requests_for = rollout.requests_for
   with pytest.MonkeyPatch.context() as patch, pytest.raises(raised, match=message):
-    patch.setattr(rollout, "sample", failing)
+    patch.setattr(rollout, "requests_for", failing)
     rl4reason.train(config(), tmp_path)
   assert (tmp_path / "checkpoints/1/host.json").exists()
   rl4reason.train(config(), tmp_path)

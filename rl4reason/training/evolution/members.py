@@ -75,8 +75,9 @@ class MemberWeights:
     self._tables = [{member: index for index, member in enumerate(row)} for row in rows]
     self.weights: Any = None  # The old copy must go before the new one is made.
     with self._timing(), jax.set_mesh(self._model.mesh):
-      parts = (self._full_rank if self.is_exclusive else self._low_rank)(np.array(rows))
-      self.weights = SamplerWeights.of(*jax.block_until_ready(parts), self._model.mesh)
+      build = self._full_rank if self.is_exclusive else self._low_rank
+      outside, stack = jax.block_until_ready(build(np.array(rows)))
+      self.weights = SamplerWeights.of(outside, stack, self._model.mesh)
 
   def _full_rank(self, members: np.ndarray) -> tuple[Part, Part]:
     """Returns a perturbed copy of the weights for each data shard, split over the `tensor` axis."""

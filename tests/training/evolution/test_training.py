@@ -84,16 +84,15 @@ def test_es_can_be_a_stage_and_start_from_r3s_hints(tmp_path):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_wave_does_not_grow_with_the_population_and_no_trial_is_missed(model, kind):
+def test_every_member_is_queued_once_with_each_of_its_teams_prompts(kind):
   starts = [tiny.Group.start([1] * (1 + n % 3), [()]) for n in range(16)]
   for size in (12, 120):
-    asked = config(**kind, **{"es.population": size})
-    waves = [trials for _, trials in population.waves(model, starts, asked.es, 16)]
-    teams = asked.es.teams
-    wanted = [
-      (n, s) for n in range(size) for s in range(16) if n * teams // size == s * teams // 16
-    ]
-    assert max(map(len, waves)) == 16 and sorted(x for wave in waves for x in wave) == wanted
+    asked = config(**kind, **{"es.population": size}).es
+    requests = list(population.trials(starts, asked, jax.random.key(0)))
+    pairs = [(n, s) for n in range(size) for s in range(16)]
+    wanted = [(n, s) for n, s in pairs if n * asked.teams // size == s * asked.teams // 16]
+    assert [(request.member, request.number) for request in requests] == wanted
+    assert all(request.group is starts[request.number] for request in requests)
 
 
 @pytest.mark.slow
