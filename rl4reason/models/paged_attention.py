@@ -87,8 +87,7 @@ def _store(pages: jax.Array, new: jax.Array, slots: Array) -> jax.Array:
 
 def _decode(q: jax.Array, pool: Pool, view: PagedView) -> jax.Array:
   """Attends from one token a row. Each page fetches its readers' queries, so no key is repeated."""
-  parts = [_attend_to_list(q[:, :, 0], pool, view, reads) for reads in view.reads]
-  outputs, peaks, totals = (jnp.concatenate(x, 1) for x in zip(*parts, strict=True))
+  outputs, peaks, totals = _attend_to_lists(q[:, :, 0], pool, view)
   peaks = jnp.where(view.table[..., None, None] < 0, MASKED, _take(peaks, view.table))
   shares = jnp.exp(peaks - peaks.max(2, keepdims=True))
   shares /= (shares * _take(totals, view.table)).sum(2, keepdims=True)
@@ -116,24 +115,31 @@ def _mix_in_a_loop(outputs: jax.Array, shares: jax.Array, table: jax.Array) -> j
   )
 
 
-def _attend_to_list(q: jax.Array, pool: Pool, view: PagedView, reads: Reads) -> Triple:
-  """Returns what `_attend_to_pages` does, for every page of `reads`."""
+def _attend_to_lists(q: jax.Array, pool: Pool, view: PagedView) -> Triple:
+  """Returns the results of `_attend_to_pages` for all the view's reads, one list after another."""
   attend = functools.partial(_attend_to_pages, q, pool, view)
-  pages, block = reads.pages, reads.block
-  if pages is None or not block or len(pages) <= block:
-    return attend(pages, reads.rows)
-  width = reads.rows.shape[1]
+  if not any(reads.block for reads in view.reads):
+    parts = (attend(reads.pages, reads.rows) for reads in view.reads)
+    return jax.tree.map(lambda *x: jnp.concatenate(x, 1), *parts)
 
-  def step(i: jax.Array, results: Triple) -> Triple:
-    part = attend(*(jax.lax.dynamic_slice_in_dim(x, i * block, block) for x in (pages, reads.rows)))
-    put = functools.partial(
-      jax.lax.dynamic_update_slice_in_dim, start_index=i * block * width, axis=1
+  def step(reads: Any, block: int, first: int, i: jax.Array, results: Triple) -> Triple:
+    pages, rows = (
+      jax.lax.dynamic_slice_in_dim(x, i * block, block) for x in (reads.pages, reads.rows)
     )
-    return jax.tree.map(put, results, part)
+    put = functools.partial(
+      jax.lax.dynamic_update_slice_in_dim, start_index=first + i * rows.size, axis=1
+    )
+    return jax.tree.map(put, results, attend(pages, rows))
 
-  shape = len(q), len(pages) * width, q.shape[2]
-  zeros = jnp.zeros((*shape, q.shape[-1])), jnp.zeros((*shape, 1)), jnp.zeros((*shape, 1))
-  return jax.lax.fori_loop(0, -(-(pages >= 0).sum() // block), step, zeros)
+  shape, first = (len(q), sum(reads.rows.size for reads in view.reads), q.shape[2]), 0
+  results = jnp.zeros((*shape, q.shape[-1])), jnp.zeros((*shape, 1)), jnp.zeros((*shape, 1))
+  for reads in view.reads:
+    assert reads.pages is not None and reads.block
+    block = min(reads.block, len(reads.pages))
+    steps = -(-(reads.pages >= 0).sum() // block)
+    results = jax.lax.fori_loop(0, steps, functools.partial(step, reads, block, first), results)
+    first += reads.rows.size
+  return results
 
 
 def _attend_to_pages(
