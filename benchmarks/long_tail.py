@@ -10,7 +10,7 @@ from benchmarks.record import record
 from benchmarks.trainers import earlier_tree, figures_of, speedup, steps, take_turns
 
 _AGAINST = flags.DEFINE_string("against", "7f8cc2d", "The commit to compare with.")
-_ROUNDS = flags.DEFINE_integer("rounds", 2, "Timed passes each, after one to warm up.", 1)
+_ROUNDS = flags.DEFINE_integer("rounds", 1, "Timed passes each, after one to warm up.", 1)
 
 _PROMPTS, _GROUP = 64, 8
 _SIZES = {"prompt_tokens": 32, "new_tokens": 2048, "slots": 32, "warm_up_responses": 64}
