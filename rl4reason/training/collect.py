@@ -141,7 +141,7 @@ def collect(
         continue
       drawn += draws[-1].chosen()
     else:
-      drawn = [outcome for draw in draws for outcome in draw.tried()]
+      drawn = [x for draw in draws for x in (draw.tried() if draw.unfinished else draw.chosen())]
     # The next draw starts as soon as it is sure to be needed, so it is made in just the same cases
     # as if each draw had waited for the last.
     at_best = len(_informative(drawn, objective)) + sum(draw.unfinished for draw in draws)
