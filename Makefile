@@ -4,6 +4,7 @@ DATA ?= data
 GSM8K ?= $(DATA)/math/gsm8k/train.jsonl
 BIN := .venv/bin
 PEERS ?= trl,tunix
+ROUNDS ?= 3
 COMMA := ,
 PEER_ENVS := $(patsubst %,.venv/peers/%/.installed,$(subst $(COMMA), ,$(PEERS)))
 PACKAGES_trl := torch==2.13.0 trl==1.20.0
@@ -49,13 +50,13 @@ bench: bench-w bench-l
 	$(if $(wildcard $(GSM8K)),$(MAKE) bench-g,@echo "Workload G is left out: there is no $(GSM8K).")
 
 bench-w: .venv/.run $(PEER_ENVS)
-	$(BIN)/python -m benchmarks.side_by_side --workload=w --peers=$(PEERS)
+	$(BIN)/python -m benchmarks.side_by_side --workload=w --peers=$(PEERS) --rounds=$(ROUNDS)
 
 bench-l: .venv/.run
 	$(BIN)/python -m benchmarks.long_tail
 
 bench-g: .venv/.run $(PEER_ENVS)
-	$(BIN)/python -m benchmarks.side_by_side --workload=g --peers=$(PEERS) --rounds=2 --gsm8k=$(GSM8K)
+	$(BIN)/python -m benchmarks.side_by_side --workload=g --peers=$(PEERS) --rounds=$(ROUNDS) --gsm8k=$(GSM8K)
 
 bench-against: .venv/.run
 	$(BIN)/python -m benchmarks.side_by_side --rounds=4 --against=$(COMMIT)

@@ -63,6 +63,7 @@ def _against_peers(workload: dict[str, Any], folder: Path) -> None:
     kept = ("since_launch", "cache_hits", "cache_misses")
     figures["rl4reason"]["restart"] = {key: round(again.get(key, 0), 1) for key in kept}
   command = f"make {'bench-w' if is_w else 'bench-g'} PEERS={','.join(_PEERS.value)}"
+  command += f" ROUNDS={_ROUNDS.value}"
   record(f"workload_{workload['name']}", command, summary | figures)
 
 

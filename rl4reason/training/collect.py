@@ -113,7 +113,7 @@ def collect(
   prompt = prompt_for(model, prompt, reward, stream.examples)
   prompter = Prompter(model.tokenizer, prompt, environment)
   proposer = Proposer(model, stream, prompter, sampling, reward, guide, n)
-  sampler, costs = PolicySampler(model, prompter, sampling), Costs()
+  sampler = PolicySampler(model, prompter, sampling)
   objective, draws, drawn = dataclasses.replace(objective), list[Draw](), list[Outcome]()
 
   def submit(index: int, proposals: Sequence[Proposal], attempt: int, first_number: int) -> None:
@@ -127,6 +127,7 @@ def collect(
     draws.append(Draw(guide, model.tokenizer, proposals, submit_round))
 
   draw_more()
+  costs = Costs()
   for finished in sampler.run():
     with costs.timing("reward"):
       scored = score(reward, [group for _, group in finished])
