@@ -65,7 +65,12 @@ def define_run_flags(values: flags.FlagValues) -> None:
     "concurrency", 16, "How many requests are sent to the server at once.", 1, 1024, values
   )
   flags.DEFINE_float(
-    "timeout", 600, "How many seconds to wait for the server before retrying.", 0, 10**6, values
+    "timeout",
+    None,
+    "Seconds to wait for a reply before retrying (default: 600, and 0.2 a token).",
+    0,
+    10**6,
+    values,
   )
   flags.DEFINE_integer("retries", 6, "How many times a failed request is retried.", 0, None, values)
 
@@ -92,7 +97,8 @@ def config_from(args: Any) -> "rl4reason.EvalConfig":
   sampling.top_k, sampling.top_p = args.top_k, args.top_p
   sampling.stop, sampling.max_rows = args.stop, args.max_rows
   server.url, server.api_key_env = args.server_url, args.api_key_env
-  server.concurrency, server.timeout, server.retries = args.concurrency, args.timeout, args.retries
+  server.concurrency, server.retries = args.concurrency, args.retries
+  server.timeout = server.timeout if args.timeout is None else args.timeout
   return config
 
 

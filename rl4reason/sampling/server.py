@@ -16,13 +16,14 @@ import urllib.error
 import urllib.parse
 import urllib.request
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from rl4reason.data.example import Example
 from rl4reason.data.images import Picture, data_url
 from rl4reason.rollouts.prompt_config import PromptConfig
 from rl4reason.rollouts.responses import Response
 from rl4reason.rollouts.sampling_config import SamplingConfig, token_limits
+from rl4reason.runtime.defaults import auto, is_auto
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import Count, Natural, Positive, digest
 from rl4reason.runtime.threads import in_parallel
@@ -35,8 +36,10 @@ _LISTING_SECONDS = 10.0
 _OTHERS_TRIED = 3
 _FAILED = ("abort", "aborted", "cancelled", "error", "insufficient_system_resource")
 _CUT_OFF = ("length", "max_tokens", "model_length")
-_OFF = {"top_k": -1, "min_p": 0, "top_p": 1}
+_OFF = {"top_k": -1, "min_p": 0, "top_p": 1, "repetition_penalty": 1}
 _TOO_LONG = re.compile(r"(?i)context.(size|length|window)|maximum model length")
+_CONTEXT = re.compile(r"maximum context length is (\d{1,9})")
+_SECONDS_PER_TOKEN = 0.2  # A busy server writes about five tokens a second for each request.
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 _log = logging.getLogger(__name__)
@@ -48,7 +51,8 @@ class ServerConfig:
   # The variable that holds the key. None sends no key, except OPENAI_API_KEY to OpenAI itself.
   api_key_env: str | None = None
   concurrency: Count = 16
-  timeout: Positive = 600.0  # Seconds of silence after which a request is tried again.
+  # Seconds to wait for a reply before asking again. The default grows with the token limit.
+  timeout: Positive = auto(600.0)
   retries: Natural = 6
   first_wait: Positive = 1.0  # Seconds before the first retry. Each later wait is twice as long.
 
@@ -96,6 +100,12 @@ class _Rejection(Exception):
 
   cause: str
   is_about_prompt: bool = False
+  context: int | None = None  # The model's, if the server says that the request would exceed it.
+
+
+class _Reply(NamedTuple):
+  response: Response
+  prompt_tokens: Any  # What the server says that the prompt took, if it says.
 
 
 def server_digests(server: ServerConfig, model: str) -> dict[str, str]:
@@ -162,7 +172,7 @@ class ServerGenerator:
     """Tells a fault of one prompt from a fault of the settings, by sending other prompts."""
     for example in itertools.islice(examples, _OTHERS_TRIED):
       with contextlib.suppress(_Rejection):
-        self._request(self._body(example, 0, self._limits[0]), ended)
+        self._within_context(example, 0, self._limits[0], ended)
         return True
     return False
 
@@ -175,18 +185,37 @@ class ServerGenerator:
     index, most = self._limit_in_use, len(self._limits) - 1
     while True:
       try:
-        response = self._request(self._body(example, seed, self._limits[index]), ended)
+        response, is_at_context = self._within_context(example, seed, self._limits[index], ended)
       except _Rejection:
         if index == 0:
           raise
         index = most = index - 1
         continue
       self._last_answered, self._limit_in_use = example, max(index, self._limit_in_use)
-      if response.finish != "length" or index == most:
+      if response.finish != "length" or index == most or is_at_context:
         return response
       index += 1
 
-  def _request(self, body: dict[str, Any], ended: threading.Event) -> Response:
+  def _within_context(
+    self, example: Example, seed: int, limit: int, ended: threading.Event
+  ) -> tuple[Response, bool]:
+    """Returns a response of up to `limit` tokens, and whether the context lowered that limit.
+
+    vLLM refuses a limit that could take a response past its context. Its message may give only a
+    bound on the prompt's length, so a request for one token is sent to learn that.
+    """
+    try:
+      return self._request(self._body(example, seed, limit), ended).response, False
+    except _Rejection as rejection:
+      if not rejection.context:
+        raise
+      used = self._request(self._body(example, seed, 1), ended).prompt_tokens
+      if not isinstance(used, int) or not 0 < rejection.context - used < limit:
+        raise
+      room = rejection.context - used
+    return self._request(self._body(example, seed, room), ended).response, True
+
+  def _request(self, body: dict[str, Any], ended: threading.Event) -> _Reply:
     """Sends a request, and tries again after each failure that may pass.
 
     The retries of HTTP libraries look only at the status. Here the body counts too: an aborted
@@ -218,22 +247,28 @@ class ServerGenerator:
   def _raise_if_lasting(self, refusal: _Refusal, cause: str) -> None:
     status, variable = refusal.status, self._server.api_key_env
     if status in (400, 413, 422):
-      raise _Rejection(cause, is_about_prompt=bool(_TOO_LONG.search(refusal.text)))
+      context = _CONTEXT.search(refusal.text)
+      raise _Rejection(
+        cause, bool(_TOO_LONG.search(refusal.text)), int(context[1]) if context else None
+      )
     if (status < 500 and status not in (408, 409, 429)) or "insufficient_quota" in refusal.text:
       fix = f" Put its key in {variable}." if variable else _HOW_TO_SEND_A_KEY
       raise UserError(
         f"{self._url} refused the request with {cause}.{fix * (status in (401, 403))}"
       ) from None
 
-  def _post(self, body: dict[str, Any]) -> Response:
+  def _post(self, body: dict[str, Any]) -> _Reply:
     """A field that this server turns down is renamed or left out, now and from now on."""
-    headers = _headers(self._key)
+    headers, timeout = _headers(self._key), self._server.timeout
+    if is_auto(timeout):  # Nothing arrives until the whole reply has been written.
+      timeout += _SECONDS_PER_TOKEN * body["max_tokens"]
     while True:
       sent = {name: x for key, x in body.items() if (name := self._renamed.get(key, key))}
       request = urllib.request.Request(self._url, json.dumps(sent).encode(), headers)
       try:
-        with self._opener.open(request, timeout=self._server.timeout) as reply:
-          return self._response(json.loads(reply.read(MAX_REPLY_BYTES)))
+        with self._opener.open(request, timeout=timeout) as stream:
+          reply = json.loads(stream.read(MAX_REPLY_BYTES))
+        return _Reply(self._response(reply), (reply.get("usage") or {}).get("prompt_tokens"))
       except urllib.error.HTTPError as error:
         with error:
           text = self._without_key(error.read(2000))
@@ -251,9 +286,11 @@ class ServerGenerator:
       "temperature": sampling.temperature,
       "top_p": sampling.top_p,
       "seed": seed,
-      # OpenAI refuses these two, while llama.cpp truncates unless it is told not to.
+      # OpenAI refuses these three. Unless told otherwise, llama.cpp truncates, and vLLM applies the
+      # penalty in the model's generation config.
       "top_k": sampling.top_k or -1,
       "min_p": 0,
+      "repetition_penalty": 1,
     }
     if sampling.stop:
       body["stop"] = list(sampling.stop)

@@ -5,6 +5,7 @@ import http.server
 import json
 import threading
 import time
+import urllib.request
 
 import pytest
 from PIL import Image
@@ -287,3 +288,38 @@ def test_overwritten_responses_are_drawn_again(config, tmp_path):
   whole = stored.read_bytes()
   stored.write_bytes(whole[:400] + b"\xff" * 20 + whole[420:])
   assert rl4reason.evaluate(config, tmp_path / "w") == results and stored.read_bytes() == whole
+
+
+def test_a_limit_past_vllms_context_is_lowered_and_only_a_long_prompt_is_left_out(
+  server, config, tmp_path
+):
+  def like_vllm(body):
+    prompt = {"{q0}": 30, "{q1}": 900, "{q2}": 1000}[body["messages"][0]["content"]]
+    if prompt + body["max_tokens"] > 1000:
+      bound = 1001 - body["max_tokens"]
+      return 400, f"This model's maximum context length is 1000 tokens ... at least {bound} input"
+    choice = {"message": {"content": str(body["max_tokens"])}, "finish_reason": "length"}
+    return 200, json.dumps({"choices": [choice], "usage": {"prompt_tokens": prompt}})
+
+  server.reply_to, config.k = like_vllm, 1
+  config.sampling.max_new_tokens = 2000
+  rl4reason.evaluate(config, tmp_path / "w")
+  stored = [row["responses"] for row in read_rows(tmp_path / "w/responses.jsonl")]
+  assert stored == [["970"], ["100"], []]
+  assert {request["repetition_penalty"] for request in server.requests} == {1}
+
+
+def test_the_default_wait_grows_with_the_token_limit(server, config, tmp_path, monkeypatch):
+  waits, opened = [], urllib.request.OpenerDirector.open
+
+  def watched(opener, request, timeout):
+    waits.append(timeout)
+    return opened(opener, request, timeout=timeout)
+
+  monkeypatch.setattr(urllib.request.OpenerDirector, "open", watched)
+  config.k, config.sampling.max_new_tokens = 1, 16_000
+  rl4reason.evaluate(config, tmp_path / "default")
+  assert max(waits) == 600 + 3200
+  config.server.timeout, waits[:] = 600, []
+  rl4reason.evaluate(config, tmp_path / "chosen")
+  assert max(waits) == 600
