@@ -84,9 +84,10 @@ def read_tokenizer(folder: Path, *configs: Mapping[str, Any]) -> Tokenizer:
     hf = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
   except Exception as error:  # The Rust parser raises plain Exceptions.
     raise UserError(f"Cannot read the tokenizer in {folder}: {error}") from None
-  # An image processor saves its chat template in a file of its own.
-  if not hf.chat_template and (folder / "chat_template.json").exists():
-    hf.chat_template = read_json(folder / "chat_template.json").get("chat_template")
+  # An image processor saves its chat template in a file of its own. The tokenizer may have another,
+  # which takes only text.
+  if (processors := folder / "chat_template.json").exists():
+    hf.chat_template = read_json(processors).get("chat_template") or hf.chat_template
   stops: set[Any] = set(_end_of_turn_ids(hf))
   for ids in (hf.eos_token_id, *(config.get("eos_token_id") for config in configs)):
     stops.update(ids if isinstance(ids, list) else [ids])

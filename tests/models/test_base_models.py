@@ -1,6 +1,7 @@
 """A base model's folder, whose config knows nothing of its chat template or its padding."""
 
 import json
+import shutil
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ import transformers
 import rl4reason
 from rl4reason.models.hf_config import read_architecture
 from rl4reason.models.hf_weights import write_params
+from rl4reason.models.tokenizer import read_tokenizer, write_tokenizer
 from rl4reason.models.weights import init_params
 from tests import tiny
 
@@ -77,3 +79,11 @@ def test_an_export_stops_there_too_and_suits_transformers_4_and_servers(trained,
   assert "extra_special_tokens" not in tokenizer
   loaded = transformers.AutoTokenizer.from_pretrained(tmp_path / "export")
   assert "<|end|>" in loaded.all_special_tokens
+
+
+def test_a_processors_chat_template_wins_over_the_tokenizers_and_is_saved(folder, tmp_path):
+  source, ours = shutil.copytree(folder, tmp_path / "source"), TEMPLATE + "{# With images. #}"
+  (source / "chat_template.json").write_text(json.dumps({"chat_template": ours}))
+  assert read_tokenizer(folder).hf.chat_template == TEMPLATE
+  write_tokenizer(read_tokenizer(source), tmp_path / "saved")
+  assert read_tokenizer(tmp_path / "saved").hf.chat_template == ours
