@@ -4,14 +4,23 @@ import dataclasses
 import importlib.util
 import math
 import os
+import secrets
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Protocol
 
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.files import copy, in_bucket, make_folder, read_json, remove, writing
+from rl4reason.runtime.files import (
+  copy,
+  in_bucket,
+  make_folder,
+  read_json,
+  remove,
+  write_json,
+  writing,
+)
 from rl4reason.runtime.metrics import Row
 from rl4reason.runtime.settings import digest
 from rl4reason.runtime.workdir import Workdir
@@ -42,7 +51,7 @@ class Dashboard(Protocol):
     """Publishes what is left, and releases the dashboard's files and connections."""
 
 
-def open_boards(config: BoardConfig, workdir: Workdir, earlier: Iterable[Row]) -> list[Dashboard]:
+def open_boards(config: BoardConfig, workdir: Workdir, earlier: Sequence[Row]) -> list[Dashboard]:
   """Opens the dashboards that `config` turns on.
 
   Args:
@@ -53,7 +62,7 @@ def open_boards(config: BoardConfig, workdir: Workdir, earlier: Iterable[Row]) -
   Returns:
     The open dashboards, which the caller must close.
   """
-  boards: list[Dashboard] = [_Wandb(config.wandb, workdir)] if config.wandb else []
+  boards: list[Dashboard] = [_Wandb(config.wandb, workdir, bool(earlier))] if config.wandb else []
   return boards + ([_TensorBoard(workdir.tensorboard, earlier)] if config.tensorboard else [])
 
 
@@ -105,22 +114,28 @@ class _Wandb:
   W&B cannot delete history, so the steps that a resumed run repeats appear twice.
   """
 
-  def __init__(self, project: str, workdir: Workdir) -> None:
+  def __init__(self, project: str, workdir: Workdir, has_steps: bool) -> None:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
+    if not workdir.wandb_run.exists():
+      # A version 1 workdir stores no id. Its run is named by a digest of its path.
+      is_logged = has_steps and (in_bucket(workdir.path) or (workdir.path / "wandb").exists())
+      own_id = digest(os.fspath(workdir.path)) if is_logged else secrets.token_hex(8)
+      write_json(workdir.wandb_run, {"id": own_id})
     try:
       self._run = wandb.init(
         project=project,
         name=workdir.path.name,
-        id=digest(os.fspath(workdir.path)),
+        id=read_json(workdir.wandb_run)["id"],
         resume="allow",
         config=read_json(workdir.config),
         dir=tempfile.gettempdir() if in_bucket(workdir.path) else workdir.path,
       )
     except wandb.Error as error:
       raise UserError(
-        f"Cannot log to Weights & Biases ({error}). Run `wandb login`, or set WANDB_MODE=offline."
+        f"Cannot log to Weights & Biases ({error}). Run `wandb login`, or set WANDB_MODE=offline. "
+        f"If its run was deleted there, put a new id in {workdir.wandb_run}."
       ) from error
     self._run.define_metric("*", step_metric="step")
 

@@ -43,6 +43,7 @@ class Workdir:
     self.checkpoints = self.path / "checkpoints"
     self.base_model = self.path / "base_model"
     self.tensorboard = self.path / "tensorboard"
+    self.wandb_run = self.path / "wandb_run.json"
 
   @classmethod
   def named_for(cls, described: dict[str, Any], ignored: Sequence[str]) -> Self:

@@ -2,6 +2,9 @@ import errno
 import importlib.util
 import json
 import os
+import shutil
+import sys
+from unittest import mock
 
 import pytest
 from tensorboardX.proto.event_pb2 import Event
@@ -11,6 +14,7 @@ import rl4reason
 from rl4reason.runtime import tfrecord
 from rl4reason.runtime.boards import BoardConfig
 from rl4reason.runtime.metric_writer import MetricWriter
+from rl4reason.runtime.settings import digest
 from rl4reason.runtime.workdir import Workdir
 from tests import tiny
 
@@ -65,3 +69,27 @@ def test_a_missing_wandb_is_named_before_the_run(tmp_path, monkeypatch):
   with pytest.raises(rl4reason.UserError, match=r"rl4reason\[wandb\]"):
     rl4reason.train(tiny.config(logging__wandb="mine"), tmp_path / "run")
   assert not (tmp_path / "run").exists()
+
+
+def test_a_resumed_run_keeps_its_wandb_id_and_a_new_one_in_its_place_does_not(
+  tmp_path, monkeypatch
+):
+  wandb, workdir = mock.Mock(), Workdir(tmp_path / "run")
+  monkeypatch.setitem(sys.modules, "wandb", wandb)
+  monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+
+  def run_id(step):
+    log = MetricWriter(workdir, step, [], BoardConfig(tensorboard=False, wandb="tests"))
+    log.step({"step": step + 1})
+    log.close()
+    return wandb.init.call_args.kwargs["id"]
+
+  ids = []
+  for _ in range(2):
+    shutil.rmtree(workdir.path, ignore_errors=True)
+    (workdir.path / "wandb").mkdir(parents=True)
+    workdir.write_config({})
+    ids += [run_id(0), run_id(1)]
+  assert ids[0] == ids[1] != ids[2] == ids[3]
+  workdir.wandb_run.unlink()  # As in a version 1 workdir.
+  assert run_id(2) == digest(str(workdir.path))
