@@ -21,6 +21,8 @@ from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import Count, Positive
 
 _SCRATCH_BYTES, _OPEN_FILES = 2**24, 64
+_SEALED = "--remount-ro", "/dev", "--remount-ro", "/", "--chdir"
+_APPARMOR = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
 CONFINED = str(Path(__file__).with_name("confined.py"))
 # These keep numerical libraries from starting threads, and make hashing repeatable.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
@@ -46,10 +48,9 @@ class Sandbox:
 
   def check(self) -> None:
     """Raises a `UserError` if programs cannot be isolated and `allow_unisolated` is not set."""
-    if not self.allow_unisolated and not sandbox_prefix([CONFINED]):
+    if not self.allow_unisolated and (obstacle := sandbox_obstacle()):
       raise UserError(
-        "A model's programs run in a sandbox, and bubblewrap is missing or may not make "
-        "namespaces here. Install it (apt install bubblewrap). To let the programs use your "
+        f"A model's programs run in a sandbox. {obstacle} To let the programs use your "
         "network and files instead, set sandbox.allow_unisolated=true on the reward."
       )
 
@@ -113,8 +114,30 @@ def sandbox_prefix(
     mounts: further bubblewrap arguments, which may add writable mounts.
     home: the command's working directory.
   """
+  prefix = _mounted(readable)
+  return None if _obstacle(prefix) else [*prefix, *mounts, *_SEALED, home]
+
+
+def sandbox_obstacle() -> str | None:
+  """Returns why no sandbox can start on this machine, with the fix, or None if one can."""
+  return _obstacle(_mounted([CONFINED]))
+
+
+def scratch_mount(path: str, size: int) -> list[str]:
+  """Returns the bubblewrap arguments for a writable folder in memory, of at most `size` bytes.
+
+  Bubblewrap before 0.7, as on Ubuntu 22.04, cannot limit the size. Only the limits on each file and
+  on time then bound it, with the kernel's own of half the memory.
+  """
+  if (program := shutil.which("bwrap")) and "--size" not in _help(program):
+    return ["--tmpfs", path]
+  return ["--size", str(size), "--tmpfs", path]
+
+
+def _mounted(readable: Iterable[str]) -> list[str]:
+  """Returns bubblewrap's command up to and including the mounts that Python needs."""
   prefix = ["bwrap", "--unshare-all", "--cap-drop", "ALL", "--dev", "/dev"]
-  prefix += ["--size", str(_SCRATCH_BYTES), "--tmpfs", "/tmp"]
+  prefix += scratch_mount("/tmp", _SCRATCH_BYTES)
   paths = list(dict.fromkeys([*_python_paths(), *readable]))
   for path in paths:
     prefix += ["--ro-bind-try", path, path]
@@ -123,9 +146,19 @@ def sandbox_prefix(
     link = os.path.normpath(os.path.join(os.path.dirname(link), os.readlink(link)))
   if link != python:  # A symbolic link to the interpreter lies outside the mounts, so recreate it.
     prefix += ["--symlink", python, link]
-  sealed = ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir"]
-  works = shutil.which("bwrap") and _works(*prefix, *sealed, "/")
-  return [*prefix, *mounts, *sealed, home] if works else None
+  return prefix
+
+
+def _obstacle(prefix: Sequence[str]) -> str | None:
+  if not (program := shutil.which("bwrap")):
+    return "Install bubblewrap (apt install bubblewrap)."
+  if (complaint := _complaint(program, *prefix[1:], *_SEALED, "/")) is None:
+    return None
+  if _APPARMOR.exists() and _APPARMOR.read_text().strip() == "1":
+    fix = "AppArmor restricts user namespaces here. Load a profile that allows `userns` for bwrap."
+  else:
+    fix = "It needs user namespaces, which a container may forbid."
+  return f"bubblewrap failed with {complaint!r:.300}. {fix}"
 
 
 @functools.cache
@@ -155,6 +188,12 @@ def _python_paths() -> list[str]:
 
 
 @functools.cache
-def _works(*prefix: str) -> bool:
-  """Returns whether Python starts under `prefix`. A container may forbid the namespaces needed."""
-  return subprocess.run([*prefix, sys.executable, "-c", ""], capture_output=True).returncode == 0
+def _complaint(*prefix: str) -> str | None:
+  """Returns what goes wrong when Python starts under `prefix`, or None if nothing does."""
+  ran = subprocess.run([*prefix, sys.executable, "-c", ""], capture_output=True, errors="replace")
+  return ran.stderr.strip() if ran.returncode else None
+
+
+@functools.cache
+def _help(program: str) -> str:
+  return subprocess.run([program, "--help"], capture_output=True, errors="replace").stdout

@@ -47,11 +47,8 @@ class ScriptLimits:
 
   def check(self) -> None:
     """Raises a `UserError` if the sandbox cannot be used on this machine."""
-    if not sandbox.sandbox_prefix([sandbox.CONFINED]):
-      raise UserError(
-        "Scripts run in a sandbox, and bubblewrap is missing or may not make namespaces here. "
-        "Install it (apt install bubblewrap)."
-      )
+    if obstacle := sandbox.sandbox_obstacle():
+      raise UserError(f"Scripts run in a sandbox. {obstacle}")
 
   def run(self, source: str, inputs: Mapping[str, Path], product: str) -> Ran:
     """Runs a script in a temporary folder, which is deleted afterwards.
@@ -76,7 +73,7 @@ class ScriptLimits:
       return Ran(fault, text, _read_regular_file(folder / product), time.monotonic() - started)
 
   def _command(self, folder: Path, inputs: Mapping[str, Path]) -> list[str]:
-    mounts = ["--size", str(_SHARED_BYTES), "--tmpfs", "/dev/shm", "--bind", str(folder), _HOME]
+    mounts = [*sandbox.scratch_mount("/dev/shm", _SHARED_BYTES), "--bind", str(folder), _HOME]
     mounts += ["--tmpfs", f"{_HOME}/input"]
     for name, path in inputs.items():
       mounts += ["--ro-bind", str(path), f"{_HOME}/input/{name}"]

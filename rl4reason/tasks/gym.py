@@ -15,7 +15,7 @@ from rl4reason.rewards.pool import GraderPool, Status
 from rl4reason.rewards.scoring import Grade
 from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.errors import UserError, suggest
-from rl4reason.runtime.sandbox import sandbox_prefix
+from rl4reason.runtime.sandbox import sandbox_obstacle, sandbox_prefix
 from rl4reason.runtime.settings import Count
 
 # Item i is drawn from seed + i, so the two splits must lie far apart.
@@ -54,7 +54,7 @@ class ReasoningGym:
     if status == "ok" and value is None:
       raise UserError(
         f"reasoning-gym's grader for {self.name} runs answers as Python, so it needs a sandbox. "
-        "Install bubblewrap (apt install bubblewrap)."
+        + (sandbox_obstacle() or "Install bubblewrap (apt install bubblewrap).")
       )
     return Grade(value) if status == "ok" else Grade(0, status)
 

@@ -1,3 +1,5 @@
+import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -114,3 +116,30 @@ def test_a_project_around_its_virtual_environment_is_not_mounted(tmp_path):
     [tmp_path / "bin/python", "-c", script], cwd=Path(sandbox.__file__).parents[2]
   )
   assert found.split() == [b"True", *[b"False"] * 4]
+
+
+def stand_in_for_bubblewrap(folder, monkeypatch, script):
+  (folder / "bwrap").write_text(f"#!/bin/sh\n{script}\n")
+  (folder / "bwrap").chmod(0o755)
+  monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+
+
+@isolated
+def test_a_bubblewrap_without_the_size_option_still_isolates(tmp_path, monkeypatch):
+  real = shutil.which("bwrap")
+  script = f"""case " $* " in
+    " --help ") {real} --help | grep -v -e --size; exit;;
+    *" --size "*) echo 'bwrap: Unknown option --size' >&2; exit 1;;
+  esac
+  exec {real} "$@" """
+  stand_in_for_bubblewrap(tmp_path, monkeypatch, script)
+  assert reach(Sandbox(**PATIENT), tmp_path, monkeypatch) == [False] * 3
+
+
+def test_a_blocked_bubblewrap_is_quoted_with_the_cause(tmp_path, monkeypatch):
+  script = "echo 'bwrap: setting up uid map: Permission denied' >&2; exit 1"
+  stand_in_for_bubblewrap(tmp_path, monkeypatch, script)
+  (restriction := tmp_path / "restriction").write_text("1\n")
+  monkeypatch.setattr(sandbox, "_APPARMOR", restriction)
+  with pytest.raises(UserError, match=r"uid map: Permission denied.*AppArmor"):
+    Sandbox().run("")
