@@ -26,6 +26,7 @@ from rl4reason.models.layers import PROJECTED, Linear, RMSNorm, rotary_tables, r
 from rl4reason.models.packed.blocks import SAVED
 from rl4reason.models.packed.prefix_tree import PrefixTreeMask, attend_packed
 from rl4reason.models.paged_attention import PagedView, attend_paged
+from rl4reason.models.rounding import round_weight
 from rl4reason.runtime.arrays import Array
 from rl4reason.runtime.mesh import Tree, constrain
 
@@ -174,11 +175,11 @@ class Decoder(nn.Module):
 
   def embed(self, tokens: jax.Array) -> jax.Array:
     """Returns the float32 embeddings [..., D] of token ids [...], rounded to `dtype`."""
-    return self.embedding[tokens].astype(self.dtype).astype(jnp.float32)
+    return round_weight(self.embedding[tokens], self.dtype).astype(jnp.float32)
 
   def head(self) -> jax.Array:
     """Returns the output projection [V, D]. Callers apply it, so that they can do so in chunks."""
-    return (self.embedding if self.arch.tied_head else self.untied_head).astype(self.dtype)
+    return round_weight(self.embedding if self.arch.tied_head else self.untied_head, self.dtype)
 
   def text(
     self, tokens: jax.Array, mask: jax.Array | PrefixTreeMask, past: Sequence[Cache] = ()
@@ -228,4 +229,4 @@ def head_of(decoder: Decoder, variables: Variables) -> jax.Array:
 
 def cast(weights: Tree, dtype: str) -> Tree:
   """Casts `weights` to `dtype`, without copying the arrays that already have it."""
-  return jax.tree.map(lambda x: x if x.dtype == dtype else x.astype(dtype), weights)
+  return jax.tree.map(lambda x: x if x.dtype == dtype else round_weight(x, dtype), weights)

@@ -13,6 +13,7 @@ import numpy as np
 from rl4reason.models.architecture import Architecture
 from rl4reason.models.bits import saved
 from rl4reason.models.products import project
+from rl4reason.models.rounding import round_weight
 from rl4reason.runtime.arrays import Array
 
 PROJECTED = "projected"  # The `checkpoint_name` of the output of a `Linear`.
@@ -39,12 +40,12 @@ class Linear(nn.Module):
     weight: Any = self.param("weight", init, (self.features, x.shape[-1]))
     y = project(x, weight)
     if self.has_variable("lora", "a"):
-      a, b = (self.variables["lora"][name].astype(x.dtype) for name in "ab")
+      a, b = (round_weight(self.variables["lora"][name], x.dtype) for name in "ab")
       y += _matvec(b, _matvec(a, x) * self.lora_scale)
     if self.use_bias:
       zeros = nn.with_partitioning(nn.initializers.zeros, self.axes[:1])
       bias: Any = self.param("bias", zeros, (self.features,))
-      y += bias.astype(x.dtype)
+      y += round_weight(bias, x.dtype)
     return saved(y, PROJECTED)
 
 
@@ -67,7 +68,7 @@ class RMSNorm(nn.Module):
     x32 = x.astype(jnp.float32)
     normed = x32 * jax.lax.rsqrt(jnp.mean(x32 * x32, -1, keepdims=True) + self.eps)
     dtype = self.dtype or x.dtype
-    return (normed * weight.astype(dtype)).astype(dtype)
+    return (normed * round_weight(weight, dtype)).astype(dtype)
 
 
 def rotary_tables(positions: Array, arch: Architecture) -> tuple[jax.Array, jax.Array]:

@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from rl4reason.models.rounding import round_weight
+
 _FEW_ROWS = 64
 _SMALLEST_BFLOAT16_SIDE = 2  # XLA's CPU backend rewrites a thinner product into one that it lacks.
 
@@ -69,7 +71,9 @@ def project(x: jax.Array, weight: jax.Array, dtype: DTypeLike | None = None) -> 
   dtype = dtype or x.dtype
 
   def plain(x: jax.Array, weight: jax.Array) -> jax.Array:
-    return jnp.einsum("...i,oi->...o", x, weight.astype(x.dtype), preferred_element_type=dtype)
+    return jnp.einsum(
+      "...i,oi->...o", x, round_weight(weight, x.dtype), preferred_element_type=dtype
+    )
 
   def on_cpu(x: jax.Array, weight: jax.Array) -> jax.Array:
     rows = x.reshape(-1, x.shape[-1])
@@ -83,18 +87,18 @@ def project(x: jax.Array, weight: jax.Array, dtype: DTypeLike | None = None) -> 
 def _weight_first(rows: jax.Array, weight: jax.Array) -> jax.Array:
   # XLA's float32 kernels repack the right-hand operand on every call, which for a few rows costs
   # as much as the product. The barriers keep XLA from swapping the operands back.
-  return _fence(jnp.matmul(weight.astype(rows.dtype), _fence(rows.T))).T
+  return _fence(jnp.matmul(round_weight(weight, rows.dtype), _fence(rows.T))).T
 
 
 @jax.custom_vjp
 def _project_on_cpu(rows: jax.Array, weight: jax.Array) -> jax.Array:
-  return _dot_on_cpu(rows, weight.astype(rows.dtype), transpose_b=True)
+  return _dot_on_cpu(rows, round_weight(weight, rows.dtype), transpose_b=True)
 
 
 def _project_backward(inputs: tuple[jax.Array, jax.Array], d_y: jax.Array) -> tuple[Any, Any]:
   rows, weight = inputs
   d_y = _fence(d_y.astype(rows.dtype))
-  d_weight, d_rows = outer_sum(d_y, rows), _dot_on_cpu(d_y, weight.astype(rows.dtype))
+  d_weight, d_rows = outer_sum(d_y, rows), _dot_on_cpu(d_y, round_weight(weight, rows.dtype))
   return d_rows.astype(rows.dtype), d_weight.astype(weight.dtype)
 
 

@@ -16,6 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rl4reason.models.decoder import Variables
 from rl4reason.models.model import Model
+from rl4reason.models.rounding import round_weight
 from rl4reason.runtime.compiling import compiled
 from rl4reason.runtime.devices import memory_bytes
 from rl4reason.runtime.mesh import RULES, Tree, is_one_cpu, of_one_layer
@@ -160,4 +161,4 @@ def _warn_of_gathers() -> None:
 
 @compiled(static_argnums=(1, 2))
 def _convert(arrays: list[jax.Array], dtype: np.dtype, targets: tuple[Any, ...]) -> Tree:
-  return jax.lax.with_sharding_constraint([x.astype(dtype) for x in arrays], list(targets))
+  return jax.lax.with_sharding_constraint([round_weight(x, dtype) for x in arrays], list(targets))

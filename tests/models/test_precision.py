@@ -15,7 +15,8 @@ from rl4reason.models.model import write_folder
 from rl4reason.models.products import matmul, outer_sum, project
 from rl4reason.runtime.compiling import Compiled
 from rl4reason.runtime.devices import has_fast_bfloat16
-from rl4reason.sampling.weights import SharedWeights
+from rl4reason.runtime.mesh import sharding
+from rl4reason.sampling.weights import SharedWeights, for_sampling
 from tests import tiny
 
 SIDES = list(itertools.product((1, 2, 33), repeat=3))
@@ -96,3 +97,15 @@ def test_loading_rounds_no_weight_and_a_learner_trains_float32_ones(model, tmp_p
   state = learner.init(loaded)
   assert {x.dtype.name for x in jax.tree.leaves(state.params)} == {"float32"}
   assert learner.model(state).version == loaded.version
+
+
+@pytest.mark.parametrize("step", [0.0, 2e-5, -1e-4])
+def test_an_update_far_below_bfloat16s_resolution_reaches_the_sampler_and_the_trainer(model, step):
+  """Rounded to the nearest, these weights would show only a small part of the update."""
+  start = np.random.default_rng(0).normal(0, 0.2, (256, 256)).astype(jnp.bfloat16)
+  weight = jax.device_put(np.float32(start) + np.float32(step), sharding(model.mesh, (), ()))
+  trainers = project(jnp.eye(256, dtype=jnp.bfloat16), weight, jnp.float32).T
+  holder = dataclasses.replace(model.with_decoder(dtype="bfloat16"), variables={"params": weight})
+  np.testing.assert_array_equal(np.float32(for_sampling(holder)["params"]), trainers)
+  moved = np.asarray(trainers) - np.float32(start)
+  assert moved.mean() == pytest.approx(step, rel=0.15) and moved.any() == bool(step)

@@ -19,6 +19,7 @@ from rl4reason.models.attention import Pair
 from rl4reason.models.layers import PROJECTED, Linear, RMSNorm, rotate
 from rl4reason.models.packed.blocks import MASKED
 from rl4reason.models.products import matmul, project
+from rl4reason.models.rounding import round_weight
 from rl4reason.runtime.arrays import Array
 from rl4reason.runtime.mesh import constrain
 
@@ -60,7 +61,11 @@ class Encoder(nn.Module):
       side, init = vision.tile // vision.patch, nn.initializers.normal(1.0)
       table: Any = self.param("positions", init, (side**2, vision.width))
       cells = np.arange(side**2).reshape(-1, vision.merge, side // vision.merge, vision.merge)
-      x, rotary, windows = x + table[cells.swapaxes(1, 2).ravel()].astype(x.dtype), None, real - 1
+      x, rotary, windows = (
+        x + round_weight(table[cells.swapaxes(1, 2).ravel()], x.dtype),
+        None,
+        real - 1,
+      )
     else:
       rotary = _rotary(rows, columns, vision.width // vision.heads)
       windows = jnp.where(real, (rows // vision.window << 16) + columns // vision.window, -1)
@@ -97,7 +102,9 @@ class Encoder(nn.Module):
     kernel = kernel.sum(2) if frames else kernel
     x = project(pixels, kernel.reshape(vision.width, -1))
     if vision.family == "idefics3":
-      x += self.param("patch_bias", nn.initializers.zeros, (vision.width,)).astype(self.dtype)
+      x += round_weight(
+        self.param("patch_bias", nn.initializers.zeros, (vision.width,)), self.dtype
+      )
     return constrain(x, "batch")
 
 
