@@ -1,7 +1,8 @@
 """The KV cache: a pool of pages on the devices, and the tables through which rows use it.
 
-The scheduler asks it for room and gives the room back. What a row's cache holds is known only here
-and to the attention layer. Axis letters are those of `runtime/arrays.py`.
+A row knows its cache only as a `RowCache`, and the scheduler knows only how many pages that takes.
+What a page holds is known here and to the attention layer. Axis letters are those of
+`runtime/arrays.py`.
 """
 
 import collections
@@ -68,7 +69,10 @@ class KVCache:
     return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(mesh, shape, POOL_AXES))
 
   def fit(self, rows: Sequence[Sequence[tuple[RowCache, int]]], group_size: int) -> None:
-    """Calls `choose_sizes`, and then allocates or resizes the pool on the devices."""
+    """Grows or shrinks the pool on the devices so that it holds the pages handed out so far.
+
+    The arguments are those of `choose_sizes`.
+    """
     before = self._pages
     pages = self.choose_sizes(rows, group_size)
     if not self.pools:
@@ -159,7 +163,12 @@ class KVCache:
     return Reads(np.full(shape, -1, np.int32), np.zeros((*shape, width), np.int32), block)
 
   def _split_reads(self, spans: Sequence[Span]) -> tuple[list[Any], list[Any]]:
-    """Returns (page, row, column) of pages with one reader, and (page, column, rows) of others."""
+    """Divides the rows' pages into those that one row reads and those that several share.
+
+    Returns:
+      A (page, row, column) for each of the former and a (page, column, rows) for each read of the
+      latter, where `column` is the page's place in its rows' tables.
+    """
     alone, by_page = [], collections.defaultdict(list)
     for row, span in enumerate(spans):
       for column, page in enumerate(span.cache.pages):

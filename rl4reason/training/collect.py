@@ -114,7 +114,7 @@ def collect(
   prompter = Prompter(model.tokenizer, prompt, environment)
   proposer = Proposer(model, stream, prompter, sampling, reward, guide, n)
   sampler = PolicySampler(model, prompter, sampling)
-  objective, draws, drawn = dataclasses.replace(objective), list[Draw](), list[Outcome]()
+  objective, draws = dataclasses.replace(objective), list[Draw]()
 
   def submit(index: int, proposals: Sequence[Proposal], attempt: int, first_number: int) -> None:
     starts = list(map(proposer.start, proposals))
@@ -137,18 +137,16 @@ def collect(
       scores = _with_overlong_penalty(x, objective.overlong_buffer, sampling.max_new_tokens)
       outcome = Outcome(x.group, scores, proposal, collected_for=objective)
       draws[index].record(attempt, request.number, outcome)
-    if reacts_to_rewards(guide):  # Its next proposals must wait for all of this draw's rewards.
-      if draws[-1].unfinished:
-        continue
-      drawn += draws[-1].chosen()
-    else:
-      drawn = [x for draw in draws for x in (draw.tried() if draw.unfinished else draw.chosen())]
+    # A guide that reacts to rewards must see all of one draw's before it proposes the next.
+    if len(draws) == rounds or (reacts_to_rewards(guide) and draws[-1].unfinished):
+      continue
     # The next draw starts as soon as it is sure to be needed, so it is made in just the same cases
     # as if each draw had waited for the last.
-    at_best = len(_informative(drawn, objective)) + sum(draw.unfinished for draw in draws)
-    if at_best < wanted and len(draws) < rounds:
+    so_far = [x for draw in draws for x in (draw.tried() if draw.unfinished else draw.chosen)]
+    if len(_informative(so_far, objective)) + sum(draw.unfinished for draw in draws) < wanted:
       draw_more()
 
+  drawn = [outcome for draw in draws for outcome in draw.chosen]
   kept = _informative(drawn, objective)
   metrics = describe_samples(drawn)
   if not is_plain(guide):

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 
 from rl4reason.models.tokenizer import Tokenizer
@@ -67,8 +68,9 @@ class Draw:
     """Returns every outcome so far, by round and number."""
     return [x.outcomes[number] for x in self._rounds for number in sorted(x.outcomes)]
 
+  @functools.cached_property
   def chosen(self) -> list[Outcome]:
-    """Returns the guide's choice for each example, once nothing is unfinished."""
+    """The guide's choice for each example. Read it only once nothing is unfinished."""
     by_slot = collections.defaultdict(list)
     for outcome in self.tried():
       by_slot[outcome.proposal.slot].append(outcome)
