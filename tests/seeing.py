@@ -10,9 +10,9 @@ from PIL import Image
 
 from rl4reason.models.decoder import head_of
 from rl4reason.models.forward import forward_packed
+from rl4reason.models.packed.packing import bucket, pack
 from rl4reason.models.tokenizer import scratch_tokenizer
 from rl4reason.sampling.image_tokens import image_inputs_of_packs
-from rl4reason.sampling.packing import bucket, pack
 
 FAMILIES = ("idefics3", "qwen2_5_vl")
 _QWEN_TOKENS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]

@@ -16,7 +16,8 @@ class ModelConfig:
   path: PathLike | None = None  # A hub name, a folder or a workdir. None starts from `scratch`.
   checkpoint: Which = "latest"  # The checkpoint to start from, if `path` is a workdir.
   dtype: Dtype = "auto"  # The dtype of matrix products. The trained weights are always float32.
-  remat: bool = False  # Recompute each layer in the backward pass, to save memory.
+  # Recompute each layer in the backward pass, to save memory. With None, `train` does so if needed.
+  remat: bool | None = None
   lora_rank: Natural = 0  # 0 trains all weights.
   lora_alpha: Positive = 16.0
   freeze_encoder: bool = False  # Leave the image encoder and its connector untrained.

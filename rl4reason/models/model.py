@@ -13,7 +13,8 @@ from jax.sharding import Mesh
 from rl4reason.models.decoder import Decoder, Variables, cast
 from rl4reason.models.hf_config import read_architecture
 from rl4reason.models.hf_weights import read_params, write_params
-from rl4reason.models.packed.prefix_tree import Kernel, best_kernel
+from rl4reason.models.packed.kernels import best_kernel
+from rl4reason.models.packed.prefix_tree import Kernel
 from rl4reason.models.precision import Dtype, compute_dtype
 from rl4reason.models.tokenizer import Tokenizer, read_tokenizer, write_tokenizer
 from rl4reason.models.vision.processor import read_processor

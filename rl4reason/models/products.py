@@ -20,6 +20,14 @@ _SMALLEST_BFLOAT16_SIDE = 2  # XLA's CPU backend rewrites a thinner product into
 _fence = jax.lax.optimization_barrier
 
 
+def precision_of(dtype: DTypeLike) -> str | None:
+  """Returns the precision for a product in `dtype`.
+
+  By default a GPU would round float32 operands to TF32, and a TPU to bfloat16.
+  """
+  return "highest" if dtype == jnp.float32 else None
+
+
 def matmul(a: jax.Array, b: jax.Array, *, transpose_b: bool = False) -> jax.Array:
   """Multiplies stacks of matrices in the dtype of `b`.
 
@@ -46,7 +54,13 @@ def outer_sum(a: jax.Array, b: jax.Array) -> jax.Array:
   """Returns the float32 sums [..., m, n] of the outer products of [..., t, m] and [..., t, n]."""
 
   def plain(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.einsum("...tm,...tn->...mn", a, b, preferred_element_type=jnp.float32)
+    return jnp.einsum(
+      "...tm,...tn->...mn",
+      a,
+      b,
+      precision=precision_of(b.dtype),
+      preferred_element_type=jnp.float32,
+    )
 
   def on_cpu(a: jax.Array, b: jax.Array) -> jax.Array:
     if a.shape[-1] > b.shape[-1]:
@@ -72,7 +86,11 @@ def project(x: jax.Array, weight: jax.Array, dtype: DTypeLike | None = None) -> 
 
   def plain(x: jax.Array, weight: jax.Array) -> jax.Array:
     return jnp.einsum(
-      "...i,oi->...o", x, round_weight(weight, x.dtype), preferred_element_type=dtype
+      "...i,oi->...o",
+      x,
+      round_weight(weight, x.dtype),
+      precision=precision_of(x.dtype),
+      preferred_element_type=dtype,
     )
 
   def on_cpu(x: jax.Array, weight: jax.Array) -> jax.Array:
@@ -109,7 +127,7 @@ def _dot(a: jax.Array, b: jax.Array, *, transpose_b: bool = False) -> jax.Array:
   # Not an einsum, which would let XLA transpose a KV cache.
   stack = tuple(range(a.ndim - 2))
   axes = ((a.ndim - 1,), (b.ndim - (1 if transpose_b else 2),)), (stack, stack)
-  return jax.lax.dot_general(a, b, axes, preferred_element_type=jnp.float32)
+  return jax.lax.dot_general(a, b, axes, precision_of(b.dtype), preferred_element_type=jnp.float32)
 
 
 def _dot_on_cpu(a: jax.Array, b: jax.Array, *, transpose_b: bool = False) -> jax.Array:

@@ -19,6 +19,8 @@ def _qwen2(vocab: int, width: int, mlp: int, layers: int, heads: int, kv: int) -
 
 
 HF_CONFIGS = {
+  "Qwen/Qwen2.5-0.5B": _qwen2(151_936, 896, 4864, 24, 14, 2)
+  | {"tie_word_embeddings": True, "max_position_embeddings": 32_768},
   "Qwen/Qwen2.5-1.5B": _qwen2(151_936, 1536, 8960, 28, 12, 2) | {"tie_word_embeddings": True},
   "Qwen/Qwen2.5-7B": _qwen2(152_064, 3584, 18_944, 28, 28, 4),
   "Qwen/Qwen2.5-32B": _qwen2(152_064, 5120, 27_648, 64, 40, 8),

@@ -1,4 +1,4 @@
-"""The memory, speed and bandwidth of accelerators, as their makers publish them."""
+"""Checks and describes the devices, and gives their memory, speed and bandwidth."""
 
 import os
 from pathlib import Path
@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import Mesh
 
-from rl4reason.runtime import hosts
+from rl4reason.runtime import hardware, hosts
+from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.process import GPU_MEMORY_FRACTION
 
 _MOST_CPU_BYTES = 5 * 2**30
 
 
 class Chip(NamedTuple):
-  """The specifications of one accelerator."""
+  """The specifications of one accelerator, as its maker publishes them."""
 
-  gib: float  # The memory that a program may use, in GiB.
+  gib: float  # Its memory in GiB, without what the system keeps.
   flops: float  # Peak dense bfloat16 operations per second.
   bandwidth: float  # Memory bandwidth, in bytes per second.
 
@@ -32,6 +34,10 @@ _CHIPS = {
   "H100": Chip(79, 989e12, 3.35e12),
   "A100-SXM4-80GB": Chip(79, 312e12, 2.039e12),
   "A100-SXM4-40GB": Chip(39, 312e12, 1.555e12),
+  "L40S": Chip(44, 362e12, 864e9),
+  "L40": Chip(44, 181e12, 864e9),
+  "L4": Chip(22, 121e12, 300e9),
+  "Tesla T4": Chip(14.5, 65e12, 320e9),  # Its rate is that of float16.
 }
 
 
@@ -40,14 +46,51 @@ def chip_of(device: Any) -> Chip | None:
   return next((chip for kind, chip in _CHIPS.items() if kind in device.device_kind), None)
 
 
+def check_devices() -> str:
+  """Starts JAX's backend, and returns a description such as "4 x TPU v5 lite, 15.7 GiB each".
+
+  Raises:
+    UserError: if the machine has an accelerator that JAX cannot use, or if it is one of several
+      hosts that have not been connected.
+  """
+  try:
+    devices, cause = jax.devices(), ""
+  except RuntimeError as error:
+    devices, cause = [], str(error).partition("\n")[0][:300]
+  attached = hardware.attached_accelerator()
+  if not devices or (attached and devices[0].platform == "cpu"):
+    causes = hardware.version_conflicts() or [cause or "JAX's warnings above give the cause"]
+    raise UserError(
+      f"JAX cannot use this machine's {(attached or 'device').upper()}. {'. '.join(causes)}. "
+      "To run on the CPU instead, set JAX_PLATFORMS=cpu."
+    )
+  if jax.process_count() > hosts.count():
+    raise UserError(
+      f"This machine is one of {jax.process_count()} hosts, which would all write the workdir. "
+      "Start them with `python -m launch.tpu_vm`, or give each --hosts, --host-id and "
+      "--coordinator. From Python, call jax.distributed.initialize first."
+    )
+  gib, where = _local_memory_bytes() / 2**30, f" on {hosts.count()} hosts" * (hosts.count() > 1)
+  return f"{len(devices)} x {devices[0].device_kind}{where}, {gib:.1f} GiB each"
+
+
+def is_compile_only(device: Any) -> bool:
+  """Returns whether a device only stands for hardware that this machine lacks, as in a plan."""
+  return device.platform not in ("cpu", jax.default_backend())
+
+
 def memory_bytes(mesh: Mesh) -> int:
-  """Returns the memory of one device, which is the same on every host.
+  """Returns the memory that JAX may use on one device, which is the same on every host.
 
   CPU devices each count an equal share of the machine's memory.
   """
   device = mesh.devices.flat[0]
-  if chip := chip_of(device):
-    return int(chip.gib * 2**30)
+  if is_compile_only(device) and (chip := chip_of(device)):
+    return int(chip.gib * 2**30 * (GPU_MEMORY_FRACTION if device.platform == "gpu" else 1))
+  return _local_memory_bytes()
+
+
+def _local_memory_bytes() -> int:
   if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
     return limit
   return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // jax.local_device_count()

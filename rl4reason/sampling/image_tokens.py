@@ -11,10 +11,10 @@ import numpy as np
 
 from rl4reason.data.images import Picture
 from rl4reason.models.model import Model
+from rl4reason.models.packed.packing import Packs, bucket
 from rl4reason.models.vision.encoder import Tiles, tiles_at_once
 from rl4reason.models.vision.inputs import ImageInputs
 from rl4reason.models.vision.processor import Processor
-from rl4reason.sampling.packing import Packs, bucket
 
 Images = Mapping[int, Picture]  # By key.
 

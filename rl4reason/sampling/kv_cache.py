@@ -19,11 +19,11 @@ import numpy as np
 from rl4reason.models.bits import storage_dtype
 from rl4reason.models.cost import layer_weights
 from rl4reason.models.model import Model
+from rl4reason.models.packed.packing import bucket, power_of_two
 from rl4reason.models.paged_attention import POOL_AXES, PagedView, Pool, Reads
 from rl4reason.runtime.compiling import compiled
 from rl4reason.runtime.devices import free_memory_bytes
 from rl4reason.runtime.mesh import bytes_per_device, constrain, put_batch, shard_count, sharding
-from rl4reason.sampling.packing import bucket, power_of_two
 from rl4reason.sampling.pages import PageAllocator, RowCache
 from rl4reason.sampling.tuning import Tuning
 

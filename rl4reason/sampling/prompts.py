@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rl4reason.data.example import Example, Turn
-from rl4reason.data.images import Message, Picture, as_picture, pictures_in
+from rl4reason.data.images import Message, Picture, pictures_in
 from rl4reason.models.tokenizer import Tokenizer
 from rl4reason.rollouts.groups import Group, Rollout, Tokens, TokenSource
 from rl4reason.rollouts.prompt_config import PromptConfig
@@ -16,7 +16,7 @@ from rl4reason.sampling.environments import Environment, Episode
 from rl4reason.sampling.messages import ChatFormat, plain_text, tokenised
 
 _REMEMBERED = 8192  # Messages. A chat template is slow beside a small model.
-_ANY_IMAGE = as_picture(np.zeros((1, 1), np.uint8))
+_ANY_IMAGE = Picture(0, (1, 1), lambda: NotImplemented)  # A template never looks at its pixels.
 
 
 class Prompter:

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from rl4reason.models.model import Model
+from rl4reason.models.packed.packing import common_length
 from rl4reason.models.tokenizer import Tokenizer
 from rl4reason.rollouts.groups import Group, Partner, Rollout, TokenSource
 from rl4reason.rollouts.responses import Finish
 from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.sampling.image_tokens import Images, positions_of
-from rl4reason.sampling.packing import common_length
 from rl4reason.sampling.pages import RowCache
 
 

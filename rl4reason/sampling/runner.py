@@ -13,6 +13,7 @@ import numpy as np
 
 from rl4reason.models.cost import forward_flops
 from rl4reason.models.model import Model
+from rl4reason.models.packed.packing import bucket
 from rl4reason.models.paged_attention import PagedView
 from rl4reason.models.vision.encoder import Tiles
 from rl4reason.rollouts.sampling_config import SamplingConfig
@@ -21,7 +22,6 @@ from rl4reason.sampling import programs
 from rl4reason.sampling.choice import Choice
 from rl4reason.sampling.image_tokens import tiles_of
 from rl4reason.sampling.kv_cache import KVCache, Span
-from rl4reason.sampling.packing import bucket
 from rl4reason.sampling.programs import DecodeInputs, DecodeRules, DecodeState, PrefillInputs
 from rl4reason.sampling.rows import Row
 from rl4reason.sampling.tuning import Tuning

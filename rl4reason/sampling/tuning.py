@@ -4,8 +4,8 @@ import dataclasses
 
 from rl4reason.models.cost import tokens_worth
 from rl4reason.models.model import Model
+from rl4reason.models.packed.packing import power_of_two
 from rl4reason.runtime.mesh import is_one_cpu
-from rl4reason.sampling.packing import power_of_two
 
 _MAX_FUSED_LAYERS_ON_CPU = 4
 _PAGES_PER_RESPONSE = 32

@@ -23,7 +23,7 @@ def head_shapes(width: int, mesh: Mesh) -> Tree:
 
 def values_of(head: Tree, hidden: jax.Array) -> jax.Array:
   """Returns the float32 value [...] of each hidden state [..., D]."""
-  return hidden.astype(jnp.float32) @ head["weight"] + head["bias"]
+  return jnp.matmul(hidden.astype(jnp.float32), head["weight"], precision="highest") + head["bias"]
 
 
 def gae(rewards: np.ndarray, values: np.ndarray, discount: float, decay: float) -> np.ndarray:

@@ -217,16 +217,22 @@ class Learner:
     return state, merge_metrics(updates) | {"seconds_update": time.perf_counter() - started}
 
   def compile(self, state: TrainState, batch: TrainBatch) -> dict[str, Any]:
-    """Returns the executables of an update, by name. The state's arrays may be only shapes."""
+    """Returns the executables of an update on the largest packs that a batch of this size needs.
+
+    The state's arrays may be only shapes.
+    """
     mesh, params = self._model.mesh, state.params
-    micro_batch, _ = next(self._micro_batches(batch))
+    micro_batch, _ = next(self._micro_batches(batch, worst_case=True))
     inputs = params, state.frozen, abstract_batch(mesh, micro_batch), np.float32(1), np.True_
     with jax.set_mesh(mesh):
       gradient = self._grad_step.ahead_of_time(*inputs)
       return {"gradient": gradient, "optimizer": self._optimizer.compile(params, state.opt_state)}
 
-  def _micro_batches(self, batch: TrainBatch) -> Iterator[tuple[MicroBatch, float]]:
-    return micro_batches(self._model, batch, self._imitation, self._micro_batch_tokens)
+  def _micro_batches(
+    self, batch: TrainBatch, *, worst_case: bool = False
+  ) -> Iterator[tuple[MicroBatch, float]]:
+    settings = self._imitation, self._micro_batch_tokens
+    return micro_batches(self._model, batch, *settings, worst_case=worst_case)
 
   def _prepare(
     self, state: TrainState, batch: TrainBatch, *, on_policy: bool, needs_old: bool

@@ -11,13 +11,13 @@ import numpy as np
 
 from rl4reason.models.cost import forward_flops
 from rl4reason.models.model import Model
+from rl4reason.models.packed.packing import bucket, divide, pack, pack_size
 from rl4reason.models.packed.prefix_tree import PrefixTreeMask
 from rl4reason.models.vision.inputs import ImageInputs
 from rl4reason.rollouts.groups import Rollout, TokenSource
 from rl4reason.runtime.arrays import Array
 from rl4reason.runtime.mesh import shard_count
 from rl4reason.sampling.image_tokens import image_inputs_of_packs
-from rl4reason.sampling.packing import bucket, divide, pack
 from rl4reason.training.batch import TrainBatch, token_weights
 from rl4reason.training.guide import Imitation
 
@@ -73,6 +73,7 @@ def pack_sequences(
   *,
   micro_batch_tokens: int,
   max_new_tokens: int,
+  worst_case: bool = False,
 ) -> Iterator[Packing]:
   """Packs the rollouts that have any token to score, one micro-batch at a time.
 
@@ -82,6 +83,7 @@ def pack_sequences(
     token_indices: for each of them, the indices [M] of the tokens to score.
     micro_batch_tokens: the most tokens in a pack, unless one sequence is longer.
     max_new_tokens: the sampler's limit, to which M is padded.
+    worst_case: pads the packs to the largest shapes that shorter responses could give, for a plan.
   """
   if not (needed := [i for i, indices in enumerate(token_indices) if len(indices)]):
     return
@@ -94,9 +96,12 @@ def pack_sequences(
   members, size = divide(
     sequences, arch, kernel, tokens=micro_batch_tokens, rows=count, shards=shards
   )
+  if worst_case and len(members) > shards:
+    size = max(size, pack_size(arch, micro_batch_tokens, micro_batch_tokens))
   for start in range(0, len(members), shards):
     by_shard = members[start : start + shards]
-    packs = pack([[sequences[i] for i in own] for own in by_shard], size, kernel)
+    lanes = [[sequences[i] for i in own] for own in by_shard]
+    packs = pack(lanes, size, kernel, worst_case=worst_case)
     is_scored = np.zeros(packs.tokens.shape, bool)
     token_index, slots = np.full((shards, count, width), -1, np.int32), {}
     for shard, own in enumerate(by_shard):
@@ -112,7 +117,12 @@ def pack_sequences(
 
 
 def micro_batches(
-  model: Model, batch: TrainBatch, imitation: Imitation | None, micro_batch_tokens: int
+  model: Model,
+  batch: TrainBatch,
+  imitation: Imitation | None,
+  micro_batch_tokens: int,
+  *,
+  worst_case: bool = False,
 ) -> Iterator[tuple[MicroBatch, float]]:
   """Yields a batch's micro-batches as host arrays, each with the FLOPs of its forward pass."""
   sequences, weights = batch.sequences, token_weights(batch, imitation)
@@ -123,6 +133,7 @@ def micro_batches(
     [x.token_index for x in sequences],
     micro_batch_tokens=micro_batch_tokens,
     max_new_tokens=batch.max_new_tokens,
+    worst_case=worst_case,
   )
   for packing in packings:
     gather = packing.gather

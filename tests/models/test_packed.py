@@ -5,12 +5,22 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from rl4reason.models.packed import kernels
+from rl4reason.models.packed.packing import divide, pack
 from rl4reason.models.packed.prefix_tree import attend_packed
 from rl4reason.runtime.mesh import put_batch
-from rl4reason.sampling.packing import pack
 from tests import tiny
 
 KERNELS = ["blockwise", "pallas", "cudnn"]
+
+
+@pytest.fixture(autouse=True)
+def xla_in_place_of_cudnn(monkeypatch):
+  """XLA implements the same call, so the layout around cuDNN's kernel can be tested on a CPU."""
+  real = jax.nn.dot_product_attention
+  monkeypatch.setattr(
+    jax.nn, "dot_product_attention", lambda *x, implementation, **options: real(*x, **options)
+  )
 
 
 def sequences(seed):
@@ -87,3 +97,40 @@ def test_the_pallas_kernel_lowers_for_a_tpu_in_bfloat16():
   gradient = jax.grad(lambda *x: attend_packed(*x, packs.prefix_tree).sum(dtype=float), (0, 1, 2))
   lowered = jax.jit(gradient).trace(q, kv, kv).lower(lowering_platforms=("tpu",))
   assert "tpu_custom_call" in lowered.as_text()
+
+
+@pytest.mark.parametrize("fault", [None, "sees the future", "raises", "NaN"])
+def test_a_fused_kernel_is_used_only_if_it_passes_its_check(model, monkeypatch, caplog, fault):
+  working = jax.nn.dot_product_attention
+
+  def attention(*inputs, **options):
+    if fault == "raises":
+      raise RuntimeError("No execution plans support the graph.")
+    out = working(*inputs, **options | {"is_causal": fault != "sees the future"})
+    return out * np.nan if fault == "NaN" else out
+
+  monkeypatch.setattr(jax.nn, "dot_product_attention", attention)
+  monkeypatch.setattr(kernels, "fused_kernel", lambda *_: "cudnn")
+  kernels._is_trusted.cache_clear()
+  with jax.set_mesh(tiny.mesh(fsdp=2)):  # The learner asks from within its mesh.
+    assert model.kernel == ("blockwise" if fault else "cudnn")
+  assert ("failed its check" in caplog.text) == bool(fault)
+  kernels._is_trusted.cache_clear()
+
+
+def test_uneven_lengths_give_cudnn_few_shapes(model):
+  rng, shapes = np.random.default_rng(0), set()
+  for _ in range(3):
+    prompts = [rng.integers(10**6, size=200) for _ in range(32)]
+    lengths = 2500 * np.exp(rng.normal(0, 0.7, (32, 1)) + rng.normal(0, 0.55, (32, 8)))
+    rows = [
+      np.append(prompt, rng.integers(10**6, size=min(int(n), 8192)))
+      for prompt, own in zip(prompts, lengths, strict=True)
+      for n in own
+    ]
+    members, size = divide(rows, model.decoder.arch, "cudnn", tokens=16_384, rows=64, shards=1)
+    for own in members:
+      places = pack([[rows[i] for i in own]], size, "cudnn").prefix_tree.paths.places
+      assert places.size <= 8 * size
+      shapes.add((size, *places.shape))
+  assert len(shapes) <= 8

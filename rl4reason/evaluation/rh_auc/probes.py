@@ -11,13 +11,13 @@ import numpy as np
 from rl4reason.models.decoder import Decoder, Variables
 from rl4reason.models.forward import embed_packs
 from rl4reason.models.model import Model
+from rl4reason.models.packed.packing import bucket, pack
 from rl4reason.models.packed.prefix_tree import UNIT
 from rl4reason.rollouts.groups import Group, Rollout, TokenSource
 from rl4reason.runtime.compiling import compiled
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.mesh import sharding
 from rl4reason.sampling.image_tokens import image_inputs_of_packs, keys_of
-from rl4reason.sampling.packing import bucket, pack
 
 SPANS = ("system", "image", "instruction", "generated")
 _QUERIES = 64  # Whose weights exist at one time. It divides `UNIT`.

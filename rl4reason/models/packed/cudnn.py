@@ -5,7 +5,7 @@ pack. Attention within a shared prefix is thus repeated for each sequence, while
 model still runs on the prefix once. Axis letters are those of `runtime/arrays.py`.
 """
 
-from typing import Any, Literal
+from typing import Any
 
 import flax.struct
 import jax
@@ -14,6 +14,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from rl4reason.models.packed.blocks import SAVED
 from rl4reason.runtime.arrays import Array
+from rl4reason.runtime.devices import has_fast_bfloat16
 
 
 @flax.struct.dataclass
@@ -27,7 +28,7 @@ class Paths:
 
 def supports(device: Any, head_width: int, dtype: str) -> bool:
   """Returns whether the kernel applies: it needs bfloat16, and an NVIDIA GPU from Ampere on."""
-  recent = "NVIDIA" in device.device_kind and float(device.compute_capability) >= 8
+  recent = "NVIDIA" in device.device_kind and has_fast_bfloat16(device)
   return recent and dtype == "bfloat16" and head_width <= 128 and head_width % 8 == 0
 
 
@@ -51,14 +52,12 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, paths: Paths) -> jax.Array:
   def gathered(x: jax.Array) -> jax.Array:
     return x.swapaxes(0, 1).reshape(size, -1, width).at[indices].get(mode="fill", fill_value=0)
 
-  # Without a GPU, XLA's version of the same call lets this layout be tested.
-  backend: Literal["cudnn", "xla"] = "cudnn" if jax.default_backend() == "gpu" else "xla"
   out = jax.nn.dot_product_attention(
     *map(gathered, (q, k, v)),
     is_causal=True,
     query_seq_lengths=paths.lengths,
     key_value_seq_lengths=paths.lengths,
-    implementation=backend,
+    implementation="cudnn",
   )
   out = out.reshape(-1, kv_heads, *q.shape[2:])[paths.homes]
   return checkpoint_name(out, SAVED).swapaxes(0, 1)

@@ -1,4 +1,4 @@
-"""The attention mask of a pack, and the choice of the kernel that attends under it.
+"""The attention mask of a pack, and the call of the kernel that attends under it.
 
 Axis letters are those of `runtime/arrays.py`.
 """
@@ -8,9 +8,7 @@ from typing import Any, Literal
 import flax.struct
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
 
-from rl4reason.models.architecture import Architecture
 from rl4reason.models.packed import blockwise, cudnn
 from rl4reason.runtime.arrays import Array
 from rl4reason.runtime.mesh import per_shard
@@ -32,16 +30,6 @@ class PrefixTreeMask:
   depths: Array  # [B, T], each token's position in the sequences that contain it
   paths: cudnn.Paths | None = None  # Only the cuDNN kernel needs these.
   kernel: Kernel = flax.struct.field(pytree_node=False, default="blockwise")
-
-
-def best_kernel(mesh: Mesh, arch: Architecture, dtype: str) -> Kernel:
-  """Returns the preferred attention kernel among those that suit the devices and the model."""
-  device = mesh.devices.flat[0]
-  if device.platform == "tpu":
-    return "pallas"
-  if device.platform == "gpu" and cudnn.supports(device, arch.head_width, dtype):
-    return "cudnn"
-  return "blockwise"
 
 
 def attend_packed(

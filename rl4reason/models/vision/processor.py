@@ -7,14 +7,16 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from PIL import Image
 
 from rl4reason.models.architecture import Vision
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import read_json
+
+if TYPE_CHECKING:
+  from PIL import Image
 
 FILE = "preprocessor_config.json"
 _EDGE, _WHOLE = "<fake_token_around_image>", "<global-img>"
@@ -60,10 +62,10 @@ class Processor:
     ]
     return ("".join(lines) + "\n") * (rows * columns > 1) + f"{_EDGE}{_WHOLE}{self.token}{_EDGE}"
 
-  def patches(self, image: Image.Image) -> np.ndarray:
+  def patches(self, image: "Image.Image") -> np.ndarray:
     """Resizes and tiles an image, and returns its uint8 patches [I, J, P, F]."""
     vision, (count, rows, columns) = self.vision, self.layout(image.size)
-    resample = Image.Resampling(self.config.get("resample", 1 if self._is_tiled else 3))
+    resample = self.config.get("resample", 1 if self._is_tiled else 3)  # Lanczos or bicubic.
     for size in self._resized(image.size):
       image = image.resize(size, resample)
     tiles, side = [image], vision.tile

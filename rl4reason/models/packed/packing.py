@@ -14,8 +14,9 @@ from rl4reason.models.packed.prefix_tree import UNIT, Kernel, PrefixTreeMask
 
 # Every size of pack is compiled, which only pays if it spares about this much arithmetic.
 _WORTH_A_SHAPE = 2e10
-# cuDNN's padded copy of a pack's sequences may have this many times the pack's tokens.
-_MOST_GATHERED = 8
+# cuDNN's padded copy of a pack's sequences has one of these multiples of the pack's tokens. With
+# so few sizes, and widths that are powers of two, a run compiles few shapes.
+_USUALLY_GATHERED, _MOST_GATHERED = 4, 8
 
 
 def bucket(size: int, unit: int = 16, per_doubling: int = 2) -> int:
@@ -59,8 +60,13 @@ class Packs:
     return np.maximum(self.ids, 0).astype(np.int32)
 
 
-def pack(lanes: Sequence[Sequence[np.ndarray]], size: int, kernel: Kernel) -> Packs:
-  """One pack of `size` tokens for each list of sequences."""
+def pack(
+  lanes: Sequence[Sequence[np.ndarray]], size: int, kernel: Kernel, *, worst_case: bool = False
+) -> Packs:
+  """Returns one pack of `size` tokens for each list of sequences.
+
+  With `worst_case`, the mask takes the most memory that any packs of this size could need.
+  """
   tokens = np.zeros((len(lanes), size), np.int64)
   parents, depths = np.zeros((2, len(lanes), size), np.int32)
   ends = np.tile(np.arange(1, size + 1, dtype=np.int32), (len(lanes), 1))
@@ -77,7 +83,7 @@ def pack(lanes: Sequence[Sequence[np.ndarray]], size: int, kernel: Kernel) -> Pa
       ends[b, path], parents[b, path[1:]] = used, path[:-1]
     count += used
   prefix_tree = PrefixTreeMask(
-    ends, depths, _padded(paths, size) if kernel == "cudnn" else None, kernel
+    ends, depths, _padded(paths, size, worst_case) if kernel == "cudnn" else None, kernel
   )
   return Packs(tokens, parents, prefix_tree, paths, count, count + int(depths.sum(dtype=np.int64)))
 
@@ -105,7 +111,9 @@ def divide(
     for index, shared in order:
       length, held = len(sequences[index]), len(packs[-1]) if packs else rows
       used, widest = used + length - shared, max(widest, length)
-      spread = kernel == "cudnn" and (held + 1) * widest > _MOST_GATHERED * size
+      spread = (
+        kernel == "cudnn" and (held + 1) * _padded_width(widest, size) > _MOST_GATHERED * size
+      )
       if used > size or held == rows or spread:
         packs.append([])
         used = widest = length
@@ -128,11 +136,17 @@ def _depth_first(sequences: Sequence[np.ndarray]) -> list[tuple[int, int]]:
   ]
 
 
-def _padded(paths: list[list[np.ndarray]], size: int) -> Paths:
+def _padded_width(longest: int, size: int) -> int:
+  return min(power_of_two(max(longest, UNIT)), size)
+
+
+def _padded(paths: list[list[np.ndarray]], size: int, worst_case: bool) -> Paths:
   # Equal sequences, such as a group's rows before they are sampled, end at the same place.
   lanes = [list({path[-1]: path for path in lane if len(path)}.values()) for lane in paths]
-  rows = bucket(max(map(len, lanes)), 1, per_doubling=1)
-  width = bucket(max((len(path) for lane in lanes for path in lane), default=0), UNIT)
+  width = _padded_width(max((len(path) for lane in lanes for path in lane), default=0), size)
+  needed, rows = max(map(len, lanes)), _USUALLY_GATHERED * size // width
+  if worst_case or needed > rows:
+    rows = max(needed, _MOST_GATHERED * size // width)
   places, homes = (np.zeros((len(lanes), *x), np.int32) for x in [(rows, width), (size,)])
   lengths = np.ones((len(lanes), rows), np.int32)
   for b, lane in enumerate(lanes):

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from rl4reason.models.hf_config import read_architecture
+from rl4reason.models.packed.packing import bucket, divide, pack
 from rl4reason.models.published import HF_CONFIGS
-from rl4reason.sampling.packing import bucket, divide, pack
 
 LARGE = read_architecture(HF_CONFIGS["Qwen/Qwen2.5-1.5B"], "")
 
