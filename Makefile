@@ -3,6 +3,8 @@ WORKDIR ?= runs/quickstart
 DATA ?= data
 GSM8K ?= $(DATA)/math/gsm8k/train.jsonl
 BIN := .venv/bin
+# The extra that drives this machine's accelerator, if it has one.
+EXTRA ?= $(shell $(PYTHON) -I rl4reason/runtime/hardware.py)
 PEERS ?= trl,tunix
 ROUNDS ?= 3
 COMMA := ,
@@ -12,6 +14,7 @@ PACKAGES_tunix := google-tunix==0.1.7
 
 .PHONY: run test test-slow test-hosts test-tpu test-colabs test-install lint
 .PHONY: bench bench-w bench-g bench-l bench-scaling bench-accelerator bench-faults
+.PHONY: bench-plans bench-plans-tpu
 .PHONY: bench-against bench-distillation bench-quickstart bench-grading bench-reading bench-pass-at-k
 .PHONY: bench-parity bench-parity-24 bench-guided bench-guided-real bench-real-traces
 .PHONY: bench-es-small bench-es-real bench-es-speed
@@ -64,8 +67,16 @@ bench-against: .venv/.run
 bench-scaling: .venv/.run
 	$(BIN)/python -m benchmarks.scaling
 
-bench-accelerator: .venv/.run
-	$(BIN)/python -m benchmarks.accelerator
+# It installs nothing, so that it runs offline on a machine's own Python.
+bench-accelerator:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.accelerator
+
+bench-plans: .venv/.run .venv/cuda/.installed
+	PYTHONPATH=.venv/cuda $(BIN)/python -m benchmarks.plans --platform=gpu
+
+bench-plans-tpu: .venv/.run .venv/libtpu/.installed
+	PYTHONPATH=.venv/libtpu unshare --user --map-root-user --net \
+	  $(BIN)/python -m benchmarks.plans --platform=tpu
 
 bench-faults: .venv/.search
 	unshare --user --map-root-user --mount $(BIN)/python -m benchmarks.faults
@@ -145,16 +156,21 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.run: setup.py | $(BIN)/python
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --editable '.$(EXTRA:%=[%])'
 	@touch $@
 
 .venv/.test .venv/.lint .venv/.marl .venv/.robot .venv/.search .venv/.colab: .venv/.%: setup.py | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[$*]'
+	$(BIN)/pip install --quiet --editable '.[$*$(EXTRA:%=,%)]'
 	@touch $@ .venv/.run
 
 .venv/libtpu/.installed: .venv/.run
 	$(BIN)/pip install --quiet --no-deps --upgrade --target=$(@D) "$$($(BIN)/python -c \
 	  'import importlib.metadata as m; print(next(r for r in m.requires("jax") if "libtpu" in r).split(";")[0])')"
+	@touch $@
+
+.venv/cuda/.installed: .venv/.run
+	$(BIN)/pip install --quiet --upgrade --target=$(@D) nvidia-cuda-nvcc \
+	  jax-cuda13-plugin==$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)')
 	@touch $@
 
 .venv/peers/%/.installed: | $(BIN)/python

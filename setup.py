@@ -1,4 +1,4 @@
-"""Installs rl4reason, with configs/ as `rl4reason.configs`."""
+"""Installs rl4reason, with configs/ as `rl4reason.configs`, and the launchers as `launch`."""
 
 import re
 from pathlib import Path
@@ -18,8 +18,8 @@ setup(
   long_description=(HERE / "README.md").read_text(encoding="utf-8"),
   long_description_content_type="text/markdown",
   python_requires=">=3.11",
-  packages=[*find_packages(include=["rl4reason", "rl4reason.*"]), "rl4reason.configs"],
-  package_dir={"rl4reason": "rl4reason", "rl4reason.configs": "configs"},
+  packages=[*find_packages(include=["rl4reason", "rl4reason.*"]), "rl4reason.configs", "launch"],
+  package_dir={"rl4reason": "rl4reason", "rl4reason.configs": "configs", "launch": "launch"},
   package_data={"rl4reason": ["py.typed", "__init__.pyi"]},
   entry_points={"console_scripts": ["rl4reason = rl4reason.cli.main:main"]},
   install_requires=[
@@ -33,7 +33,6 @@ setup(
     "importlib-resources>=6",  # tensorflow-datasets needs it, but does not say so.
     "jax>=0.10.2",
     "jinja2>=3.1",
-    "lazy-loader>=0.4",
     "math-verify>=0.9,<0.10",
     "matplotlib>=3.8",
     "mpmath>=1.3",
@@ -53,6 +52,7 @@ setup(
   extras_require={
     "colab": ["ipykernel>=6", "nbclient>=0.10"],  # To run the notebooks.
     "cuda": ["jax[cuda13]"],
+    "cuda12": ["jax[cuda12]"],  # For NVIDIA's drivers before 580.
     "gym": ["reasoning-gym>=0.1.25"],
     "marl": MARL,
     "robot": ROBOT,

@@ -1,4 +1,4 @@
-# The public names. Type checkers read this file, and so does the lazy loader in __init__.py.
+# The public names. Type checkers read this file, and so does __init__.py.
 from .data.dataset import Dataset as Dataset
 from .data.example import Example as Example
 from .data.example import Turn as Turn
@@ -10,6 +10,7 @@ from .evaluation.rh_auc.run import evaluate_rh_auc as evaluate_rh_auc
 from .evaluation.run import EvalConfig as EvalConfig
 from .evaluation.run import evaluate as evaluate
 from .experiments.config_files import load_config as load_config
+from .experiments.doctor import doctor as doctor
 from .experiments.kinds import train as train
 from .ml_master.run import MlMasterConfig as MlMasterConfig
 from .ml_master.run import run_ml_master as run_ml_master

@@ -9,11 +9,9 @@ from typing import Any
 
 from absl import flags
 
-import rl4reason
-from rl4reason.cli.flags import CONFIG_HELP
+from rl4reason.cli.flags import CONFIG_HELP, config_from
 from rl4reason.experiments.shipped import shipped_configs, summary
 from rl4reason.runtime import settings
-from rl4reason.runtime.errors import UserError
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -21,13 +19,9 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(args: Any) -> None:
-  if args.config:
-    config = rl4reason.load_config(args.config)
-    settings.override(config, args.overrides)
+  if config := config_from(args):
     settings.check(config)
     print(json.dumps(settings.describe(config), indent=2))
-  elif args.overrides:
-    raise UserError("Name the config to change with --config.")
   else:
     for name, path in shipped_configs().items():
       print(f"{name:25}{summary(path)}")

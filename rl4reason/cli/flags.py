@@ -7,6 +7,7 @@ from absl import flags
 
 import rl4reason
 from rl4reason.runtime import settings
+from rl4reason.runtime.errors import UserError
 
 API_KEY_HELP = (
   "The environment variable that holds the server's API key. Without this flag no key is sent, "
@@ -23,6 +24,17 @@ Keys = dict[str, tuple[str, str]]
 def given(**values: Any) -> dict[str, Any]:
   """Returns the values that are not None, so that flags that were left out keep the defaults."""
   return {name: value for name, value in values.items() if value is not None}
+
+
+def config_from(args: Any) -> Any:
+  """Returns the config that --config names, with each --config.KEY set, or None without one."""
+  if not args.config:
+    if args.overrides:
+      raise UserError("Name the config to change with --config.")
+    return None
+  config = rl4reason.load_config(args.config)
+  settings.override(config, args.overrides)
+  return config
 
 
 def define_checkpoint(values: flags.FlagValues) -> None:
@@ -153,7 +165,7 @@ def define_sampling_flags(
 
 def define_model_flags(values: flags.FlagValues) -> None:
   """Defines the flags for a local model's precision and the resolution of its images."""
-  text = "The precision that the model computes in. auto is float32 on a CPU, otherwise bfloat16."
+  text = "The precision that the model computes in. auto is bfloat16 where that is faster."
   flags.DEFINE_enum("dtype", "auto", ["auto", "float32", "bfloat16"], text, values)
   text = "Limits an image's resolution so that it takes at most this many tokens."
   flags.DEFINE_integer("image-tokens", None, text, 1, None, values)

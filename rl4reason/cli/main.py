@@ -16,6 +16,7 @@ import rl4reason
 from rl4reason.cli import (
   configs,
   consistency,
+  doctor,
   eval,
   export,
   generate,
@@ -50,6 +51,7 @@ _COMMANDS = {
   "robo2vlm": robo2vlm,
   "ml-master": ml_master,
   "plan": plan,
+  "doctor": doctor,
 }
 _HELP = {"-h", "--help", "help"}
 _KEY = "config."  # The prefix of the flags that override a key of the config.
@@ -108,23 +110,30 @@ def _dispatch(args: list[str]) -> None:
     return
   if args[0] not in _COMMANDS:
     raise UserError(f"There is no command '{args[0]}'. {suggest(args[0], _COMMANDS)}")
-  command, values = _COMMANDS[args[0]], flags.FlagValues()
-  command.define_flags(values)
+  command = _COMMANDS[args[0]]
   if {"-h", "--help"} & set(args):
-    _print_help(command, values)
+    _print_help(command)
     return
-  paths = _parse(args[1:], values, takes_paths=hasattr(command, "TAKES_PATHS"))
+  parsed = parse_command(command, args[1:])
   configure_process()
   _log_to_stderr()
   _hide_repeated_save_errors()
+  command.run(parsed)
+
+
+def parse_command(command: types.ModuleType, args: Sequence[str]) -> types.SimpleNamespace:
+  """Returns a command's flags as attributes, with `given`, `overrides` and `paths` added."""
+  command.define_flags(values := flags.FlagValues())
+  paths = _parse(list(args), values, takes_paths=hasattr(command, "TAKES_PATHS"))
   parsed = values.flag_values_dict()
   overrides = {x.removeprefix(_KEY): parsed.pop(x) for x in list(parsed) if x.startswith(_KEY)}
   named = {name.replace("-", "_"): value for name, value in parsed.items()}
   given = [name for name in parsed if values[name].present]
-  command.run(types.SimpleNamespace(**named, given=given, overrides=overrides, paths=paths))
+  return types.SimpleNamespace(**named, given=given, overrides=overrides, paths=paths)
 
 
-def _print_help(command: types.ModuleType, values: flags.FlagValues) -> None:
+def _print_help(command: types.ModuleType) -> None:
+  command.define_flags(values := flags.FlagValues())
   # The formatter strips an example's indent from a docstring that has no other text.
   print(re.sub(r"(?m)^rl4reason ", "  rl4reason ", str(command.__doc__)))
   ungrouped = flags.FlagValues()  # absl would list `values` by the module that defined each flag.

@@ -1,8 +1,9 @@
-"""Compiles an experiment for a TPU slice without having one, and says whether it fits.
+"""Compiles an experiment for GPUs or a TPU slice without having them, and says whether it fits.
 
+  rl4reason plan --config=grpo_gsm8k --topology=l4
   rl4reason plan --config=grpo_math_7b --topology=v5e:8x8
 
-It needs the tpu extra, and no weights or data. Keys can be set with --config.KEY=VALUE.
+It needs the devices' compiler, and no weights or data. Keys can be set with --config.KEY=VALUE.
 """
 
 import json
@@ -11,25 +12,22 @@ from typing import Any
 
 from absl import flags
 
-import rl4reason
-from rl4reason.cli.flags import CONFIG_HELP
-from rl4reason.runtime import settings
+from rl4reason.cli.flags import CONFIG_HELP, config_from
 
 
 def define_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_string("config", None, CONFIG_HELP, values, required=True)
-  flags.DEFINE_string(
-    "topology", None, "The TPU slice to compile for, such as v5e:8x8.", values, required=True
-  )
+  text = "h100, a100-80gb, a100-40gb, l4 or t4, with :N for several; or a slice such as v5e:8x8."
+  flags.DEFINE_string("topology", None, text, values, required=True)
 
 
 def run(args: Any) -> None:
-  # This must be set before JAX is imported, or JAX would look for real TPUs.
+  # This must be set before JAX is imported, or JAX would look for real devices.
   os.environ["JAX_PLATFORMS"] = "cpu"
   from rl4reason.experiments.kinds import plan
   from rl4reason.runtime.topology import compile_only_devices
 
-  config = rl4reason.load_config(args.config)
-  settings.override(config, args.overrides)
-  devices = compile_only_devices(args.topology)
-  print(json.dumps({"topology": args.topology} | plan(config, devices)))
+  config = config_from(args)
+  with compile_only_devices(args.topology) as devices:
+    found = plan(config, devices)
+  print(json.dumps({"topology": args.topology} | found))

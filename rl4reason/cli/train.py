@@ -16,9 +16,9 @@ from typing import Any
 from absl import flags
 
 import rl4reason
-from rl4reason.cli.flags import CONFIG_HELP
-from rl4reason.runtime import settings
-from rl4reason.runtime.cluster import joined
+from rl4reason.cli.flags import CONFIG_HELP, config_from
+from rl4reason.runtime import hosts
+from rl4reason.runtime.cluster import Cluster, detect_cluster, joined
 from rl4reason.runtime.errors import UserError
 
 
@@ -30,7 +30,10 @@ def define_flags(values: flags.FlagValues) -> None:
     "The folder or gs:// path for checkpoints, metrics and results (default: runs/CONFIG).",
     values,
   )
-  flags.DEFINE_integer("hosts", 1, "The number of processes in a multi-host job.", 1, None, values)
+  text = (
+    "The number of processes in a multi-host job (default: that of Slurm or a TPU slice, or 1)."
+  )
+  flags.DEFINE_integer("hosts", None, text, 1, None, values)
   flags.DEFINE_integer(
     "host-id", None, "This process's index in a multi-host job, from 0.", 0, None, values
   )
@@ -42,13 +45,15 @@ def define_flags(values: flags.FlagValues) -> None:
 def run(args: Any) -> None:
   from rl4reason.experiments.kinds import check
 
-  config = rl4reason.load_config(args.config)
-  settings.override(config, args.overrides)
+  config = config_from(args)
   check(config, args.overrides)
   workdir = args.workdir or f"runs/{Path(args.config).stem}"
-  with _cluster(args):
+  cluster = _cluster(args)
+  with joined(cluster) if cluster else contextlib.nullcontext():
+    if cluster:
+      _report_on_primary_only()
     results = rl4reason.train(config, workdir)
-  if args.host_id:
+  if hosts.index():
     return
   if "return" in results:
     _print_play(results)
@@ -60,14 +65,23 @@ def run(args: Any) -> None:
   print(f"{results['steps']} steps are saved in {workdir}.")
 
 
-def _cluster(args: Any) -> contextlib.AbstractContextManager[None]:
-  if args.hosts == 1 and not args.host_id:
-    return contextlib.nullcontext()
-  if args.hosts == 1 or args.host_id is None or not args.coordinator:
+def _cluster(args: Any) -> Cluster | None:
+  if args.hosts is None and args.host_id is None:
+    return detect_cluster()
+  if (args.hosts or 1) == 1 and not args.host_id:
+    return None
+  if (args.hosts or 1) == 1 or args.host_id is None or not args.coordinator:
     raise UserError("A job on several hosts needs all of --hosts, --host-id and --coordinator.")
-  if args.host_id:  # Only host 0 logs progress, since the others would repeat it.
+  return Cluster(args.coordinator, args.hosts, args.host_id)
+
+
+def _report_on_primary_only() -> None:
+  """Silences the hosts that would repeat the primary one. On a TPU, that need not be host 0."""
+  from rl4reason.runtime.devices import check_devices
+
+  check_devices()  # Asking for this host's index starts the backend, which may fail.
+  if hosts.index():
     logging.getLogger("rl4reason").setLevel(logging.ERROR)
-  return joined(args.coordinator, args.hosts, args.host_id)
 
 
 def _print_play(results: Mapping[str, Any]) -> None:

@@ -1,5 +1,7 @@
 """Images, known by their content and loaded only when their pixels are needed."""
 
+from __future__ import annotations
+
 import base64
 import dataclasses
 import functools
@@ -9,12 +11,14 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from rl4reason.runtime.errors import UserError
+
+if TYPE_CHECKING:  # A run on text alone never imports PIL.
+  from PIL import Image
 
 MAX_PIXELS, MAX_BYTES, MAX_ASPECT = 2**26, 2**28, 200
 KEY_BITS = 46
@@ -28,7 +32,7 @@ class Picture:
   size: tuple[int, int]  # Width and height, upright.
   load: Callable[[], Image.Image] = dataclasses.field(compare=False, repr=False)  # In RGB.
 
-  def resized(self, size: tuple[int, int]) -> "Picture":
+  def resized(self, size: tuple[int, int]) -> Picture:
     if size == self.size:
       return self
     return Picture(key_of(self.key, size), size, lambda: self.load().resize(size))
@@ -50,6 +54,8 @@ def as_picture(source: Any, folders: Sequence[Path] = ()) -> Picture:
 
   A relative path is sought in `folders` first.
   """
+  from PIL import Image
+
   if isinstance(source, Mapping):
     source = source.get("bytes") or source.get("path")
   if isinstance(source, Picture):
@@ -111,6 +117,8 @@ def _of_bytes(read: Callable[[], bytes], name: str) -> Picture:
 
 
 def _decoded(data: bytes, name: str, use: Callable[[Image.Image], Any]) -> Any:
+  from PIL import Image, UnidentifiedImageError
+
   try:
     with warnings.catch_warnings(action="ignore"):  # Of size, which is checked here.
       image = Image.open(io.BytesIO(data), formats=_FORMATS)
@@ -133,6 +141,8 @@ def _check_size(size: tuple[int, int], name: str) -> None:
 
 def _upright_size(image: Image.Image) -> tuple[int, int]:
   """Also reads the whole image, a JPEG coarsely, so that damage shows before a run starts."""
+  from PIL import ExifTags
+
   size = image.size
   image.draft(None, (1, 1))
   image.load()
@@ -140,6 +150,8 @@ def _upright_size(image: Image.Image) -> tuple[int, int]:
 
 
 def _upright_rgb(image: Image.Image) -> Image.Image:
+  from PIL import Image, ImageOps
+
   image = ImageOps.exif_transpose(image)
   if image.mode.startswith("I"):  # PIL would clip 16 bits, not scale them.
     image = Image.fromarray((np.clip(np.asarray(image), 0, 2**16 - 1) >> 8).astype(np.uint8))

@@ -1,13 +1,16 @@
 """Sends a config to its own loop: that of language models, or MATWM's."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from rl4reason.runtime.devices import check_devices
 from rl4reason.runtime.files import PathLike
 from rl4reason.runtime.settings import describe
 from rl4reason.training import ignored_keys, loop
 from rl4reason.training.config import Config, stage_configs
 from rl4reason.training.plan import plan as plan_language
+from rl4reason.training.problems import Problems
 from rl4reason.world_model import config as matwm_config
 from rl4reason.world_model import run as matwm
 from rl4reason.world_model.config import MatwmConfig
@@ -15,12 +18,16 @@ from rl4reason.world_model.plan import plan as plan_matwm
 
 AnyConfig = Config | MatwmConfig
 
+_log = logging.getLogger(__name__)
+
 
 def train(config: AnyConfig, workdir: PathLike) -> dict[str, Any]:
   """Runs an experiment, or resumes it, and returns what it writes to results.json.
 
   After `jax.distributed.initialize`, call it on every host.
   """
+  check(config)
+  _log.info("Devices: %s.", check_devices())
   if isinstance(config, MatwmConfig):
     return matwm.train(config, workdir)
   return loop.train(config, workdir)
@@ -35,6 +42,13 @@ def check(config: AnyConfig, overridden: Iterable[str] = ()) -> None:
     ignored_keys.check_not_overridden(config, overridden)
 
 
+def check_inputs(config: AnyConfig) -> None:
+  """Refuses a bad config, and data that cannot be read. It loads no model and uses no device."""
+  check(config)
+  if isinstance(config, Config):
+    Problems.read(config, stage_configs(config))
+
+
 def effective_settings(config: AnyConfig) -> Any:
   """Returns JSON data that is equal for two variants of a config if they train the same run."""
   if isinstance(config, MatwmConfig):
@@ -43,6 +57,7 @@ def effective_settings(config: AnyConfig) -> Any:
 
 
 def plan(config: AnyConfig, devices: Sequence[Any]) -> dict[str, Any]:
+  """Compiles a config's programs for `devices`, and reports whether they fit in their memory."""
   if isinstance(config, MatwmConfig):
     return plan_matwm(config, devices)
   return plan_language(config, devices)

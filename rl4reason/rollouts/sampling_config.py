@@ -18,7 +18,7 @@ class SamplingConfig:
   top_p: Share = 1.0
   stop: Sequence[Annotated[str, Rule("not empty", bool)]] = ()
   ignore_stop_tokens: bool = False  # For benchmarks that need rows of a fixed length.
-  max_rows: Count = 128  # Rows decoded at once on a data shard. Affects memory and speed only.
+  max_rows: Count = auto(128)  # Decoded at once on a data shard. Affects memory and speed only.
   max_turn_tokens: Count | None = None  # Sampled in one turn. `max_new_tokens` is for all turns.
   max_observation_tokens: Count = auto(8192)  # In all of a row's replies, with their images.
 

@@ -1,16 +1,20 @@
-"""Sizes and CRC-32C checksums of a folder's files, to notice damage and to tell weights apart."""
+"""Sizes and checksums of a folder's files, to notice damage and to tell weights apart.
+
+A local file gets zlib's CRC-32, marked by a prefix. A file in a bucket gets the CRC-32C that Cloud
+Storage already holds. Either can be checked anywhere, so a workdir may move between the two.
+"""
 
 import base64
 import os
-from collections.abc import Mapping
+import zlib
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import google_crc32c
 
 from rl4reason.runtime.files import in_bucket
 
 _CHUNK_BYTES = 2**22
+_ZLIB = "crc32:"
 
 
 class Listing(NamedTuple):
@@ -41,11 +45,21 @@ def list_files(folder: Path) -> Listing:
 
 
 def checksum(path: Path) -> str:
-  """Returns the CRC-32C of one file, in hexadecimal."""
+  """Returns the CRC-32 of one file, as text."""
+  return _ZLIB + _crc(path, lambda crc, chunk: zlib.crc32(chunk, crc))
+
+
+def _crc32c(path: Path) -> str:
+  import google_crc32c
+
+  return _crc(path, google_crc32c.extend)
+
+
+def _crc(path: Path, extend: Callable[[int, bytes], int]) -> str:
   crc = 0
   with path.open("rb") as file:
     while chunk := file.read(_CHUNK_BYTES):
-      crc = google_crc32c.extend(crc, chunk)
+      crc = extend(crc, chunk)
   return f"{crc:08x}"
 
 
@@ -57,6 +71,10 @@ def find_damage(folder: Path, expected: Listing) -> str | None:
       return f"{name} is missing"
     if found.sizes[name] != size:
       return f"{name} has {found.sizes[name]:,} of its {size:,} bytes"
-    if expected.checksums.get(name, found.checksums[name]) != found.checksums[name]:
+    actual = found.checksums[name]
+    wanted = expected.checksums.get(name, actual)
+    if wanted.startswith(_ZLIB) != actual.startswith(_ZLIB):
+      actual = (checksum if wanted.startswith(_ZLIB) else _crc32c)(folder / name)
+    if actual != wanted:
       return f"{name} does not match its checksum"
   return None

@@ -1,8 +1,9 @@
 """Connects the hosts of a multi-host job, and ends them all with a clear error if one is lost.
 
 JAX's own heartbeat also notices a lost host, but it then aborts the process with a C++ stack
-trace, which Python cannot catch. So each host keeps a second connection to host 0, on the port
-after the coordinator's, and a thread exits with a short message as soon as that connection drops.
+trace, which Python cannot catch. So each host tries to keep a second connection to host 0, on the
+port after the coordinator's, and a thread exits with a short message as soon as that connection
+drops. A job runs without that connection where the port is closed.
 """
 
 import contextlib
@@ -12,49 +13,85 @@ import selectors
 import socket
 import sys
 import threading
-import time
 from collections.abc import Iterator
+from typing import NamedTuple
+from unittest import mock
 
 from rl4reason.runtime.errors import UserError
 
 _JOIN_SECONDS = 300
-_GREETING_SECONDS = 10  # How long host 0 waits for a new connection to send its host id.
-_LEAVING = b"bye"
+_WATCH_SECONDS = 5  # How long the hosts try to make their second connections.
+_WELCOME, _LEAVING = b"rl4", b"bye"
+# JAX would ask a cloud metadata server for any of these that is missing from the environment.
+_MULTISLICE = ("MEGASCALE_COORDINATOR_ADDRESS", "MEGASCALE_NUM_SLICES", "MEGASCALE_SLICE_ID")
+
 _log = logging.getLogger(__name__)
 
 
-@contextlib.contextmanager
-def joined(coordinator: str, hosts: int, host_id: int) -> Iterator[None]:
-  """Starts `jax.distributed`, and watches the other hosts while the block runs.
+class Cluster(NamedTuple):
+  """This process's place in a job of several hosts."""
 
-  JAX's detection of clusters is turned off, so no cloud metadata server is contacted.
+  coordinator: str  # Host 0's ADDRESS:PORT.
+  hosts: int
+  host_id: int  # On a TPU slice, JAX's process index may differ from it.
+  local_devices: list[int] | None = None  # The GPUs to use. None is all that are visible.
 
-  Args:
-    coordinator: host 0's ADDRESS:PORT. The next port is used too.
-    hosts: the number of processes in the job.
-    host_id: this process's index, from 0.
+
+def detect_cluster() -> Cluster | None:
+  """Returns the job that this process is part of under Slurm or on a TPU slice, if it has peers.
+
+  This uses JAX's own detection, but reads only environment variables. JAX's entry point to it
+  would also listen on every interface, and give each Slurm task a single GPU.
   """
+  tasks = int(os.getenv("SLURM_STEP_NUM_TASKS", "1"))
+  is_slice = "," in os.getenv("TPU_WORKER_HOSTNAMES", "") and "TPU_WORKER_ID" in os.environ
+  if tasks == 1 and not is_slice:
+    return None
+  from jax._src.clusters import GkeTpuCluster, SlurmCluster
+
+  kind = GkeTpuCluster if is_slice else SlurmCluster
+  with mock.patch.dict(os.environ, {name: os.getenv(name, "") for name in _MULTISLICE}):
+    address = kind.get_coordinator_address(_JOIN_SECONDS, os.getenv("JAX_COORDINATOR_PORT"))
+    cluster = Cluster(address, kind.get_process_count(), kind.get_process_id())
+  shares_node = not is_slice and tasks > int(os.getenv("SLURM_STEP_NUM_NODES", tasks))
+  if shares_node and "," in os.getenv("CUDA_VISIBLE_DEVICES", ","):
+    return cluster._replace(local_devices=[int(os.environ["SLURM_LOCALID"])])
+  return cluster
+
+
+@contextlib.contextmanager
+def joined(cluster: Cluster) -> Iterator[None]:
+  """Starts `jax.distributed`, and watches the other hosts while the block runs."""
+  coordinator, hosts, host_id, local_devices = cluster
   name, _, port = coordinator.rpartition(":")
-  if not name or not port.isdecimal() or not 0 < int(port) < 65535:
+  if not name or not port.isdecimal() or not 0 < int(port) < 2**16:
     raise UserError(f"The coordinator is host 0's ADDRESS:PORT, not '{coordinator}'.")
   if not 0 <= host_id < hosts:
     raise UserError(f"The host's id must be from 0 to {hosts - 1}, not {host_id}.")
   listening_on = name if host_id else _own_address(name)
   address = listening_on, int(port) + 1
-  peers = _connect(address, host_id) if host_id else _accept(address, hosts)
-  watcher = threading.Thread(target=_watch, args=(peers,), daemon=True)
-  watcher.start()
 
   import jax
 
   jax.config.update("jax_enable_preemption_service", False)  # A run handles SIGTERM itself.
-  jax.distributed.initialize(
-    coordinator,
-    hosts,
-    host_id,
-    cluster_detection_method="deactivate",
-    coordinator_bind_address=f"{listening_on}:{port}",
-  )
+  with contextlib.ExitStack() as stack:
+    server = None
+    with contextlib.suppress(OSError, OverflowError):
+      server = None if host_id else stack.enter_context(socket.create_server(address))
+    jax.distributed.initialize(
+      coordinator,
+      hosts,
+      host_id,
+      local_devices,
+      cluster_detection_method="deactivate",
+      initialization_timeout=_JOIN_SECONDS,
+      coordinator_bind_address=f"{listening_on}:{port}",
+    )
+    peers = _connect(address, host_id) if host_id else _accept(server, hosts) if server else {}
+  if not host_id and len(peers) < hosts - 1:
+    _log.info("Port %d is closed, so only JAX's own heartbeat will notice a lost host.", address[1])
+  watcher = threading.Thread(target=_watch, args=(peers,), daemon=True)
+  watcher.start()
   try:
     yield
   except (jax.errors.JaxRuntimeError, ValueError):
@@ -83,34 +120,29 @@ def _own_address(name: str) -> str:
   return address
 
 
-def _accept(address: tuple[str, int], hosts: int) -> dict[socket.socket, int]:
+def _accept(server: socket.socket, hosts: int) -> dict[socket.socket, int]:
+  """Returns the connections of the hosts that reach `server` in time, each with the host's id."""
   peers: dict[socket.socket, int] = {}
-  with socket.create_server(address) as server:
-    server.settimeout(_JOIN_SECONDS)
+  server.settimeout(_WATCH_SECONDS)
+  with contextlib.suppress(OSError):
     while missing := set(range(1, hosts)) - set(peers.values()):
-      try:
-        peer = server.accept()[0]
-      except TimeoutError:
-        raise UserError(f"Hosts {sorted(missing)} did not join in {_JOIN_SECONDS} s.") from None
-      peer.settimeout(_GREETING_SECONDS)
-      with contextlib.suppress(OSError):
-        if (number := int.from_bytes(peer.recv(4, socket.MSG_WAITALL))) in missing:
-          peers[peer] = number
+      peer = server.accept()[0]
+      peer.settimeout(_WATCH_SECONDS)
+      if (number := int.from_bytes(peer.recv(4, socket.MSG_WAITALL))) in missing:
+        peer.sendall(_WELCOME)
+        peers[peer] = number
   return peers
 
 
 def _connect(address: tuple[str, int], host_id: int) -> dict[socket.socket, int]:
-  deadline = time.monotonic() + _JOIN_SECONDS
-  while True:
-    try:
-      peer = socket.create_connection(address, _JOIN_SECONDS)
-    except OSError as error:
-      if time.monotonic() > deadline:
-        raise UserError(f"Cannot reach host 0 at {address[0]}:{address[1]}: {error}.") from None
-      time.sleep(0.2)
-    else:
-      peer.sendall(host_id.to_bytes(4))
+  """Returns the connection to host 0, or none if the port is closed or is another program's."""
+  with contextlib.suppress(OSError, OverflowError):
+    peer = socket.create_connection(address, _WATCH_SECONDS)
+    peer.sendall(host_id.to_bytes(4))
+    if peer.recv(len(_WELCOME), socket.MSG_WAITALL) == _WELCOME:
       return {peer: 0}
+    peer.close()
+  return {}
 
 
 def _watch(peers: dict[socket.socket, int]) -> None:

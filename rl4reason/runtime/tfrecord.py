@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-import google_crc32c
-
 from rl4reason.runtime.errors import UserError
 
 
@@ -40,5 +38,7 @@ def _is_intact(data: bytes) -> bool:
 
 def _checksum(data: bytes) -> bytes:
   """Returns the masked CRC-32C that the format specifies."""
+  import google_crc32c
+
   crc = google_crc32c.value(data)
   return (((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32).to_bytes(4, "little")

@@ -70,6 +70,7 @@ class LoggingConfig(BoardConfig):
   """What a run logs besides its metrics file."""
 
   samples_every: Natural = 10  # Steps between sample completions; 0 shows none.
+  pictures: bool = True  # Whether to draw the learning curve, which takes matplotlib.
 
 
 @dataclasses.dataclass(slots=True)
@@ -93,7 +94,8 @@ class Config:
   samples_per_prompt: Count = 8
   mini_batches: Count = auto(1)  # Updates that a step is split into; see `method_defaults`.
   epochs: Count = 1  # Passes over those updates.
-  micro_batch_tokens: Count = 2048  # In one pass on a data shard. Affects memory and speed only.
+  # Tokens in one pass on a data shard, which affects memory and speed only; see `sizing`.
+  micro_batch_tokens: Count = auto(2048)
   method: Literal["rl", "sft", "es"] = "rl"
   reward: AnyReward = field(default_factory=CorrectAnswer)
   guide: Annotated[Guide, Parser(guide_named)] = field(default_factory=Guide)

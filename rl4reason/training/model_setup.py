@@ -64,7 +64,7 @@ def stored_base(config: ModelConfig, mesh: Mesh, workdir: Workdir) -> Model:
 def trainable(model: Model, config: ModelConfig, key: jax.Array) -> Model:
   """Applies the config's dtype, remat and LoRA. Frozen weights need no float32 copy."""
   dtype, rank = compute_dtype(config.dtype, model.decoder.arch, model.mesh), config.lora_rank
-  model = model.with_decoder(dtype=dtype, remat=config.remat)
+  model = model.with_decoder(dtype=dtype, remat=bool(config.remat))
   if config.freeze_encoder:
     model = model.with_variables(frozen=cast(model.variables["frozen"], dtype))
   if not rank:

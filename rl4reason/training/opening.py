@@ -16,6 +16,7 @@ from rl4reason.runtime.exits import results_without_checkpoints
 from rl4reason.runtime.files import as_path
 from rl4reason.runtime.identity import check_inputs, code_digests
 from rl4reason.runtime.settings import describe, digest
+from rl4reason.runtime.shared_workdir import share_workdir
 from rl4reason.training.config import (
   RESUMABLE_KEYS,
   Config,
@@ -57,6 +58,7 @@ def open_run(config: Config, workdir: TrainWorkdir) -> Iterator[OpenedRun]:
   problems = Problems.read(config, stages)  # Before the folder is made, so bad data leaves none.
   with contextlib.ExitStack() as held:
     hosts.on_primary(lambda: held.enter_context(workdir.locked()))
+    share_workdir(workdir)
     stored = workdir.read_config("train") if workdir.exists() else {}
     step = hosts.on_primary(checkpoints.resumable) if stored else None
     host = {} if step is None else checkpoints.load_host(step)

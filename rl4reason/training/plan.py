@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 import itertools
+import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from PIL import Image
 
 from rl4reason.data.images import Picture, key_of
 from rl4reason.models.decoder import Decoder
@@ -22,10 +22,12 @@ from rl4reason.models.weights import abstract_lora, abstract_params
 from rl4reason.rewards.scoring import Scores
 from rl4reason.rollouts.groups import Group, Rollout, TokenSource
 from rl4reason.runtime.compiling import AotCompiler
+from rl4reason.runtime.defaults import value_of
 from rl4reason.runtime.devices import memory_bytes
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.memory_plan import added_bytes, memory_breakdown, verdict
 from rl4reason.runtime.mesh import Tree, bytes_per_device, make_mesh, shard_count
+from rl4reason.runtime.settings import copy_sections, override
 from rl4reason.sampling.image_tokens import ids_of
 from rl4reason.sampling.kv_cache import CACHE_SHARE
 from rl4reason.sampling.planning import plan_sampler
@@ -41,7 +43,12 @@ from rl4reason.training.evolution.step import updated_weights
 from rl4reason.training.learner import make_learner
 from rl4reason.training.optimizer import make_optimizer
 from rl4reason.training.rollout import ScoredGroup
+from rl4reason.training.sizing import MemoryModel, needs_remat, with_sizes
 from rl4reason.training.state import to_checkpoint
+
+_SUGGESTED_LORA_RANK = 16
+
+_log = logging.getLogger(__name__)
 
 
 class _Parts(NamedTuple):
@@ -55,9 +62,62 @@ class _Parts(NamedTuple):
 
 
 def plan(config: Config, devices: Sequence[Any]) -> dict[str, Any]:
-  """Returns the memory of the largest stage, with every prompt and response at its limit."""
-  stages, model = stage_configs(config), _abstract_model(config, devices)
-  return verdict(model.mesh, lambda: [_plan_stage(stage, model) for stage in stages.values()])
+  """Returns the memory of the largest stage, with every prompt and response at its limit.
+
+  If the run does not fit, the result's `suggestion` has flags with which it does, or is None.
+  """
+  found = _plan(config, devices)
+  if found["fits"]:
+    return found
+  for changes in _smaller_runs(config, devices):
+    flags = [f"--config.{key}={value}" for key, value in changes.items()]
+    _log.info("It does not fit. Compiling it with %s.", " ".join(flags))
+    if (smaller := _plan(_changed(config, changes), devices))["fits"]:
+      return found | {
+        "suggestion": {"flags": flags, "bytes_per_device": smaller["bytes_per_device"]}
+      }
+  return found | {"suggestion": None}
+
+
+def sized_stages(config: Config, devices: Sequence[Any]) -> list[MemoryModel]:
+  """Returns each stage's config and abstract model, with the sizes that `train` would choose."""
+  stages, model = stage_configs(config).values(), _abstract_model(config, devices)
+  model = model.with_decoder(remat=needs_remat(model, stages))
+  return [MemoryModel(model, with_sizes(stage, model)) for stage in stages]
+
+
+def _plan(config: Config, devices: Sequence[Any]) -> dict[str, Any]:
+  stages = sized_stages(config, devices)
+  return verdict(stages[0].model.mesh, lambda: [_plan_stage(x.config, x.model) for x in stages])
+
+
+def _smaller_runs(config: Config, devices: Sequence[Any]) -> Iterator[dict[str, Any]]:
+  """Yields changes to the config that the memory formula accepts, the least drastic first.
+
+  Sizes and remat leave the experiment as it is. LoRA and shorter responses do not.
+  """
+  ranks: list[dict[str, Any]] = [{}]
+  if not config.model.lora_rank and not config.es.noise_rank:
+    ranks.append({"model.lora_rank": _SUGGESTED_LORA_RANK})
+  limit = config.sampling.max_new_tokens
+  limits = [{"sampling.max_new_tokens": limit >> n} for n in range(1, 4) if limit >> n >= 64]
+  unsized = {"micro_batch_tokens": Config().micro_batch_tokens, "model.remat": None}
+  unsized["sampling.max_rows"] = Config().sampling.max_rows
+  for shorter, rank in itertools.product([{}, *limits], ranks):
+    stages = sized_stages(_changed(config, unsized | shorter | rank), devices)
+    remat = stages[0].model.decoder.remat
+    if all(x.fits() for x in stages):
+      sizes = {
+        "model.remat": remat,
+        "micro_batch_tokens": min(x.config.micro_batch_tokens for x in stages),
+        "sampling.max_rows": min(x.config.sampling.max_rows for x in stages),
+      }
+      yield rank | shorter | sizes
+
+
+def _changed(config: Config, changes: dict[str, Any]) -> Config:
+  override(changed := copy_sections(config), changes)
+  return changed
 
 
 def _abstract_model(config: Config, devices: Sequence[Any]) -> Model:
@@ -67,7 +127,7 @@ def _abstract_model(config: Config, devices: Sequence[Any]) -> Model:
   # No text is involved, so any tokenizer will do.
   processor = plain_processor(arch.vision) if arch.vision else None
   tokenizer = dataclasses.replace(scratch_tokenizer(""), processor=processor)
-  decoder, variables = Decoder(arch, dtype, settings.remat), {"params": abstract_params(arch, mesh)}
+  decoder, variables = Decoder(arch, dtype), {"params": abstract_params(arch, mesh)}
   model = Model(decoder, variables, tokenizer, mesh, {}, {}).with_image_tokens(
     settings.image_tokens
   )
@@ -81,6 +141,12 @@ def _abstract_model(config: Config, devices: Sequence[Any]) -> Model:
 
 def _plan_stage(config: Config, model: Model) -> dict[str, Any]:
   starts, finished = _longest_groups(config, model)
+  names = ("micro_batch_tokens", "sampling.max_rows")
+  sizes = {name: value_of(config, name) for name in names}
+  sizes |= {"model.remat": model.decoder.remat, "model.dtype": model.decoder.dtype}
+  if (held := MemoryModel(model, config).resident) > memory_bytes(model.mesh):
+    reason = "The weights and the optimiser's state alone are too large."
+    return {"bytes_per_device": held, "concurrent_rows": None, "refused": reason}
   longest = len(finished[0].rollouts[0].tokens)
   sampling_config = dataclasses.replace(
     config.sampling, max_new_tokens=longest, max_turn_tokens=None
@@ -112,9 +178,15 @@ def _plan_stage(config: Config, model: Model) -> dict[str, Any]:
       name: resident + size.get("gradient", 0) + added_bytes(x) for name, x in parts.update.items()
     },
   }
+  if gradient := parts.update.get("gradient"):
+    # Its arguments are the weights, which are counted already, and the micro-batch.
+    phases["gradient"] += max(
+      0, gradient.memory_analysis().argument_size_in_bytes - size["weights"]
+    )
   return {
     "bytes_per_device": max(phases.values()),
     "concurrent_rows": sampler.rows,
+    "settings": sizes,
     "phases": phases,
     "arrays": memory_breakdown(model.mesh, arrays),
   }
@@ -178,6 +250,8 @@ def _observation(length: int, model: Model, rng: np.random.Generator) -> Rollout
   """Returns `length` observed tokens, with as many images of the largest size as fit in them."""
   tokens, images = rng.integers(model.decoder.arch.vocab_size, size=length), {}
   if processor := model.tokenizer.processor:
+    from PIL import Image
+
     unit = processor.vision.patch * processor.vision.merge
     _, rows, columns = processor.layout((unit * max(1, math.isqrt(length // 2)),) * 2)
     size = columns * unit, rows * unit

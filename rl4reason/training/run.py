@@ -25,6 +25,7 @@ from rl4reason.training.guide import Guide, Outcome
 from rl4reason.training.host_state import HostState
 from rl4reason.training.opening import OpenedRun
 from rl4reason.training.run_logger import RunLogger
+from rl4reason.training.sizing import needs_remat, with_sizes
 from rl4reason.training.state import TrainState, from_checkpoint, to_checkpoint
 from rl4reason.training.stream import ExampleStream
 
@@ -69,9 +70,11 @@ class Run:
     if not stored:
       model_setup.store_base(model, config.model, workdir)
       workdir.write(workdir.train_questions.write_text, "\n".join(sorted(self._trained_on)))
-    self.model = model_setup.trainable(model, config.model, key)
+    model = model_setup.trainable(model, config.model, key)
+    self.model = model.with_decoder(remat=needs_remat(model, opened.stages.values()))
     # Every stage is evaluated under the base config's prompt, reward and length limit.
-    settings = config.reward, config.prompt, config.sampling, config.environment
+    sampling = with_sizes(config, self.model).sampling
+    settings = config.reward, config.prompt, sampling, config.environment
     self._evaluator = HeldOutEvaluator(self._problems.held_out, *settings, workdir)
     saved_step = host.step if stored else None
     self._saver = Saver(workdir, opened.checkpoints, lambda: dataclasses.asdict(host), saved_step)
@@ -94,7 +97,12 @@ class Run:
         self._evaluate()
         host.stage_ends[host.stage] = host.step
         self._save()
-      self._stage, config, examples = name, stages[name], self._problems.train[name]
+      self._stage, examples = name, self._problems.train[name]
+      config, decoder = with_sizes(stages[name], self.model), self.model.decoder
+      _log.info(
+        "Using %s, sampling.max_rows=%d, micro_batch_tokens=%d and model.remat=%s.",
+        *(decoder.dtype, config.sampling.max_rows, config.micro_batch_tokens, decoder.remat),
+      )
       prompter = Prompter(self.model.tokenizer, config.prompt, config.environment)
       _log.info("%d training problems. A prompt: %r", len(examples), prompter.render(examples[0]))
       self.examples, self.guide = ExampleStream(examples, config.seed), copy.deepcopy(config.guide)

@@ -56,6 +56,8 @@ class RunLogger:
   def plot(self, evaluations: Sequence[Mapping[str, Any]], lenient: float | None) -> None:
     """Flushes the metrics, and draws the training reward and the held-out accuracy."""
     self._metrics.publish()
+    if not self._config.pictures:
+      return
     accuracies = {row["step"]: row["accuracy"] for row in evaluations}
     accuracies = {step: x for step, x in accuracies.items() if x is not None}
     plot_curve(self._workdir.plot, read_rows(self._workdir.metrics), accuracies, lenient)

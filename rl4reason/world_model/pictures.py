@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from rl4reason.runtime.files import replacing
 from rl4reason.world_model.envs.interface import Spec
@@ -34,6 +33,8 @@ def plot_returns(path: Path, metrics: Rows, evaluations: Rows) -> None:
 
 
 def write_film(path: Path, frames: Sequence[np.ndarray]) -> None:
+  from PIL import Image
+
   images = [Image.fromarray(np.ascontiguousarray(frame)) for frame in frames]
   for image in images:
     image.thumbnail((_FILM_SIDE, _FILM_SIDE))

@@ -18,6 +18,7 @@ from rl4reason.runtime.metric_writer import MetricWriter
 from rl4reason.runtime.metrics import read_rows
 from rl4reason.runtime.progress import progress_bar
 from rl4reason.runtime.settings import describe, digest
+from rl4reason.runtime.shared_workdir import share_workdir
 from rl4reason.runtime.stopping import StopRequest
 from rl4reason.world_model import evaluation, pictures
 from rl4reason.world_model.agents import Agents
@@ -47,6 +48,7 @@ def train(config: MatwmConfig, workdir: PathLike) -> dict[str, Any]:
     # Evaluation must not disturb the episode under way.
     twin = env if env.compiles else held.enter_context(contextlib.closing(make_env(config.env)))
     hosts.on_primary(lambda: held.enter_context(folder.claim(described, RESUMABLE_KEYS)))
+    share_workdir(folder)
     checkpoints = Checkpoints(folder.checkpoints)
     saved = hosts.on_primary(checkpoints.resumable)
     if saved is None and (

@@ -7,7 +7,6 @@ import jax
 import pytest
 
 import rl4reason
-from rl4reason.runtime import memory_plan
 from rl4reason.runtime.mesh import bytes_per_device
 from rl4reason.training import plan as planning
 from tests import tiny
@@ -37,7 +36,9 @@ def test_a_plan_counts_the_arrays_of_a_run(monkeypatch):
   assert arrays["cache"]["copies"] == 1 and 4 <= arrays["sampler_weights"]["copies"] < 4.2
   assert found["concurrent_rows"] == config.prompts_per_step * config.samples_per_prompt
   assert found["fits"] and min(found["phases"].values()) > 3 * arrays["weights"]["bytes"]
-  monkeypatch.setattr(memory_plan, "memory_bytes", lambda mesh: found["bytes_per_device"] - 1)
+  monkeypatch.setattr(
+    "rl4reason.runtime.memory_plan.memory_bytes", lambda mesh: found["bytes_per_device"] - 1
+  )
   assert not planning.plan(config, jax.devices())["fits"]
 
 
@@ -46,7 +47,9 @@ def test_responses_longer_than_the_context_are_refused():
     planning.plan(small(sampling__max_new_tokens=4096), jax.devices())
 
 
-@pytest.mark.parametrize("topology", ["v5e", "v9:8x8", "v5e:2x2x2", "v5e:0x8", "v5e:999x999"])
+@pytest.mark.parametrize(
+  "topology", ["v5e", "v9:8x8", "v5e:2x2x2", "v5e:0x8", "v5e:999x999", "h100:0", "h100:", "t4:2x2"]
+)
 def test_a_bad_topology_is_named(run, topology):
   status, _, error = run("plan", "--config=grpo_tiny", f"--topology={topology}")
   assert status == 1 and f"no topology '{topology}'" in error

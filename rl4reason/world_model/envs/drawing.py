@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw
 
 ALLY, ENEMY, GOAL = "#2563a8", "#d9730d", "#999999"
 _SIDE, _SMOOTHING = 320, 3
@@ -15,6 +14,8 @@ Line = tuple[Any, Any, str]
 
 def draw(low: float, high: float, discs: Iterable[Disc], lines: Iterable[Line] = ()) -> np.ndarray:
   """The square from `low` to `high` on both axes, with y upwards."""
+  from PIL import Image, ImageDraw
+
   side = _SIDE * _SMOOTHING
   image, scale = Image.new("RGB", (side, side), "white"), side / (high - low)
   pen = ImageDraw.Draw(image)

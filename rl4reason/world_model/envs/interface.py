@@ -9,7 +9,6 @@ from typing import Any
 import flax.struct
 import jax
 import numpy as np
-from PIL import Image
 
 from rl4reason.runtime.errors import UserError
 
@@ -97,6 +96,8 @@ class Spec:
         f"{agent} must see a uint8 image with {self.observation[2]} colour(s), "
         f"not {x.dtype} of shape {x.shape}."
       )
+    from PIL import Image
+
     image = Image.fromarray(x.reshape(x.shape[:2]) if self.observation[2] == 1 else x)
     return np.asarray(image.resize((self.observation[0],) * 2, Image.Resampling.BOX)).ravel()
 

@@ -1,0 +1,30 @@
+"""Checks whether this machine can train, and prints the findings as one JSON object.
+
+  rl4reason doctor
+  rl4reason doctor --config=grpo_quickstart --workdir=runs/quickstart
+
+With a config, it also checks that config's data, model and size. Keys can be set with
+--config.KEY=VALUE.
+"""
+
+import json
+from typing import Any
+
+from absl import flags
+
+import rl4reason
+from rl4reason.cli.flags import CONFIG_HELP, config_from
+from rl4reason.runtime.errors import UserError
+
+
+def define_flags(values: flags.FlagValues) -> None:
+  flags.DEFINE_string("config", None, CONFIG_HELP, values)
+  flags.DEFINE_string("workdir", "runs", "The folder or gs:// path that a run would write.", values)
+
+
+def run(args: Any) -> None:
+  found = rl4reason.doctor(config_from(args), args.workdir)
+  print(json.dumps(found, indent=2))
+  if not found["ok"]:
+    failed = [name for name, x in found["checks"].items() if x["needed"] and not x["ok"]]
+    raise UserError(f"These checks failed: {', '.join(failed)}.")
