@@ -1,1 +1,1 @@
-"""Scripts that start `rl4reason train` on other machines. Run them from the checkout."""
+"""Starts `rl4reason train` on other machines. Run them from your project's folder."""

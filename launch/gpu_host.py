@@ -1,6 +1,7 @@
-"""Copies the checkout to a machine with GPUs over ssh, installs it, and starts a run.
+"""Copies this project to a machine with GPUs over ssh, installs it, and starts a run.
 
 python -m launch.gpu_host --host=USER@MACHINE --gpus=0,1 -- --config=grpo_gsm8k
+python -m launch.gpu_host --host=USER@MACHINE status|logs|stop
 """
 
 import shlex
@@ -14,17 +15,26 @@ _HOST = flags.DEFINE_string("host", None, "The machine, as ssh knows it.", requi
 _GPUS = flags.DEFINE_list("gpus", None, "Which GPUs to use (default: all).")
 
 
-def script(args: Sequence[str]) -> list[str]:
-  host = shlex.quote(_HOST.value)
-  visible = f"CUDA_VISIBLE_DEVICES={shlex.quote(','.join(_GPUS.value))} " if _GPUS.value else ""
-  return [
-    *job.PACK,
-    f'scp -- "$archive" {host}:',
-    f"ssh -- {host} {shlex.quote(job.install('cuda'))}",
-    f"ssh -- {host} {shlex.quote(job.in_background(args, visible))}",
-    "echo 'Started. The log is rl4reason-job/train.log on that machine.'",
-  ]
+class GpuHost(job.AgentLauncher):
+  """The `Launcher` for one machine that ssh reaches."""
+
+  def script(self, args: Sequence[str]) -> list[str]:
+    visible = [f"CUDA_VISIBLE_DEVICES={','.join(_GPUS.value)}"] if _GPUS.value else []
+    return [
+      *job.pack_commands(args),
+      shlex.join(_ssh(job.agent_if_installed("check_idle"))),
+      f'scp -- "$archive" {shlex.quote(_HOST.value)}:',
+      shlex.join(_ssh(job.install("auto"))),
+      shlex.join(_ssh(job.start(args, *visible))),
+    ]
+
+  def agent_commands(self, action: str) -> list[list[str]]:
+    return [_ssh(job.agent_if_installed(action))]
+
+
+def _ssh(command: str) -> list[str]:
+  return ["ssh", "--", _HOST.value, command]
 
 
 if __name__ == "__main__":
-  job.run(script)
+  job.run(GpuHost)

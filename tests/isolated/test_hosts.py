@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -201,6 +202,48 @@ def test_es_takes_the_same_steps_on_two_hosts(start, alone, tmp_path, rank):
   tiny.assert_trees_close(two, one, 1e-5)
 
 
+def test_a_launcher_starts_inspects_and_stops_two_hosts_whose_second_port_is_taken(tmp_path):
+  port = next(ports)
+  env = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "PYTHONPATH": str(Path(__file__).parents[2])}
+
+  def launch(*args):
+    command = [sys.executable, "-m", "launch.local", "--hosts=2", f"--port={port}", *args]
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done
+    return done.stdout
+
+  def states(action):
+    return [json.loads(line)["state"] for line in launch(action).splitlines()]
+
+  (tmp_path / "mine.py").write_text(CONFIG)
+  try:
+    with socket.create_server(("127.0.0.1", port + 1)):
+      assert "Started: step" in launch("--", "--config=mine.py", "--config.steps=100000")
+    assert states("status") == ["running"] * 2
+  finally:
+    assert states("stop") == ["stopped"] * 2
+  last = tiny.metrics(tmp_path / "runs/mine")[-1]["step"]
+  assert f"Saved step {last}." in launch("logs")
+  assert "Devices: 4 x cpu on 2 hosts" in (tmp_path / "rl4reason-job/train-0.log").read_text()
+
+
+@pytest.mark.slow
+def test_hosts_with_workdirs_of_their_own_are_refused(config_file, tmp_path):
+  command = [sys.executable, "-m", "rl4reason", "train", f"--config={config_file}"]
+  variables = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "localhost", "SLURM_LOCALID": "0"}
+  variables |= {"SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2", "JAX_NUM_CPU_DEVICES": "1"}
+  job = [
+    subprocess.Popen(
+      [*command, f"--workdir={tmp_path / host}"],
+      env=os.environ | variables | {"SLURM_PROCID": host},
+      stderr=subprocess.PIPE,
+      text=True,
+    )
+    for host in "01"
+  ]
+  assert all("must share the workdir" in error for _, error in finish(job, 1))
+
+
 def test_host_0_listens_on_the_coordinators_address_alone(start, tmp_path):
   def listeners():
     tables = (Path(f"/proc/net/{name}").read_text().splitlines()[1:] for name in ("tcp", "tcp6"))
@@ -208,8 +251,8 @@ def test_host_0_listens_on_the_coordinators_address_alone(start, tmp_path):
 
   before = listeners()
   (host,) = start(tmp_path, "--coordinator=127.0.0.2:30000", variables=[{}])[-1:]
-  while not (new := set(listeners()) - set(before)):
+  while len(new := set(listeners()) - set(before)) < 2:
     assert host.poll() is None
     time.sleep(0.05)
   host.kill()
-  assert new == {"0200007F:7531"}
+  assert sorted(x[-13:] for x in new) == ["0200007F:7530", "0200007F:7531"]
