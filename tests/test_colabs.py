@@ -16,6 +16,11 @@ def test_a_notebook_uses_the_public_api_and_stores_no_output(path):
   assert "from rl4reason" not in "".join(line for cell in cells for line in cell["source"])
 
 
+def test_the_notebooks_set_up_alike():
+  setups = [[x["source"] for x in json.loads(path.read_text())["cells"][1:5]] for path in NOTEBOOKS]
+  assert len(setups) == 6 and all(setup == setups[0] for setup in setups)
+
+
 @each
 @pytest.mark.colab
 def test_a_notebook_runs(path, tmp_path, monkeypatch):
