@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import re
+import shutil
 import subprocess
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,8 @@ ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
 
 
-def record(name: str, command: str, figures: dict[str, Any]) -> None:
-  """Writes results/`name`.json, and prints it."""
+def record(name: str, command: str, figures: dict[str, Any], *, show: bool = True) -> None:
+  """Writes results/`name`.json, and with `show` prints it."""
   changed = _git("status", "--porcelain", "rl4reason", "configs")
   commit = _git("describe", "--always") + ("-dirty" if changed else "")
   text = json.dumps(
@@ -21,10 +22,13 @@ def record(name: str, command: str, figures: dict[str, Any]) -> None:
   )
   RESULTS.mkdir(exist_ok=True)
   (RESULTS / f"{name}.json").write_text(text + "\n")
-  print(text)
+  if show:
+    print(text)
 
 
 def _git(*args: str) -> str:
+  if not shutil.which("git"):
+    return ""
   return subprocess.run(["git", *args], cwd=ROOT, capture_output=True, text=True).stdout.strip()
 
 
