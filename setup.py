@@ -53,6 +53,7 @@ setup(
     "colab": ["ipykernel>=6", "nbclient>=0.10"],  # To run the notebooks.
     "cuda": ["jax[cuda13]"],
     "cuda12": ["jax[cuda12]"],  # For NVIDIA's drivers before 580.
+    "datasets": ["datasets>=4"],
     "gym": ["reasoning-gym>=0.1.25"],
     "marl": MARL,
     "robot": ROBOT,
@@ -61,6 +62,8 @@ setup(
     "wandb": ["wandb>=0.19"],
     # torch is the reference that logits are checked against; the library never imports it.
     "test": [
+      "datasets>=4",
+      "peft>=0.17",
       "pytest>=8",
       "pytest-xdist>=3.8",
       "reasoning-gym>=0.1.25",

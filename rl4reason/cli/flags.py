@@ -82,6 +82,8 @@ def define_data_flags(values: flags.FlagValues) -> None:
   )
   for role in _ROLES:
     flags.DEFINE_string(f"{role}-field", None, f"The field that holds the {role}.", values)
+  text = "How multiple-choice answers name their options (default: as the whole file shows)."
+  flags.DEFINE_enum("answer-style", None, ["label", "text", "from_0", "from_1"], text, values)
   flags.DEFINE_enum(
     "decimal", None, [".", ","], "The decimal mark of the numbers in a CSV file.", values
   )
@@ -96,6 +98,7 @@ def dataset_from(args: Any, path: str) -> "rl4reason.Dataset":
     "limit",
     "rewrite",
     "decimal",
+    "answer_style",
     *(f"{r}_field" for r in _ROLES),
   ]
   return rl4reason.Dataset(path, **{name: getattr(args, name) for name in names})

@@ -5,15 +5,15 @@ import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from rl4reason.data import order
 from rl4reason.data.example import Example
 from rl4reason.data.fields import FieldNames
-from rl4reason.data.files import open_splits
+from rl4reason.data.files import is_remote, open_splits
 from rl4reason.data.filters import Condition
-from rl4reason.data.formats import Row, tfds
-from rl4reason.data.reader import ExampleReader
+from rl4reason.data.formats import Row
+from rl4reason.data.reader import Entry, ExampleReader
 from rl4reason.runtime.errors import UserError, abridge, suggest
 from rl4reason.runtime.settings import Count, Positive, Seed
 
@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(slots=True)
 class Dataset(FieldNames):
-  path: str | os.PathLike[str]  # A file, a folder, "tfds:NAME", or a built-in set's name.
+  path: str | os.PathLike[str]  # A file, a folder, "tfds:NAME", "hf:NAME", or a built-in set.
   _: dataclasses.KW_ONLY
   split: str | None = None
   where: Sequence[str] | str = ()  # Conditions that must all hold, such as "level=3-5".
@@ -37,20 +37,36 @@ class Dataset(FieldNames):
     return cls(path)
 
 
-Entry = tuple[Example, dict[str, Any]]  # An example, and the row that it came from.
-
-
-def read_entries(dataset: Dataset) -> Iterator[Entry]:
-  """Every row of the chosen splits. Several splits are told apart by `data_source`."""
+def read_entries(dataset: Dataset, *, keep_unanswered: bool = False) -> Iterator[Entry]:
+  """Yields every row of the chosen splits. Several splits are told apart by `data_source`."""
   name = os.fspath(dataset.path)
   path = Path(name).expanduser()
-  chosen = _choose(open_splits(name if name.startswith(tfds.PREFIX) else path, dataset), dataset)
-  reader = ExampleReader(dataset, path if path.is_dir() else path.parent)
+  chosen = _choose(open_splits(name if is_remote(name) else path, dataset), dataset)
+  folder = path if path.is_dir() else path.parent
   for split, rows in chosen.items():
-    for origin, row in rows:
-      if len(chosen) > 1:
-        row.setdefault("data_source", split)
-      yield reader(origin, row), row
+    named = rows if len(chosen) == 1 else ((x, {"data_source": split} | row) for x, row in rows)
+    yield from entries_of(named, dataset, folder, keep_unanswered=keep_unanswered)
+
+
+def entries_of(
+  rows: Iterable[Row], names: FieldNames, folder: Path, *, keep_unanswered: bool
+) -> Iterator[Entry]:
+  """Yields the rows' examples, and logs any that it leaves out.
+
+  Where most rows state an answer, one that states none and has no field for one is left out, unless
+  `keep_unanswered`.
+  """
+  reader, count, shown = ExampleReader(rows, names, folder), 0, list[str]()
+  drops = reader.has_answers and not keep_unanswered and names.answer_field != ""
+  try:
+    for example, row in reader:
+      if drops and not example.answer and not reader.has_answer_field(row):
+        count, shown = count + 1, [*shown, str(example)][:3]
+      else:
+        yield example, row
+  finally:  # A limit may end the reading early.
+    if count:
+      _log.warning("%d row(s) have no answer, and are left out: %s.", count, ", ".join(shown))
 
 
 def select(entries: Iterable[Entry], dataset: Dataset) -> Iterator[Example]:

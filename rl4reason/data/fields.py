@@ -17,11 +17,17 @@ _NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     ("instruction",),
     ("input",),
     ("context",),
+    ("content",),
   ),
+  "system": (("system", "system_prompt"),),
+  "history": (("history",),),
+  "prefill": (("prefill",),),
   "preamble": (("body", "context", "passage"),),
+  "table": (("table",),),
+  "hint": (("hint",),),
   "answer": (
-    ("answer", "final_answer", "correct_answer", "expected_answer", "ground_truth", "gold"),
     ("reward_model.ground_truth", "reward_model.ground_truth.target"),
+    ("answer", "final_answer", "correct_answer", "expected_answer", "ground_truth", "gold"),
     ("answerkey", "answer_key", "answer_value", "answers"),
     ("target",),
     ("correct", "label"),
@@ -32,6 +38,7 @@ _NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     ("extra_info.solution", "extra_info.answer"),
     ("equation",),
     ("output",),
+    ("completion",),
   ),
   "alternatives": (("alternatives",),),
   "options": (("options", "choices"),),
@@ -42,6 +49,18 @@ _NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     *(("original_question_type",), ("data_type",), ("tag",)),
   ),
 }
+# Names too common to trust, which count only in a row that also has the field they are under.
+_NAMES_BESIDE: dict[str, dict[str, str]] = {
+  "test_list": {"question": "text", "solution": "code"},  # MBPP
+  "entry_point": {"solution": "canonical_solution"},  # HumanEval
+  "public_tests": {"question": "description"},  # CodeContests
+  "query": {"solution": "response"},  # MetaMathQA
+  "instruction": {"solution": "response"},
+  "prompt": {"solution": "response"},
+}
+_OPTION_COLUMN = re.compile(r"(?:option|choice|op)_?([a-j]|\d)")
+_WRONG_OPTION_COLUMN = re.compile(r"(?:incorrect_answer|wrong_answer|distractor)s?_?\d?")
+_IMAGE_COLUMN = re.compile(r"image_?(\d{1,2})")
 
 # For each role, tiers of the keys that may hold it, each with the name to seek inside it.
 Plan = dict[str, list[list[tuple[str, str]]]]
@@ -58,6 +77,8 @@ class FieldNames:
   images_field: str | None = None  # "" leaves the images out.
   level_field: str | None = None
   subject_field: str | None = None
+  # How a multiple-choice answer names its option. None works it out from the whole file.
+  answer_style: Literal["label", "text", "from_0", "from_1"] | None = None
   decimal: Literal[".", ","] | None = None  # The decimal mark of a CSV file.
 
 
@@ -68,7 +89,7 @@ def plain_name(name: str) -> str:
 
 
 def header_score(cells: Sequence[str], names: FieldNames) -> int:
-  """How many of the two needed fields a table's line names."""
+  """Returns how many of the two needed fields, a question and an answer, a table's line names."""
   found = {plain_name(cell) for cell in cells}
   question, answer, solution = (
     any(found.intersection(tier) for tier in _tiers(role, names))
@@ -89,16 +110,35 @@ def look_up(row: Mapping[str, Any], name: str) -> Any:
 
 
 def make_plan(names: FieldNames, keys: tuple[str, ...]) -> Plan:
+  """Returns where each role may be found in a row with these keys.
+
+  The roles that end in `_columns` have one tier, which lists all their columns in order.
+  """
   present, plan = _keys(keys), {}
   for role in _NAMES:
-    tiers = []
-    for tier in _tiers(role, names):
+    tiers, own = [], _tiers(role, names)
+    if own is _NAMES[role]:
+      own += tuple((x[role],) for key, x in _NAMES_BESIDE.items() if key in present and role in x)
+    for tier in own:
       split = [(name, "") if name in present else name.partition(".")[::2] for name in tier]
       tiers.append([(key, inner) for outer, inner in split for key in present.get(outer, ())])
     plan[role] = list(filter(None, tiers))
     if (name := getattr(names, f"{role}_field", None)) and not plan[role]:
       raise UserError(f"there is no field '{name}'. The fields are {abridge(keys, 12)}")
-  return plan
+  letters = [key for key in "ABCDEFGHIJ" if key in keys] if {"A", "B"} <= {*keys} else []
+  columns = {
+    "option_columns": letters or _matching(_OPTION_COLUMN, keys),
+    "wrong_option_columns": _matching(_WRONG_OPTION_COLUMN, keys),
+    "image_columns": _matching(_IMAGE_COLUMN, keys) if names.images_field is None else [],
+  }
+  return plan | {
+    role: [[(key, "") for key in found]] if found else [] for role, found in columns.items()
+  }
+
+
+def _matching(pattern: re.Pattern[str], keys: Sequence[str]) -> list[str]:
+  found = [key for key in keys if pattern.fullmatch(plain_name(key))]
+  return sorted(found, key=lambda key: (len(key), key))
 
 
 def _tiers(role: str, names: FieldNames) -> tuple[tuple[str, ...], ...]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rl4reason.data.fields import FieldNames, header_score, plain_name
-from rl4reason.data.formats import Row, arrow, tfds
+from rl4reason.data.formats import Row, arrow, hub, tfds
 from rl4reason.data.formats.json_rows import read_json_rows
 from rl4reason.data.formats.tables import Table
 from rl4reason.data.formats.text import read_pieces
@@ -29,7 +29,7 @@ _SHARD = re.compile(r"-(\d+)-of-(\d+).*")
 def open_splits(source: str | Path, names: FieldNames) -> dict[str, Iterable[Row]]:
   """The rows of each part of a data set, read on demand. A single file is the one part ""."""
   if isinstance(source, str):
-    return dict(tfds.open_splits(source))
+    return dict((hub if source.startswith(hub.PREFIX) else tfds).open_splits(source))
   if not source.is_dir():
     return {"": read_rows(source, names)}
   if prepared := tfds.prepared_folder(source):
@@ -49,6 +49,11 @@ def open_splits(source: str | Path, names: FieldNames) -> dict[str, Iterable[Row
   if not files:
     raise UserError(f"The folder {source} holds no data file ({', '.join(_SUFFIXES)}).")
   return {split: _split_rows(paths, names) for split, paths in files.items()}
+
+
+def is_remote(name: str) -> bool:
+  """Returns whether `name` is that of a data set in TFDS or on the Hugging Face Hub."""
+  return name.startswith((tfds.PREFIX, hub.PREFIX))
 
 
 def is_robo2vlm_output(folder: PathLike) -> bool:
@@ -126,7 +131,7 @@ def _text_rows(
     return
   pieces = itertools.chain(itertools.repeat("\n", blank), [first], pieces)
   score = functools.partial(header_score, names=names)
-  if _suffix(path) in _JSON or re.match(r"\s*(\{|\[\s*(\{|$))", first):
+  if _suffix(path) in _JSON or re.match(r"\s*(\{|\[[\s\[]*(\{|$))", first):
     yield from read_json_rows(pieces, str(path), score)
   else:
     table = Table(

@@ -8,6 +8,7 @@ import functools
 import hashlib
 import io
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -24,6 +25,10 @@ MAX_PIXELS, MAX_BYTES, MAX_ASPECT = 2**26, 2**28, 200
 KEY_BITS = 46
 # PIL runs programs for some other formats.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
+# A data URL, or how PNG, JPEG, GIF and WebP begin in base64.
+_BASE64_IMAGE = re.compile(
+  r"data:image/[\w+.-]+;base64,|iVBORw0KGgo|/9j/[A-Za-z0-9+/]{20}|R0lGOD|UklGR"
+)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -50,7 +55,7 @@ def key_of(*content: Any) -> int:
 
 
 def as_picture(source: Any, folders: Sequence[Path] = ()) -> Picture:
-  """From a path, a file's bytes, a PIL image, a uint8 array, or a `datasets` {bytes, path}.
+  """Reads a path, bytes, base64, a PIL image, a uint8 array, or a `datasets` {bytes, path}.
 
   A relative path is sought in `folders` first.
   """
@@ -60,6 +65,15 @@ def as_picture(source: Any, folders: Sequence[Path] = ()) -> Picture:
     source = source.get("bytes") or source.get("path")
   if isinstance(source, Picture):
     return source
+  if isinstance(source, str) and _BASE64_IMAGE.match(source):
+    try:
+      source = base64.b64decode(source.rpartition(",")[2])
+    except ValueError:
+      raise UserError("An image in the data is damaged: it is not valid base64.") from None
+  if isinstance(source, str) and source.startswith(("http://", "https://")):
+    raise UserError(
+      f"Images are never downloaded. Save {source:.200} as a file, and give its path."
+    )
   if isinstance(source, str | os.PathLike):
     return _of_file(_found(Path(source).expanduser(), folders))
   if isinstance(source, bytes):

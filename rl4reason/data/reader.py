@@ -1,190 +1,269 @@
-"""Turns rows into examples."""
+"""Turns a data set's rows into examples, under a layout that is decided once for all of them."""
 
+import contextlib
 import functools
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from rl4reason.data import chats
-from rl4reason.data.chats import is_chat, said
-from rl4reason.data.example import Example, Turn
-from rl4reason.data.fields import FieldNames, Plan, look_up, make_plan, plain_name
-from rl4reason.data.images import Picture, as_picture
-from rl4reason.data.options import label_of, listed_in, read_options, with_options
-from rl4reason.data.values import BOX, MARKER, as_text, final_answer, read_answers, read_level
+from rl4reason.data import options as choices
+from rl4reason.data.chats import ChatMessage, is_chat, read_chat
+from rl4reason.data.example import Example, Turn, turns_of
+from rl4reason.data.fields import FieldNames, Plan, look_up, make_plan
+from rl4reason.data.formats import Row
+from rl4reason.data.formats.look_ahead import LookAhead
+from rl4reason.data.questions import Prompt, read_prompt
+from rl4reason.data.rows import Fields, Found
+from rl4reason.data.values import (
+  BOX,
+  MARKER,
+  agreed,
+  as_text,
+  read_answers,
+  read_level,
+  stated_answer,
+)
 from rl4reason.runtime.errors import UserError, abridge
 
-_Found = list[tuple[str, Any]]  # Values, with the names of their fields.
-_LABEL, _LONGEST_LABEL = re.compile(r"\s### ?([^#\n]+)\Z"), 200  # How R3's rationales end.
+Entry = tuple[Example, dict[str, Any]]  # An example, and the row that it came from.
+
+_SAMPLE_ROWS = 1000  # The layout is decided from this many.
+_CODE_FIELDS = ("canonical_solution", "code")
+_BARE_ANSWER = re.compile(r"(?!.*(?:[^\W\d]{2,} +){3}).{1,80}")  # One short line, and no sentence.
+_NUMBER = re.compile(r"-?\d[\d,]*(?:\.\d+)?")
 
 
 class ExampleReader:
-  """Rows with the same keys share one plan."""
+  """Reads one data set's rows. Iterating yields each `Entry`, and can be done once.
+
+  Attributes:
+    has_answers: whether most of the first rows have an answer.
+  """
 
   def __init__(
-    self, names: FieldNames, folder: Path | None = None, *, needs_question: bool = True
+    self,
+    rows: Iterable[Row],
+    names: FieldNames,
+    folder: Path | None = None,
+    *,
+    needs_question: bool = True,
+    needs_answer: bool = False,
   ) -> None:
-    """`folder` is where images' paths start from. Without one, no image is read."""
-    self._names, self._folder, self._needs_question = names, folder, needs_question
-    self._plan = functools.lru_cache(maxsize=256)(functools.partial(make_plan, names))
+    """Looks at the first rows, to decide which fields hold the question and the answer.
 
-  def __call__(self, origin: str, row: dict[str, Any]) -> Example:
+    Args:
+      rows: each with where it was found.
+      names: those that override the usual ones.
+      folder: where images' paths start from. Without one, no image is read.
+      needs_question: whether to refuse a row without a question.
+      needs_answer: whether to refuse a row that has no field for an answer, and states none.
+    """
+    self._rows, self._names = LookAhead(rows), names
+    self._folders = [folder, folder.parent] if folder and names.images_field != "" else None
+    self._needs_question, self._needs_answer = needs_question, needs_answer
+    self._style: str | None = names.answer_style
+    self._passed_over, self._solution_is_answer = set[tuple[str, str]](), False
+    self._plan = functools.lru_cache(maxsize=256)(self._make_plan)
+
+    sample = list(itertools.islice(self._rows.upcoming(), _SAMPLE_ROWS))
+    self._pass_over_lesser_fields(sample)
+    answered, bare = zip((0, 0), *map(self._answer_kind, sample), strict=True)
+    self._solution_is_answer = not any(answered) and sum(bare) >= 0.9 * len(sample)
+    self.has_answers = self._solution_is_answer or 2 * sum(answered) >= len(sample)
+
+  def __iter__(self) -> Iterator[Entry]:
+    for origin, row in self._rows:
+      try:
+        yield self._example(origin, row), row
+      except UserError as error:
+        raise UserError(f"{origin}: {str(error).removesuffix('.')}.") from None
+
+  def has_answer_field(self, row: dict[str, Any]) -> bool:
+    """Returns whether a row has a field for its answer, be it empty."""
+    return bool(self._plan(tuple(row))[1]["answer"])
+
+  def _make_plan(self, keys: tuple[str, ...]) -> tuple[tuple[str, ...], Plan]:
+    """Returns `keys` too, so that the rows that have them can share one tuple."""
+    plan = make_plan(self._names, keys)
+    for role in ("question", "answer"):
+      plan[role] = [x for x in plan[role] if (role, x[0][0]) not in self._passed_over]
+    return keys, plan
+
+  def _fields(self, row: dict[str, Any]) -> Fields:
+    return Fields(row, self._plan(tuple(row))[1])
+
+  def _pass_over_lesser_fields(self, sample: Sequence[dict[str, Any]]) -> None:
+    """A `label` that stands beside an `answer` means something else, also where that is empty."""
+    for row, role in itertools.product(sample, ("question", "answer")):
+      with contextlib.suppress(UserError):
+        for (name, value), *_ in list(self._fields(row).tiers(role))[1:]:
+          if not is_chat(value):
+            self._passed_over.add((role, name))
+    self._plan.cache_clear()
+
+  def _answer_kind(self, row: dict[str, Any]) -> tuple[bool, bool]:
+    """Returns whether a row has an answer, and whether its solution is nothing but an answer."""
     try:
-      return self._example(origin, _Row(row, self._plan(tuple(row))))
-    except UserError as error:
-      raise UserError(f"{origin}: {str(error).removesuffix('.')}.") from None
+      fields = self._fields(row)
+      answers, solution, _ = self._answers(fields, read_prompt(fields, self._names, None))
+    except UserError:  # It is reported when the row is read.
+      return True, False
+    is_code = any(name in fields.used for name in _CODE_FIELDS)
+    return bool(answers[0]), not is_code and bool(_BARE_ANSWER.fullmatch(solution or ""))
 
-  def _example(self, origin: str, row: "_Row") -> Example:
-    turns, golds = row.take("question"), row.take("answer")
-    prompt = turns[0][1] if turns else None
-    question, solution = self._question(row, turns), _solution(row, golds, prompt)
-    answer, *alternatives = (
-      [""] if self._names.answer_field == "" else _answers(row, golds, solution)
-    )
-    if options := read_options(row.first("options") or row.option_columns()):
-      question = with_options(question, options)
-      answer = label_of(answer, options, is_index=bool(golds) and type(golds[0][1]) is int)
-    elif len(answer) == 1:
-      options = listed_in(question, answer)
-    level, subject = read_level(row.first("level")), as_text(row.first("subject")) or None
-    images, earlier_turns = _shared_out(self._images(row), question, prompt)
-    extra = row.rest()
-    if is_chat(prompt) and (system := said(prompt, "system")):
-      extra["system"] = system
+  def _example(self, origin: str, row: dict[str, Any]) -> Example:
+    keys, plan = self._plan(tuple(row))
+    fields = Fields(row, plan)
+    prompt = read_prompt(fields, self._names, self._folders)
+    self._check_question(question := prompt.question, fields)
+    answers, solution, earlier_turns = self._answers(fields, prompt)
+    if self._needs_answer and not answers[0] and not plan["answer"]:
+      raise UserError(
+        f"there is no answer among the fields {abridge(row, 12)}, and no solution with a boxed "
+        "one. Name it with answer_field"
+      )
+    options, answers = self._options(fields, question, answers)
+    others = fields.first("alternatives")
+    level, subject = read_level(fields.first("level")), as_text(fields.first("subject")) or None
+    extra = fields.rest()
+    if prompt.history and prompt.history[0].role == "system":
+      extra["system"] = prompt.history[0].text
     return Example(
-      question,
-      answer,
+      choices.with_options(question, options) if options else question,
+      answers[0],
       solution,
-      images=tuple(images),
-      earlier_turns=tuple(earlier_turns),
-      alternatives=tuple(alternatives),
+      images=prompt.images,
+      history=prompt.history,
+      prefill=prompt.prefill,
+      earlier_turns=earlier_turns,
+      alternatives=(*answers[1:], *(read_answers(others) if others else ())),
       options=options,
       level=level,
       subject=subject,
       extra=extra,
       origin=origin,
+      cells=(keys, *row.values()),
     )
 
-  def _images(self, row: "_Row") -> list[Picture]:
-    if self._folder is None or (found := row.first("images")) is None:
-      return []
-    listed = found if isinstance(found, list) else [found]
-    return [as_picture(x, [self._folder, self._folder.parent]) for x in listed]
-
-  def _question(self, row: "_Row", turns: _Found) -> str:
-    question = _agreed("question", [(name, said(value, "user")) for name, value in turns]) or ""
+  def _check_question(self, question: str, fields: Fields) -> None:
     if not question and self._needs_question:
-      if row.has("question"):
+      if fields.plan["question"]:
         raise UserError("the question is empty. Fill it in, or delete the row")
-      raise UserError(f"there is no question among {row.names()}. Name it with question_field")
-    if not self._names.question_field and (preamble := as_text(row.first("preamble"))):
-      question = f"{preamble}{'.' * preamble[-1].isalnum()} {question}"
-    if turns and plain_name(turns[0][0]) == "instruction":  # Alpaca's layout.
-      question = f"{question}\n\n{as_text(look_up(row.fields, 'input'))}".rstrip()
+      names = abridge(fields.values, 12)
+      raise UserError(f"there is no question among the fields {names}. Name it with question_field")
     if not question.isascii() and re.search("[\ud800-\udfff]", question):
       raise UserError("the question holds half of a character (a lone surrogate)")
-    return question
 
+  def _answers(
+    self, fields: Fields, prompt: Prompt
+  ) -> tuple[Sequence[str], str | None, tuple[Turn, ...]]:
+    """Returns the right answers (at least one, maybe empty), the solution, and earlier turns."""
+    golds = fields.take("answer")
+    answers = list(agreed("answer", [(name, read_answers(x)) for name, x in golds]) or [""])
+    solution, earlier_turns = self._solution(fields, golds, answers[0], prompt)
+    if self._names.answer_field == "" or any(name in fields.used for name in _CODE_FIELDS):
+      return answers, solution, earlier_turns
+    if not golds:
+      last = solution or (prompt.trace[-1].text if prompt.trace else "")
+      answers = [_gold_in_chat(fields) or stated_answer(last) or last * self._solution_is_answer]
+    # verl's copies of MATH hold a mangled `target`; the solution's own box is the better gold.
+    elif golds[0][0].endswith("ground_truth.target") and solution and BOX in solution:
+      answers[0] = stated_answer(solution) or answers[0]
+    return answers, solution, earlier_turns
 
-class _Row:
-  """Hands out each field once."""
-
-  def __init__(self, fields: dict[str, Any], plan: Plan) -> None:
-    self.fields, self._plan, self._used = fields, plan, set[str]()
-
-  def has(self, role: str) -> bool:
-    return bool(self._plan[role])
-
-  def take(self, role: str) -> _Found:
-    """The values of the role's first tier that has any."""
-    for tier in self._plan[role]:
-      found = []
-      for key, inner in tier:
-        value = self.fields[key]
-        if inner:
-          value = look_up(value, inner) if isinstance(value, dict) else None
-        is_empty = value is None or (isinstance(value, str | list) and not value)
-        if key not in self._used and not is_empty and not (role == "answer" and _is_struct(value)):
-          found.append((f"{key}.{inner}" if inner else key, value))
-      if found:
-        self._used.update(name for name, _ in found)
-        return found
-    return []
-
-  def first(self, role: str) -> Any:
-    return found[0][1] if self._plan[role] and (found := self.take(role)) else None
-
-  def option_columns(self) -> dict[str, Any] | None:
-    """Options in columns of their own: A, B, C and so on."""
-    if "A" not in self.fields or "B" not in self.fields:
-      return None
-    labels = [label for label in "ABCDEFGHIJ" if as_text(self.fields.get(label))]
-    self._used.update(labels)
-    return {label: self.fields[label] for label in labels}
-
-  def rest(self) -> dict[str, Any]:
-    return {key: value for key, value in self.fields.items() if key not in self._used}
-
-  def names(self) -> str:
-    return f"the fields {abridge(self.fields, 12)}"
-
-
-def _solution(row: _Row, golds: _Found, prompt: Any) -> str | None:
-  """Its own field, or the working in the answer's, or an assistant's turn."""
-  own = row.first("solution")
-  if isinstance(own, list) and not is_chat(own):
-    own = own[0]
-  working = [x for _, x in golds if isinstance(x, str) and (MARKER in x or BOX in x[2:])]
-  talks = [chat for chat in (row.fields.get("target"), prompt) if is_chat(chat)]
-  return said(next(filter(None, [own, *working, *talks]), None), "assistant") or None
-
-
-def _answers(row: _Row, golds: _Found, solution: str | None) -> list[str]:
-  """The answer and its alternatives. An empty one is kept, to be reported as ungradable."""
-  answers = list(_agreed("answer", [(name, read_answers(value)) for name, value in golds]) or [""])
-  # verl's copies of MATH hold a mangled `target`; the solution's own box is the better gold.
-  wanted = not golds or golds[0][0].endswith("ground_truth.target")
-  if wanted and solution and (BOX in solution or MARKER in solution):
-    answers[0] = final_answer(solution) or answers[0]
-  elif not golds and (label := _LABEL.search((solution or "")[-_LONGEST_LABEL:])):
-    answers[0] = label[1]
-  elif not golds and solution and solution.endswith("</answer>") and "<answer>" in solution:
-    answers[0] = solution.rpartition("<answer>")[2].removesuffix("</answer>").strip()
-  elif not row.has("answer"):
-    raise UserError(
-      f"there is no answer among {row.names()}, and no solution with a boxed one. "
-      "Name it with answer_field"
+  def _solution(
+    self, fields: Fields, golds: Found, answer: str, prompt: Prompt
+  ) -> tuple[str | None, tuple[Turn, ...]]:
+    """Finds the solution in its own field, in an answer with working, or in a chat."""
+    name, own = next(iter(fields.take("solution")), ("", None))
+    if name in _CODE_FIELDS and isinstance(own, str):
+      return own.rstrip(), ()  # A function's body starts with its indent.
+    if isinstance(own, list) and not is_chat(own):
+      own = _right_one(list(map(as_text, own)), answer, name)
+    if own is None:
+      beside = [fields.values.get("answer")] if golds and "." in golds[0][0] else []
+      own = next(filter(_has_working, [*(value for _, value in golds), *beside]), None)
+    if own is None and not prompt.trace and is_chat(fields.values.get("target")):
+      own = fields.values["target"]  # LUFFY's layout.
+    if own is not None and not is_chat(own):
+      return as_text(own) or None, ()
+    trace: Sequence[ChatMessage] = (
+      read_chat(own, self._folders, is_trace=True) if own else prompt.trace
     )
-  others = row.first("alternatives")
-  return [*answers, *read_answers(others)] if others else answers
+    trace = list(itertools.dropwhile(lambda message: message.role != "assistant", trace))
+    if not trace or not all(x.is_trace for x in trace if x.role == "assistant"):
+      return None, ()
+    if trace[-1].role != "assistant" or trace[-1].tool_calls:
+      raise UserError("a trace must end with a message from the assistant that calls no tool")
+    return trace[-1].text or None, tuple(turns_of(trace[:-1]))
+
+  def _options(
+    self, fields: Fields, question: str, answers: Sequence[str]
+  ) -> tuple[dict[str, str] | None, Sequence[str]]:
+    """Returns a row's options, if it has any, and its answers as their labels."""
+    if not (options := _given_options(fields)):
+      if wrong := [
+        x for _, value in fields.take("wrong_option_columns") for x in read_answers(value) if x
+      ]:
+        options, label = choices.shuffled_options(question, answers[0], wrong)
+        return (options, [label]) if answers[0] else (None, answers)
+      label = answers[0].strip("()") if len(answers[0]) in (1, 3) else ""
+      options = choices.listed_in(question, label) if len(label) == 1 else None
+      return options, [label, *answers[1:]] if options else answers
+    if not answers[0]:
+      return options, answers
+    if "format_version" in fields.values:  # We wrote this row, with a label.
+      return options, answers
+    if self._style is None:
+      later = map(self._answers_and_options, self._rows.upcoming())
+      self._style = choices.settle_style(itertools.chain([(answers, options)], later))
+    if found := choices.label_of(answers, options, self._style):
+      return options, [found]
+    raise UserError(
+      f"the answer {answers[0]!r:.40} names none of the options {', '.join(options)} in the style "
+      f"of the file's other answers ({self._style}). Correct it, or set answer_style"
+    )
+
+  def _answers_and_options(self, row: dict[str, Any]) -> Any:
+    with contextlib.suppress(UserError):
+      fields = self._fields(row)
+      if options := _given_options(fields):
+        answers = self._answers(fields, read_prompt(fields, self._names, None))[0]
+        return (answers, options) if answers[0] else None
+    return None
 
 
-def _is_struct(value: Any) -> bool:
-  """Whether a field that could be an answer is verl's ground truth, or LUFFY's expert turn."""
-  return (isinstance(value, dict) and "target" in value) or is_chat(value)
+def _given_options(fields: Fields) -> dict[str, str] | None:
+  if (listed := fields.first("options")) is not None:
+    return choices.read_options(listed)
+  columns = {name: as_text(x) for name, x in fields.take("option_columns") if as_text(x)}
+  if len(columns) < 2:
+    return None
+  return choices.read_options(columns if "A" in fields.values else list(columns.values()))
 
 
-def _agreed(role: str, values: Sequence[tuple[str, Any]]) -> Any:
-  for name, value in values[1:]:
-    if value != values[0][1]:
-      raise UserError(
-        f"'{values[0][0]}' and '{name}' could each be the {role}, and they differ. "
-        f"Choose one with {role}_field, or rename the other"
-      )
-  return values[0][1] if values else None
+def _has_working(value: Any) -> bool:
+  return isinstance(value, str) and (MARKER in value or BOX in value[2:] or "</answer>" in value)
 
 
-def _shared_out(
-  images: list[Picture], question: str, prompt: Any
-) -> tuple[list[Picture], list[Turn]]:
-  """The question's images, and a chat's earlier turns with the images that their replies mark."""
-  exchanges = chats.exchanges(prompt) if is_chat(prompt) else []
-  counts = [reply.count(chats.MARKER) if images else 0 for _, reply in exchanges]
-  if sum(counts) and (marked := sum(counts) + question.count(chats.MARKER)) > len(images):
-    raise UserError(f"the chat marks {marked} images, and the row has {len(images)}")
-  later = iter(images[len(images) - sum(counts) :])
-  return images[: len(images) - sum(counts)], [
-    Turn(text, chats.with_images(reply, [next(later) for _ in range(count)]))
-    for (text, reply), count in zip(exchanges, counts, strict=True)
-  ]
+def _gold_in_chat(fields: Fields) -> str:
+  """Returns the gold that Open-Reasoner-Zero keeps in the assistant's message."""
+  chat = fields.values.get("conversations")
+  gold = look_up(chat[-1], "ground_truth") if chat and is_chat(chat) else None
+  return read_answers(gold.get("value") if isinstance(gold, dict) else gold)[0]
+
+
+def _right_one(solutions: list[str], answer: str, name: str) -> str | None:
+  """Returns the first of several solutions that ends in the gold answer.
+
+  If none does, reference solutions give their first, and a model's samples give nothing.
+  """
+
+  def ending(text: str) -> str:
+    numbers = _NUMBER.findall(text[-200:])
+    return re.sub(r"[\s$,]", "", stated_answer(text) or (numbers[-1] if numbers else ""))
+
+  right = (x for x in solutions if answer and ending(x) == re.sub(r"[\s$,]", "", answer))
+  return next(right, solutions[0] if not answer or "solution" in name.casefold() else None)

@@ -2,12 +2,15 @@
 
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from rl4reason.data.boxes import last_boxed
 from rl4reason.runtime.errors import UserError
 
 MARKER, BOX = "####", "\\boxed"
+# How R3's rationales end, and MetaMathQA's.
+_ENDING, _LONGEST_ENDING = re.compile(r"\s### ?([^#\n]+)\Z|The answer is: ([^\n]+)\Z"), 200
 _WHOLE_FLOAT = re.compile(r"(-?\d+)\.0+")
 _THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
 _LEVEL = re.compile(r"(?:level\s*)?(-?\d{1,15}(?:\.\d+)?(?:e[-+]?\d\d?)?)", re.IGNORECASE)
@@ -48,3 +51,25 @@ def final_answer(value: Any) -> str:
     text = text.rpartition(MARKER)[2].strip()
     return text.replace(",", "") if _THOUSANDS.fullmatch(text) else text
   return whole[1] if (whole := _WHOLE_FLOAT.fullmatch(text)) else text
+
+
+def stated_answer(solution: str) -> str | None:
+  """Returns the final answer that a worked solution marks as such, or None if it marks none."""
+  if BOX in solution or MARKER in solution:
+    return final_answer(solution) or None
+  if ending := _ENDING.search(solution[-_LONGEST_ENDING:]):
+    return (ending[1] or ending[2]).strip()
+  if solution.endswith("</answer>") and "<answer>" in solution:
+    return solution.rpartition("<answer>")[2].removesuffix("</answer>").strip()
+  return None
+
+
+def agreed(role: str, values: Sequence[tuple[str, Any]]) -> Any:
+  """Returns the value that several named fields share, or None if there are none."""
+  for name, value in values[1:]:
+    if value != values[0][1]:
+      raise UserError(
+        f"'{values[0][0]}' and '{name}' could each be the {role}, and they differ. "
+        f"Choose one with {role}_field, or rename the other"
+      )
+  return values[0][1] if values else None

@@ -75,7 +75,8 @@ def countdown(split: str) -> list[Example]:
 
 
 def _numbers(example: Example) -> list[Fraction]:
-  listed = look_up(example.extra, "numbers") or look_up(example.extra, "nums")
+  names = ("numbers", "nums", "reward_model.ground_truth.numbers")
+  listed = next(filter(None, (look_up(example.extra, name) for name in names)), None)
   return sorted(map(exact, re.findall(r"[0-9]+(?:\.[0-9]+)?", json.dumps(listed))))
 
 

@@ -54,7 +54,7 @@ def chat(**turns):
       {"question": "q", "options": ["A)x", "B)y"], "correct": "B"},
       {"question": "q\n\nA) x\nB) y", "answer": "B"},
     ),
-    ({"question": "q", "choices": ["1", "0"], "answer": 1}, {"answer": "B"}),
+    ({"question": "q", "choices": ["x", "y"], "answer": 0}, {"answer": "A"}),
     ({"question": "q", "choices": "['x', 'y']", "answer": "y"}, {"answer": "B"}),
     (
       {"question": "q", "choices": {"label": ["1", "2"], "text": ["x", "y"]}, "answerKey": "2"},

@@ -108,6 +108,13 @@ def test_a_comma_that_may_part_thousands_is_not_guessed_in_silence(tmp_path, cap
   assert read(tmp_path, "question;answer\nq;1.234,5\n")[0][1] == "1234.5"
 
 
+@pytest.mark.parametrize(("other", "expected"), [("2,5", "1200"), ("2.5", "1.200")])
+def test_the_other_numbers_of_a_file_settle_its_decimal_mark(tmp_path, other, expected):
+  data = "question;answer\nq;1.200\n" + "q;7\n" * 2000 + f"q;{other}\n"
+  answers = [row[1] for row in read(tmp_path, data)]
+  assert (answers[0], answers[-1]) == (expected, "2.5")
+
+
 @pytest.mark.parametrize(
   ("data", "message"),
   [
@@ -118,7 +125,6 @@ def test_a_comma_that_may_part_thousands_is_not_guessed_in_silence(tmp_path, cap
     (LINES + "1", "line 3 is not a JSON object"),
     (json.dumps(ROWS)[:-1], "item 2 is followed by no , or ]"),
     ('{"question": "q", "answer": 1, "answer": 2}', "line 1: the key 'answer' occurs twice"),
-    ('{"question": "q", "result": 1}', "line 1: there is no answer.*question, result"),
     ('{"question": "q", "problem": "p", "answer": 1}', "could each be the question"),
     ('{"question": "q", "answer": 1, "Final answer": 2}', "could each be the answer"),
     ('{"question": {"q": 1}, "answer": 1}', "neither text nor a number"),
@@ -128,7 +134,7 @@ def test_a_comma_that_may_part_thousands_is_not_guessed_in_silence(tmp_path, cap
     ("q,a\n1,2\n", "no header that names a question"),
     ("question,answer,answer\nq,1,2\n", "two columns named 'answer'"),
     ("question,answer\nq,1\nq, and more,2\n", "line 3 has more cells"),
-    ("question,answer\nq,1\nq\n", "line 3: there is no answer"),
+    ("question,answer\nЖильцы?,4\n".encode("cp1251"), "line 2 is not UTF-8"),
     ("question,answer\nq,1\n,2\n", "line 3: the question is empty"),
     ('question,answer\nq,1\n"q,2\nq,3\n', "line 3 has a quoted cell that is not closed"),
     ("question,answer\né,1\n".encode() + "é,2\n".encode("cp1252"), "line 3 mixes UTF-8"),

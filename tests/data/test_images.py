@@ -114,6 +114,8 @@ def test_vilasrs_three_layouts(tmp_path):
   ]
   (path := tmp_path / "rows.json").write_text(json.dumps(rows))
   sft, rl, test = rl4reason.load_examples(path)
+  assert shape_of(sft.message()) == [3, "Go on."] and shape_of(sft.history[1].parts())[:2] == [1, 2]
+  sft = sft.from_first_turn()
   assert (shape_of(sft.message()), sft.answer, sft.solution) == ([1, 2, "Where?"], "B", said[-1])
   assert [(x.text, shape_of(x.reply)) for x in sft.earlier_turns] == [("first", [3, "Go on."])]
   assert (shape_of(rl.message()), rl.subject) == ([2, "Far?"], "video")

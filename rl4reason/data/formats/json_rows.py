@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from rl4reason.data.chats import is_chat, is_message
 from rl4reason.data.formats import HeaderScore, Row
 from rl4reason.data.formats.latex_escapes import SUSPECT, restore_latex
 from rl4reason.data.formats.text import MAX_ROW_CHARACTERS
@@ -17,6 +18,7 @@ from rl4reason.runtime.errors import UserError
 MAX_DEPTH = 100
 _NOT_SPACE = re.compile(r"\S")
 _READ_AHEAD = 2**16
+_MESSAGE_KEYS = {"role", "content", "from", "value", "ground_truth", "weight", "tool_calls", "name"}
 
 
 def read_json_rows(pieces: Iterator[str], name: str, score: HeaderScore) -> Iterator[Row]:
@@ -37,31 +39,53 @@ def read_json_rows(pieces: Iterator[str], name: str, score: HeaderScore) -> Iter
 
 
 def _items(stream: "_Stream", name: str) -> Iterator[Row]:
+  """Yields an array's items. An array of messages is one row, as a line of JSON Lines may be."""
   stream.skip()
-  number = 0
+  number, start, chat = 0, stream.line, list[Any]()
   while stream.peek() != "]":
     number += 1
-    yield _checked(f"{name}, line {stream.line} (item {number})", stream.value())
+    origin, item = f"{name}, line {stream.line} (item {number})", stream.value()
+    if len(chat) == number - 1 and is_message(item) and item.keys() <= _MESSAGE_KEYS:
+      chat.append(item)
+    else:
+      yield _checked(origin, item)
     if stream.peek() == ",":
       stream.skip()
     elif stream.peek() != "]":
       raise UserError(f"{name}, line {stream.line}: item {number} is followed by no , or ].")
   stream.skip()
+  if chat:
+    yield _checked(f"{name}, line {start}", chat)
 
 
 def _checked(origin: str, value: Any) -> Row:
+  if value and is_chat(value):
+    return origin, {"conversations": value}
   if not isinstance(value, dict):
     raise UserError(f"{origin} is not a JSON object. Each row must be one.")
   return origin, value
 
 
 def _unwrapped(document: dict[str, Any], score: HeaderScore) -> list[dict[str, Any]] | None:
-  """The rows of {"data": [row, ...]}, or of equally long columns; None if it is itself a row."""
+  """Returns the rows that an object wraps, or None if it is itself a row.
+
+  They may be a list under one key, the values of an object of ids, or equally long columns.
+  """
   values = list(document.values())
+  if (
+    values
+    and not score(list(document))
+    and all(isinstance(x, dict) and score(list(x)) for x in values)
+  ):
+    return [{"id": key} | row for key, row in document.items()]
   lists = [x for x in values if isinstance(x, list) and x and all(isinstance(r, dict) for r in x)]
   if len(lists) == 1 and not score(list(document)):
     return lists[0]
-  if len(values) > 1 and all(isinstance(x, list) and len(x) == len(values[0]) for x in values):
+  if (
+    len(values) > 1
+    and not any(x and is_chat(x) for x in values)
+    and all(isinstance(x, list) and len(x) == len(values[0]) for x in values)
+  ):
     return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
   return None
 

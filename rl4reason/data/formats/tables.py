@@ -4,15 +4,17 @@ import csv
 import itertools
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rl4reason.data.formats import HeaderScore, Row
+from rl4reason.data.formats.look_ahead import LookAhead
 from rl4reason.data.formats.text import MAX_ROW_CHARACTERS
 from rl4reason.runtime.errors import UserError
 
 MAX_TITLE_LINES = 50
 _DELIMITERS = ",;\t|"
 _COMMA_NUMBER = re.compile(r"-?(?:\d+|[1-9]\d{0,2}(?:[.\s]\d{3})+)(?:,\d+)?")
+_POINT_NUMBER = re.compile(r"-?[\d,]*\d\.\d+")
 _EITHER_WAY = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 
 _log = logging.getLogger(__name__)
@@ -41,24 +43,30 @@ class Table:
     self._name, self._lines = name, itertools.chain(top[self._start :], lines)
 
   def rows(self, decimal: str | None) -> Iterator[Row]:
-    """Spreadsheets use semicolons where 2,5 means 2.5, so that is assumed, with a warning."""
-    has_commas = decimal == "," or (decimal is None and self.delimiter == ";")
-    warned: set[bool] = set()
-    for origin, row in self._rows():
+    """Yields the rows, with a point as the decimal mark of their numbers.
+
+    Spreadsheets use semicolons where 2,5 means 2.5. In such a file a number like 1.200 is read with
+    the mark that the other numbers show, or with a warning if none shows one.
+    """
+    rows, is_warned = LookAhead(self._rows()), False
+    may_differ = decimal == "," or (decimal is None and self.delimiter == ";")
+    for origin, row in rows:
       label, *others = row.values()
       if label.casefold() in ("total", "sum") and not any(map(str.isalpha, "".join(others))):
         _log.warning("%s is a row of totals, and is left out.", origin)
         continue
-      for key, cell in row.items() if has_commas else ():
-        if _COMMA_NUMBER.fullmatch(cell) and not cell.lstrip("-").isdecimal():
-          unsure = decimal is None and bool(_EITHER_WAY.fullmatch(cell))
-          row[key] = cell if unsure else re.sub(r"[.\s]", "", cell).replace(",", ".")
-          if decimal is None and unsure not in warned:
-            warned.add(unsure)
-            _log.warning(
-              "%s: %s is read as %s, and others like it too. Set decimal to . or , to choose.",
-              *(origin, cell, row[key].replace(",", "")),
+      if may_differ and not is_warned and not decimal:
+        decimal = _decimal_mark([row])
+        if not decimal and (unsure := next(filter(_EITHER_WAY.fullmatch, row.values()), None)):
+          decimal = _decimal_mark(rows.upcoming())
+          if is_warned := not decimal:
+            message = (
+              "%s: %s is read as %s, and others like it too. Set decimal to . or , to choose."
             )
+            _log.warning(message, origin, unsure, unsure.replace(",", ""))
+      for key, cell in row.items() if may_differ else ():
+        if _COMMA_NUMBER.fullmatch(cell) and (decimal == "," or not _EITHER_WAY.fullmatch(cell)):
+          row[key] = re.sub(r"[.\s]", "", cell).replace(",", ".")
       yield origin, row
 
   def _rows(self) -> Iterator[Row]:
@@ -94,6 +102,16 @@ class Table:
         ) from None
       if any(cells):
         yield origin, cells
+
+
+def _decimal_mark(rows: Iterable[dict[str, str]]) -> str | None:
+  """Returns the decimal mark of the first number that can be read in only one way."""
+  for cell in (cell for row in rows for cell in row.values() if not _EITHER_WAY.fullmatch(cell)):
+    if "," in cell and _COMMA_NUMBER.fullmatch(cell):
+      return ","
+    if _POINT_NUMBER.fullmatch(cell):
+      return "."
+  return None
 
 
 def _whole_lines(pieces: Iterator[str], name: str) -> Iterator[str]:

@@ -15,6 +15,8 @@ from rl4reason.runtime.errors import UserError
 MAX_ROW_CHARACTERS = 2**27
 _PIECE = 2**20
 _UNDECODED = re.compile("[\udc80-\udcff]")
+# No Western word has four accented letters in a row, so these are from another code page.
+_OTHER_ALPHABET = re.compile("[\udca1-\udcff]{4}")
 _NON_ASCII = re.compile("[^\0-\x7f\udc80-\udcff]")
 
 
@@ -39,6 +41,8 @@ def read_pieces(file: Any, name: str) -> Iterator[str]:
         if undecoded != legacy or (undecoded and len(_NON_ASCII.findall(piece)) > 1):
           raise UserError(f"{name}, line {number} mixes UTF-8 with other bytes. Save it as UTF-8.")
         if undecoded:
+          if _OTHER_ALPHABET.search(piece):
+            raise UnicodeError
           piece = piece.encode("utf-8", errors).decode("cp1252")
         # Joining files leaves byte-order marks at the start of later lines too.
         piece = piece.lstrip("\ufeff")
