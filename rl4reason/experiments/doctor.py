@@ -10,10 +10,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rl4reason.rewards.protocol import parts_of
 from rl4reason.runtime import hardware
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, absolute, as_path, in_bucket
-from rl4reason.runtime.sandbox import sandbox_obstacle
+from rl4reason.runtime.sandbox import Sandbox, sandbox_obstacle
 
 if TYPE_CHECKING:
   from rl4reason.experiments.kinds import AnyConfig
@@ -164,8 +165,8 @@ def _sized_stages(config: "AnyConfig | None") -> list[Any]:
 
 
 def _runs_programs(config: "AnyConfig | None") -> bool:
-  sandbox = getattr(getattr(config, "reward", None), "sandbox", None)
-  return sandbox is not None and not getattr(sandbox, "allow_unisolated", False)
+  sandboxes = (getattr(x, "sandbox", None) for x in parts_of(getattr(config, "reward", None)))
+  return any(isinstance(x, Sandbox) and not x.allow_unisolated for x in sandboxes)
 
 
 def _free_bytes(folder: Path) -> int:

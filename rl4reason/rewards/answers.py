@@ -5,6 +5,7 @@ import functools
 import re
 
 from rl4reason.data.example import Example
+from rl4reason.data.options import several_labels
 from rl4reason.rewards import golds
 from rl4reason.rewards.arithmetic import MAX_CHARACTERS, exact
 from rl4reason.rewards.extraction import AnswerFormat, extract_answer, written_as
@@ -12,6 +13,7 @@ from rl4reason.rewards.maths.notation import normalise, rational
 from rl4reason.rewards.maths.units import split_unit
 from rl4reason.rewards.numbers import as_number
 from rl4reason.rewards.pool import GraderPool
+from rl4reason.rewards.protocol import parts_of
 from rl4reason.rewards.scoring import Grade
 from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.defaults import auto
@@ -37,6 +39,11 @@ class CorrectAnswer:
     answer = self.extract(response)
     if answer is None:
       return Grade(0, "no_answer")
+    if needed := _all_needed(example):
+      given = several_labels(
+        re.sub(r"\\(?:text|math)\w*|\\[,; ]", "", answer), example.options or {}
+      )
+      return Grade(sorted(given) == sorted(needed))
     grades = []
     for gold in _accepted(example, answer):
       grades.append(compare(answer, gold, self.tolerance))
@@ -59,6 +66,11 @@ class CorrectAnswer:
       elif self(example, Response((self.after or "") + written_as(gold, self.answer_format))):
         return True
     return False
+
+
+def verifier_in(reward: object) -> CorrectAnswer | None:
+  """Returns the reward if it is a `CorrectAnswer`, or the first one in a list of rewards."""
+  return next((x for x in parts_of(reward) if isinstance(x, CorrectAnswer)), None)
 
 
 def answer_key(answer: str) -> str:
@@ -94,6 +106,14 @@ def _with_currency(text: str, price: re.Match[str] | None, other: str) -> str:
   """Turns a price's sign into a unit if the other side has one, so that $5 is not 5 cents."""
   unit = split_unit(other)[1] if price else None
   return f"{text}~{_CURRENCIES[price[2]]}" if price and unit and unit.bases else text
+
+
+def _all_needed(example: Example) -> list[str]:
+  """Returns the right options' labels, if a question has several and the response must give all."""
+  options = example.options
+  return (
+    several_labels(example.answer, options) if options and example.answer not in options else []
+  )
 
 
 def _accepted(example: Example, answer: str) -> list[str]:

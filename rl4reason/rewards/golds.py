@@ -43,6 +43,7 @@ def _printed_list(text: str) -> list[str]:
   """Returns the items of a list of strings as Python prints it, or nothing for other text."""
   if not re.match(r"""\[\s*['"]""", text):
     return []
+  text = re.sub(r"""(?<!\\)(?:\\[nr])+(?=['"]\s*[,\]])""", "", text)  # An item's last line break.
   # Python's own reading would take the \f of a lone backslash for a form feed.
   if "\\\\" not in text and (single := _LISTED_ITEM.fullmatch(text)):
     return [single[2]]

@@ -23,13 +23,19 @@ def instruction_for(reward: object, prompt: PromptConfig, examples: Sequence[Exa
     return ""
   mark = "boxed" if form == "boxed" else form
   around = f"{prompt.system or ''}{prompt.fill('')}"
-  if mark in around or all(mark in example.question for example in examples):
+  if mark in around or all(_asks_for(mark, x, prompt) for x in examples):
     return ""
   if form == "boxed":
     return "\nPut your final answer within \\boxed{}."
   if closing := closing_tag(form):
     return f"\nPut your final answer between {form} and {closing}."
   return f"\nEnd with a line that has {form} and then your final answer."
+
+
+def _asks_for(mark: str, example: Example, prompt: PromptConfig) -> bool:
+  keeps_system = prompt.system is None and prompt.template == "chat"
+  system = [x.text for x in example.history if x.role == "system" and keeps_system]
+  return any(mark in text for text in (example.question, *system))
 
 
 def with_answer_format(example: Example, reward: object) -> Example:

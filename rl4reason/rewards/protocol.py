@@ -1,11 +1,12 @@
 """What a reward is: a function of an example and a response, which may offer some more hooks."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from rl4reason.data.example import Example
 from rl4reason.rollouts.responses import Response
+from rl4reason.runtime.background import is_async
 
 Value = float | Mapping[str, float]  # A number, or named terms that are summed.
 Respond = Callable[[Sequence[Example]], Sequence[Response]]  # Decodes greedily.
@@ -13,9 +14,9 @@ Respond = Callable[[Sequence[Example]], Sequence[Response]]  # Decodes greedily.
 
 @runtime_checkable
 class Reward(Protocol):
-  """Scores one response. Any function of this form is a reward."""
+  """Scores one response. Any function of this form is a reward, and so is an `async def`."""
 
-  def __call__(self, example: Example, response: Response, /) -> Value:
+  def __call__(self, example: Example, response: Response, /) -> Value | Awaitable[Value]:
     """Returns a finite number, or a dict of named terms that are summed and logged one by one."""
 
 
@@ -27,11 +28,12 @@ class RewardByGroup(Protocol):
   def by_group(self) -> bool:
     """Always true."""
 
-  def __call__(self, example: Example, responses: Sequence[Response], /) -> Sequence[Value]:
-    """Returns a value for each response."""
+  def __call__(self, example: Example, responses: Sequence[Response], /) -> Any:
+    """Returns a value for each response, or an awaitable of those."""
 
 
-AnyReward = Reward | RewardByGroup
+OneReward = Reward | RewardByGroup
+AnyReward = OneReward | Sequence[OneReward]  # Several are summed.
 
 
 class Report(NamedTuple):
@@ -47,6 +49,9 @@ class RewardHooks:
 
   Attributes:
     by_group: whether it is a `RewardByGroup`.
+    compares_responses: whether a response's value may depend on the others of its group.
+    waits: whether it is asynchronous, so that sampling should go on while it runs.
+    needs_answer: false if it can grade an example that has no gold answer.
     concurrent: whether threads may score several responses at once.
     answer_format: the format in which prompts should ask for the final answer.
     can_grade: tells whether an example has a usable answer; the others are left out.
@@ -56,6 +61,9 @@ class RewardHooks:
   """
 
   by_group: bool = False
+  compares_responses: bool = False
+  waits: bool = False
+  needs_answer: bool = True
   concurrent: bool = False
   answer_format: str | None = None
   can_grade: Callable[[Example], bool] | None = None
@@ -64,7 +72,49 @@ class RewardHooks:
   script: Callable[..., Any] | None = None
 
 
+def parts_of(reward: Any) -> list[Any]:
+  """Returns the rewards of a list, or else `reward` alone."""
+  return list(reward) if isinstance(reward, list | tuple) else [reward]
+
+
 def hooks_of(reward: object) -> RewardHooks:
-  """Returns the hooks that `reward` has."""
-  names = [field.name for field in dataclasses.fields(RewardHooks) if hasattr(reward, field.name)]
-  return RewardHooks(**{name: getattr(reward, name) for name in names})
+  """Returns the hooks that `reward` has. A list has those of all its rewards."""
+  if isinstance(reward, list | tuple):
+    return _merged(list(map(hooks_of, reward)))
+  hooks = {x.name: getattr(reward, x.name) for x in _HOOKS if hasattr(reward, x.name)}
+  hooks.setdefault("compares_responses", hooks.get("by_group", False))
+  hooks.setdefault("waits", is_async(reward))
+  return RewardHooks(**hooks)
+
+
+def sorts_out_answers(reward: object) -> bool:
+  """Returns whether a reward may be given examples without an answer, to grade or to refuse."""
+  hooks = hooks_of(reward)
+  return bool(hooks.can_grade) or not hooks.needs_answer
+
+
+def _merged(parts: Sequence[RewardHooks]) -> RewardHooks:
+  def given(name: str) -> list[Any]:
+    return [getattr(part, name) for part in parts if getattr(part, name)]
+
+  def can_grade(example: Example) -> bool:
+    return all(hook(example) for hook in given("can_grade"))
+
+  def report(*args: Any) -> Report:
+    reports = [hook(*args) for hook in given("report")]
+    return Report(
+      *({k: x for own in dicts for k, x in own.items()} for dicts in zip(*reports, strict=True))
+    )
+
+  return RewardHooks(
+    compares_responses=bool(given("compares_responses")),
+    waits=bool(given("waits")),
+    needs_answer=bool(given("needs_answer")),
+    answer_format=next(iter(given("answer_format")), None),
+    can_grade=can_grade if given("can_grade") else None,
+    report=report if given("report") else None,
+    script=next(iter(given("script")), None),
+  )
+
+
+_HOOKS = dataclasses.fields(RewardHooks)

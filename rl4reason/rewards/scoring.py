@@ -9,8 +9,8 @@ import functools
 import math
 import numbers
 import random
+import re
 import time
-import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,19 +18,23 @@ import numpy as np
 
 from rl4reason.data.example import Example
 from rl4reason.rewards.pool import WORKERS
-from rl4reason.rewards.protocol import AnyReward, Value, hooks_of
+from rl4reason.rewards.protocol import AnyReward, Value, hooks_of, parts_of
 from rl4reason.rollouts.responses import Response
+from rl4reason.runtime import background, hosts
 from rl4reason.runtime.errors import TaskError
 from rl4reason.runtime.threads import in_parallel
 from rl4reason.runtime.user_code import UserCode
 
 _QUICK_SECONDS = 1e-3
+_NAMES_A_VERDICT = re.compile("(?i)accura|correct")
+
+Case = tuple[Example, Sequence[Response]]
 
 
 class Grade(float):
   """A reward that also says why it is what it is, so that time-outs are not taken for mistakes."""
 
-  status: str  # right, wrong, no_answer, timeout or error
+  status: str  # right, wrong, no_answer, timeout, error or unscored
 
   def __new__(cls, value: float, status: str = "") -> "Grade":
     grade = super().__new__(cls, value)
@@ -58,11 +62,16 @@ class Grade(float):
 class GroupReward:
   """Marks `function(example, responses) -> values` as scoring a whole group. Use as a decorator."""
 
-  function: Callable[[Example, Sequence[Response]], Sequence[Value]]
+  function: Callable[[Example, Sequence[Response]], Any]
 
   by_group = True
 
-  def __call__(self, example: Example, responses: Sequence[Response]) -> Sequence[Value]:
+  @property
+  def waits(self) -> bool:
+    """Whether the function is an `async def`."""
+    return background.is_async(self.function)
+
+  def __call__(self, example: Example, responses: Sequence[Response]) -> Any:
     return self.function(example, responses)
 
 
@@ -76,6 +85,8 @@ class Scores:
   errors: int = 0
   measures: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
   verdicts: np.ndarray | None = None  # 1 where a response's `Grade` says right, if each has one.
+  is_sum: bool = False  # Whether the total adds up several rewards, and so is never a verdict.
+  is_unscored: np.ndarray | None = None  # True where no reward applied, as TRL's None says.
 
   @property
   def correctness(self) -> np.ndarray:
@@ -87,7 +98,7 @@ class Scores:
   def has_verdicts(self) -> bool:
     """Whether `right` means anything. A shaped number such as 0.9 may be right or wrong."""
     is_named = "correct" in self.terms or "correct" in self.measures or self.verdicts is not None
-    return is_named or bool(np.isin(self.total, (-1, 0, 1)).all())
+    return is_named or (not self.is_sum and bool(np.isin(self.total, (-1, 0, 1)).all()))
 
   def known_right(self, needed_by: str) -> np.ndarray:
     """Returns `right`, or refuses if the reward does not tell right from wrong."""
@@ -109,22 +120,76 @@ class Scores:
 
 
 def score_group(reward: AnyReward, example: Example, responses: Sequence[Response]) -> Scores:
-  """Scores one group. A fault in the reward is never taken for a wrong answer."""
-  hooks, function = hooks_of(reward), typing.cast(Callable[..., Any], reward)
-  with UserCode("reward", example):
+  """Scores one group on this host. A fault in the reward is never taken for a wrong answer."""
+  return _Scoring(reward, example, responses).result()
+
+
+def start_scoring(reward: AnyReward, cases: Sequence[Case]) -> Callable[[], list[Scores]]:
+  """Begins to score groups, and returns a function that waits for their scores.
+
+  Plain rewards run at once, and asynchronous ones in the background. With several hosts, each
+  scores its share, so all must make both calls in the same order.
+  """
+  started: list[_Scoring] = []
+
+  def begin() -> None:
+    started.extend(_Scoring(reward, *case) for case in cases[hosts.index() :: hosts.count()])
+
+  def finish() -> list[Scores]:
+    try:
+      shares = hosts.run_on_all(lambda: [scoring.result() for scoring in started])
+    finally:  # After a failure, the other requests would only cost time and money.
+      for scoring in started:
+        scoring.cancel()
+    return [shares[i % len(shares)][i // len(shares)] for i in range(len(cases))]
+
+  hosts.run_on_all(begin)
+  return finish
+
+
+class _Scoring:
+  """The calls of each of a list of rewards on one group, some of which may still be running."""
+
+  def __init__(self, reward: AnyReward, example: Example, responses: Sequence[Response]) -> None:
+    self._reward, self._example, self._responses = reward, example, responses
+    with UserCode("reward", example):
+      self._calls = list(map(self._begin, parts_of(reward)))
+
+  def result(self) -> Scores:
+    parts = parts_of(self._reward)
+    scores = list(map(self._finish, parts, self._calls))
+    return _summed(parts, scores) if isinstance(self._reward, list | tuple) else scores[0]
+
+  def cancel(self) -> None:
+    for future in (future for own in self._calls for future in own):
+      future.cancel()
+
+  def _begin(self, reward: Any) -> list[Any]:
+    """Returns a future for each response, or a single one for a reward that takes the group."""
+    hooks, grade = hooks_of(reward), functools.partial(reward, self._example)
     if hooks.by_group:
-      values = list(function(example, responses))
-    elif hooks.concurrent:
-      values = _concurrently(functools.partial(function, example), responses)
-    else:
-      values = [function(example, response) for response in responses]
-    measure = hooks.measure
-    measured = [measure(example, response) for response in responses] if measure else []
-    measures = _by_name(measured)
-  if len(values) != len(responses):
-    raise TaskError(
-      f"The reward gave {len(values)} values for {len(responses)} responses to {example}."
+      return [background.start(grade(self._responses))]
+    values = (
+      _concurrently(grade, self._responses) if hooks.concurrent else map(grade, self._responses)
     )
+    return list(map(background.start, values))
+
+  def _finish(self, reward: Any, futures: list[Any]) -> Scores:
+    hooks, example, responses = hooks_of(reward), self._example, self._responses
+    with UserCode("reward", example):
+      values = list(futures[0].result()) if hooks.by_group else [x.result() for x in futures]
+      measure = hooks.measure
+      measures = _by_name([measure(example, response) for response in responses] if measure else [])
+    if len(values) != len(responses):
+      raise TaskError(
+        f"The reward gave {len(values)} values for {len(responses)} responses to {example}."
+      )
+    return _as_scores(values, measures, example)
+
+
+def _as_scores(
+  values: Sequence[Value], measures: dict[str, np.ndarray], example: Example
+) -> Scores:
   rows = [value if isinstance(value, Mapping) else {"": value} for value in values]
   for row, value in zip(rows, values, strict=True):
     if not all(isinstance(name, str) and _is_finite_number(x) for name, x in row.items()):
@@ -135,10 +200,49 @@ def score_group(reward: AnyReward, example: Example, responses: Sequence[Respons
   total = np.array([math.fsum(map(float, row.values())) for row in rows])
   by_row = [[x.status for x in row.values() if isinstance(x, Grade)] for row in rows]
   statuses = [status for found in by_row for status in found]
-  is_graded = all(len(found) == 1 for found in by_row)
+  is_graded = all(len(found) == 1 for found in by_row) and "unscored" not in statuses
   verdicts = np.array([status == "right" for status in statuses], float) if is_graded else None
   failures = statuses.count("timeout"), statuses.count("error")
-  return Scores(total, _by_name(rows), *failures, measures, verdicts)
+  is_unscored = np.array([x == ["unscored"] for x in by_row]) if "unscored" in statuses else None
+  return Scores(total, _by_name(rows), *failures, measures, verdicts, is_unscored=is_unscored)
+
+
+def _summed(rewards: Sequence[Any], parts: Sequence[Scores]) -> Scores:
+  """Adds up the scores of several rewards, each of which becomes a term under its own name.
+
+  The verdicts are those of the first reward that names a term `correct`, or else gives grades, or
+  else has "accuracy" or "correct" in its name.
+  """
+  terms: dict[str, np.ndarray] = {}
+  names = list(map(_name_of, rewards))
+  for number, (name, part) in enumerate(zip(names, parts, strict=True), 1):
+    for key, values in (part.terms or {name: part.total}).items():
+      terms[f"{key}_{number}" if key in terms else key] = values
+  judges = [part.correctness for part in parts if part.verdicts is not None]
+  judges += [
+    x.total >= getattr(reward, "weight", 1)
+    for reward, name, x in zip(rewards, names, parts, strict=True)
+    if _NAMES_A_VERDICT.search(name)
+  ]
+  unscored = [part.is_unscored for part in parts if part.is_unscored is not None]
+  return Scores(
+    np.sum([part.total for part in parts], axis=0),
+    terms,
+    sum(part.timeouts for part in parts),
+    sum(part.errors for part in parts),
+    {name: values for part in parts for name, values in part.measures.items()},
+    judges[0].astype(float) if judges else None,
+    is_sum=len(parts) > 1,
+    is_unscored=np.all(unscored, axis=0) if len(unscored) == len(parts) else None,
+  )
+
+
+def _name_of(reward: Any) -> str:
+  """Returns a function's name, or the name of an object's class in snake case."""
+  if inner := getattr(reward, "function", None) or getattr(reward, "func", None):
+    return _name_of(inner)
+  name = getattr(reward, "__name__", type(reward).__name__)
+  return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower().strip("<>")
 
 
 def _by_name(rows: Sequence[Mapping[str, float]]) -> dict[str, np.ndarray]:

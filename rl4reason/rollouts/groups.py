@@ -41,6 +41,7 @@ class Rollout:
   turns: tuple[Turn, ...] = ()  # Those that were answered.
   turn_start: int = 0  # Of the one after them.
   environment: Any = None
+  prefill: str = ""  # The example's own, with which the prompt ends.
 
   @classmethod
   def given(cls, tokens: Tokens = (), source: TokenSource = TokenSource.EXPERT) -> "Rollout":
@@ -60,6 +61,7 @@ class Rollout:
       self.turns + more.turns,
       self.turn_start,
       self.environment,
+      self.prefill,
     )
 
   def cut(self, length: int) -> "Rollout":

@@ -1,9 +1,19 @@
 """How a question becomes a prompt's text."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+from rl4reason.data.chats import (
+  ChatMessage,
+  ToolCall,
+  parse_templated,
+  prefill_of,
+  split_at_question,
+  with_images,
+)
+from rl4reason.data.example import Example
+from rl4reason.data.images import Message
 from rl4reason.runtime.defaults import auto, fill_unset, is_auto
 from rl4reason.runtime.errors import UserError
 
@@ -16,16 +26,33 @@ _NAMED = {
 }
 
 
+class Said(NamedTuple):
+  """A message that is ready for a chat template, with its images in their places."""
+
+  role: str
+  parts: Message
+  tool_calls: tuple[ToolCall, ...] = ()
+
+
 @dataclasses.dataclass(slots=True)
 class PromptConfig:
+  """How an example becomes a prompt."""
+
   # "chat" (the model's own), "math", "raw", or text that holds {question}.
   template: str = auto("chat")
-  system: str | None = None  # The system message of a chat; None leaves the template's own.
+  system: str | None = None  # A chat's system message. None leaves the row's, or the template's.
   instruction: str = auto("")  # Follows every question. By default it asks for the answer format.
   prefill: str = auto("")  # Starts the model's turn.
+  tools: Sequence[Callable[..., Any]] = ()  # Functions that the model may call.
+  template_kwargs: dict[str, Any] | None = None  # For the chat template, such as enable_thinking.
 
   def inherit(self, trained_with: Mapping[str, Any]) -> None:
     """Takes the unset fields from a training run's prompt, unless another template was chosen."""
+    if is_auto(self.template) and not self.tools and (names := trained_with.get("prompt.tools")):
+      raise UserError(
+        f"The model was trained with the tools {', '.join(map(str, names))}, which are not stored. "
+        "Give them again, as with `eval --config`, or choose --template=chat to go without."
+      )
     if is_auto(self.template) or self.template == trained_with.get("prompt.template"):
       own = {key.removeprefix("prompt."): x for key, x in trained_with.items()}
       fill_unset(self, [field.name for field in dataclasses.fields(self)], own)
@@ -35,14 +62,43 @@ class PromptConfig:
       raise UserError(f"A template is chat, math, raw or text with {_SLOT}, not {self.template!r}.")
     if self.system is not None and self.template != "chat":
       raise UserError("A system message needs the chat template; put it in your own template.")
+    if (self.tools or self.template_kwargs) and self.template != "chat":
+      raise UserError("prompt.tools and prompt.template_kwargs need the chat template.")
+    names = [getattr(tool, "__name__", "") for tool in self.tools]
+    if len(set(names)) < len(names) or not all(name.isidentifier() for name in names):
+      raise UserError(f"prompt.tools needs named functions whose names differ, not {names}.")
 
-  def messages(self, *turns: Any) -> list[dict[str, Any]]:
-    """Returns a chat in which the user speaks first."""
-    system = [] if self.system is None else [{"role": "system", "content": self.system}]
-    roles = ("user", "assistant")
-    return system + [{"role": roles[i % 2], "content": turn} for i, turn in enumerate(turns)]
+  def chat(self, example: Example, message: Message | None = None) -> tuple[list[Said], str]:
+    """Returns the messages that a chat template is given, and the example's own prefill.
 
-  def fill(self, question: str) -> str:
-    """Returns the prompt under any template but "chat". `str.format` would trip over LaTeX."""
+    Args:
+      example: its history comes first. A question that some chat template has already written is
+        taken apart, so that it is not wrapped twice.
+      message: replaces the example's question.
+    """
+    history, prefill = tuple(example.history), example.prefill
+    if message is None and (written := parse_templated(example.question)):
+      earlier, asked, after = split_at_question(written)
+      history, message = history + earlier, with_images(asked.text, example.images)
+      prefill = prefill_of(after) + prefill
+    if self.system is not None:
+      history = (ChatMessage("system", self.system), *(x for x in history if x.role != "system"))
+    chat = [Said(x.role, x.parts(), x.tool_calls) for x in history]
+    return [*chat, Said("user", (*(message or example.message()), self.instruction))], prefill
+
+  def fill(self, question: str, history: Sequence[ChatMessage] = ()) -> str:
+    """Returns the prompt under any template but "chat". `str.format` would trip over LaTeX.
+
+    The raw template puts a history in front of the question. The others take the place of a system
+    message, and have no room for earlier turns.
+    """
+    if self.template == "raw":
+      question = "\n\n".join([*(message.text for message in history), question])
+    elif any(message.role != "system" for message in history):
+      raise UserError(
+        f"The chat that ends in {question!r:.60} has earlier turns. Use the chat template."
+      )
+    if self.template == "math" and parse_templated(question):
+      return question + self.prefill
     template = _NAMED.get(self.template, self.template)
     return template.replace(_SLOT, question + self.instruction) + self.prefill

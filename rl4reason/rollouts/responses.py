@@ -24,3 +24,4 @@ class Response:
   turns: tuple[Turn, ...] = ()  # Of our own sampler. The last has no reply.
   billed: int | None = None  # The tokens that a server says it generated.
   environment: Any = None  # The rollout's own, as the last turn left it.
+  prefill: str = ""  # The start of `text` that the prompt supplied.

@@ -1,7 +1,8 @@
 """Runs a Python program under resource limits: `python confined.py LIMITS [SCRIPT]`.
 
-LIMITS is a JSON object of rlimits. The program is read from stdin, and may not start processes or
-threads. If SCRIPT is given, that file runs instead, and may start them.
+LIMITS is a JSON object of rlimits. Stdin is a file with the program's length in 8 bytes, the
+program, and then its own input. It may not start processes or threads.
+If SCRIPT is given, that file runs instead, and may start them.
 
 This file is run by its path, inside the sandbox, so it imports nothing from the package.
 """
@@ -46,7 +47,6 @@ def forbid_spawning() -> bool:
 
 
 def main(limits: dict[str, int], script: str | None = None) -> None:
-  source = sys.stdin.buffer.read()
   for name, most in limits.items():
     with contextlib.suppress(ValueError, OSError):  # macOS has no limit on memory.
       resource.setrlimit(getattr(resource, name), (most, most))
@@ -55,6 +55,7 @@ def main(limits: dict[str, int], script: str | None = None) -> None:
     os.execv(sys.executable, [sys.executable, "-u", "-s", "-B", script])
   if not forbid_spawning():
     resource.setrlimit(resource.RLIMIT_NPROC, (0, 0))
+  source = os.read(0, int.from_bytes(os.read(0, 8)))
   exec(compile(source, "<program>", "exec"), {"__name__": "__main__"})
 
 

@@ -15,7 +15,7 @@ import sysconfig
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import IO, Literal
+from typing import Any, Literal
 
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import Count, Positive
@@ -54,8 +54,17 @@ class Sandbox:
         "network and files instead, set sandbox.allow_unisolated=true on the reward."
       )
 
-  def run(self, source: str) -> Run:
-    """Runs the Python code `source` under the limits, and returns its status and output."""
+  def run(
+    self, source: str, stdin: str = "", *, keeps_stderr: bool = True, fds: Sequence[int] = ()
+  ) -> Run:
+    """Runs Python code under the limits, and returns its status and output.
+
+    Args:
+      source: the program.
+      stdin: what it reads from its standard input.
+      keeps_stderr: whether the output holds what it wrote to stderr too.
+      fds: open file descriptors that it inherits, such as those of a pipe.
+    """
     self.check()
     prefix = sandbox_prefix([CONFINED])
     limits = {
@@ -67,30 +76,36 @@ class Sandbox:
     }
     command = [*prefix, "--die-with-parent"] if prefix else []
     command += [sys.executable, "-P", "-s", "-B", CONFINED, json.dumps(limits)]
-    # The output is a file, so the kernel enforces its limit, and nothing blocks on a full pipe.
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as output:
-      code = self._wait(command, source.encode(errors="replace"), folder, output)
+    code = source.encode(errors="replace")
+    # These are files, so the kernel enforces the output's limit, and nothing blocks on a full pipe.
+    with (
+      tempfile.TemporaryDirectory() as folder,
+      tempfile.TemporaryFile() as given,
+      tempfile.TemporaryFile() as output,
+    ):
+      given.write(len(code).to_bytes(8) + code + stdin.encode(errors="replace"))
+      given.seek(0)
+      streams = {
+        "stdin": given,
+        "stdout": output,
+        "stderr": output if keeps_stderr else subprocess.DEVNULL,
+      }
+      status = self._wait(command, cwd=folder, pass_fds=fds, **streams)
       output.seek(0)
       written = output.read(self.output_bytes + 1)
     text = written[: self.output_bytes].decode(errors="replace")
     if len(written) > self.output_bytes:
       return Run("too_much_output", text)
-    return Run("timeout" if code is None else "failed" if code else "ok", text)
+    return Run("timeout" if status is None else "failed" if status else "ok", text)
 
-  def _wait(self, command: list[str], source: bytes, folder: str, output: IO[bytes]) -> int | None:
-    """Runs `command` with `source` on stdin. Returns its exit status, or None if it timed out."""
+  def _wait(self, command: list[str], **options: Any) -> int | None:
+    """Runs `command` with `Popen`'s options. Returns its exit status, or None if it timed out."""
     with subprocess.Popen(
-      command,
-      stdin=subprocess.PIPE,
-      stdout=output,
-      stderr=output,
-      cwd=folder,
-      env=bare_environment(),
-      start_new_session=True,
+      command, env=bare_environment(), start_new_session=True, **options
     ) as process:
       try:
         with contextlib.suppress(subprocess.TimeoutExpired):
-          process.communicate(source, self.seconds)
+          process.wait(self.seconds)
         return process.poll()
       finally:
         process.kill()

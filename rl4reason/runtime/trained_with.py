@@ -7,7 +7,13 @@ from rl4reason.runtime.settings import flatten
 from rl4reason.runtime.workdir import Workdir
 
 EXPORTED_FILE = "rl4reason.json"
-PROMPT_KEYS = ("prompt.template", "prompt.system", "prompt.instruction", "prompt.prefill")
+PROMPT_KEYS: tuple[str, ...] = (
+  "prompt.template",
+  "prompt.system",
+  "prompt.instruction",
+  "prompt.prefill",
+)
+PROMPT_KEYS += ("prompt.tools", "prompt.template_kwargs")
 REWARD_KEYS = ("reward.answer_format", "reward.tolerance", "reward.after")
 SAMPLING_KEYS = ("sampling.max_new_tokens", "sampling.stop")
 
@@ -22,10 +28,15 @@ def trained_with(model: PathLike) -> dict[str, Any]:
   if (folder / EXPORTED_FILE).is_file():
     stored = read_stored(folder / EXPORTED_FILE)
   elif Workdir(folder).exists():
-    stored = flatten(Workdir(folder).read_config("train"))
+    config = Workdir(folder).read_config("train")
+    parts = config["reward"] if isinstance(config["reward"], list) else [config["reward"]]
+    grader = next((x for x in parts if isinstance(x, dict) and "answer_format" in x), parts[0])
+    stored = flatten(config | {"reward": grader})
+    stored["prompt.template_kwargs"] = config["prompt"].get("template_kwargs")
   else:
     return {}
   keys = [*PROMPT_KEYS, *SAMPLING_KEYS, REWARD_KEYS[0]]
   # Other rewards have a `tolerance` too, but theirs is not relative to the reference answer.
   keys += REWARD_KEYS[1:] if stored.get("reward.class", "CorrectAnswer") == "CorrectAnswer" else ()
-  return {key: stored[key] for key in keys if key in stored}
+  is_unused = {key: not stored.get(key) for key in PROMPT_KEYS[4:]}
+  return {key: stored[key] for key in keys if key in stored and not is_unused.get(key)}

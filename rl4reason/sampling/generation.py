@@ -1,6 +1,6 @@
 """Text and images in, text out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,11 +16,13 @@ from rl4reason.sampling.sampler import sample
 
 def generate(
   model: Model,
-  prompts: Sequence[str],
+  prompts: Sequence[str | Sequence[Mapping[str, Any]]],
   *,
   images: Sequence[Any] | None = None,
   template: str | None = None,
   system: str | None = None,
+  tools: Sequence[Callable[..., Any]] = (),
+  template_kwargs: dict[str, Any] | None = None,
   max_new_tokens: int = 256,
   temperature: float = 0.0,
   top_k: int = 0,
@@ -28,22 +30,30 @@ def generate(
   stop: Sequence[str] = (),
   seed: int = 0,
 ) -> list[str]:
-  """The continuation of each prompt. A stop string stays in the text that it ends.
+  """Returns the continuation of each prompt, which is a text or a list of messages.
 
   `images` has an image, or a list of them, for each prompt. Without a `template`, a model from a
-  training run gets that run's prompt, and any other model its own chat template.
+  training run gets that run's prompt, and any other model its own chat template. With `tools`, the
+  model's last turn is returned. A stop string stays in the text that it ends.
   """
   if isinstance(prompts, str):
     raise TypeError("generate takes a list of prompts, not one string.")
+  if any(isinstance(prompt, Mapping) for prompt in prompts):
+    raise TypeError("generate takes a list of prompts. Put a single chat in a list: [messages].")
   if images is not None and (not isinstance(images, list | tuple) or len(images) != len(prompts)):
     raise TypeError("generate takes a list of images with one entry for each prompt.")
   config = SamplingConfig(max_new_tokens, temperature, top_k, top_p, stop)
   config.stop = stop or model.trained_with.get("sampling.stop", ())
   settings.check(config)
   prompt = PromptConfig(system=system) if template is None else PromptConfig(template, system)
+  prompt.tools, prompt.template_kwargs = tools, template_kwargs
   prompt.inherit(model.trained_with)
   prompter = Prompter(model.tokenizer, prompt)
   pairs = zip(prompts, images or [()] * len(prompts), strict=True)
-  starts = [prompter.start(Example(prompt, "", images=own)) for prompt, own in pairs]
+  examples = [
+    Example(x, images=own) if isinstance(x, str) else Example.from_chat(x, images=own)
+    for x, own in pairs
+  ]
+  starts = list(map(prompter.start, examples))
   groups = sample(model, starts, config, jax.random.key(seed)).groups
   return [prompter.continuation(group.rollouts[0]) for group in groups]

@@ -1,5 +1,8 @@
 """Messages of text and images as chat text, and that text as token ids."""
 
+import functools
+import itertools
+import json
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -8,17 +11,29 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from rl4reason.data.chats import ChatMessage, ToolCall
 from rl4reason.data.images import Message, Picture, pictures_in
 from rl4reason.models.tokenizer import Tokenizer
-from rl4reason.rollouts.prompt_config import PromptConfig
+from rl4reason.rollouts.prompt_config import PromptConfig, Said
 from rl4reason.runtime.errors import UserError
 from rl4reason.sampling.image_tokens import ids_of
+from rl4reason.sampling.tools import parse_calls, schema_of
 
 _ANSWER = "\x00!"  # No template writes this itself.
+_ASKED, _ANSWERED = Said("user", ("?",)), Said("assistant", (_ANSWER,))
+# For a chat template that knows no tools, we write them in the form that Qwen's does.
+_OFFER = "You can call these tools:\n{}\nTo call one, write:\n{}"
+_CALL = '<tool_call>\n{{"name": "{}", "arguments": {}}}\n</tool_call>'
+_RESULT = "<tool_response>\n{}\n</tool_response>"
 
 
 class ChatFormat:
-  """A model's own chat template, with a config's system message."""
+  """A model's own chat template, with a config's tools and keyword arguments.
+
+  Attributes:
+    prefill: what the template itself writes into the model's turn, such as "<think>".
+    gap: what it leaves for the model to write before its text, such as a space.
+  """
 
   def __init__(self, tokenizer: Tokenizer, config: PromptConfig) -> None:
     if not tokenizer.hf.chat_template:
@@ -26,39 +41,97 @@ class ChatFormat:
         "The model has no chat template. Use the raw one: --template=raw to generate, "
         "--config.prompt.template=raw to train."
       )
-    self._tokenizer, self._config = tokenizer, config
-    opened = self.opening(("?",))
-    answered = self._apply([("?",), ("!",), ("?",)], opens=False)
+    self._tokenizer, self._options = tokenizer, config.template_kwargs or {}
+    if unknown := [name for name in self._options if name not in str(tokenizer.hf.chat_template)]:
+      raise UserError(
+        f"prompt.template_kwargs: the model's chat template never reads '{unknown[0]}'."
+      )
+    self._schemas = list(map(schema_of, config.tools))
+    self._knows_tools = "tool_calls" in str(tokenizer.hf.chat_template)
+    opened = self.opening([_ASKED])
+    answered = self._apply([_ASKED, Said("assistant", ("!",)), _ASKED], opens=False)
     header = os.path.commonprefix([opened, answered])  # noqa: RUF071 (text, not paths)
     gap = re.match(r"\s*(?=!)", answered[len(header) :])
-    # What the template itself writes into the model's turn, such as "<think>",
     self.prefill = opened[len(header) :] if gap and not gap[0] else ""
-    self.gap = gap[0] if gap and header == opened else ""  # or leaves for it to, such as a space.
+    self.gap = gap[0] if gap and header == opened else ""
+    self._header = header
+    if config.tools:
+      probe = ToolCall("probe", '{"x": 1}')
+      self._is_tagged = "<tool_call>" in (written := self.with_calls("", [probe]))
+      if self.calls_in(written) != [probe]:
+        raise UserError(
+          f"We cannot read tool calls as the model's template writes them: {written!r:.200}"
+        )
 
-  def opening(self, message: Message) -> str:
-    return self._apply([message], opens=True)
+  def opening(self, chat: Sequence[Said]) -> str:
+    """Returns a chat as text, up to the start of the model's turn."""
+    return self._apply(chat, opens=True)
 
-  def reply(self, message: Message) -> str:
-    """From the end of the model's text to the start of its next turn."""
-    _, found, rest = self._apply([("?",), (_ANSWER,), message], opens=True).partition(_ANSWER)
+  def reply(self, messages: Sequence[Said]) -> str:
+    """Returns the text from the end of the model's turn, through `messages`, to its next turn."""
+    _, found, rest = self._apply([_ASKED, _ANSWERED, *messages], opens=True).partition(_ANSWER)
     if not found:
       raise UserError("The model's chat template leaves earlier turns out, so it allows only one.")
     return rest
 
-  def _apply(self, turns: Sequence[Message], *, opens: bool) -> str:
-    messages = self._config.messages(*(_content(x, self._tokenizer) for x in turns))
-    if self._tokenizer.processor and self._config.system is not None:
-      messages[0]["content"] = _content((self._config.system,), self._tokenizer)
+  def calls_in(self, turn: str) -> list[ToolCall]:
+    """Returns the tool calls that the text of a turn makes."""
+    return parse_calls(turn, is_tagged=self._is_tagged) if self._schemas else []
+
+  def with_calls(self, text: str, calls: Sequence[ToolCall]) -> str:
+    """Returns the text of a turn that ends in these calls, as the template writes it."""
+    result = Said("tool", ("0",))
+    written = self._apply([_ASKED, Said("assistant", (text,), tuple(calls)), result], opens=True)
+    return (
+      written.removeprefix(self._header).removesuffix(self.reply([result])).removeprefix(self.gap)
+    )
+
+  def as_plain_text(self, text: str) -> str:
+    """Returns a tool's result in a form that cannot end its turn or start another."""
+    for token in self._control_tokens:
+      text = text.replace(token, f"{token[0]} {token[1:]}")
+    return text
+
+  @functools.cached_property
+  def _control_tokens(self) -> list[str]:
+    added = self._tokenizer.hf.added_tokens_decoder.values()
+    return [x.content for x in added if x.special and len(x.content) > 1] + ["</tool_response>"]
+
+  def _apply(self, chat: Sequence[Said], *, opens: bool) -> str:
+    chat = chat if self._knows_tools else _without_tool_roles(chat, self._schemas)
+    messages = [
+      ChatMessage(x.role, "", tool_calls=x.tool_calls).as_json()
+      | {"content": _content(x.parts, self._tokenizer)}
+      for x in chat
+    ]
+    # Llama 3.2's template would print today's date, and a resumed run would see new prompts.
+    options = {"date_string": "26 Jul 2024"} | self._options
+    tools = self._schemas if self._schemas and self._knows_tools else None
     try:
       return self._tokenizer.hf.apply_chat_template(
-        messages,
-        tokenize=False,
-        add_generation_prompt=opens,
-        # Llama 3.2's template would print today's date, and a resumed run would see new prompts.
-        date_string="26 Jul 2024",
+        messages, tools=tools, tokenize=False, add_generation_prompt=opens, **options
       )
     except jinja2.TemplateError as error:
       raise UserError(f"The model's chat template refused the prompt: {error}") from None
+
+
+def _without_tool_roles(chat: Sequence[Said], schemas: Sequence[Any]) -> list[Said]:
+  """Writes the tools, their calls and their results into ordinary messages."""
+  plain: list[Said] = []
+  for is_result, messages in itertools.groupby(chat, lambda x: x.role == "tool"):
+    if is_result:
+      plain.append(Said("user", ("\n".join(_RESULT.format(*x.parts) for x in messages),)))
+      continue
+    for role, parts, calls in messages:
+      written = "\n".join(_CALL.format(call.name, call.arguments_json) for call in calls)
+      plain.append(Said(role, (*parts, "\n" * any(parts) + written) if calls else parts))
+  if not schemas:
+    return plain
+  listed = "\n".join(json.dumps(schema["function"], ensure_ascii=False) for schema in schemas)
+  offer = _OFFER.format(listed, _CALL.format("NAME", "{...}"))
+  if plain[0].role == "system":
+    return [Said("system", (*plain[0].parts, f"\n\n{offer}")), *plain[1:]]
+  return [Said("system", (offer,)), *plain]
 
 
 def plain_text(message: Message, tokenizer: Tokenizer) -> str:

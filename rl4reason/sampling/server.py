@@ -19,8 +19,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rl4reason.data.example import Example
-from rl4reason.data.images import Picture, data_url
-from rl4reason.rollouts.prompt_config import PromptConfig
+from rl4reason.data.images import Picture, data_url, pictures_in
+from rl4reason.rollouts.prompt_config import PromptConfig, Said
 from rl4reason.rollouts.responses import Response
 from rl4reason.rollouts.sampling_config import SamplingConfig, token_limits
 from rl4reason.runtime.defaults import auto, is_auto
@@ -136,6 +136,10 @@ class ServerGenerator:
     self._chat = prompt.template == "chat"
     if self._chat and prompt.prefill:
       raise UserError("A server's chat endpoint takes no prefill. Write out the template instead.")
+    if prompt.tools:
+      raise UserError(
+        "prompt.tools are run by our own sampler. Give the model's path, and no server."
+      )
     self._url = server.base_url() + ("/chat/completions" if self._chat else "/completions")
     self._key, self._limits = server.key(), token_limits(sampling)
     self._renamed: dict[str, str | None] = {}
@@ -151,7 +155,9 @@ class ServerGenerator:
     def one(job: tuple[int, int]) -> Response | None:
       example = examples[job[0]]
       try:
-        return self._complete(example, int(digest([seed, *job]), 16) % 2**31, ended)
+        response = self._complete(example, int(digest([seed, *job]), 16) % 2**31, ended)
+        start = self._prompt.prefill + example.prefill
+        return dataclasses.replace(response, text=start + response.text, prefill=start)
       except _Rejection as rejection:
         others = (x for x in [self._last_answered, *examples[::-1]] if x and x is not example)
         if not rejection.is_about_prompt and not self._answers_any(others, ended):
@@ -294,15 +300,18 @@ class ServerGenerator:
     }
     if sampling.stop:
       body["stop"] = list(sampling.stop)
-    if example.images and not self._chat:
+    if self._chat:
+      chat, prefill = prompt.chat(example)
+      if prefill:
+        raise UserError(
+          f"{example} ends in a prefill, which a server's chat endpoint does not take."
+        )
+      body["messages"] = list(map(_message, chat))
+      body |= {"chat_template_kwargs": prompt.template_kwargs} if prompt.template_kwargs else {}
+    elif example.images or any(message.images for message in example.history):
       raise UserError("A server takes images only with the chat template.")
-    if example.images:
-      parts = filter(None, (*example.message(), prompt.instruction))
-      body["messages"] = prompt.messages(list(map(_part, parts)))
-    elif self._chat:
-      body["messages"] = prompt.messages(example.question + prompt.instruction)
     else:
-      body["prompt"] = prompt.fill(example.question)
+      body["prompt"] = prompt.fill(example.question, example.history) + example.prefill
     return body
 
   def _response(self, reply: Any) -> Response:
@@ -323,7 +332,7 @@ class ServerGenerator:
         said = "".join(part.get("text", "") for part in said)
       text = (f"<think>{thought}</think>" if thought else "") + said
     else:
-      text = self._prompt.prefill + choice["text"]
+      text = choice["text"] + ""  # Anything but text is malformed.
     cut = reason in _CUT_OFF
     count = (reply.get("usage") or {}).get("completion_tokens")
     billed = count if isinstance(count, int) else None
@@ -353,6 +362,14 @@ def _asked_wait(headers: email.message.Message) -> float:
       return float(text) * unit
   date = email.utils.parsedate_tz(headers.get("Retry-After", ""))
   return email.utils.mktime_tz(date) - time.time() if date else 0.0
+
+
+def _message(said: Said) -> dict[str, Any]:
+  if said.tool_calls or said.role == "tool":
+    raise UserError("A chat with tool calls in its history cannot be sent to a server.")
+  parts = list(filter(None, said.parts))
+  content = list(map(_part, parts)) if pictures_in(parts) else "".join(map(str, parts))
+  return {"role": said.role, "content": content}
 
 
 def _part(part: str | Picture) -> dict[str, Any]:

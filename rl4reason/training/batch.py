@@ -215,12 +215,17 @@ def _advantages(
   if objective.advantage == "accepted":
     return 1.0 * scored.scores.known_right("Rejection sampling")
   peers = collections.defaultdict(list)
+  is_unscored = scored.scores.is_unscored
   for index, row in enumerate(scored.group.rollouts):
+    if is_unscored is not None and is_unscored[index]:
+      continue
     prefix = row.tokens[row.source == TokenSource.EXPERT]
     peers[b"" if _shares_baseline(imitation) else prefix.tobytes()].append(index)
   advantages = np.zeros(len(scored.rewards))
   for indices in peers.values():
-    advantages[indices] = objectives.advantages(scored.rewards[indices], objective.advantage)
+    if len(indices) > 1 or is_unscored is None or len(advantages) == 1:
+      rewards = scored.rewards[indices]
+      advantages[indices] = objectives.advantages(rewards, objective.advantage, objective.std_eps)
   return advantages
 
 

@@ -28,7 +28,7 @@ from rl4reason.training.rollout import (
   check_request,
   prompt_for,
   round_key,
-  score,
+  scored_as_sampled,
 )
 from rl4reason.training.rounds import Costs, Proposer
 from rl4reason.training.sft import ungraded
@@ -128,10 +128,8 @@ def collect(
 
   draw_more()
   costs = Costs()
-  for finished in sampler.run():
-    with costs.timing("reward"):
-      scored = score(reward, [group for _, group in finished])
-    for (request, _), x in zip(finished, scored, strict=True):
+  for scored in scored_as_sampled(reward, sampler.run, functools.partial(costs.timing, "reward")):
+    for request, x in scored:
       index, attempt = request.tag
       proposal = draws[index].proposal(attempt, request.number)
       scores = _with_overlong_penalty(x, objective.overlong_buffer, sampling.max_new_tokens)

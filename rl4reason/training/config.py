@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from rl4reason.models.config import ModelConfig
 from rl4reason.rewards.answers import CorrectAnswer
-from rl4reason.rewards.protocol import AnyReward, hooks_of
+from rl4reason.rewards.protocol import AnyReward, hooks_of, parts_of
 from rl4reason.rollouts.prompt_config import PromptConfig
 from rl4reason.rollouts.sampling_config import SamplingConfig, evaluation_sampling
 from rl4reason.runtime import settings
@@ -33,7 +33,7 @@ RESUMABLE_KEYS = (
 )
 Editable = Literal[
   "reward", "guide", "environment", "weights",
-  "objective.advantage", "objective.loss", "optimizer.transform",
+  "objective.advantage", "objective.loss", "optimizer.transform", "prompt.tools",
 ]  # fmt: skip
 _UPDATES_FOR_CLIPPING = 4  # As in GSPO's paper.
 _NEED_UPDATES = {"sequence_clipped": "GSPO", "cispo": "CISPO"}
@@ -114,6 +114,11 @@ class Config:
   # The inputs that may have changed since the run began. config.json records each change.
   allow_edits: Sequence[Editable] = ()
 
+  @property
+  def has_turns(self) -> bool:
+    """Whether an environment or tools may answer the model."""
+    return self.environment is not None or bool(self.prompt.tools)
+
 
 def stage_configs(config: Config) -> dict[str, Config]:
   """Returns each stage's whole, checked config by name. A plain run is one stage, named ""."""
@@ -137,12 +142,12 @@ def stage_configs(config: Config) -> dict[str, Config]:
       _check_evolution(changed)
       changed.samples_per_prompt, changed.objective, changed.mini_batches = 1, Objective(), 1
     _check_together(changed)
-  if config.evaluation.lenient_baseline and config.environment:
+  if config.evaluation.lenient_baseline and config.has_turns:
     raise UserError(
-      "evaluation.lenient_baseline is for responses of one turn, without an environment."
+      "evaluation.lenient_baseline is for responses of one turn, without an environment or tools."
     )
-  if config.evaluation.k and not (config.data.eval and isinstance(config.reward, CorrectAnswer)):
-    raise UserError("evaluation.k needs data.eval, and CorrectAnswer as the reward.")
+  if config.evaluation.k and config.data.eval is None:
+    raise UserError("evaluation.k needs data.eval.")
   return stages
 
 
@@ -202,7 +207,7 @@ def _check_evolution(config: Config) -> None:
       "method=es gives every member the same prompts and has no loss, so it cannot use a guide "
       "that adapts to rewards or imitates traces. Set guide to none or r3."
     )
-  if hooks_of(config.reward).by_group:
+  if hooks_of(config.reward).compares_responses:
     raise UserError("method=es scores each response alone, so it cannot use a GroupReward.")
   if config.es.noise_rank and config.model.lora_rank:
     raise UserError(
@@ -216,6 +221,11 @@ def _check_together(config: Config) -> None:
   objective = config.objective
   if config.data.train is None:
     raise UserError("data.train is not set. Pass --config.data.train=FILE.")
+  if not parts_of(config.reward):
+    raise UserError("reward is an empty list. Give at least one.")
+  for number, reward in enumerate(parts_of(config.reward)):
+    if isinstance(config.reward, list | tuple) and type(reward).__module__.startswith("rl4reason."):
+      settings.check(reward, f"reward.{number}.")
   config.prompt.check()
   config.logging.check()
   config.guide.check(config)

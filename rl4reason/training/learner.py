@@ -86,7 +86,9 @@ class Learner:
   ) -> None:
     self._objective, self._imitation = objective, imitation
     self._micro_batch_tokens = micro_batch_tokens
-    self._model = dataclasses.replace(model, variables={})
+    # Training all the weights makes the model differ from its source. Adapters leave that as it is.
+    source = model.source if model.trained_collection == "lora" else None
+    self._model = dataclasses.replace(model, variables={}, source=source)
     shapes = shapes_of(TrainState.of_weights(model).params)
     self._shapes = jax.tree.map(lambda x: x.update(dtype=jnp.float32), shapes)
     if objective.has_critic:

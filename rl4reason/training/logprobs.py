@@ -1,7 +1,7 @@
 """Any model's log-probabilities of given tokens: for the loss, for ratios, and from a teacher."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -76,7 +76,7 @@ def sequence_logprobs(
   token_indices: Sequence[np.ndarray],
   *,
   temperature: float,
-  **sizes: int,
+  **sizes: Any,
 ) -> tuple[list[np.ndarray], list[np.ndarray]]:
   """Returns the log-probabilities [M] and the critic's values [M] of each rollout's given tokens.
 

@@ -53,12 +53,13 @@ class Objective:
   gae_lambda: Probability = 0.95
   value_weight: NonNegative = 0.5
   value_clip: NonNegative = 0.2
+  std_eps: NonNegative = 1e-6  # Added to the deviation that standardised advantages are divided by.
 
   @classmethod
   def named(cls, name: str, **changes: Any) -> "Objective":
     """Returns a published method's objective, with any fields changed.
 
-    The names are grpo, dr_grpo, dapo, gspo, cispo, rloo, ppo, luffy and rejection.
+    The names are grpo, trl, dr_grpo, dapo, gspo, cispo, rloo, ppo, luffy and rejection.
     """
     if name not in _METHODS:
       raise UserError(f"There is no objective '{name}'. {suggest(name, _METHODS)}")
@@ -103,6 +104,7 @@ class Objective:
 
 _METHODS: dict[str, dict[str, Any]] = {
   "grpo": {},  # arXiv:2402.03300
+  "trl": {"normalisation": "token", "dual_clip": None, "std_eps": 1e-4},  # GRPOTrainer's defaults.
   "dr_grpo": {"advantage": "centred", "normalisation": "constant"},  # arXiv:2503.20783
   "dapo": {  # arXiv:2503.14476
     "normalisation": "token",
@@ -126,7 +128,7 @@ _METHODS: dict[str, dict[str, Any]] = {
 }
 
 
-def advantages(rewards: np.ndarray, kind: Advantage) -> np.ndarray:
+def advantages(rewards: np.ndarray, kind: Advantage, std_eps: float = 1e-6) -> np.ndarray:
   """Returns an advantage [G] for each of a group's rewards [G]. A group of one has no baseline."""
   if callable(kind):
     return call_advantage(kind, rewards)
@@ -138,7 +140,7 @@ def advantages(rewards: np.ndarray, kind: Advantage) -> np.ndarray:
     return np.zeros(size)
   centred = rewards - rewards.mean()
   if kind == "standardised":
-    return centred / (rewards.std(ddof=1) + 1e-6)
+    return centred / (rewards.std(ddof=1) + std_eps)
   return centred * size / (size - 1) if kind == "leave_one_out" else centred
 
 

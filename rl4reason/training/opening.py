@@ -8,6 +8,7 @@ from typing import Any
 
 from rl4reason.evaluation.workdirs import TrainWorkdir
 from rl4reason.models.loading import weights_digest
+from rl4reason.rewards.protocol import parts_of
 from rl4reason.runtime import hosts
 from rl4reason.runtime.checkpoints import Checkpoints
 from rl4reason.runtime.defaults import value_of
@@ -66,7 +67,7 @@ def open_run(config: Config, workdir: TrainWorkdir) -> Iterator[OpenedRun]:
     old_digest = host_state and host_state.data_digest
 
     if old_digest:
-      problems = problems.with_first_held_out(config)
+      problems = problems.as_in_version_1(config)
     config = resolve(config, problems, stored)
     stages, described, data = stage_configs(config), describe(config), problems.digest()
     if len(set(hosts.gather((digest(described), data)))) > 1:
@@ -110,13 +111,18 @@ def _user_code(config: Config, stages: dict[str, Config]) -> dict[str, list[Any]
   """Returns each part that may be the user's own code, with what the stages change in it."""
   changes = [change for stage in config.stages for change in sorted(stage.changes.items())]
   parts = {
-    name: [getattr(config, name), *(x for key, x in changes if key.partition(".")[0] == name)]
+    name: [
+      *parts_of(getattr(config, name)),
+      *(x for key, x in changes if key.partition(".")[0] == name),
+    ]
     for name in _USER_CODE
   }
   for key in _USER_MATHS:
     values = [value_of(stage, key) for stage in stages.values()]
     if any(map(callable, values)) or key in config.allow_edits:
       parts[key] = values
+  if tools := [tool for stage in stages.values() for tool in stage.prompt.tools]:
+    parts["prompt.tools"] = tools
   return parts
 
 

@@ -230,7 +230,7 @@ def _longest_groups(config: Config, model: Model) -> tuple[list[Group], list[Gro
   if (prompt := min(config.data.max_prompt_tokens, arch.context - new)) < 1:
     raise UserError(f"{new} new tokens leave no room in the model's context of {arch.context}.")
   replies = min(config.sampling.max_observation_tokens, arch.context - new - prompt)
-  replies *= config.environment is not None
+  replies *= config.has_turns
 
   def start() -> Group:
     given = _observation(prompt, model, rng)

@@ -6,11 +6,11 @@ import dataclasses
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from rl4reason.data.example import Example, version_1_digest
+from rl4reason.data.example import Example, as_in_version_1, version_1_digest
 from rl4reason.evaluation.during_training import LENIENT_TOKENS
 from rl4reason.models.model import Model
 from rl4reason.rewards.instructions import with_answer_format
-from rl4reason.rewards.protocol import hooks_of
+from rl4reason.rewards.protocol import hooks_of, sorts_out_answers
 from rl4reason.runtime import hosts
 from rl4reason.runtime.errors import UserError, abridge
 from rl4reason.runtime.identity import data_digest
@@ -39,18 +39,27 @@ class Problems:
     train, held_out = {}, []
     with _naming("data.train"):
       for name, stage in stages.items():
-        train[name] = load_examples(with_split(stage.data.train or (), "train"))
+        is_sft = stage.method == "sft"
+        keeps = is_sft or sorts_out_answers(stage.reward)
+        examples = load_examples(with_split(stage.data.train or (), "train"), keep_unanswered=keeps)
+        train[name] = _from_first_turns(examples) if is_sft or stage.environment else examples
     if config.data.eval is not None:
       with _naming("data.eval"):
-        held_out = load_held_out(config.data.eval, config.evaluation.problems)
-    return cls(train, held_out)
+        keeps = sorts_out_answers(config.reward)
+        held_out = load_held_out(
+          config.data.eval, config.evaluation.problems, keep_unanswered=keeps
+        )
+    return cls(train, _from_first_turns(held_out) if config.environment else held_out)
 
-  def with_first_held_out(self, config: Config) -> "Problems":
-    """Takes the first held-out rows of any benchmark, as a run without `inputs` began with."""
-    if config.data.eval is None:
-      return self
-    examples = load_examples(with_split(config.data.eval, "test"))
-    return dataclasses.replace(self, held_out=examples[: config.evaluation.problems])
+  def as_in_version_1(self, config: Config) -> "Problems":
+    """Returns the examples that a run without `inputs` began with.
+
+    It took the first held-out rows of any benchmark, and no row's history reached its prompts.
+    """
+    source, count = config.data.eval, config.evaluation.problems
+    held_out = [] if source is None else load_examples(with_split(source, "test"))[:count]
+    train = {name: list(map(as_in_version_1, own)) for name, own in self.train.items()}
+    return Problems(train, list(map(as_in_version_1, held_out)))
 
   def system_message(self) -> str:
     """Returns the system message that all training rows share, as in LUFFY's Parquet files."""
@@ -100,6 +109,10 @@ class Problems:
     return Problems(train, held_out, screen.left_out)
 
 
+def _from_first_turns(examples: list[Example]) -> list[Example]:
+  return [example.from_first_turn() if example.history else example for example in examples]
+
+
 @contextlib.contextmanager
 def _naming(key: str) -> Iterator[None]:
   try:
@@ -128,7 +141,14 @@ class _Screen:
     if can_grade := hooks_of(config.reward).can_grade:
       fault = "an answer that the reward cannot grade"
       passed = hosts.spread(can_grade, examples)
-      examples = self._keep(examples, passed, f"{split}_ungradable", fault)
+      fix = " Name the answers' field with answer_field." * (not any(x.answer for x in examples))
+      examples = self._keep(
+        examples,
+        passed,
+        f"{split}_ungradable",
+        fault,
+        fix=fix * hooks_of(config.reward).needs_answer,
+      )
     prompts, unknown = list(map(prompter.encode, examples)), tokenizer.hf.unk_token_id
     if garbled := [str(e) for e, ids in zip(examples, prompts, strict=True) if unknown in ids]:
       _log.warning(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,8 +11,8 @@ import numpy as np
 from rl4reason.data.example import Example
 from rl4reason.models.model import Model
 from rl4reason.rewards.instructions import instruction_for
-from rl4reason.rewards.protocol import AnyReward
-from rl4reason.rewards.scoring import Scores, score_group, script_of
+from rl4reason.rewards.protocol import AnyReward, hooks_of
+from rl4reason.rewards.scoring import Scores, script_of, start_scoring
 from rl4reason.rollouts.groups import Group, Tokens
 from rl4reason.rollouts.prompt_config import PromptConfig
 from rl4reason.rollouts.responses import Response
@@ -24,6 +24,7 @@ from rl4reason.runtime.identity import data_digest
 from rl4reason.sampling.engine import Engine, Finished
 from rl4reason.sampling.environments import Environment
 from rl4reason.sampling.prompts import Prompter
+from rl4reason.sampling.rows import Request
 from rl4reason.sampling.sampler import requests_for
 from rl4reason.training.objectives import Objective
 
@@ -100,7 +101,7 @@ def score(reward: AnyReward, groups: Sequence[Group]) -> list[ScoredGroup]:
   """Scores each response of each group. With several hosts, each grades its share.
 
   Args:
-    reward: a function of an example and a response, or a `GroupReward`.
+    reward: a function of an example and a response, a `GroupReward`, or a list of those.
     groups: what `rollout` returned.
 
   Returns:
@@ -108,8 +109,46 @@ def score(reward: AnyReward, groups: Sequence[Group]) -> list[ScoredGroup]:
   """
   if not all(isinstance(group, Group) and group.example for group in groups):
     raise UserError("score(reward, groups) needs the groups that `rollout` returns.")
-  scores = hosts.spread(lambda group: score_group(reward, group.example, group.responses), groups)
-  return list(map(ScoredGroup, groups, scores))
+  return begin_scores(reward, groups)()
+
+
+def begin_scores(reward: AnyReward, groups: Sequence[Any]) -> Callable[[], list[ScoredGroup]]:
+  """Starts what `score` does, and returns a function that waits for its result."""
+  wait = start_scoring(reward, [(group.example, group.responses) for group in groups])
+  return lambda: list(map(ScoredGroup, groups, wait()))
+
+
+def scored_as_sampled(
+  reward: AnyReward, run: Callable[[], Iterator[list[Finished]]], timing: Callable[[], Any]
+) -> Iterator[list[tuple[Request, ScoredGroup]]]:
+  """Yields an engine's groups with their scores, until the caller submits no more.
+
+  An asynchronous reward starts as each group finishes, but is awaited only when the queue is empty.
+  So its calls overlap, and no choice depends on how soon one returned.
+
+  Args:
+    reward: scores the groups.
+    run: samples until the queue is empty, as `Engine.run` does.
+    timing: returns a context that surrounds the time spent on rewards.
+  """
+  waits, pending = hooks_of(reward).waits, list[Any]()
+
+  def results() -> list[tuple[Request, ScoredGroup]]:
+    with timing():
+      found = [pair for requests, wait in pending for pair in zip(requests, wait(), strict=True)]
+    pending.clear()
+    return found
+
+  while True:
+    for finished in run():
+      requests, groups = zip(*finished, strict=True)
+      with timing():
+        pending.append((requests, begin_scores(reward, groups)))
+      if not waits:
+        yield results()
+    if not pending:
+      return
+    yield results()
 
 
 class PolicySampler:

@@ -65,7 +65,7 @@ class MemoryModel:
   def longest(self) -> int:
     """The most tokens that one sequence may have."""
     sampling = self.config.sampling
-    replies = sampling.max_observation_tokens if self.config.environment else 0
+    replies = sampling.max_observation_tokens if self.config.has_turns else 0
     tokens = self.config.data.max_prompt_tokens + sampling.max_new_tokens + replies
     return min(tokens, self.model.decoder.arch.context)
 

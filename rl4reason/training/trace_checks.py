@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rl4reason.data.example import Example
 from rl4reason.models.model import Model
-from rl4reason.rewards.answers import CorrectAnswer
+from rl4reason.rewards.answers import CorrectAnswer, verifier_in
 from rl4reason.rewards.protocol import AnyReward, hooks_of
 from rl4reason.rewards.scoring import score_group
 from rl4reason.rollouts.responses import Response
@@ -43,18 +43,18 @@ def traces_pass(
     prompter = Prompter(model.tokenizer, config.prompt, config.environment)
     return hosts.spread(functools.partial(_earns_reward, prompter, reward), examples)
   # The last number of a bare equation or a program is not meant as its answer.
-  if not isinstance(reward, CorrectAnswer) or reward.answer_format == "last-number":
+  if not (verifier := verifier_in(reward)) or verifier.answer_format == "last-number":
     return [True] * len(examples)
-  return hosts.spread(functools.partial(_states_no_wrong_answer, reward), examples)
+  return hosts.spread(functools.partial(_states_no_wrong_answer, verifier), examples)
 
 
 def check_teaches_format(examples: Sequence[Example], reward: AnyReward) -> None:
   """Refuses SFT whose held-out accuracy must be zero, since no trace has the graded format."""
-  if isinstance(reward, CorrectAnswer) and not any(
-    reward.extract(Response(example.solution or "")) for example in examples
-  ):
+  verifier = verifier_in(reward)
+  if verifier and not any(verifier.extract(Response(x.solution or "")) for x in examples):
+    form = verifier.answer_format
     raise UserError(
-      f"No worked solution in data.train states its answer in the format '{reward.answer_format}', "
+      f"No worked solution in data.train states its answer in the format '{form}', "
       "in which data.eval is graded. Set reward.answer_format to theirs, such as last-number."
     )
 
@@ -63,7 +63,7 @@ def _earns_reward(prompter: Prompter, reward: AnyReward, example: Example) -> bo
   trace = tokenize_trace(example, prompter)
   assert trace
   group = close_finished_rows(prompter.start(example, [trace.rollout]), prompter.tokenizer)
-  if hooks_of(reward).by_group:  # It has no meaning for a row without its group.
+  if hooks_of(reward).compares_responses:  # It has no meaning for a row without its group.
     return True
   scores = score_group(reward, example, [prompter.response(group.rollouts[0])])
   return bool(scores.right[0] if scores.has_verdicts else scores.total[0] > 0)

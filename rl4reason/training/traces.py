@@ -36,15 +36,16 @@ def tokenize_trace(example: Example, prompter: Prompter) -> TokenizedTrace | Non
     return None
   tokenizer, rollout, text, ends, starts = prompter.tokenizer, Rollout.given(), "", [], [0]
   earlier = [
-    (prompter.answering(example, x.text), x.reply) for x in _turns_with_replies(example, prompter)
+    (prompter.answering(example, prompter.written(x)), x)
+    for x in _turns_with_replies(example, prompter)
   ]
-  for turn_text, reply in [*earlier, (last, ())]:
+  for turn_text, turn in [*earlier, (last, Turn(last))]:
     tokens, offsets = tokenizer.encode_with_ends(turn_text)
     rollout = rollout.then(Rollout.given(np.append(tokens, tokenizer.end_id)))
     ends += (len(text) + offsets).tolist()
-    text += turn_text + "\n" * bool(reply)
-    if reply:
-      rollout = prompter.answered(rollout, reply)
+    text += turn_text + "\n" * bool(turn.reply)
+    if turn.reply:
+      rollout = prompter.answered(rollout, turn)
       ends += [len(text)] * (len(rollout.tokens) - len(ends))
       starts.append(rollout.turn_start)
   return TokenizedTrace(rollout, text, np.array(ends, int), starts)

@@ -42,6 +42,7 @@ import sys
 import jax
 import optax
 import rl4reason
+from rl4reason.sampling.tools import run_calls
 
 address, host, output = sys.argv[1], int(sys.argv[2]), sys.argv[3]
 jax.distributed.initialize(address, 2, host, coordinator_bind_address=address)
@@ -52,6 +53,12 @@ try:
   rl4reason.rollout(model, examples[8 * host : 8 * host + 8], **options)
 except rl4reason.UserError as error:
   print(error)
+
+def where():
+  print("The tool ran.")
+  return host
+
+assert run_calls([where], [rl4reason.ToolCall("where")]) == ["0"]
 learner = rl4reason.make_learner(model, config.objective, optax.lion(1e-3), micro_batch_tokens=768)
 scored = rl4reason.score(config.reward, rl4reason.rollout(model, examples[:8], **options))
 state, _ = learner.train_epochs(learner.init(model), learner.make_batch(scored), mini_batches=2)
@@ -146,6 +153,7 @@ def test_a_public_loop_runs_on_two_hosts_unless_their_examples_differ(tmp_path):
   job = [subprocess.Popen([*command, host, tmp_path / "out"], **options) for host in "01"]
   outputs = finish(job)
   exported = rl4reason.load_model(tmp_path / "out").version
+  assert ["The tool ran." in out for out, _ in outputs] == [True, False]
   for out, _ in outputs:
     trained, started = out.split()[-2:]
     assert "The hosts passed different examples" in out and exported == trained != started

@@ -14,7 +14,7 @@ from rl4reason.rewards.protocol import AnyReward
 from rl4reason.rollouts.groups import Group
 from rl4reason.rollouts.prompt_config import PromptConfig
 from rl4reason.rollouts.sampling_config import SamplingConfig
-from rl4reason.sampling.engine import Engine
+from rl4reason.sampling.engine import Engine, Finished
 from rl4reason.sampling.environments import Environment
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.sampling.rows import Request
@@ -23,7 +23,7 @@ from rl4reason.training.evolution import noise
 from rl4reason.training.evolution.members import MemberWeights
 from rl4reason.training.evolution.rule import EvolutionConfig
 from rl4reason.training.guide import Guide, Outcome, is_plain
-from rl4reason.training.rollout import score
+from rl4reason.training.rollout import scored_as_sampled
 from rl4reason.training.rounds import Costs, Proposer
 from rl4reason.training.step_metrics import VERDICT_METRICS, RunningMetrics, describe_samples
 from rl4reason.training.stream import ExampleStream
@@ -74,13 +74,16 @@ def evaluate_population(
   weights = MemberWeights(model, seed, config, sampling.max_rows, timing=timing)
   engine = Engine(model, sampling, weights)
   engine.submit(trials(starts, config, key))
-  for finished in engine.run():
-    with costs.timing("reward"):
-      scored = score(reward, [prompter.with_responses(group) for _, group in finished])
+
+  def run() -> Iterator[list[Finished]]:
+    for finished in engine.run():
+      yield [(request, prompter.with_responses(group)) for request, group in finished]
+
+  for scored in scored_as_sampled(reward, run, functools.partial(costs.timing, "reward")):
     tally.add(
       {
         (request.member, request.number): Outcome(x.group, x.scores, proposals[request.number])
-        for (request, _), x in zip(finished, scored, strict=True)
+        for request, x in scored
       }
     )
 

@@ -1,0 +1,167 @@
+"""Lets tests in one sandbox call a model's code in another.
+
+If they shared a process, that code could read the tests, return an object that equals everything,
+or report success itself. Here only plain data crosses, as JSON lines, and other objects stay behind
+a handle. The verdict is the exit status of the tests' own process.
+
+This file's text is the start of both programs, so it imports nothing from the package.
+"""
+
+import builtins
+import collections
+import decimal
+import fractions
+import importlib
+import json
+import sys
+from typing import IO, Any
+
+_MAX_MESSAGE = 2**24
+_SEQUENCES = {x.__name__: x for x in (list, tuple, set, frozenset, collections.deque)}
+_MAPPINGS = {x.__name__: x for x in (collections.Counter, collections.OrderedDict, dict)}
+_WRITTEN = {x.__name__: x for x in (complex, decimal.Decimal, fractions.Fraction)}
+_OPERATIONS: dict[str, Any] = {x.__name__: x for x in (getattr, setattr, bool, len, list, str)}
+
+
+class Handle:
+  """Stands for an object of the model's code. It equals nothing but itself."""
+
+  def __init__(self, link: "Link", number: int) -> None:
+    vars(self).update(_link=link, _number=number)
+
+  def __call__(self, *args: Any, **keywords: Any) -> Any:
+    result, after = self._link.ask("call", self, args, keywords)
+    for own, changed in zip(args, after, strict=True):  # The function may work in place.
+      if type(own) is type(changed) and isinstance(own, list | dict | set) and own != changed:
+        own.clear()
+        getattr(own, "extend" if isinstance(own, list) else "update")(changed)
+    return result
+
+  def __getattr__(self, name: str) -> Any:
+    return self._link.ask("getattr", self, name)
+
+  def __setattr__(self, name: str, value: Any) -> None:
+    self._link.ask("setattr", self, name, value)
+
+  def __bool__(self) -> bool:
+    return bool(self._link.ask("bool", self))
+
+  def __len__(self) -> int:
+    return self._link.ask("len", self)
+
+  def __iter__(self) -> Any:
+    return iter(self._link.ask("list", self))
+
+  def __str__(self) -> str:
+    return self._link.ask("str", self)
+
+
+class Link:
+  """One end of the connection between the two programs."""
+
+  def __init__(self, descriptor: int, *, owns_objects: bool) -> None:
+    self._reader: IO[bytes] = open(descriptor, "rb", closefd=False)  # noqa: SIM115
+    self._writer: IO[bytes] = open(descriptor, "wb", closefd=False)  # noqa: SIM115
+    self._owns_objects, self._objects = owns_objects, dict[int, Any]()
+
+  def send(self, value: Any) -> None:
+    """Sends a value, with handles in place of the objects that are not plain data."""
+    self._writer.write(json.dumps(self._encoded(value)).encode() + b"\n")
+    self._writer.flush()
+
+  def receive(self) -> Any:
+    """Returns the next value. If the other program has ended, this one fails at once."""
+    try:
+      return self._decoded(json.loads(self._reader.readline(_MAX_MESSAGE)))
+    except Exception:
+      sys.exit(1)  # A test's `except Exception` must not take this for an expected error.
+
+  def ask(self, operation: str, *args: Any) -> Any:
+    """Has the model's program run an operation, and returns its result or raises its error."""
+    self.send((operation, *args))
+    error, result = self.receive()
+    if error:
+      kind = getattr(builtins, error, None)
+      raise (kind if isinstance(kind, type) and issubclass(kind, Exception) else Exception)(result)
+    return result
+
+  def _encoded(self, value: Any) -> Any:
+    if type(value) is Handle:
+      return {"handle": value._number}
+    if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
+      value = value.tolist()
+    if value is None or isinstance(value, bool | float | str):
+      return value
+    if isinstance(value, int | bytes | bytearray):
+      return {"int": hex(value)} if isinstance(value, int) else {"bytes": value.hex()}
+    for name, kind in (_SEQUENCES | _MAPPINGS | _WRITTEN).items():
+      if isinstance(value, kind):
+        items: Any = value.items() if isinstance(value, dict) else value
+        return {name: str(value) if name in _WRITTEN else list(map(self._encoded, items))}
+    if not self._owns_objects:
+      raise TypeError(f"A test cannot pass {type(value).__name__} to the model's code.")
+    self._objects[id(value)] = value
+    return {"handle": id(value)}
+
+  def _decoded(self, data: Any) -> Any:
+    if not isinstance(data, dict):
+      return data
+    ((name, content),) = data.items()
+    if name == "handle":
+      return self._objects.setdefault(content, Handle(self, content))
+    if name in ("int", "bytes"):
+      return int(content, 16) if name == "int" else bytes.fromhex(content)
+    if name in _WRITTEN:
+      return _WRITTEN[name](content)
+    items = map(self._decoded, content)
+    return _MAPPINGS[name](dict(items)) if name in _MAPPINGS else _SEQUENCES[name](items)
+
+
+def serve(descriptor: int, programs: list[str]) -> None:
+  """Runs the first of the model's `programs` that compiles, and then answers the tests' calls."""
+  link, names = Link(descriptor, owns_objects=True), {"__name__": "solution"}
+  for program in programs:
+    try:
+      code = compile(program, "<solution>", "exec")
+    except SyntaxError:
+      continue
+    exec(code, names)
+    break
+  link.send(list(names))
+  result: Any
+  while True:
+    operation, *args = link.receive()
+    try:
+      if operation == "call":
+        result = args[0](*args[1], **args[2]), args[1]
+      else:
+        result = names[args[0]] if operation == "name" else _OPERATIONS[operation](*args)
+      link.send((None, result))
+    except Exception as error:
+      link.send((type(error).__name__, str(error)))
+
+
+def check(descriptor: int, setup: str, tests: str, wanted: list[str]) -> None:
+  """Runs the tests, in which a name that they do not define is one of the model's.
+
+  Args:
+    descriptor: that of the connection.
+    setup: trusted code that runs first, such as a prompt's helper functions.
+    tests: code that raises if the model's is wrong.
+    wanted: names that the model must define, even if `setup` or Python has them. It can replace no
+      other built-in, and no module of the standard library.
+  """
+  link, names = Link(descriptor, owns_objects=False), {"__name__": "tests"}
+  exec(compile(setup, "<setup>", "exec"), names)
+  code, defined = compile(tests, "<tests>", "exec"), link.receive()
+  for name in {*wanted, *_names_in(code)}:
+    is_taken = name in names or hasattr(builtins, name)
+    if name in wanted or (name in defined and not is_taken and name not in sys.stdlib_module_names):
+      names[name] = link.ask("name", name)
+    elif (name in defined or name == "math") and not is_taken:
+      names[name] = importlib.import_module(name)  # type: ignore[assignment]
+  exec(code, names)
+
+
+def _names_in(code: Any) -> set[str]:
+  return set(code.co_names).union(*(_names_in(x) for x in code.co_consts if hasattr(x, "co_names")))
