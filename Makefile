@@ -14,7 +14,7 @@ PACKAGES_tunix := google-tunix==0.1.7
 
 .PHONY: run test test-slow test-hosts test-tpu test-colabs test-install lint
 .PHONY: bench bench-w bench-g bench-l bench-scaling bench-accelerator bench-faults
-.PHONY: bench-plans bench-plans-tpu
+.PHONY: bench-plans bench-plans-tpu bench-judge bench-calculator bench-trl-parity
 .PHONY: bench-against bench-distillation bench-quickstart bench-grading bench-reading bench-pass-at-k
 .PHONY: bench-parity bench-parity-24 bench-guided bench-guided-real bench-real-traces
 .PHONY: bench-es-small bench-es-real bench-es-speed
@@ -90,6 +90,15 @@ bench-distillation: .venv/.run
 bench-grading: .venv/.run
 	$(BIN)/python -m benchmarks.grading --data=$(DATA)
 	$(BIN)/python -m benchmarks.fuzz
+
+bench-judge: .venv/.run
+	$(BIN)/python -m benchmarks.judge
+
+bench-calculator: .venv/.run
+	$(BIN)/python -m benchmarks.calculator
+
+bench-trl-parity: .venv/.run .venv/peers/trl/.installed
+	$(BIN)/python -m benchmarks.trl_parity
 
 bench-reading: .venv/.run
 	$(BIN)/python -m benchmarks.reading

@@ -1,7 +1,10 @@
 # The public names. Type checkers read this file, and so does __init__.py.
+from .data.chats import ChatMessage as ChatMessage
+from .data.chats import ToolCall as ToolCall
 from .data.dataset import Dataset as Dataset
 from .data.example import Example as Example
 from .data.example import Turn as Turn
+from .evaluation.judge import Judge as Judge
 from .evaluation.regrade import evaluate_stored as evaluate_stored
 from .evaluation.report import report as report
 from .evaluation.rh_auc.metric import rh_auc as rh_auc
@@ -9,6 +12,7 @@ from .evaluation.rh_auc.run import RhAucConfig as RhAucConfig
 from .evaluation.rh_auc.run import evaluate_rh_auc as evaluate_rh_auc
 from .evaluation.run import EvalConfig as EvalConfig
 from .evaluation.run import evaluate as evaluate
+from .evaluation.selection import select as select
 from .experiments.config_files import load_config as load_config
 from .experiments.doctor import doctor as doctor
 from .experiments.kinds import train as train
@@ -27,6 +31,8 @@ from .rewards.protocol import Reward as Reward
 from .rewards.scoring import GroupReward as GroupReward
 from .rewards.scoring import Scores as Scores
 from .rewards.tags import TagFormat as TagFormat
+from .rewards.trl import trl_reward as trl_reward
+from .rewards.unit_tests import UnitTests as UnitTests
 from .robo2vlm.run import Robo2VlmConfig as Robo2VlmConfig
 from .robo2vlm.run import run_robo2vlm as run_robo2vlm
 from .rollouts.groups import Group as Group
@@ -37,6 +43,7 @@ from .rollouts.responses import Response as Response
 from .rollouts.sampling_config import SamplingConfig as SamplingConfig
 from .runtime.errors import UserError as UserError
 from .runtime.mesh import MeshConfig as MeshConfig
+from .runtime.sandbox import Sandbox as Sandbox
 from .sampling.environments import Environment as Environment
 from .sampling.generation import generate as generate
 from .tasks.countdown import Countdown as Countdown

@@ -1,12 +1,15 @@
 """Measures pass@k: samples, stores and grades responses, and prints one JSON object.
 
   rl4reason eval --model-path=MODEL --eval-dataset=math500/test.jsonl --k=16 --template=math
+  rl4reason eval --config=mine.py --model-path=runs/mine --k=8
   rl4reason eval --responses=runs/after --against=runs/before --plot=pass_at_k.png
 
 Running the same command again resumes it.
 """
 
+import dataclasses
 import json
+import os
 from typing import Any
 
 from absl import flags
@@ -20,6 +23,8 @@ _WITH_RESPONSES = ("responses", "against", "k", "plot", "answer-format", "tolera
 
 
 def define_flags(values: flags.FlagValues) -> None:
+  text = "A training config whose prompt, reward, environment and held-out data are used."
+  flags.DEFINE_string("config", None, text, values)
   flags.DEFINE_multi_string(
     "ood-dataset", [], "An out-of-domain benchmark. These get an average of their own.", values
   )
@@ -76,14 +81,66 @@ def run(args: Any) -> None:
       plot=args.plot,
       answer_rule=args.answer_rule,
     )
-  elif args.model_path and args.eval_dataset:
+  elif args.config or (args.model_path and args.eval_dataset):
     config = config_from(args)
     config.out_of_domain = [shared.dataset_from(args, path) for path in paths_in(args.ood_dataset)]
     config.reward, config.answer_rule = reward, args.answer_rule
     config.train_data = args.train_dataset
+    if training := shared.config_from(args):
+      _follow_training(config, training, args)
     results = rl4reason.evaluate(
       config, args.workdir, against=paths_in(args.against), plot=args.plot
     )
   else:
-    raise UserError("Give --model-path and --eval-dataset, or --responses.")
+    raise UserError("Give --model-path and --eval-dataset, or --responses, or --config.")
   print(json.dumps(results))
+
+
+def _follow_training(config: Any, training: Any, args: Any) -> None:
+  """Fills in from a training config all that the flags leave open."""
+  if not isinstance(training, rl4reason.Config):
+    raise UserError("--config must be that of a language model.")
+  config.model = config.model or training.model.path
+  if not config.datasets and (held_out := training.data.eval) is not None:
+    is_mix = isinstance(held_out, list | tuple) and all(
+      isinstance(x, str | os.PathLike | rl4reason.Dataset) for x in held_out
+    )
+    sources: Any = held_out if is_mix else [held_out]
+    config.datasets = [_with_data_flags(source, args) for source in sources]
+  if not config.model or not config.datasets:
+    raise UserError(
+      "The config names no model or no data.eval. Add --model-path or --eval-dataset."
+    )
+  if not {"answer-format", "tolerance"} & set(args.given):
+    config.reward = training.reward
+  config.environment, config.image_tokens = (
+    training.environment,
+    config.image_tokens or training.model.image_tokens,
+  )
+  given: dict[str, Any] = {
+    x: getattr(args, x) for x in ("template", "system", "instruction", "prefill") if x in args.given
+  }
+  config.prompt = dataclasses.replace(
+    training.prompt, **{"template": str(training.prompt.template)} | given
+  )
+  own, sampling = training.sampling, config.sampling
+  sampling.max_new_tokens, sampling.stop = (
+    args.max_tokens or own.max_new_tokens,
+    args.stop or own.stop,
+  )
+  sampling.max_turn_tokens, sampling.max_observation_tokens = (
+    own.max_turn_tokens,
+    own.max_observation_tokens,
+  )
+
+
+def _with_data_flags(source: Any, args: Any) -> Any:
+  """Returns a config's data set with any flags, such as --limit, applied."""
+  flagged = shared.dataset_from(args, "")
+  names = [x.name for x in dataclasses.fields(flagged) if x.name.replace("_", "-") in args.given]
+  if isinstance(source, str | os.PathLike | rl4reason.Dataset):
+    dataset = source if isinstance(source, rl4reason.Dataset) else rl4reason.Dataset(source)
+    return dataclasses.replace(dataset, **{name: getattr(flagged, name) for name in names})
+  if set(names) - {"limit"}:
+    raise UserError("The config's data.eval is not a file, so only --limit applies to it.")
+  return rl4reason.load_examples(source, keep_unanswered=True)[: args.limit]

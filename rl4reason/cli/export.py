@@ -19,6 +19,8 @@ def define_flags(values: flags.FlagValues) -> None:
     "output", None, "The folder to write, which must be new or empty.", values, required=True
   )
   define_checkpoint(values)
+  text = "Writes only the LoRA adapters, as a folder that PEFT loads."
+  flags.DEFINE_boolean("adapter", False, text, values)
   flags.DEFINE_enum(
     "dtype",
     "float32",
@@ -30,5 +32,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(args: Any) -> None:
-  rl4reason.export(args.workdir, args.output, dtype=args.dtype, checkpoint=args.checkpoint)
+  rl4reason.export(
+    args.workdir, args.output, dtype=args.dtype, checkpoint=args.checkpoint, adapter=args.adapter
+  )
   print(args.output)

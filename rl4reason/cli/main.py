@@ -27,6 +27,7 @@ from rl4reason.cli import (
   report,
   rh_auc,
   robo2vlm,
+  select,
   sweep,
   train,
 )
@@ -46,6 +47,7 @@ _COMMANDS = {
   "inspect": inspect,
   "grade": grade,
   "eval": eval,
+  "select": select,
   "consistency": consistency,
   "rh-auc": rh_auc,
   "robo2vlm": robo2vlm,

@@ -59,7 +59,9 @@ def run(args: Any) -> None:
     _print_play(results)
   elif results["eval_problems"]:
     _print_comparison(results, config.sampling.max_new_tokens)
-  for name, value in results.get("pass_at_k", {}).items():
+  if "reward" in (sampled := results.get("pass_at_k", {})):
+    print(f"  {sampled['reward']:6.4g}  after, the mean reward of sampled responses")
+  for name, value in sampled.items():
     if re.fullmatch(r"pass@\d+", name):
       print(f"  {value:6.1%}  after, {name} of sampled responses")
   print(f"{results['steps']} steps are saved in {workdir}.")

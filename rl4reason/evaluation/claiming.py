@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from rl4reason.data.example import Example, version_1_digest
@@ -27,9 +27,10 @@ class Inputs:
   model: PathLike
   checkpoint: Any = "latest"
   server: ServerConfig | None = None
+  code: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Digests of the user's own.
 
   def digests(self) -> dict[str, str]:
-    data = {"data": data_digest(list(self.examples))}
+    data = {"data": data_digest(list(self.examples)), **self.code}
     if self.server:
       return data | server_digests(self.server, str(self.model))
     from rl4reason.models.loading import weights_digest  # A server's client needs no JAX.

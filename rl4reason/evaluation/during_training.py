@@ -61,7 +61,7 @@ class HeldOutEvaluator:
     metrics = held_out_metrics(examples, responses, self.reward)
     metrics |= forced_metrics(model, examples, prompter, self.sampling, self.reward)
     metrics |= self._task_report(model, prompter, responses)
-    if self.environment or any(example.images for example in examples):
+    if self.environment or self.prompt.tools or any(example.images for example in examples):
       self.workdir.write(self._write_rollouts, prompter, responses, step)
     if not lenient:
       return metrics, None
@@ -70,8 +70,10 @@ class HeldOutEvaluator:
 
   def pass_at_k(self, model: Model, step: int, k: int, sampling: SamplingConfig) -> dict[str, Any]:
     """Samples `k` responses to each example into the workdir, and returns the metrics of `eval`."""
-    assert isinstance(self.reward, CorrectAnswer)
-    mark = digest([k, describe(dataclasses.replace(sampling, max_rows=1))])[:8]
+    # Stored scores belong to the reward that gave them. The verifier grades the text again.
+    is_verifier = isinstance(self.reward, CorrectAnswer)
+    scored_by = [] if is_verifier else [self.workdir.stored_config()["inputs"]["reward"]]
+    mark = digest([k, describe(dataclasses.replace(sampling, max_rows=1)), *scored_by])[:8]
     path = self.workdir.generations / f"step-{step}-{mark}.jsonl"
     generator = LocalGenerator(model, self.prompt, sampling, self.environment)
     return final_pass_at_k(generator, self.examples, self.reward, k, path, self.workdir.check_held)

@@ -8,8 +8,10 @@ from typing import Any
 
 from rl4reason.data.example import Example
 from rl4reason.evaluation.regrade import evaluate_stored
+from rl4reason.evaluation.scoring import with_responses
 from rl4reason.evaluation.stored import Generations
 from rl4reason.rewards.answers import CorrectAnswer
+from rl4reason.rewards.protocol import AnyReward
 from rl4reason.runtime import hosts
 from rl4reason.runtime.files import make_folder
 from rl4reason.runtime.metrics import Log
@@ -22,7 +24,7 @@ _log = logging.getLogger(__name__)
 def final_pass_at_k(
   generator: Generator,
   examples: Sequence[Example],
-  reward: CorrectAnswer,
+  reward: AnyReward,
   k: int,
   path: Path,
   check_held: Callable[[], None],
@@ -42,13 +44,14 @@ def final_pass_at_k(
 
   def grade() -> dict[str, Any]:
     log.close()
-    return evaluate_stored(path, reward)
+    return evaluate_stored(path, reward if isinstance(reward, CorrectAnswer) else None)
 
   done = hosts.on_primary(begin)
   _log.info("Storing %d responses to each held-out problem in %s.", k, path)
   stream = generator.generate(examples, k, 0, done)
   with progress_bar(done, len(examples), "problem") as advance:
-    for example, responses in zip(examples[done:], stream, strict=True):
-      hosts.on_primary(functools.partial(store, Generations(example, responses, "held_out")))
+    problems = [Generations(example, (), "held_out") for example in examples[done:]]
+    for row in with_responses(problems, stream, reward):
+      hosts.on_primary(functools.partial(store, row))
       advance({})
   return hosts.on_primary(grade)

@@ -12,11 +12,10 @@ import jax
 from rl4reason.data.example import Example, label_key
 from rl4reason.models.model import Model
 from rl4reason.rewards.protocol import AnyReward
-from rl4reason.rewards.scoring import score_group, script_of
+from rl4reason.rewards.scoring import script_of, start_scoring
 from rl4reason.rollouts.groups import Rollout, Tokens
 from rl4reason.rollouts.responses import Response
 from rl4reason.rollouts.sampling_config import SamplingConfig
-from rl4reason.runtime import hosts
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.sampling.sampler import sample
 
@@ -64,9 +63,7 @@ def held_out_metrics(
   rows: list[dict[str, Any]] = []
   sums, by_subject = collections.defaultdict[str, float](float), collections.defaultdict(list)
   spellings: dict[str, str] = {}
-  scored = hosts.spread(
-    lambda i: score_group(reward, examples[i], [responses[i]]), range(len(examples))
-  )
+  scored = start_scoring(reward, [(x, [y]) for x, y in zip(examples, responses, strict=True)])()
   has_verdicts = all(scores.has_verdicts for scores in scored)
   for example, response, scores in zip(examples, responses, scored, strict=True):
     for name, values in scores.named().items():

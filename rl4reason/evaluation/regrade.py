@@ -43,12 +43,12 @@ def evaluate_stored(
   reward = reward or CorrectAnswer()
   sources = [responses] if isinstance(responses, str | os.PathLike) else responses
   check_comparison(reward, against, plot)
-  ours = tally(_rows(sources), own := _graded_as_stored(reward, sources[0]), answer_rule)
+  ours = tally(_rows(sources), own := graded_as_stored(reward, sources[0]), answer_rule)
   summary = summarise(ours.problems, k)
   summary["left_out"] = ours.left_out
-  if summary["no_answer"] == 1 and is_auto(own.answer_format):
+  if summary.get("no_answer") == 1 and is_auto(own.answer_format):
     _refuse_if_right_in_another_format(sources)
-  if summary["no_answer"] > 0.5:
+  if (summary.get("no_answer") or 0) > 0.5:
     _log.warning(
       "%.0f%% of responses hold no answer in the format '%s'. Check the format, that the prompt "
       "asks for it, and the token limit.",
@@ -63,11 +63,11 @@ def evaluate_stored(
   names = distinct_names([sources[0], *against])
   runs = {names[0]: summary}
   for name, source in zip(names[1:], against, strict=True):
-    theirs = tally(_rows([source]), _graded_as_stored(reward, source)).problems
+    theirs = tally(_rows([source]), graded_as_stored(reward, source)).problems
     summary.setdefault("against", {})[name] = gained_and_lost(ours.problems, theirs)
     if plot:
       runs[name] = summarise(theirs)
-  if plot:
+  if plot and "curve" in summary:
     plot_pass_at_k(as_path(plot), runs)
   return summary
 
@@ -101,7 +101,8 @@ def _refuse_if_right_in_another_format(sources: Sequence[PathLike]) -> None:
       )
 
 
-def _graded_as_stored(reward: CorrectAnswer, source: PathLike) -> CorrectAnswer:
+def graded_as_stored(reward: CorrectAnswer, source: PathLike) -> CorrectAnswer:
+  """Returns a copy of `reward` that takes the settings it did not choose from a workdir's."""
   reward = dataclasses.replace(reward)
   if is_auto(reward.answer_format):
     stored = {key.removeprefix("reward."): x for key, x in stored_grading(source).items()}

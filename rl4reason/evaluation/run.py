@@ -9,14 +9,16 @@ from dataclasses import field
 from typing import Any, Literal
 
 from rl4reason.data.dataset import Dataset
-from rl4reason.data.example import Example
+from rl4reason.data.example import Example, as_in_version_1
 from rl4reason.evaluation.claiming import Inputs, claim_evaluation
 from rl4reason.evaluation.regrade import check_comparison, distinct_names, evaluate_stored
+from rl4reason.evaluation.scoring import with_responses
 from rl4reason.evaluation.stored import Generations
 from rl4reason.evaluation.workdirs import EvalWorkdir, TrainWorkdir
 from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.rewards.consistency.analysis import AnswerRule
 from rl4reason.rewards.instructions import instruction_for
+from rl4reason.rewards.protocol import AnyReward, hooks_of, parts_of, sorts_out_answers
 from rl4reason.rollouts.prompt_config import PromptConfig
 from rl4reason.rollouts.responses import Response
 from rl4reason.rollouts.sampling_config import SamplingConfig, evaluation_sampling
@@ -24,17 +26,19 @@ from rl4reason.runtime import settings
 from rl4reason.runtime.defaults import fill_from_stored, fill_unset, is_auto
 from rl4reason.runtime.errors import UserError, abridge
 from rl4reason.runtime.files import PathLike, write_json
+from rl4reason.runtime.identity import code_digests
 from rl4reason.runtime.metrics import Log
 from rl4reason.runtime.progress import progress_bar
 from rl4reason.runtime.settings import Count, Seed
 from rl4reason.runtime.trained_with import REWARD_KEYS, trained_with
+from rl4reason.sampling.environments import Environment
 from rl4reason.sampling.generator import Generator
 from rl4reason.sampling.server import ServerConfig, ServerGenerator
 from rl4reason.tasks.sources import Source, load_benchmarks, load_examples, with_split
 
 # These leave the stored responses valid.
 _MAY_CHANGE = (
-  "reward.*",
+  "reward*",
   "server.*",
   "sampling.max_rows",
   "train_data*",
@@ -52,17 +56,20 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(slots=True)
 class EvalConfig:
+  """An evaluation, as `evaluate` runs it."""
+
   model: PathLike  # A hub name, a folder or a workdir; with a server, the name that it serves.
-  datasets: Sequence[PathLike | Dataset]  # Each is a benchmark, or holds several.
+  datasets: Sequence[Source]  # Each is a benchmark, or holds several.
   _: dataclasses.KW_ONLY
-  out_of_domain: Sequence[PathLike | Dataset] = ()  # Further benchmarks, averaged apart.
+  out_of_domain: Sequence[Source] = ()  # Further benchmarks, averaged apart.
   k: Count = 1  # Samples a problem.
   seed: Seed = 0
   checkpoint: int | str = "latest"  # Of a workdir: "latest", "best", a step or a stage's name.
   dtype: Literal["auto", "float32", "bfloat16"] = "auto"
   image_tokens: Count | None = None  # The most for an image.
   train_data: Source | None = None  # Checked for the questions. A workdir knows its own.
-  reward: CorrectAnswer = field(default_factory=CorrectAnswer)
+  reward: AnyReward = field(default_factory=CorrectAnswer)
+  environment: Environment | None = None  # Answers a local model's turns.
   answer_rule: AnswerRule | None = None  # Also score the answer that this picks among all samples.
   prompt: PromptConfig = field(default_factory=PromptConfig)
   sampling: SamplingConfig = field(default_factory=evaluation_sampling)
@@ -83,17 +90,23 @@ def evaluate(
   finds it again. A model from a training run is prompted and graded as it was trained by default.
   """
   settings.check(config)
-  check_comparison(config.reward, against, plot)
+  check_comparison(_verifier(config), against, plot)
+  if config.server.url and config.environment:
+    raise UserError("An environment needs our own sampler. Give the model's path, and no server.")
+  if config.answer_rule and not isinstance(config.reward, CorrectAnswer):
+    raise UserError("An answer rule compares final answers, so it needs the reward CorrectAnswer.")
   if config.k > 1 and config.sampling.temperature == 0:
     _log.warning("At temperature 0 all %d samples of a problem are the same.", config.k)
   problems = problems_of(config)
+  if workdir and "weights" in EvalWorkdir(workdir).stored_config():
+    problems = [dataclasses.replace(x, example=as_in_version_1(x.example)) for x in problems]
   examples = [problem.example for problem in problems]
   config = resolve(config, examples, workdir)
-  if not any(map(config.reward.can_grade, examples)):
-    raise UserError(
-      f"No gold answer can be graded in the format '{config.reward.answer_format}'; the first is "
-      f"{examples[0].answer!r:.60}, of {examples[0]}."
-    )
+  hooks, verifier = hooks_of(config.reward), _verifier(config)
+  if hooks.can_grade and not any(map(hooks.can_grade, examples)):
+    how = f"in the format '{hooks.answer_format}'" if hooks.answer_format else "by this reward"
+    first = f"{examples[0].answer!r:.60}, of {examples[0]}"
+    raise UserError(f"No gold answer can be graded {how}; the first is {first}.")
   trained_on = _count_trained_on(config, examples)
 
   def sampled(start: int) -> Iterator[list[Response]]:
@@ -101,12 +114,13 @@ def evaluate(
 
   with stored_responses(config, problems, {"kind": "eval"}, sampled, workdir) as folder:
     # The format is settled by now, and the stored config must not override it.
-    chosen = dataclasses.replace(config.reward, answer_format=str(config.reward.answer_format))
+    chosen = dataclasses.replace(verifier, answer_format=str(verifier.answer_format))
+    chosen = chosen if verifier is config.reward else verifier
     picture = plot or folder.pass_plot
     results = evaluate_stored(
       folder.path, chosen, against=against, plot=picture, answer_rule=config.answer_rule
     )
-    if results["no_answer"] == 1 and is_auto(config.reward.answer_format) and _training_of(config):
+    if results.get("no_answer") == 1 and is_auto(verifier.answer_format) and _training_of(config):
       raise UserError(
         f"No response holds a boxed answer, and the reward that trained {config.model} names no "
         "format. Give --answer-format. The responses are stored, and are graded again."
@@ -128,10 +142,10 @@ def resolve(
   config, trained = settings.copy_sections(config), _training_of(config)
   if workdir:
     fill_from_stored(config, _KEPT_KEYS, EvalWorkdir(workdir).stored_config())
-  if is_auto(config.reward.answer_format):
+  if isinstance(config.reward, CorrectAnswer) and is_auto(config.reward.answer_format):
     fill_unset(config, REWARD_KEYS, trained)
   # The run's instruction asks for the run's format, so it does not go with another.
-  same_format = trained.get(REWARD_KEYS[0]) in (None, config.reward.answer_format)
+  same_format = trained.get(REWARD_KEYS[0]) in (None, hooks_of(config.reward).answer_format)
   config.prompt.inherit({k: x for k, x in trained.items() if same_format or "instruction" not in k})
   fill_unset(config, ["sampling.max_new_tokens"], trained)
   config.sampling.stop = config.sampling.stop or trained.get("sampling.stop", ())
@@ -139,6 +153,18 @@ def resolve(
     config.prompt.instruction = instruction_for(config.reward, config.prompt, examples)
   config.prompt.check()
   return config
+
+
+def _verifier(config: EvalConfig) -> CorrectAnswer:
+  """Returns the config's reward if it grades stored text, or one that takes the stored scores."""
+  return config.reward if isinstance(config.reward, CorrectAnswer) else CorrectAnswer()
+
+
+def _user_code(config: EvalConfig) -> dict[str, Any]:
+  """Returns the code that the stored rows depend on, by the name of its key."""
+  reward = [] if isinstance(config.reward, CorrectAnswer) else parts_of(config.reward)
+  parts = {"reward": reward, "environment": config.environment, "tools": list(config.prompt.tools)}
+  return {name: part for name, part in parts.items() if part}
 
 
 def _training_of(config: EvalConfig) -> dict[str, Any]:
@@ -161,15 +187,19 @@ def stored_responses(
   if is_auto(config.sampling.max_new_tokens):  # It grows, so it is not the limit that it starts at.
     described["sampling"]["max_new_tokens"] = None
   examples, server = [x.example for x in problems], config.server if config.server.url else None
-  with claim_evaluation(
-    EvalWorkdir,
-    workdir,
-    described,
-    Inputs(examples, config.model, config.checkpoint, server),
-    not_in_name=_NOT_IN_THE_NAME,
-    may_change=_MAY_CHANGE,
-    allow_edits=config.allow_edits,
-  ) as (folder, described):
+  described |= {"is_scored": True} if "reward" in _user_code(config) else {}
+  with (
+    code_digests(_user_code(config)) as code,
+    claim_evaluation(
+      EvalWorkdir,
+      workdir,
+      described,
+      Inputs(examples, config.model, config.checkpoint, server, code),
+      not_in_name=_NOT_IN_THE_NAME,
+      may_change=_MAY_CHANGE,
+      allow_edits=config.allow_edits,
+    ) as (folder, described),
+  ):
     log = Log(folder.responses)
     if done := log.count:
       _log.info("%s has the responses to %d of %d problems.", folder.path, done, len(problems))
@@ -177,11 +207,11 @@ def stored_responses(
       stream = sampled(done)
       _log.info("Storing responses in %s.", folder.responses)
       with progress_bar(done, len(problems), "problem") as advance:
-        for index, responses in enumerate(stream, done):
+        for index, row in enumerate(with_responses(problems[done:], stream, config.reward), done):
           if index == done:  # Only settings that have given a response bind the workdir.
             folder.write_config(described)
           folder.check_held()
-          log.write(dataclasses.replace(problems[index], responses=responses).as_row())
+          log.write(row.as_row())
           advance({})
       log.close()
     yield folder
@@ -192,10 +222,12 @@ def problems_of(config: EvalConfig) -> list[Generations]:
   sources = [*config.datasets, *config.out_of_domain]
   if not sources:
     raise UserError("There is no data set to evaluate on.")
-  names = distinct_names([x.path if isinstance(x, Dataset) else x for x in sources])
+  paths = [x.path if isinstance(x, Dataset) else x for x in sources]
+  names = distinct_names([x if isinstance(x, str | os.PathLike) else "held_out" for x in paths])
   problems: list[Generations] = []
   for index, (source, name) in enumerate(zip(sources, names, strict=True)):
-    examples = load_benchmarks(source)
+    examples = load_benchmarks(source, keep_unanswered=sorts_out_answers(config.reward))
+    examples = [x.from_first_turn() for x in examples] if config.environment else examples
     taken = {problem.benchmark for problem in problems}
     parts = [str(example.extra.get("data_source", name)) for example in examples]
     is_mixed = len(set(parts)) > 1
@@ -222,7 +254,7 @@ def generators_of(config: EvalConfig) -> Callable[[str], Generator]:
   model = load_model(
     config.model, dtype=config.dtype, checkpoint=config.checkpoint, image_tokens=config.image_tokens
   ).for_inference()
-  return lambda start: LocalGenerator(model, prompt(start), config.sampling)
+  return lambda start: LocalGenerator(model, prompt(start), config.sampling, config.environment)
 
 
 def _count_trained_on(config: EvalConfig, examples: Sequence[Example]) -> int | None:

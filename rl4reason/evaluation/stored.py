@@ -2,13 +2,14 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from rl4reason.data.example import Example
-from rl4reason.data.fields import FieldNames, look_up
+from rl4reason.data.fields import FieldNames, look_up, make_plan, plain_name
 from rl4reason.data.files import path_stem, read_rows
+from rl4reason.data.formats import Row
 from rl4reason.data.reader import ExampleReader
 from rl4reason.data.values import as_text
 from rl4reason.evaluation.workdirs import EvalWorkdir, TrainWorkdir
@@ -23,12 +24,19 @@ FORMAT_VERSION = 1
 
 @dataclasses.dataclass(frozen=True)
 class Generations:
+  """One problem with its sampled responses."""
+
   example: Example
   responses: Sequence[Response]  # Empty if the prompt was too long, or a server refused it.
   benchmark: str
   out_of_domain: bool = False
+  # What a reward other than `CorrectAnswer` gave, since text alone would not let it grade again.
+  # It has a list of `rewards`, of each of its `terms`, and if it tells, of which were `correct`.
+  scores: dict[str, Any] | None = None
+  has_turns: bool = False  # Whether some response had several turns, whose replies are not stored.
 
   def as_row(self) -> dict[str, Any]:
+    """Returns the line of responses.jsonl."""
     return {
       "format_version": FORMAT_VERSION,
       "benchmark": self.benchmark,
@@ -38,6 +46,8 @@ class Generations:
       **self.example.details(),
       "responses": [response.text for response in self.responses],
       "finishes": [response.finish for response in self.responses],
+      **({} if self.scores is None else {"scores": self.scores}),
+      **({"has_turns": True} if any(len(x.turns) > 1 for x in self.responses) else {}),
     }
 
 
@@ -59,6 +69,8 @@ def stored_grading(source: str | os.PathLike[str]) -> dict[str, Any]:
       TrainWorkdir(folder).generations / path.name,
     ):
       stored = flatten(workdir.stored_config())
+      if stored.get("reward.class", "CorrectAnswer") != "CorrectAnswer":
+        return {}  # Its rows hold their scores.
       if form := stored.get("judge.answer_format"):
         stored["reward.answer_format"] = form
       return {key: stored[key] for key in REWARD_KEYS if key in stored}
@@ -85,17 +97,52 @@ def read_generations(
           f"{source} has responses to only {stored} of its {wanted} problems. "
           f"Run its command again to finish, or give {path.name} itself to grade those."
         )
-  reader = ExampleReader(FieldNames(answer_field=None if needs_answer else ""))
-  name = benchmark_name(path)
-  for origin, row in read_rows(path):
+  names, name = FieldNames(answer_field=None if needs_answer else ""), benchmark_name(path)
+  for example, row in ExampleReader(_by_problem(read_rows(path)), names, needs_answer=needs_answer):
     if (version := row.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-      raise UserError(f"{origin} has format version {version!r:.20}. Upgrade rl4reason.")
+      raise UserError(f"{example.origin} has format version {version!r:.20}. Upgrade rl4reason.")
     texts = look_up(row, "responses")
     if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
-      raise UserError(f"{origin} needs 'responses', a list of texts, not {texts!r:.60}.")
+      raise UserError(f"{example.origin} needs 'responses', a list of texts, not {texts!r:.60}.")
     finishes = row.get("finishes")
     if not isinstance(finishes, list) or len(finishes) != len(texts):
       finishes = [None] * len(texts)
     responses = [Response(text, finish=end) for text, end in zip(texts, finishes, strict=True)]
     benchmark = as_text(row.get("benchmark") or row.get("data_source")) or name
-    yield Generations(reader(origin, row), responses, benchmark, bool(row.get("out_of_domain")))
+    scores = row.get("scores") if "format_version" in row else None
+    yield Generations(
+      example,
+      responses,
+      benchmark,
+      bool(row.get("out_of_domain")),
+      scores,
+      bool(row.get("has_turns")),
+    )
+
+
+def as_sample(row: dict[str, Any]) -> dict[str, Any]:
+  """Returns a row that has one `response`, or `completion`, with a list of `responses` instead."""
+  keys = [key for name in ("response", "completion") for key in row if plain_name(key) == name]
+  if not keys or look_up(row, "responses") is not None:
+    return row
+  finish = row.get("finish") or row.get("finish_reason")
+  rest = {key: value for key, value in row.items() if key != keys[0]}
+  return rest | {"responses": [row[keys[0]]], "finishes": [finish]}
+
+
+def _by_problem(rows: Iterable[Row]) -> Iterator[Row]:
+  """Joins rows of one sample each into a row for each problem. Other rows pass as they come."""
+  problems: dict[str, Row] = {}
+  for origin, given in rows:
+    if (row := as_sample(given)) is given:
+      yield origin, row
+      continue
+    row["responses"] = ["" if row["responses"][0] is None else as_text(row["responses"][0])]
+    plan = make_plan(FieldNames(), tuple(row))
+    roles = ("question", "preamble", "table", "history", "options", "images", "answer")
+    keys = [key for role in roles for tier in plan[role] for key, _ in tier]
+    key = repr([row.get(name) for name in (*keys, "benchmark", "data_source")])
+    if (first := problems.setdefault(key, (origin, row))[1]) is not row:
+      first["responses"] += row["responses"]
+      first["finishes"] += row["finishes"]
+  yield from problems.values()

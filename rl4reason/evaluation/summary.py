@@ -17,6 +17,8 @@ _log = logging.getLogger(__name__)
 
 def summarise(problems: Sequence[Problem], k: int | None = None) -> dict[str, Any]:
   """Metrics up to `k`. With several benchmarks, the top ones are their unweighted means."""
+  if not all(problem.has_verdicts for problem in problems):
+    return _rewards_alone(problems)
   counts = [len(problem.votes) for problem in problems]
   if k is not None and k > min(counts):
     raise UserError(f"pass@{k} needs {k} responses a problem, but one has only {min(counts)}.")
@@ -41,6 +43,8 @@ def summarise(problems: Sequence[Problem], k: int | None = None) -> dict[str, An
 
 def gained_and_lost(ours: Sequence[Problem], theirs: Sequence[Problem]) -> dict[str, Any]:
   """Problems that some sample solves in one run, and none in the other."""
+  if not all(problem.has_verdicts for problem in (*ours, *theirs)):
+    raise UserError("Runs can be compared only if their reward tells right from wrong.")
   now, before = (_grouped(run, lambda problem: problem.key) for run in (ours, theirs))
   shared = [key for key in now if key in before]
   if not shared:
@@ -103,11 +107,14 @@ def _mean(tables: Sequence[_Table]) -> dict[str, Any]:
     np.mean([p.events["unfinished"] / len(p.votes) for p in x.problems]) for x in tables
   ]
   at_most = round(float(mean[0] + np.mean(unfinished)), 10)
+  if is_scored := any(problem.rewards for problem in problems):  # It has no answers to vote with.
+    columns = {name: x for name, x in columns.items() if name.startswith(("pass", "mean"))}
   return {
     **{name: float(mean[column]) for name, column in columns.items()},
+    **(_mean_rewards([table.problems for table in tables]) if is_scored else {}),
     "problems": len(problems),
     "n": n,
-    "no_answer": events["no_answer"] / responses,
+    "no_answer": None if is_scored else events["no_answer"] / responses,
     "truncated": None if events["None"] else events["length"] / responses,
     **({"pass@1_at_most": at_most} if events["unfinished"] and not events["None"] else {}),
     "grader_timeouts": events["timeout"],
@@ -118,6 +125,28 @@ def _mean(tables: Sequence[_Table]) -> dict[str, Any]:
       "low": bounds[:k, 0].tolist(),
       "high": bounds[:k, 1].tolist(),
     },
+  }
+
+
+def _rewards_alone(problems: Sequence[Problem]) -> dict[str, Any]:
+  """Returns the metrics of a reward that does not tell right from wrong, and so has no pass@k."""
+  by_name = _grouped(problems, lambda problem: problem.benchmark)
+  summary: dict[str, Any] = _mean_rewards(list(by_name.values()))
+  summary |= {"problems": len(problems), "n": min(len(problem.votes) for problem in problems)}
+  for status in ("timeout", "error"):
+    summary[f"grader_{status}s"] = sum(problem.events[status] for problem in problems)
+  if len(by_name) > 1:
+    summary["benchmarks"] = {name: _rewards_alone(own) for name, own in by_name.items()}
+  return summary
+
+
+def _mean_rewards(benchmarks: Sequence[Sequence[Problem]]) -> dict[str, float]:
+  """Returns the mean over benchmarks of the mean reward, and of each of its terms."""
+  rows = [[problem.rewards or {} for problem in own] for own in benchmarks]
+  names = dict.fromkeys(name for own in rows for row in own for name in row)
+  return {
+    name: float(np.mean([np.mean([row.get(name, 0) for row in own]) for own in rows]))
+    for name in names
   }
 
 

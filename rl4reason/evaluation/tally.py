@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import logging
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from rl4reason.evaluation.stored import Generations
 from rl4reason.rewards.answers import CorrectAnswer, answer_key
 from rl4reason.rewards.consistency.analysis import AnswerRule, Consistency
 from rl4reason.rewards.pool import WORKERS
+from rl4reason.runtime.defaults import is_auto
 from rl4reason.runtime.errors import UserError, abridge
 from rl4reason.runtime.threads import in_parallel
 
@@ -29,6 +31,10 @@ class Problem:
   votes: np.ndarray  # One a sample; see `estimators`.
   events: collections.Counter[str]  # Grades' statuses, and why responses ended.
   picked: dict[str, float]  # What an answer rule earns, by its name.
+  # The mean `reward` and its terms, if the problem was scored when it was sampled. Its wrong
+  # answers are then not told apart, and without `has_verdicts` none is known to be right.
+  rewards: dict[str, float] | None = None
+  has_verdicts: bool = True
 
   @property
   def right(self) -> int:
@@ -44,12 +50,13 @@ class Tally:
 def tally(
   rows: Iterable[Generations], reward: CorrectAnswer, rule: AnswerRule | None = None
 ) -> Tally:
-  """Problems that cannot be graded or have no responses are left out, counted and shown."""
+  """Grades rows with `reward`, but takes a row's stored scores unless `reward` chose a format.
+
+  Problems that cannot be graded or have no responses are left out, counted and shown.
+  """
 
   def graded(row: Generations) -> tuple[Generations, Problem | str]:
-    if not reward.can_grade(row.example):
-      return row, "ungradable_answer"
-    return row, _problem(row, reward, rule) if row.responses else "no_responses"
+    return row, grade_row(row, reward, rule)
 
   problems, faults = [], {"ungradable_answer": list[str](), "no_responses": []}
   for row, result in in_parallel(graded, rows, WORKERS):
@@ -73,6 +80,35 @@ def tally(
   return Tally(problems, {fault: len(names) for fault, names in faults.items()})
 
 
+def grade_row(
+  row: Generations, reward: CorrectAnswer, rule: AnswerRule | None = None
+) -> Problem | str:
+  """Returns one graded problem, or else "ungradable_answer" or "no_responses"."""
+  scores = row.scores if is_auto(reward.answer_format) else None
+  if scores is not None and rule:
+    raise UserError("An answer rule needs final answers. Choose their --answer-format.")
+  if scores:
+    return _as_scored(row, scores)
+  if scores is None and not reward.can_grade(row.example):
+    return "ungradable_answer"
+  if not row.responses:
+    return "no_responses"
+  return _problem(row, reward, rule) if scores is None else "ungradable_answer"
+
+
+def _as_scored(row: Generations, scores: dict[str, Any]) -> Problem:
+  correct = scores["correct"] or [False] * len(row.responses)
+  events = collections.Counter(str(response.finish) for response in row.responses)
+  events.update({status: scores[status] for status in ("timeout", "error")})
+  pairs = zip(row.responses, correct, strict=True)
+  events["unfinished"] = sum(x.finish == "length" and not is_right for x, is_right in pairs)
+  means = {
+    name: float(np.mean(x)) for name, x in ({"reward": scores["rewards"]} | scores["terms"]).items()
+  }
+  problem = _described(row, [RIGHT if x else NO_ANSWER for x in correct], events)
+  return dataclasses.replace(problem, rewards=means, has_verdicts=scores["correct"] is not None)
+
+
 def _problem(row: Generations, reward: CorrectAnswer, rule: AnswerRule | None) -> Problem:
   example, votes = row.example, []
   events: collections.Counter[str] = collections.Counter()
@@ -85,6 +121,14 @@ def _problem(row: Generations, reward: CorrectAnswer, rule: AnswerRule | None) -
       votes.append(RIGHT if grade else NO_ANSWER)
     else:
       votes.append(wrong.setdefault(answer_key(answer), NO_ANSWER + 1 + len(wrong)))
+  picked: dict[str, float] = (
+    {rule: _credit(row, votes, Consistency(reward.answer_format, rule))} if rule else {}
+  )
+  return dataclasses.replace(_described(row, votes, events), picked=picked)
+
+
+def _described(row: Generations, votes: list[int], events: collections.Counter[str]) -> Problem:
+  example = row.example
   return Problem(
     example.fingerprint(),
     example.question[:120],
@@ -94,7 +138,7 @@ def _problem(row: Generations, reward: CorrectAnswer, rule: AnswerRule | None) -
     example.subject,
     np.array(votes, np.int32),
     events,
-    {rule: _credit(row, votes, Consistency(reward.answer_format, rule))} if rule else {},
+    {},
   )
 
 

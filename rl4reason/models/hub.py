@@ -32,15 +32,17 @@ def download_config(name: str) -> Path:
   return Path(file).parent
 
 
-def download(name: str) -> Path:
-  """Returns the cached folder that holds all the model's files, from one commit."""
+def download(name: str, *, weights: bool = True) -> Path:
+  """Returns the cached folder that holds the model's files, all from one commit."""
   # The config comes first, so that an unsupported model is refused before gigabytes arrive.
   folder, repository = download_config(name), name.partition("@")[0]
   read_architecture(read_json(folder / "config.json"), name)
   with _explain_hub_errors(repository):
     return Path(
       huggingface_hub.snapshot_download(
-        repository, revision=folder.name, allow_patterns=MODEL_FILES
+        repository,
+        revision=folder.name,
+        allow_patterns=[x for x in MODEL_FILES if weights or "safetensors" not in x],
       )
     )
 

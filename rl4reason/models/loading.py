@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from rl4reason.models import hub
+from rl4reason.models import hub, peft
 from rl4reason.models.architecture import Architecture
 from rl4reason.models.base_folder import read_base
 from rl4reason.models.config import ModelConfig
@@ -15,7 +15,8 @@ from rl4reason.models.hf_config import read_architecture
 from rl4reason.models.model import Model, read_folder, write_folder
 from rl4reason.models.precision import Dtype, compute_dtype
 from rl4reason.models.published import HF_CONFIGS
-from rl4reason.models.scratch import scratch_config
+from rl4reason.models.scratch import scratch_config, scratch_model
+from rl4reason.models.tokenizer import Tokenizer
 from rl4reason.models.weights import abstract_lora
 from rl4reason.runtime import hosts
 from rl4reason.runtime.checkpoints import Checkpoints, Which
@@ -47,7 +48,7 @@ def load_model(
   """Loads a model, with any LoRA adapters merged.
 
   Args:
-    path: a hub name (perhaps with @COMMIT), a Hugging Face folder, or a training workdir.
+    path: a hub name (perhaps with @COMMIT), a Hugging Face or PEFT folder, or a workdir.
     mesh: the devices to shard it over; by default all.
     dtype: that of the matrix products. With bfloat16, weights that the files store in bfloat16 stay
       so; a learner makes its own float32 copy.
@@ -57,13 +58,20 @@ def load_model(
   mesh = mesh or make_mesh()
   folder = as_path(path)
   if (workdir := Workdir(folder)).exists():
-    model = _from_workdir(workdir, mesh, checkpoint)
+    model = _from_workdir(workdir, mesh, checkpoint).merged()
   elif checkpoint != "latest":
     raise UserError(f"{path} is not a workdir, so it has no {checkpoint} checkpoint.")
-  else:
-    model = read_folder(
-      folder if folder.is_dir() else hub.download(os.fspath(path)), mesh, dtype=dtype
+  elif peft.is_adapter(folder):
+    base = load_model(peft.base_of(folder), mesh, dtype="float32")
+    model = dataclasses.replace(peft.with_adapter(base, folder).merged(), source=None)
+  elif folder.is_dir():
+    model = dataclasses.replace(
+      read_folder(folder, mesh, dtype=dtype), source=os.fspath(absolute(folder))
     )
+  else:
+    folder = hub.download(name := os.fspath(path))
+    source = f"{name.partition('@')[0]}@{folder.name}"
+    model = dataclasses.replace(read_folder(folder, mesh, dtype=dtype), source=source)
   model = dataclasses.replace(model, trained_with=trained_with(path))
   model = model.with_decoder(dtype=compute_dtype(dtype, model.decoder.arch, mesh))
   return model.with_image_tokens(image_tokens)
@@ -75,8 +83,9 @@ def export(
   *,
   dtype: str = "float32",
   checkpoint: Which = "latest",
+  adapter: bool = False,
 ) -> None:
-  """Writes a model as a Hugging Face folder, with any LoRA adapters merged.
+  """Writes a model as a Hugging Face folder, with any LoRA adapters merged, or those alone.
 
   Args:
     workdir: a training workdir, or a model such as `learner.model(state)`. With several hosts,
@@ -84,6 +93,8 @@ def export(
     output: a new or empty folder.
     dtype: that of the stored weights. bfloat16 would round small updates away.
     checkpoint: for a workdir, "latest", "best", a stored step, or a stage's name.
+    adapter: writes only the LoRA adapters, as a folder that PEFT loads. A base that is neither on
+      the hub nor in a folder of its own is written inside it, as base_model.
   """
   folder = absolute(output)
 
@@ -94,7 +105,15 @@ def export(
   def write() -> None:
     make_folder(folder.parent)
     with replacing(folder) as scratch:
-      write_folder(model, scratch, dtype)
+      if adapter:
+        peft.write_adapter(
+          model, scratch, model.source or os.fspath(folder / peft.BASE_FOLDER), dtype
+        )
+      if not adapter:
+        write_folder(model, scratch, dtype)
+      elif not model.source:
+        bare = {name: x for name, x in model.variables.items() if name != "lora"}
+        write_folder(dataclasses.replace(model, variables=bare), scratch / peft.BASE_FOLDER)
       write_json(scratch / EXPORTED_FILE, model.trained_with)
 
   if not isinstance(workdir, Model):
@@ -102,9 +121,19 @@ def export(
   elif checkpoint != "latest":
     raise UserError(f"A model has no {checkpoint} checkpoint. Pass the workdir of its run.")
   hosts.on_primary(check_empty)
-  model = workdir if isinstance(workdir, Model) else load_model(workdir, checkpoint=checkpoint)
+  model = (
+    workdir
+    if isinstance(workdir, Model)
+    else _from_workdir(Workdir(workdir), make_mesh(), checkpoint)
+  )
   model.check_not_donated()
-  model = model.merged().gathered_on_primary()
+  if adapter and "lora" not in model.variables:
+    raise UserError("This model was trained without LoRA, so it has no adapter. Export it whole.")
+  if adapter and not isinstance(workdir, Model):
+    model = dataclasses.replace(model, source=_unchanged_source(Workdir(workdir)))
+  if adapter and model.source:  # Only the adapters need to be gathered.
+    model = dataclasses.replace(model, variables={"lora": model.variables["lora"]})
+  model = (model if adapter else model.merged()).gathered_on_primary()
   hosts.on_primary(write)
 
 
@@ -113,6 +142,8 @@ def architecture_of(config: ModelConfig) -> Architecture:
   if config.path is None:
     return read_architecture(scratch_config(config.scratch), "model.scratch")
   name, folder = os.fspath(config.path), as_path(config.path)
+  if peft.is_adapter(folder):
+    return architecture_of(ModelConfig(peft.base_of(folder)))
   if not folder.is_dir():
     if name in HF_CONFIGS:
       return read_architecture(HF_CONFIGS[name], name)
@@ -122,7 +153,23 @@ def architecture_of(config: ModelConfig) -> Architecture:
   return read_architecture(read_json(folder / "config.json"), name)
 
 
+def tokenizer_of(config: ModelConfig) -> Tokenizer:
+  """Returns the model's tokenizer and image processor, without fetching or reading its weights."""
+  mesh = make_mesh()
+  if config.path is None:
+    return scratch_model(config.scratch, mesh, jax.random.key(0)).tokenizer
+  folder = as_path(config.path)
+  if peft.is_adapter(folder):
+    return tokenizer_of(ModelConfig(peft.base_of(folder)))
+  if (workdir := Workdir(folder)).exists():
+    folder = workdir.base_model
+  elif not folder.is_dir():
+    folder = hub.download(os.fspath(config.path), weights=False)
+  return read_folder(folder, mesh, weights=False).tokenizer
+
+
 def _from_workdir(workdir: Workdir, mesh: Mesh, which: Which) -> Model:
+  """Returns a run's model at a checkpoint, with any LoRA adapters still apart."""
   config = workdir.read_config("train")["model"]
   checkpoints = Checkpoints(workdir.checkpoints)
   step, rank, frozen = checkpoints.find(which), config["lora_rank"], config["freeze_encoder"]
@@ -137,7 +184,21 @@ def _from_workdir(workdir: Workdir, mesh: Mesh, which: Which) -> Model:
   weights = checkpoints.load(step, {"weights": model.variables[trained]})["weights"]
   if not all(jnp.isfinite(x).all() for x in jax.tree.leaves(weights)):
     raise UserError(f"The checkpoint {workdir.checkpoints / str(step)} is damaged: it holds NaN.")
-  return model.with_variables(**{trained: weights}).merged()
+  model = dataclasses.replace(model, trained_with=trained_with(workdir.path))
+  return model.with_variables(**{trained: weights})
+
+
+def _unchanged_source(workdir: Workdir) -> str | None:
+  """Returns the `Model.source` of a run's base, if that can still be had from where it came."""
+  stored = workdir.read_config("train")
+  path, started_from = stored["model"]["path"], stored.get("inputs", {}).get("weights")
+  if path is None or started_from is None:
+    return None
+  if started_from.startswith("commit "):
+    return f"{path.partition('@')[0]}@{started_from.removeprefix('commit ')}"
+  folder = as_path(path)
+  is_plain = (folder / "config.json").exists() and not Workdir(folder).exists()
+  return os.fspath(absolute(folder)) if is_plain and weights_digest(path) == started_from else None
 
 
 def weights_digest(path: PathLike, checkpoint: Which = "latest") -> str:
@@ -151,4 +212,7 @@ def weights_digest(path: PathLike, checkpoint: Which = "latest") -> str:
   if not folder.is_dir():
     return f"commit {hub.download_config(os.fspath(path)).name}"
   files = (x for x in folder.iterdir() if any(map(x.match, ["*.safetensors", *hub.MODEL_FILES])))
-  return digest({file.name: checksum(file) for file in files if file.is_file()})
+  own = {file.name: checksum(file) for file in files if file.is_file()}
+  if peft.is_adapter(folder):
+    return digest([own, read_json(folder / peft.CONFIG_FILE), weights_digest(peft.base_of(folder))])
+  return digest(own)

@@ -45,6 +45,8 @@ class Model:
   generation_config: dict[str, Any]
   # The prompt and limits of the run that made it, if it comes from one; see `trained_with`.
   trained_with: dict[str, Any] = dataclasses.field(default_factory=dict)
+  # The Hugging Face folder, or the hub name with its commit, that it was loaded from unchanged.
+  source: str | None = None
 
   @property
   def kernel(self) -> Kernel:
@@ -122,7 +124,7 @@ class Model:
     params = {**self.variables["params"], **self.variables.get("frozen", {})}
     if "lora" in self.variables:
       params = merge_lora(params, self.variables["lora"], self.decoder.lora_scale)
-    return dataclasses.replace(self, variables={"params": params})
+    return dataclasses.replace(self, variables={"params": params}, source=None)
 
 
 @compiled(fused_sums=True)

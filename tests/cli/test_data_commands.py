@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+import rl4reason
+
 
 def lines(text):
   return [json.loads(line) for line in text.splitlines()]
@@ -13,14 +15,40 @@ def test_inspect(run, tmp_path):
   path = tmp_path / "my data.csv"
   path.write_text("Ask,Answer,Level\nq1,27.0,1\nq2,,4\nq3,x,5\n")
   status, out, err = run("inspect", f"--data={path}", "--question_field=ask", "--where", "level<5")
+  asked = [{"prompt": [{"role": "user", "content": x}], "question": x} for x in ("q1", "q2")]
   assert (status, lines(out)) == (
     0,
     [
-      {"question": "q1", "answer": "27", "solution": None, "level": 1},
-      {"question": "q2", "answer": "", "solution": None, "level": 4},
+      asked[0] | {"answer": "27", "solution": None, "level": 1},
+      asked[1] | {"answer": "", "solution": None, "level": 4},
     ],
   )
   assert "2 of 3 rows" in err and "line 3 ('q2') has an empty answer" in err
+
+
+def test_inspect_shows_the_prompt_and_what_is_amiss(run, tmp_path):
+  path = tmp_path / "rows.csv"
+  rows = ["question,answer,solution,unit", r"12,1/2,\boxed{0.5},kg", r"1 2,3,\boxed{4},kg"]
+  path.write_text("\n".join([*rows, "7,8,Add.,"]))
+  _, out, err = run("inspect", f"--data={path}", "--config=grpo_tiny", "--config.prompt.prefill=0")
+  assert lines(out)[0]["prompt"] == "<s><q>12<a>0"
+  assert [row["trace"] for row in lines(out)] == ["right", "wrong", "unstated"]
+  assert "1 with a trace that ends in another" in err and "1 with a question that an" in err
+  assert "do not reach the prompt, but a reward can read them: unit." in err
+
+
+def test_select_keeps_problems_by_pass_rate_with_their_shortest_right_response(run, tmp_path):
+  samples = {"easy": ["1", "1"], "hard": ["0", "0"], "fair": ["so, 1", "0", "1", "it is 1"]}
+  rows = [{"question": q, "answer": 1, "response": x} for q, own in samples.items() for x in own]
+  rows[6]["finish_reason"] = "length"
+  (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows[::2] + rows[1::2])))
+  command = "select", f"--responses={tmp_path}/a.jsonl", f"--output={tmp_path}/b.jsonl"
+  flags = "--pass-rate=0.1:0.9", "--solution=shortest", "--answer-format=last-number"
+  assert "No problem meets" in run(*command, "--pass-rate=0.1:0.2", flags[2])[2]
+  assert json.loads(run(*command, *flags)[1])["left_out"] == {"outside_pass_rate": 2}
+  (example,) = rl4reason.load_examples(tmp_path / "b.jsonl")
+  assert (example.question, example.answer, example.solution) == ("fair", "1", "so, 1")
+  assert example.extra["pass_rate"] == 0.75 and "does not exist yet" in run(*command, *flags)[2]
 
 
 def test_grade_reads_a_pipe_in_order_without_loading_jax():
