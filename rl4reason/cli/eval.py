@@ -120,9 +120,8 @@ def _follow_training(config: Any, training: Any, args: Any) -> None:
   given: dict[str, Any] = {
     x: getattr(args, x) for x in ("template", "system", "instruction", "prefill") if x in args.given
   }
-  config.prompt = dataclasses.replace(
-    training.prompt, **{"template": str(training.prompt.template)} | given
-  )
+  given.setdefault("template", str(training.prompt.template))  # It then counts as chosen.
+  config.prompt = dataclasses.replace(training.prompt, **given)
   own, sampling = training.sampling, config.sampling
   sampling.max_new_tokens, sampling.stop = (
     args.max_tokens or own.max_new_tokens,

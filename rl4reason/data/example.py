@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import string
+import typing
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
@@ -71,10 +72,10 @@ class Example:
     cls, messages: Sequence[Mapping[str, Any]], answer: str = "", **fields: Any
   ) -> "Example":
     """Returns an example whose prompt is these messages. A closing assistant's is the prefill."""
-    chat: Any = list(messages)
+    chat = list(messages)
     if not chat or not chats.is_chat(chat):
       raise UserError(f"A chat is a list of dicts with a role and a content, not {messages!r:.80}.")
-    return cls(chat, answer, **fields)
+    return cls(typing.cast(str, chat), answer, **fields)
 
   def message(self) -> Message:
     """Returns the question with its images."""

@@ -18,7 +18,6 @@ from rl4reason.rewards.consistency import stopping
 from rl4reason.rewards.consistency.analysis import Analysis, Consistency
 from rl4reason.rollouts.responses import Response
 from rl4reason.runtime import settings
-from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike
 from rl4reason.sampling.generator import Generator
 
@@ -36,8 +35,8 @@ def solve(
   if judge.domain == "proof":  # A proof has no final answer to ask for.
     config.prompt = dataclasses.replace(config.prompt, instruction=str(config.prompt.instruction))
   config = resolve(config, [problem.example for problem in problems], workdir)
-  if not isinstance(verifier := config.reward, CorrectAnswer):
-    raise UserError("Self-consistency compares final answers, so its reward must be CorrectAnswer.")
+  verifier = config.reward
+  assert isinstance(verifier, CorrectAnswer)
   judge = dataclasses.replace(judge, answer_format=verifier.answer_format)
   more = {
     "kind": "consistency",
