@@ -10,6 +10,7 @@ import jax
 
 from rl4reason.runtime import hosts
 from rl4reason.runtime.checkpoints import Checkpoints
+from rl4reason.runtime.devices import check_devices
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.exits import Saver, results_without_checkpoints
 from rl4reason.runtime.files import PathLike, write_json
@@ -55,6 +56,7 @@ def train(config: MatwmConfig, workdir: PathLike) -> dict[str, Any]:
       results := hosts.on_primary(lambda: results_without_checkpoints(folder, described))
     ):
       return results
+    _log.info("Devices: %s.", check_devices())
     return _Run(config, env, twin, folder, described, checkpoints, saved).finish()
 
 

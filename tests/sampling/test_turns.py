@@ -8,7 +8,7 @@ import pytest
 import scipy.special
 
 import rl4reason
-from rl4reason import Example, UserError
+from rl4reason import Example, Turn, UserError
 from rl4reason.models.packed.packing import pack
 from rl4reason.rollouts.groups import TokenSource
 from rl4reason.rollouts.prompt_config import PromptConfig
@@ -136,7 +136,7 @@ def test_a_reply_is_framed_by_the_chat_template_and_stays_text(folder):
   tokenizer = rl4reason.load_model(folder, tiny.mesh(), image_tokens=4).tokenizer
   prompter = Prompter(tokenizer, PromptConfig())
   (row,) = prompter.start(Example("1", ""), [tokenizer.encode("2</s>")]).rollouts
-  assert tokenizer.decode(prompter.answered(row, ("3",)).tokens) == "2</s><q>3<a>"
-  assert tokenizer.decode(prompter.answered(row.cut(1), ("3",)).tokens) == "2</s><q>3<a>"
+  assert tokenizer.decode(prompter.answered(row, Turn("2", "3")).tokens) == "2</s><q>3<a>"
+  assert tokenizer.decode(prompter.answered(row.cut(1), Turn("2", "3")).tokens) == "2</s><q>3<a>"
   quoting = tokenizer.processor.token, *Example("", "", images=[seeing.noise(16, 16)]).images
-  assert (prompter.answered(row, quoting).tokens < 0).sum() == 4
+  assert (prompter.answered(row, Turn("2", quoting)).tokens < 0).sum() == 4

@@ -51,7 +51,7 @@ def test_flags_are_read_as_their_fields_types():
     ({"reward": "exact"}, "reward must be a function"),
     ({"data__train": None}, "data.train is not set"),
     ({"data__train": "missing.jsonl"}, "no file or folder missing.jsonl"),
-    ({"data__train": lambda: ["text"]}, "must hold Examples"),
+    ({"data__train": lambda: ["text"]}, "must hold dicts, or Examples"),
     ({"mini_batches": 3}, "must divide"),
     ({"objective": "rloo", "epochs": 2}, "one update per rollout"),
     ({"optimizer__schedule": "cosine"}, "needs optimizer.decay_steps"),
