@@ -15,6 +15,7 @@ PACKAGES_tunix := google-tunix==0.1.7
 .PHONY: run test test-slow test-hosts test-tpu test-colabs test-install lint
 .PHONY: bench bench-w bench-g bench-l bench-scaling bench-accelerator bench-faults
 .PHONY: bench-plans bench-plans-tpu bench-judge bench-calculator bench-trl-parity
+.PHONY: bench-logging bench-paired-test
 .PHONY: bench-against bench-distillation bench-quickstart bench-grading bench-reading bench-pass-at-k
 .PHONY: bench-parity bench-parity-24 bench-guided bench-guided-real bench-real-traces
 .PHONY: bench-es-small bench-es-real bench-es-speed
@@ -99,6 +100,12 @@ bench-calculator: .venv/.run
 
 bench-trl-parity: .venv/.run .venv/peers/trl/.installed
 	$(BIN)/python -m benchmarks.trl_parity
+
+bench-logging: .venv/.run
+	$(BIN)/python -m benchmarks.logging_cost
+
+bench-paired-test: .venv/.run
+	$(BIN)/python -m benchmarks.paired_test
 
 bench-reading: .venv/.run
 	$(BIN)/python -m benchmarks.reading

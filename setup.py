@@ -42,6 +42,7 @@ setup(
     "pillow>=10.4",
     "pyarrow>=15",
     "safetensors>=0.8",
+    "scipy>=1.13",
     "sympy>=1.13",
     "tensorboardX>=2.6.4",
     "tensorflow-datasets>=4.9.10",

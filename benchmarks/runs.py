@@ -83,7 +83,7 @@ def median_scores(teams: Sequence[Mapping[str, Any]]) -> Figures:
 
 def draw(name: str, workdirs: Sequence[Path]) -> None:
   """Writes the picture of `rl4reason report` as results/`name`.png."""
-  from rl4reason.evaluation.comparison_plot import plot_comparison
-  from rl4reason.evaluation.experiments import read_experiments
+  from rl4reason.evaluation.reporting.curves import plot_comparison
+  from rl4reason.evaluation.reporting.runs import read_experiments
 
   (RESULTS / f"{name}.png").write_bytes(plot_comparison(read_experiments(workdirs)) or b"")

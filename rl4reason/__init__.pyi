@@ -6,13 +6,15 @@ from .data.example import Example as Example
 from .data.example import Turn as Turn
 from .evaluation.judge import Judge as Judge
 from .evaluation.regrade import evaluate_stored as evaluate_stored
-from .evaluation.report import report as report
+from .evaluation.reporting.report import report as report
 from .evaluation.rh_auc.metric import rh_auc as rh_auc
 from .evaluation.rh_auc.run import RhAucConfig as RhAucConfig
 from .evaluation.rh_auc.run import evaluate_rh_auc as evaluate_rh_auc
 from .evaluation.run import EvalConfig as EvalConfig
 from .evaluation.run import evaluate as evaluate
 from .evaluation.selection import select as select
+from .evaluation.stored_rollouts import read_attempts as read_attempts
+from .evaluation.stored_rollouts import read_rollouts as read_rollouts
 from .experiments.config_files import load_config as load_config
 from .experiments.doctor import doctor as doctor
 from .experiments.kinds import train as train

@@ -4,7 +4,8 @@
   rl4reason eval --config=mine.py --model-path=runs/mine --k=8
   rl4reason eval --responses=runs/after --against=runs/before --plot=pass_at_k.png
 
-Running the same command again resumes it.
+Running the same command again resumes it. With the same --workdir and a larger --k, it samples
+only the responses that are new.
 """
 
 import dataclasses
@@ -37,7 +38,8 @@ def define_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_multi_string(
     "against",
     [],
-    "A baseline run's stored responses. Reports the problems gained and lost against it.",
+    "A baseline run's stored responses. Reports the paired difference from it, and the problems "
+    "gained and lost.",
     values,
   )
   flags.DEFINE_integer(
@@ -112,7 +114,7 @@ def _follow_training(config: Any, training: Any, args: Any) -> None:
       "The config names no model or no data.eval. Add --model-path or --eval-dataset."
     )
   if not {"answer-format", "tolerance"} & set(args.given):
-    config.reward = training.reward
+    config.reward = training.held_out_reward
   config.environment, config.image_tokens = (
     training.environment,
     config.image_tokens or training.model.image_tokens,

@@ -1,27 +1,30 @@
-"""Draws training runs side by side, on one self-contained page.
+"""Compares runs and evaluations: a page to read, a table and a figure to publish.
 
-  rl4reason report runs/sweep runs/other --output=report.html
+  rl4reason report runs/sweep --output=report.html
+  rl4reason report runs/sweep evals --baseline=grpo --output=table.tex --output=figure.pdf
 
-Each folder is a workdir, or holds workdirs up to three levels down.
+Each folder is a workdir of `train` or `eval`, or holds some up to three levels down.
 """
 
 from typing import Any
 
 from absl import flags
 
+import rl4reason
 from rl4reason.runtime.errors import UserError
 
 TAKES_PATHS = True
 
 
 def define_flags(values: flags.FlagValues) -> None:
-  flags.DEFINE_string("output", "report.html", "The HTML file to write.", values)
+  text = "A file to write: the page (.html), the table (.csv, .tex, .json) or the figure (.pdf, "
+  flags.DEFINE_multi_string("output", ["report.html"], text + ".svg, .png).", values)
+  text = "The name or a folder of the method to compare the others with (default: the first)."
+  flags.DEFINE_string("baseline", None, text, values)
 
 
 def run(args: Any) -> None:
-  from rl4reason.evaluation.report import report
-
   if not args.paths:
     raise UserError("Name the runs to compare: rl4reason report DIR... --output=FILE.html")
-  report(args.paths, args.output)
-  print(args.output)
+  rl4reason.report(args.paths, args.output, baseline=args.baseline)
+  print(*args.output, sep="\n")

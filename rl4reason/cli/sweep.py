@@ -41,7 +41,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(args: Any) -> None:
-  from rl4reason.evaluation.report import report
+  from rl4reason.evaluation.reporting.report import report
   from rl4reason.experiments.sweep import planned_runs, sweep
 
   if not all(seed.isdecimal() for seed in _listed(args.seeds)):

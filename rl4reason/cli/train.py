@@ -2,7 +2,8 @@
 
   rl4reason train --config=grpo_tiny --workdir=runs/tiny --config.steps=20
 
-Any key of the config can be set with --config.KEY=VALUE.
+Any key of the config can be set with --config.KEY=VALUE, and a stage's with
+--config.stages.NAME.KEY=VALUE.
 Running the same command again resumes it.
 """
 
@@ -30,6 +31,8 @@ def define_flags(values: flags.FlagValues) -> None:
     "The folder or gs:// path for checkpoints, metrics and results (default: runs/CONFIG).",
     values,
   )
+  text = "Continues from a checkpoint of another run, given as RUN:STEP or RUN:STAGE."
+  flags.DEFINE_string("fork", None, text, values)
   text = (
     "The number of processes in a multi-host job (default: that of Slurm or a TPU slice, or 1)."
   )
@@ -52,7 +55,7 @@ def run(args: Any) -> None:
   with joined(cluster) if cluster else contextlib.nullcontext():
     if cluster:
       _report_on_primary_only()
-    results = rl4reason.train(config, workdir)
+    results = rl4reason.train(config, workdir, fork=args.fork)
   if hosts.index():
     return
   if "return" in results:
@@ -99,7 +102,7 @@ def _print_play(results: Mapping[str, Any]) -> None:
 def _print_comparison(results: Mapping[str, Any], tokens: int) -> None:
   from rl4reason.evaluation.during_training import LENIENT_TOKENS
 
-  for before, after in zip(results["samples_before"], results["samples_after"], strict=True):
+  for before, after in zip(results["samples_before"], results["samples_after"], strict=False):
     # repr escapes control characters, so a model's output cannot send commands to the terminal.
     print(f"{before['question']!r} (answer {before['answer']!r})")
     for label, sample in (("before", before), ("after", after)):

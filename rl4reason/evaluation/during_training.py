@@ -2,23 +2,33 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rl4reason.data.example import Example
 from rl4reason.evaluation.final import final_pass_at_k
-from rl4reason.evaluation.held_out import decode_greedily, forced_metrics, held_out_metrics
+from rl4reason.evaluation.held_out import (
+  accuracy_of,
+  decode_greedily,
+  forced_metrics,
+  held_out_metrics,
+  score_each,
+)
+from rl4reason.evaluation.scoring import scores_as_json
+from rl4reason.evaluation.stored import Generations
+from rl4reason.evaluation.stored_rollouts import problem_id
 from rl4reason.evaluation.viewer import Shown, write_rollouts
 from rl4reason.evaluation.workdirs import TrainWorkdir
 from rl4reason.models.model import Model
 from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.rewards.numbers import mentions_answer
 from rl4reason.rewards.protocol import AnyReward, hooks_of
-from rl4reason.rewards.scoring import score_group
+from rl4reason.rewards.scoring import Scores
 from rl4reason.rollouts.prompt_config import PromptConfig
 from rl4reason.rollouts.responses import Response
 from rl4reason.rollouts.sampling_config import SamplingConfig
-from rl4reason.runtime.files import write_bytes
+from rl4reason.runtime.files import make_folder, write_bytes
+from rl4reason.runtime.metrics import write_rows
 from rl4reason.runtime.settings import describe, digest
 from rl4reason.runtime.user_code import UserCode
 from rl4reason.sampling.environments import Environment
@@ -41,11 +51,12 @@ class HeldOutEvaluator:
   sampling: SamplingConfig
   environment: Environment | None
   workdir: TrainWorkdir
+  benchmarks: Mapping[str, str]  # By the fingerprint of each question.
 
   def greedy(
     self, model: Model, step: int, *, lenient: bool
   ) -> tuple[dict[str, Any], float | None]:
-    """Decodes greedily, and writes the pictures and reports that the task has.
+    """Decodes greedily, and stores the responses with any pictures and reports of the task.
 
     Returns:
       The metrics, and if `lenient` also the accuracy with more tokens and the answer anywhere.
@@ -58,25 +69,46 @@ class HeldOutEvaluator:
     sampling = dataclasses.replace(self.sampling, max_new_tokens=tokens)
     rows = decode_greedily(model, examples, prompter, sampling)
     responses = [prompter.response(row.cut(limit) if lenient else row) for row in rows]
-    metrics = held_out_metrics(examples, responses, self.reward)
+    scored = score_each(examples, responses, self.reward)
+    self.workdir.write(self._store, responses, scored, step)
+    metrics = held_out_metrics(examples, responses, scored)
     metrics |= forced_metrics(model, examples, prompter, self.sampling, self.reward)
     metrics |= self._task_report(model, prompter, responses)
     if self.environment or self.prompt.tools or any(example.images for example in examples):
-      self.workdir.write(self._write_rollouts, prompter, responses, step)
+      self.workdir.write(self._write_rollouts, prompter, responses, scored, step)
     if not lenient:
       return metrics, None
     uncut = list(map(prompter.response, rows))
-    return metrics, held_out_metrics(examples, uncut, mentions_answer)["accuracy"]
+    return metrics, accuracy_of(examples, uncut, mentions_answer)
 
   def pass_at_k(self, model: Model, step: int, k: int, sampling: SamplingConfig) -> dict[str, Any]:
     """Samples `k` responses to each example into the workdir, and returns the metrics of `eval`."""
     # Stored scores belong to the reward that gave them. The verifier grades the text again.
     is_verifier = isinstance(self.reward, CorrectAnswer)
-    scored_by = [] if is_verifier else [self.workdir.stored_config()["inputs"]["reward"]]
+    inputs = self.workdir.stored_config()["inputs"]
+    scored_by = [] if is_verifier else [inputs.get("evaluation.reward", inputs["reward"])]
     mark = digest([k, describe(dataclasses.replace(sampling, max_rows=1)), *scored_by])[:8]
     path = self.workdir.generations / f"step-{step}-{mark}.jsonl"
     generator = LocalGenerator(model, self.prompt, sampling, self.environment)
-    return final_pass_at_k(generator, self.examples, self.reward, k, path, self.workdir.check_held)
+    results = final_pass_at_k(
+      generator, self._problems(), self.reward, k, path, self.workdir.check_held
+    )
+    return results | {"responses": f"{path.parent.name}/{path.name}"}
+
+  def _problems(self) -> list[Generations]:
+    return [
+      Generations(example, (), self.benchmarks.get(example.fingerprint(), "held_out"))
+      for example in self.examples
+    ]
+
+  def _store(self, responses: Sequence[Response], scored: Sequence[Scores], step: int) -> None:
+    rows = [
+      dataclasses.replace(problem, responses=[response], scores=scores_as_json(scores)).as_row()
+      | {"problem_id": problem_id(problem.example), "fingerprint": problem.example.fingerprint()}
+      for problem, response, scores in zip(self._problems(), responses, scored, strict=True)
+    ]
+    make_folder(self.workdir.held_out)
+    write_rows(self.workdir.held_out_at(step), rows)
 
   def _task_report(
     self, model: Model, prompter: Prompter, responses: Sequence[Response]
@@ -93,9 +125,11 @@ class HeldOutEvaluator:
       self.workdir.write(write_bytes, self.workdir.path / name, content)
     return {"report": metrics}
 
-  def _write_rollouts(self, prompter: Prompter, responses: Sequence[Response], step: int) -> None:
+  def _write_rollouts(
+    self, prompter: Prompter, responses: Sequence[Response], scored: Sequence[Scores], step: int
+  ) -> None:
     shown = [
-      Shown(prompter.message(x), y, x.answer, score_group(self.reward, x, [y]).total[0])
-      for x, y in zip(self.examples[:_ROLLOUTS_SHOWN], responses, strict=False)
+      Shown(prompter.message(x), y, x.answer, scores.total[0])
+      for x, y, scores in zip(self.examples[:_ROLLOUTS_SHOWN], responses, scored, strict=False)
     ]
-    write_rollouts(self.workdir.rollouts, f"Held out, at step {step}", shown)
+    write_rollouts(self.workdir.rollouts_page, f"Held out, at step {step}", shown)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from rl4reason.data.example import Example
 from rl4reason.evaluation.regrade import evaluate_stored
 from rl4reason.evaluation.scoring import with_responses
 from rl4reason.evaluation.stored import Generations
@@ -23,7 +22,7 @@ _log = logging.getLogger(__name__)
 
 def final_pass_at_k(
   generator: Generator,
-  examples: Sequence[Example],
+  problems: Sequence[Generations],
   reward: AnyReward,
   k: int,
   path: Path,
@@ -31,6 +30,7 @@ def final_pass_at_k(
 ) -> dict[str, Any]:
   """The metrics of `eval`. Responses go to `path` as they come, and a second call goes on there."""
   log: Any = None
+  examples = [problem.example for problem in problems]
 
   def begin() -> int:
     nonlocal log
@@ -50,8 +50,7 @@ def final_pass_at_k(
   _log.info("Storing %d responses to each held-out problem in %s.", k, path)
   stream = generator.generate(examples, k, 0, done)
   with progress_bar(done, len(examples), "problem") as advance:
-    problems = [Generations(example, (), "held_out") for example in examples[done:]]
-    for row in with_responses(problems, stream, reward):
+    for row in with_responses(problems[done:], stream, reward):
       hosts.on_primary(functools.partial(store, row))
       advance({})
   return hosts.on_primary(grade)

@@ -12,7 +12,7 @@ import jax
 from rl4reason.data.example import Example, label_key
 from rl4reason.models.model import Model
 from rl4reason.rewards.protocol import AnyReward
-from rl4reason.rewards.scoring import script_of, start_scoring
+from rl4reason.rewards.scoring import Scores, script_of, start_scoring
 from rl4reason.rollouts.groups import Rollout, Tokens
 from rl4reason.rollouts.responses import Response
 from rl4reason.rollouts.sampling_config import SamplingConfig
@@ -49,21 +49,34 @@ def forced_metrics(
   scripts = [script_of(reward, example, model.tokenizer, rng, every=True) for example in examples]
   if not any(map(len, scripts)):
     return {}
-  responses = map(prompter.response, decode_greedily(model, examples, prompter, sampling, scripts))
-  return {"forced_accuracy": held_out_metrics(examples, list(responses), reward)["accuracy"]}
+  rows = decode_greedily(model, examples, prompter, sampling, scripts)
+  return {"forced_accuracy": accuracy_of(examples, list(map(prompter.response, rows)), reward)}
+
+
+def score_each(
+  examples: Sequence[Example], responses: Sequence[Response], reward: AnyReward
+) -> list[Scores]:
+  """Scores the one response to each example."""
+  return start_scoring(reward, [(x, [y]) for x, y in zip(examples, responses, strict=True)])()
+
+
+def accuracy_of(
+  examples: Sequence[Example], responses: Sequence[Response], reward: AnyReward
+) -> Any:
+  """Returns the share of right responses, or None if the reward does not tell right from wrong."""
+  return held_out_metrics(examples, responses, score_each(examples, responses, reward))["accuracy"]
 
 
 def held_out_metrics(
-  examples: Sequence[Example], responses: Sequence[Response], reward: AnyReward
+  examples: Sequence[Example], responses: Sequence[Response], scored: Sequence[Scores]
 ) -> dict[str, Any]:
-  """As JSON: the means, those of `correct` by subject, and the first few `samples`.
+  """Returns the mean scores, those of `correct` by subject, and the first few `samples`.
 
   The accuracy is None if the reward does not tell right from wrong.
   """
   rows: list[dict[str, Any]] = []
   sums, by_subject = collections.defaultdict[str, float](float), collections.defaultdict(list)
   spellings: dict[str, str] = {}
-  scored = start_scoring(reward, [(x, [y]) for x, y in zip(examples, responses, strict=True)])()
   has_verdicts = all(scores.has_verdicts for scores in scored)
   for example, response, scores in zip(examples, responses, scored, strict=True):
     for name, values in scores.named().items():

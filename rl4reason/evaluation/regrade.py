@@ -10,7 +10,7 @@ from typing import Any
 from rl4reason.evaluation.pass_plot import plot_pass_at_k
 from rl4reason.evaluation.stored import (
   Generations,
-  benchmark_name,
+  distinct_names,
   read_generations,
   stored_grading,
 )
@@ -80,14 +80,6 @@ def check_comparison(
     raise UserError(f"The plot's name must end in {', '.join(_PICTURES)}, unlike {plot}.")
   if missing := [source for source in against if not as_path(source).exists()]:
     raise UserError(f"There is no file or workdir {missing[0]} to compare against.")
-
-
-def distinct_names(sources: Sequence[PathLike]) -> list[str]:
-  """Short names, or the paths themselves where those would be the same."""
-  short = list(map(benchmark_name, sources))
-  return [
-    os.fspath(x) if short.count(name) > 1 else name for x, name in zip(sources, short, strict=True)
-  ]
 
 
 def _refuse_if_right_in_another_format(sources: Sequence[PathLike]) -> None:

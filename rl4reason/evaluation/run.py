@@ -2,18 +2,20 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import field
 from typing import Any, Literal
 
-from rl4reason.data.dataset import Dataset
 from rl4reason.data.example import Example, as_in_version_1
 from rl4reason.evaluation.claiming import Inputs, claim_evaluation
-from rl4reason.evaluation.regrade import check_comparison, distinct_names, evaluate_stored
+from rl4reason.evaluation.extending import extend_responses
+from rl4reason.evaluation.methods import trained_by
+from rl4reason.evaluation.regrade import check_comparison, evaluate_stored
 from rl4reason.evaluation.scoring import with_responses
-from rl4reason.evaluation.stored import Generations
+from rl4reason.evaluation.stored import Generations, name_benchmarks
 from rl4reason.evaluation.workdirs import EvalWorkdir, TrainWorkdir
 from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.rewards.consistency.analysis import AnswerRule
@@ -48,7 +50,7 @@ _MAY_CHANGE = (
   "answer_rule",
   "allow_edits",
 )
-_NOT_IN_THE_NAME = ("reward", "server", "train_data", "answer_rule", "allow_edits")
+_NOT_IN_THE_NAME = ("reward", "server", "train_data", "answer_rule", "allow_edits", "trained_by")
 _KEPT_KEYS = ("prompt.template", "prompt.instruction", "prompt.prefill", "sampling.max_new_tokens")
 
 _log = logging.getLogger(__name__)
@@ -109,10 +111,16 @@ def evaluate(
     raise UserError(f"No gold answer can be graded {how}; the first is {first}.")
   trained_on = _count_trained_on(config, examples)
 
-  def sampled(start: int) -> Iterator[list[Response]]:
-    return generators_of(config)("").generate(examples, config.k, config.seed, start)
+  generator = functools.cache(lambda: generators_of(config)(""))
 
-  with stored_responses(config, problems, {"kind": "eval"}, sampled, workdir) as folder:
+  def sampled(start: int, end: int | None = None, skip: int = 0) -> Iterator[list[Response]]:
+    return generator().generate(examples[:end], config.k, config.seed, start, skip)
+
+  more: dict[str, Any] = {"kind": "eval"}
+  more |= {} if config.server.url else {"trained_by": trained_by(config.model)}
+  with stored_responses(config, problems, more, sampled, workdir) as folder:
+    if config.k > 1:
+      extend_responses(folder, problems, config.k, config.reward, sampled)
     # The format is settled by now, and the stored config must not override it.
     chosen = dataclasses.replace(verifier, answer_format=str(verifier.answer_format))
     chosen = chosen if verifier is config.reward else verifier
@@ -188,6 +196,7 @@ def stored_responses(
     described["sampling"]["max_new_tokens"] = None
   examples, server = [x.example for x in problems], config.server if config.server.url else None
   described |= {"is_scored": True} if "reward" in _user_code(config) else {}
+  raises_k = more["kind"] == "eval" and _raises_k(config, workdir)
   with (
     code_digests(_user_code(config)) as code,
     claim_evaluation(
@@ -196,10 +205,12 @@ def stored_responses(
       described,
       Inputs(examples, config.model, config.checkpoint, server, code),
       not_in_name=_NOT_IN_THE_NAME,
-      may_change=_MAY_CHANGE,
+      may_change=[*_MAY_CHANGE, *["k"] * raises_k],
       allow_edits=config.allow_edits,
     ) as (folder, described),
   ):
+    if raises_k:  # Only k changes, since a new way of grading must not outlast this call.
+      folder.write_config(folder.stored_config() | {"k": config.k})
     log = Log(folder.responses)
     if done := log.count:
       _log.info("%s has the responses to %d of %d problems.", folder.path, done, len(problems))
@@ -217,23 +228,33 @@ def stored_responses(
     yield folder
 
 
+def _raises_k(config: EvalConfig, workdir: PathLike | None) -> bool:
+  """Returns whether `workdir` holds fewer responses to each problem than `config` asks for."""
+  stored = EvalWorkdir(workdir).stored_config().get("k", config.k) if workdir else config.k
+  if stored > config.k:
+    raise UserError(
+      f"{workdir} holds a run with k={stored}, which can be raised but not lowered. For "
+      f"pass@{config.k} of its responses, run: rl4reason eval --responses={workdir} --k={config.k}"
+    )
+  if stored < config.k and hooks_of(config.reward).compares_responses:
+    raise UserError(
+      "A GroupReward scores all of a problem's responses together, so k cannot be raised. "
+      "Choose another workdir."
+    )
+  return stored < config.k
+
+
 def problems_of(config: EvalConfig) -> list[Generations]:
-  """A file whose rows name several values of `data_source` holds that many benchmarks."""
+  """Returns the config's problems, each with the name of its benchmark and no responses yet."""
   sources = [*config.datasets, *config.out_of_domain]
   if not sources:
     raise UserError("There is no data set to evaluate on.")
-  paths = [x.path if isinstance(x, Dataset) else x for x in sources]
-  names = distinct_names([x if isinstance(x, str | os.PathLike) else "held_out" for x in paths])
+  keeps = sorts_out_answers(config.reward)
+  parts = [(source, load_benchmarks(source, keep_unanswered=keeps)) for source in sources]
   problems: list[Generations] = []
-  for index, (source, name) in enumerate(zip(sources, names, strict=True)):
-    examples = load_benchmarks(source, keep_unanswered=sorts_out_answers(config.reward))
+  for index, ((_, examples), names) in enumerate(zip(parts, name_benchmarks(parts), strict=True)):
     examples = [x.from_first_turn() for x in examples] if config.environment else examples
-    taken = {problem.benchmark for problem in problems}
-    parts = [str(example.extra.get("data_source", name)) for example in examples]
-    is_mixed = len(set(parts)) > 1
-    for example, part in zip(examples, parts, strict=True):
-      benchmark = part if is_mixed else name
-      benchmark += f" ({index + 1})" if benchmark in taken else ""
+    for example, benchmark in zip(examples, names, strict=True):
       problems.append(Generations(example, (), benchmark, index >= len(config.datasets)))
   return problems
 

@@ -29,7 +29,7 @@ def with_responses(
     if not row.responses or (hooks.can_grade and not hooks.can_grade(row.example)):
       return lambda: dataclasses.replace(row, scores={})
     wait = start_scoring(reward, [(row.example, row.responses)])
-    return lambda: dataclasses.replace(row, scores=_as_json(wait()[0]))
+    return lambda: dataclasses.replace(row, scores=scores_as_json(wait()[0]))
 
   for problem, responses in zip(problems, sampled, strict=True):
     pending.append(begin(dataclasses.replace(problem, responses=responses)))
@@ -39,7 +39,8 @@ def with_responses(
   yield from (wait() for wait in pending)
 
 
-def _as_json(scores: Scores) -> dict[str, Any]:
+def scores_as_json(scores: Scores) -> dict[str, Any]:
+  """Returns a problem's scores in the form of `Generations.scores`."""
   return {
     "rewards": scores.total.tolist(),
     "correct": scores.right.tolist() if scores.has_verdicts else None,

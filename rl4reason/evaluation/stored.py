@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from rl4reason.data.dataset import Dataset
 from rl4reason.data.example import Example
 from rl4reason.data.fields import FieldNames, look_up, make_plan, plain_name
 from rl4reason.data.files import path_stem, read_rows
@@ -15,9 +16,9 @@ from rl4reason.data.values import as_text
 from rl4reason.evaluation.workdirs import EvalWorkdir, TrainWorkdir
 from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.files import absolute, as_path, in_bucket, local
+from rl4reason.runtime.files import PathLike, absolute, as_path, in_bucket, local
 from rl4reason.runtime.settings import flatten
-from rl4reason.runtime.trained_with import REWARD_KEYS
+from rl4reason.runtime.trained_with import REWARD_KEYS, held_out_reward
 
 FORMAT_VERSION = 1
 
@@ -58,6 +59,30 @@ def benchmark_name(source: str | os.PathLike[str]) -> str:
   return (path_stem(path) in generic and absolute(path).parent.name) or path_stem(absolute(path))
 
 
+def distinct_names(sources: Sequence[PathLike]) -> list[str]:
+  """Returns a short name for each path, or the path itself where two names would be the same."""
+  short = list(map(benchmark_name, sources))
+  return [
+    os.fspath(x) if short.count(name) > 1 else name for x, name in zip(sources, short, strict=True)
+  ]
+
+
+def name_benchmarks(parts: Sequence[tuple[Any, Sequence[Example]]]) -> list[list[str]]:
+  """Returns the benchmark of each example, given each source with its examples.
+
+  A source whose rows name several values of `data_source` holds that many benchmarks.
+  """
+  paths = [source.path if isinstance(source, Dataset) else source for source, _ in parts]
+  names = distinct_names([x if isinstance(x, str | os.PathLike) else "held_out" for x in paths])
+  found: list[list[str]] = []
+  for number, ((_, examples), name) in enumerate(zip(parts, names, strict=True), 1):
+    taken = {benchmark for earlier in found for benchmark in earlier}
+    own = [str(example.extra.get("data_source", name)) for example in examples]
+    own = own if len(set(own)) > 1 else [name] * len(own)
+    found.append([f"{x} ({number})" if x in taken else x for x in own])
+  return found
+
+
 def stored_grading(source: str | os.PathLike[str]) -> dict[str, Any]:
   """Returns the `reward.*` keys of the workdir that `source` is or lies in, if there is one."""
   path = as_path(source)
@@ -68,7 +93,8 @@ def stored_grading(source: str | os.PathLike[str]) -> dict[str, Any]:
       workdir.responses,
       TrainWorkdir(folder).generations / path.name,
     ):
-      stored = flatten(workdir.stored_config())
+      config = workdir.stored_config()
+      stored = flatten(config | {"reward": held_out_reward(config)})
       if stored.get("reward.class", "CorrectAnswer") != "CorrectAnswer":
         return {}  # Its rows hold their scores.
       if form := stored.get("judge.answer_format"):

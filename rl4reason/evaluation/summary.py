@@ -1,14 +1,16 @@
 """From graded problems to the metrics that `eval` prints. Every rate is a fraction."""
 
 import collections
+import dataclasses
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rl4reason.data.example import label_key
 from rl4reason.evaluation import estimators
+from rl4reason.evaluation.paired import paired_difference
 from rl4reason.evaluation.tally import Problem
 from rl4reason.runtime.errors import UserError
 
@@ -42,7 +44,7 @@ def summarise(problems: Sequence[Problem], k: int | None = None) -> dict[str, An
 
 
 def gained_and_lost(ours: Sequence[Problem], theirs: Sequence[Problem]) -> dict[str, Any]:
-  """Problems that some sample solves in one run, and none in the other."""
+  """Returns the paired difference in pass@k, and the problems that only one run ever solves."""
   if not all(problem.has_verdicts for problem in (*ours, *theirs)):
     raise UserError("Runs can be compared only if their reward tells right from wrong.")
   now, before = (_grouped(run, lambda problem: problem.key) for run in (ours, theirs))
@@ -63,12 +65,36 @@ def gained_and_lost(ours: Sequence[Problem], theirs: Sequence[Problem]) -> dict[
     "lost": len(lost),
     "both": len(outcomes.get((True, True), [])),
     "neither": len(outcomes.get((False, False), [])),
+    **_paired_differences(now, before),
     "gained_questions": [now[key][0].label for key in gained],
     "lost_questions": [now[key][0].label for key in lost],
   }
 
 
-def _shown(k: int) -> list[int]:
+def _paired_differences(
+  now: Mapping[str, Sequence[Problem]], before: Mapping[str, Sequence[Problem]]
+) -> dict[str, Any]:
+  """Compares two runs on the problems that both have, which are given by their keys.
+
+  The top-level `difference` is that of pass@1. As in `summarise`, benchmarks count equally.
+  """
+  pairs = [
+    pair for key in now if key in before for pair in zip(now[key], before[key], strict=False)
+  ]
+  k = min(len(problem.votes) for pair in pairs for problem in pair)
+  benchmarks = _grouped(pairs, lambda pair: pair[0].benchmark).values()
+  ours, theirs = ([_pass_curves([x[i] for x in own], k) for own in benchmarks] for i in (0, 1))
+  differences = {
+    f"pass@{i}": dataclasses.asdict(
+      paired_difference([x[None, :, i - 1] for x in ours], [x[None, :, i - 1] for x in theirs])
+    )
+    for i in shown_ks(k)
+  }
+  return differences["pass@1"] | {"differences": differences}
+
+
+def shown_ks(k: int) -> list[int]:
+  """Returns the values up to `k` for which pass@k is reported: the powers of two, and `k`."""
   return sorted({k, *(2**power for power in range(k.bit_length()))})
 
 
@@ -81,7 +107,7 @@ class _Table:
 
   def __init__(self, problems: Sequence[Problem], k: int, seed: int) -> None:
     others = [
-      [estimators.majority_at_k(p.votes, i) for i in _shown(k)]
+      [estimators.majority_at_k(p.votes, i) for i in shown_ks(k)]
       + [*p.picked.values(), estimators.answer_entropy(p.votes)]
       for p in problems
     ]
@@ -96,8 +122,8 @@ def _mean(tables: Sequence[_Table]) -> dict[str, Any]:
   mean = np.mean([table.mean for table in tables], axis=0).round(10)
   resampled = np.mean([table.resampled for table in tables], axis=0)
   bounds = np.percentile(resampled, [2.5, 97.5], axis=0).T.round(6)
-  columns = {f"pass@{i}": i - 1 for i in _shown(k)} | {f"mean@{n}": 0}
-  columns |= {f"majority@{i}": k + place for place, i in enumerate(_shown(k))}
+  columns = {f"pass@{i}": i - 1 for i in shown_ks(k)} | {f"mean@{n}": 0}
+  columns |= {f"majority@{i}": k + place for place, i in enumerate(shown_ks(k))}
   columns |= {f"{rule}@{n}": -2 for rule in problems[0].picked}
   columns["answer_entropy"] = -1
   events = sum((problem.events for problem in problems), collections.Counter[str]())
@@ -153,7 +179,7 @@ def _mean_rewards(benchmarks: Sequence[Sequence[Problem]]) -> dict[str, float]:
 def _breakdowns(problems: Sequence[Problem], k: int) -> dict[str, Any]:
   def metrics(group: Sequence[Problem]) -> dict[str, Any]:
     curve = _pass_curves(group, k).mean(0).round(10)
-    return {"problems": len(group), **{f"pass@{i}": float(curve[i - 1]) for i in _shown(k)}}
+    return {"problems": len(group), **{f"pass@{i}": float(curve[i - 1]) for i in shown_ks(k)}}
 
   groupings = {
     "by_level": _by_label(problems, lambda problem: problem.level),

@@ -1,14 +1,15 @@
 """Sends a config to its own loop: that of language models, or MATWM's."""
 
-import logging
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rl4reason.runtime.devices import check_devices
+from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike
 from rl4reason.runtime.settings import describe
 from rl4reason.training import ignored_keys, loop
 from rl4reason.training.config import Config, stage_configs
+from rl4reason.training.fork import ForkPoint
 from rl4reason.training.plan import plan as plan_language
 from rl4reason.training.problems import Problems
 from rl4reason.world_model import config as matwm_config
@@ -18,19 +19,28 @@ from rl4reason.world_model.plan import plan as plan_matwm
 
 AnyConfig = Config | MatwmConfig
 
-_log = logging.getLogger(__name__)
 
-
-def train(config: AnyConfig, workdir: PathLike) -> dict[str, Any]:
+def train(
+  config: AnyConfig, workdir: PathLike, *, fork: PathLike | ForkPoint | None = None
+) -> dict[str, Any]:
   """Runs an experiment, or resumes it, and returns what it writes to results.json.
 
   After `jax.distributed.initialize`, call it on every host.
+
+  Args:
+    config: the experiment.
+    workdir: the folder for its checkpoints and logs.
+    fork: a checkpoint of another run to continue from, as "RUN:STEP" or "RUN:STAGE". The step
+      count, the data order, the optimiser and the KL reference carry over.
   """
   check(config)
-  _log.info("Devices: %s.", check_devices())
+  if fork is not None and isinstance(config, MatwmConfig):
+    raise UserError("Only a language model's run can be forked, and this config is MATWM's.")
+  check_devices()
   if isinstance(config, MatwmConfig):
     return matwm.train(config, workdir)
-  return loop.train(config, workdir)
+  point = fork if fork is None or isinstance(fork, ForkPoint) else ForkPoint.parse(fork)
+  return loop.train(config, workdir, point)
 
 
 def check(config: AnyConfig, overridden: Iterable[str] = ()) -> None:

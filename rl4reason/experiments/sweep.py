@@ -13,6 +13,10 @@ from rl4reason.experiments.kinds import AnyConfig, check, effective_settings, tr
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, as_path
+from rl4reason.runtime.identity import code_digest
+from rl4reason.runtime.workdir import Workdir
+from rl4reason.training.config import Config, stage_configs
+from rl4reason.training.fork import CannotFork, ForkPoint
 
 MAX_RUNS = 1000
 
@@ -25,7 +29,7 @@ def planned_runs(
   varied: Mapping[str, Sequence[str]],
   changes: Mapping[str, Any],
 ) -> dict[str, AnyConfig]:
-  """Checked configs by their folders, NAME/seed-N. All run with one seed before any has two."""
+  """Returns checked configs by their folders, NAME/seed-N. Each seed runs before the next does."""
   if clash := varied.keys() & changes.keys() or {"seed"} & {*varied, *changes}:
     raise UserError(f"{min(clash)} is set twice. Seeds go in --seeds, and a key is varied or set.")
   combinations: Any = itertools.product(seeds, configs, *varied.values())
@@ -55,13 +59,51 @@ def planned_runs(
 
 
 def sweep(runs: Mapping[str, AnyConfig], workdir: PathLike) -> dict[str, dict[str, Any]]:
-  """Each run's results, or its `error`: one that fails does not keep the others from running."""
-  results = {}
+  """Trains the runs in order, and returns each one's results, or its `error` if it failed.
+
+  A run whose first stages an earlier run has already trained is forked from the end of those.
+  """
+  results: dict[str, dict[str, Any]] = {}
+  # Training may move a reward's counters, so all the digests are taken before any of it.
+  digests = {folder: _stage_digests(config) for folder, config in runs.items()}
+  trained: dict[str, ForkPoint] = {}  # By the digest of the stages up to that point.
   for number, (folder, config) in enumerate(runs.items(), 1):
     _log.info("Run %d of %d: %s", number, len(runs), folder)
+    path, shared = as_path(workdir) / folder, [x for x in digests[folder].values() if x in trained]
     try:
-      results[folder] = train(config, as_path(workdir) / folder)
+      results[folder] = _train_sharing(config, path, trained[shared[-1]] if shared else None)
     except UserError as error:
       _log.error("%s failed: %s", folder, error)
       results[folder] = {"error": str(error)}
+      continue
+    for stage, digest in digests[folder].items():
+      trained.setdefault(digest, ForkPoint(path, stage, is_shared=True))
   return results
+
+
+def _train_sharing(config: AnyConfig, path: Path, shared: ForkPoint | None) -> dict[str, Any]:
+  if shared and not Workdir(path).exists():
+    try:
+      return train(config, path, fork=shared)
+    except CannotFork as error:
+      _log.info("This run trains all of its stages itself. %s", error)
+  return train(config, path)
+
+
+def _stage_digests(config: AnyConfig) -> dict[str, str]:
+  """Returns for each stage a digest of all that decides the run up to the end of that stage."""
+  if not isinstance(config, Config) or not config.stages:
+    return {}
+  # Every stage is evaluated under these.
+  limits = ("stop", "max_new_tokens", "max_turn_tokens", "max_observation_tokens")
+  so_far: list[Any] = [config.held_out_reward, config.prompt, config.environment, config.data.eval]
+  so_far += [config.data.max_prompt_tokens, *(getattr(config.sampling, x) for x in limits)]
+  digests = {}
+  for (name, stage), values in zip(
+    stage_configs(config).items(), effective_settings(config), strict=False
+  ):
+    code = stage.reward, stage.guide, stage.environment, stage.prompt.tools, stage.data.train
+    maths = stage.objective.advantage, stage.objective.loss, stage.optimizer.transform
+    so_far += [name, values, *code, *maths]
+    digests[name] = code_digest(so_far)
+  return digests

@@ -1,6 +1,7 @@
 """Saves and loads checkpoints, with one folder for each step.
 
-The last two checkpoints, the best one, and the last one of each stage are kept.
+The last two checkpoints, the best one, the last one of each stage, and any that the run names are
+kept.
 """
 
 import contextlib
@@ -16,7 +17,15 @@ from typing import Any, Literal
 from rl4reason.runtime import hosts
 from rl4reason.runtime.checksums import Listing, find_damage, list_files
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.files import in_bucket, make_folder, read_stored, remove, write_json, writing
+from rl4reason.runtime.files import (
+  copy,
+  in_bucket,
+  make_folder,
+  read_stored,
+  remove,
+  write_json,
+  writing,
+)
 from rl4reason.runtime.mesh import Tree, shapes_of
 from rl4reason.runtime.settings import digest
 
@@ -35,8 +44,8 @@ class Checkpoints:
 
   host.json is written last and deleted first, so a folder is a checkpoint only while it has one.
   It lists the other files' sizes and checksums, and has a checksum of its own. The latest host.json
-  names the checkpoints to keep, in `best_step` and `stage_ends`, so no separate index can fall out
-  of date after a crash.
+  names the checkpoints to keep, in `best_step`, `stage_ends` and `kept_steps`, so no separate index
+  can fall out of date after a crash.
   """
 
   def __init__(self, folder: Path) -> None:
@@ -77,25 +86,22 @@ class Checkpoints:
     Args:
       step: the step to save. If it is already saved, only its `host` state is replaced.
       arrays: named trees of arrays. It may be None for a step that is already saved.
-      host: JSON state, which must have `best_step` and may have `stage_ends`.
+      host: JSON state, which must have `best_step` and may have `stage_ends` and `kept_steps`.
     """
     path = self._folder / str(step)
 
     def begin() -> bool:
-      if (path / "host.json").exists() and self._is_intact(step):
+      if self.has(step):
         return False
       self._delete(path)
       make_folder(path)
       return True
 
     def commit() -> None:
-      listed = {} if is_new else self._read_host(step)
-      if "checksums" not in listed:
-        listed["files"], listed["checksums"] = list_files(path / "arrays")
-      stored = json.loads(json.dumps(host | {x: listed[x] for x in ("files", "checksums")}))
-      write_json(path / "host.json", stored | {"checksum": digest(stored)})
+      self._write_host(step, host, {} if is_new else self._read_host(step))
       self._known_intact.add(step)
       kept = {step, host["best_step"], *host.get("stage_ends", {}).values()}
+      kept |= set(host.get("kept_steps", ()))
       earlier = (x for x in self._finished() if x < step and self._is_intact(x))
       if (before := next(earlier, None)) is not None:
         kept |= {before, self.load_host(before)["best_step"]}
@@ -108,6 +114,26 @@ class Checkpoints:
         raise UserError(f"The checkpoint {path} was deleted while its run was using it.")
       _save_arrays(path, arrays)
     hosts.on_primary(commit)
+
+  def copy_from(self, other: "Checkpoints", step: int, host: dict[str, Any]) -> None:
+    """Copies a checkpoint of another run, with `host` as its state. Only one host calls this."""
+    path, listed = self._folder / str(step), other._read_host(step)
+    self._delete(path)
+    make_folder(path)
+    copy(other._folder / str(step) / "arrays", path / "arrays")
+    self._write_host(step, host, listed)
+    if damage := self._damage(step):  # The other run may have deleted it meanwhile.
+      self._delete(path)
+      raise UserError(f"Could not copy a checkpoint of {other._folder.parent}. {damage}")
+
+  def has(self, step: int) -> bool:
+    """Returns whether `step` has an undamaged checkpoint."""
+    return (self._folder / str(step) / "host.json").exists() and self._is_intact(step)
+
+  def tree_names(self, step: int) -> set[str]:
+    """Returns the names of the trees that a checkpoint holds, such as "weights"."""
+    files = self._read_host(step).get("files") or list_files(self._folder / str(step) / "arrays")[0]
+    return {name.partition("/")[0] for name in files if "/" in name}
 
   def load_host(self, step: int) -> dict[str, Any]:
     """Returns the `host` state that was saved with a step."""
@@ -144,13 +170,22 @@ class Checkpoints:
       host = self.load_host(steps[0])
       if which == "best" and host["best_step"] is None:
         raise UserError(f"{self._folder.parent} has no best checkpoint: none has been evaluated.")
-      stages = host.get("stage_ends", {})
+      # The stage that the run is in has got as far as the latest checkpoint.
+      stages = ({host["stage"]: steps[0]} if host.get("stage") else {}) | host.get("stage_ends", {})
       step = host["best_step"] if which == "best" else stages.get(which)
     if step not in steps or isinstance(which, bool):
       choices = ", ".join(map(str, ["latest", "best", *stages, *steps[::-1]]))
       wanted = f"of its best step, {step}" if which == "best" else repr(which)
       raise UserError(f"{self._folder.parent} has no checkpoint {wanted}. Choose from: {choices}.")
     return step
+
+  def _write_host(self, step: int, host: dict[str, Any], listed: dict[str, Any]) -> None:
+    """Writes host.json, with the sizes and checksums that `listed` has, or else with new ones."""
+    path = self._folder / str(step)
+    if "checksums" not in listed:
+      listed["files"], listed["checksums"] = list_files(path / "arrays")
+    stored = json.loads(json.dumps(host | {x: listed[x] for x in ("files", "checksums")}))
+    write_json(path / "host.json", stored | {"checksum": digest(stored)})
 
   def _read_host(self, step: int) -> dict[str, Any]:
     return read_stored(self._folder / str(step) / "host.json")

@@ -44,6 +44,11 @@ def in_bucket(path: Path) -> bool:
   return os.fspath(path).startswith("gs://")
 
 
+def size_of(path: Path) -> int:
+  """Returns the length of a file in bytes."""
+  return cast(Any, path).stat().length if in_bucket(path) else path.stat().st_size
+
+
 def make_folder(path: Path) -> None:
   """Creates a local folder and its parents. A bucket needs no folders."""
   if not in_bucket(path):  # In Cloud Storage, mkdir would create a mistyped bucket.
@@ -114,7 +119,7 @@ def copy(source: Path, target: Path) -> None:
     for child in source.iterdir():
       copy(child, target / child.name)
   else:
-    with source.open("rb") as old, target.open("wb") as new:
+    with writing(target), source.open("rb") as old, target.open("wb") as new:
       shutil.copyfileobj(old, new, 2**24)
 
 

@@ -88,9 +88,14 @@ def copy_sections(config: Any) -> Any:
 
 
 def override(config: Any, changes: Mapping[str, Any]) -> None:
-  """Sets dotted keys in place. Text is read as the field's type, as a command line gives it."""
+  """Sets dotted keys in place. Text is read as the field's type, as a command line gives it.
+
+  A config whose keys are not all fields can take those over in a method `override_part`.
+  """
   # Whole sections go first, so that a preset does not undo a change to one of its fields.
   for key in sorted(changes, key=lambda key: key.count(".")):
+    if hasattr(config, "override_part") and config.override_part(key, changes[key]):
+      continue
     *sections, name = key.split(".")
     owner = config
     for section in sections:

@@ -18,6 +18,11 @@ REWARD_KEYS = ("reward.answer_format", "reward.tolerance", "reward.after")
 SAMPLING_KEYS = ("sampling.max_new_tokens", "sampling.stop")
 
 
+def held_out_reward(config: dict[str, Any]) -> Any:
+  """Returns the description of the reward that grades a stored config's evaluations."""
+  return config.get("evaluation", {}).get("reward") or config.get("reward")
+
+
 def trained_with(model: PathLike) -> dict[str, Any]:
   """Returns the settings that `model` was trained with, by dotted key.
 
@@ -29,7 +34,8 @@ def trained_with(model: PathLike) -> dict[str, Any]:
     stored = read_stored(folder / EXPORTED_FILE)
   elif Workdir(folder).exists():
     config = Workdir(folder).read_config("train")
-    parts = config["reward"] if isinstance(config["reward"], list) else [config["reward"]]
+    rewards = held_out_reward(config), config["reward"]
+    parts = [x for reward in rewards for x in (reward if isinstance(reward, list) else [reward])]
     grader = next((x for x in parts if isinstance(x, dict) and "answer_format" in x), parts[0])
     stored = flatten(config | {"reward": grader})
     stored["prompt.template_kwargs"] = config["prompt"].get("template_kwargs")

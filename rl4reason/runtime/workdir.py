@@ -24,6 +24,8 @@ from rl4reason.runtime.settings import digest, flatten, hidden_like, without_def
 
 # The version of the format of every file in a workdir, checkpoints included.
 FORMAT_VERSION = 1
+# The entries of config.json that record a run's history rather than its settings.
+_NOT_SETTINGS = ("inputs", "edits", "fork", "trained_by")
 
 
 class Workdir:
@@ -171,21 +173,42 @@ class Workdir:
       )
 
   def _check_unchanged(self, described: dict[str, Any], may_change: Sequence[str]) -> None:
-    stored = self.read_config(described.get("kind", "train"))
-    stored = {key: x for key, x in stored.items() if key not in ("inputs", "edits")}
-    old = flatten(hidden_like(stored, described))
-    new = flatten(without_defaults(described, unless_in=stored))
-
-    def shown(values: dict[str, Any], key: str) -> str:
-      return json.dumps(values[key]) if key in values else "(not set)"
-
     differences = [
-      f"  {key}: {shown(old, key)} -> {shown(new, key)}"
-      for key in sorted(old.keys() | new.keys())
-      if old.get(key) != new.get(key) and not any(fnmatch.fnmatchcase(key, k) for k in may_change)
+      f"  {key}: {show_change(*change)}"
+      for key, change in config_changes(
+        self.read_config(described.get("kind", "train")), described
+      ).items()
+      if not any(fnmatch.fnmatchcase(key, pattern) for pattern in may_change)
     ]
     if differences:
       raise UserError(
         "\n".join([f"{self.path} holds a run with another config:", *differences])
         + f"\nUndo that, or choose another workdir. These may change: {', '.join(may_change)}."
       )
+
+
+def config_changes(stored: dict[str, Any], described: dict[str, Any]) -> dict[str, list[Any]]:
+  """Returns the old and new value of each dotted key in which `described` is not as `stored`."""
+  old = dotted_keys(hidden_like(stored, described))
+  new = dotted_keys(without_defaults(described, unless_in=stored))
+  return {
+    key: [old.get(key), new.get(key)]
+    for key in sorted(old.keys() | new.keys())
+    if old.get(key) != new.get(key) and key.partition(".")[0] not in _NOT_SETTINGS
+  }
+
+
+def dotted_keys(described: dict[str, Any]) -> dict[str, Any]:
+  """Returns a config's values by dotted key. Those of a stage are under `stages.NAME`."""
+  flat, stages = flatten(described), described.get("stages")
+  if isinstance(stages, list):
+    flat["stages"] = [stage["name"] for stage in stages]
+    for stage in stages:
+      own = stage.get("changes", {}) | {"steps": stage.get("steps")}
+      flat |= flatten(own, f"stages.{stage['name']}.")
+  return flat
+
+
+def show_change(old: Any, new: Any) -> str:
+  """Returns a change of a setting as text for a message."""
+  return " -> ".join("(not set)" if x is None else json.dumps(x) for x in (old, new))

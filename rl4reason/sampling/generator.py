@@ -9,11 +9,11 @@ from rl4reason.rollouts.responses import Response
 
 class Generator(Protocol):
   def generate(
-    self, examples: Sequence[Example], n: int, seed: int, start: int = 0
+    self, examples: Sequence[Example], n: int, seed: int, start: int = 0, skip: int = 0
   ) -> Iterator[list[Response]]:
-    """`n` responses to each example from `start` on, in order, as they are ready.
+    """Yields `n` responses to each example from `start` on, less the first `skip` of them.
 
-    The draws depend on the seed and the example's place, not on `start`. A question too long for
-    the model, or one that a server refuses, gets no responses.
+    A response depends on the seed, the example's place and its own number, and not on `n`, `start`
+    or `skip`. A question too long for the model, or one that a server refuses, gets no responses.
     """
     ...

@@ -31,7 +31,7 @@ class LocalGenerator:
     self._prompter = Prompter(model.tokenizer, prompt, environment)
 
   def generate(
-    self, examples: Sequence[Example], n: int, seed: int, start: int = 0
+    self, examples: Sequence[Example], n: int, seed: int, start: int = 0, skip: int = 0
   ) -> Iterator[list[Response]]:
     """Yields responses as `Generator` describes. One that fills the context ends there."""
     context, key = self._model.decoder.arch.context, jax.random.key_data(jax.random.key(seed))
@@ -44,6 +44,9 @@ class LocalGenerator:
           ready[place] = []
           continue
         check_fits(group, self._model, 1)
+        # The engine passes over finished rows, and the others keep their random numbers.
+        skipped = [dataclasses.replace(row, finish="length") for row in group.rollouts[:skip]]
+        group = dataclasses.replace(group, rollouts=(*skipped, *group.rollouts[skip:]))
         yield Request(group, data, place)
 
     limit = token_limits(self._sampling)[-1]
@@ -52,7 +55,7 @@ class LocalGenerator:
     following = start
     for finished in itertools.chain(engine.run(), [[]]):
       for request, group in finished:
-        ready[request.number] = list(map(self._prompter.response, group.rollouts))
+        ready[request.number] = list(map(self._prompter.response, group.rollouts[skip:]))
       while following in ready:
         yield ready.pop(following)
         following += 1

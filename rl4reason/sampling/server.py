@@ -148,7 +148,7 @@ class ServerGenerator:
     self._last_answered: Example | None = None
 
   def generate(
-    self, examples: Sequence[Example], n: int, seed: int, start: int = 0
+    self, examples: Sequence[Example], n: int, seed: int, start: int = 0, skip: int = 0
   ) -> Iterator[list[Response]]:
     ended = threading.Event()
 
@@ -165,10 +165,10 @@ class ServerGenerator:
         _log.warning("The server refused %s with %s. It is left out.", example, rejection.cause)
         return None
 
-    jobs = ((place, draw) for place in range(start, len(examples)) for draw in range(n))
+    jobs = ((place, draw) for place in range(start, len(examples)) for draw in range(skip, n))
     responses = in_parallel(one, jobs, self._server.concurrency)
     try:
-      while group := list(itertools.islice(responses, n)):
+      while group := list(itertools.islice(responses, n - skip)):
         yield [] if None in group else group
     finally:
       ended.set()

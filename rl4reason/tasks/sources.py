@@ -77,16 +77,23 @@ def load_benchmarks(source: Source, *, keep_unanswered: bool = False) -> list[Ex
 
 def load_held_out(
   source: Source, count: int | None, *, keep_unanswered: bool = False
-) -> list[Example]:
-  """Returns `count` examples, or all. Each benchmark gives an equal share, and at least one."""
+) -> list[tuple[Source, list[Example]]]:
+  """Returns each source of a mix with its share of `count` examples, or with all of its own.
+
+  Each benchmark gives an equal share, and at least one example.
+  """
   is_mix = isinstance(source, list | tuple) and not any(
     isinstance(x, Example | Mapping) or getattr(x, "weight", None) for x in source
   )
   sources: Any = source if is_mix and source else [source]
   parts = [load_benchmarks(x, keep_unanswered=keep_unanswered) for x in sources]
-  examples, ranks = [x for part in parts for x in part], [n for x in parts for n in _ranks(x)]
-  by_rank = sorted(range(len(examples)), key=ranks.__getitem__)
-  return [examples[i] for i in sorted(by_rank[: count and max(count, ranks.count(0))])]
+  ranks = [rank for part in parts for rank in _ranks(part)]
+  by_rank = sorted(range(len(ranks)), key=ranks.__getitem__)
+  chosen, places = set(by_rank[: count and max(count, ranks.count(0))]), itertools.count()
+  return [
+    (own, [example for example in part if next(places) in chosen])
+    for own, part in zip(sources, parts, strict=True)
+  ]
 
 
 def _benchmark(example: Example) -> str | None:

@@ -43,6 +43,7 @@ class RolloutBatch(Sequence[Outcome]):
   kept: list[Outcome]
   drawn: list[Outcome]  # Before dynamic sampling dropped any. The metrics describe these.
   metrics: dict[str, float]
+  tried: list[Outcome]  # Every group that was sampled, also those that a guide then replaced.
 
   def __getitem__(self, index: Any) -> Any:
     return self.kept[index]
@@ -145,15 +146,15 @@ def collect(
       draw_more()
 
   drawn = [outcome for draw in draws for outcome in draw.chosen]
-  kept = _informative(drawn, objective)
+  kept, tried = _informative(drawn, objective), [x for draw in draws for x in draw.tried()]
   metrics = describe_samples(drawn)
   if not is_plain(guide):
     metrics |= proposer.record_hints([outcome.proposal for outcome in drawn])
-    metrics |= describe_guided_rewards(drawn, [x for draw in draws for x in draw.tried()])
+    metrics |= describe_guided_rewards(drawn, tried)
     with UserCode("guide"):
       metrics |= {f"guide/{name}": float(x) for name, x in guide.metrics(drawn).items()}
   metrics |= {"groups": len(kept[:wanted])} | costs.metrics(sampler.engine.stats)
-  return RolloutBatch(kept[:wanted], drawn, metrics)
+  return RolloutBatch(kept[:wanted], drawn, metrics, tried)
 
 
 def _informative(outcomes: list[Outcome], objective: Objective) -> list[Outcome]:

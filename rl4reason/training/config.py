@@ -12,10 +12,10 @@ from rl4reason.rollouts.prompt_config import PromptConfig
 from rl4reason.rollouts.sampling_config import SamplingConfig, evaluation_sampling
 from rl4reason.runtime import settings
 from rl4reason.runtime.boards import BoardConfig
-from rl4reason.runtime.defaults import auto, fill_unset
+from rl4reason.runtime.defaults import auto, fill_unset, value_of
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.mesh import MeshConfig
-from rl4reason.runtime.settings import Count, Natural, Parser, Seed
+from rl4reason.runtime.settings import Count, Natural, Parser, Positive, Seed
 from rl4reason.sampling.environments import Environment
 from rl4reason.tasks.sources import Source
 from rl4reason.training.evolution.rule import EvolutionConfig
@@ -27,12 +27,19 @@ from rl4reason.training.sft import WholeTraces, ungraded
 
 # Keys that leave the trained weights as they are, and so may change when a run resumes.
 RESUMABLE_KEYS = (
-  *("steps", "max_generated_tokens", "checkpoint_every", "mesh.*", "micro_batch_tokens"),
+  *(
+    "steps",
+    "max_generated_tokens",
+    "checkpoint_every",
+    "keep_every",
+    "mesh.*",
+    "micro_batch_tokens",
+  ),
   *("logging.*", "model.remat", "sampling.max_rows", "evaluation.every"),
   *("evaluation.k", "evaluation.sampling.*", "allow_edits"),
 )
 Editable = Literal[
-  "reward", "guide", "environment", "weights",
+  "reward", "guide", "environment", "weights", "evaluation.reward",
   "objective.advantage", "objective.loss", "optimizer.transform", "prompt.tools",
 ]  # fmt: skip
 _UPDATES_FOR_CLIPPING = 4  # As in GSPO's paper.
@@ -63,6 +70,7 @@ class EvaluationConfig:
   lenient_baseline: bool = False  # Also grade the untrained model leniently, with 4x the tokens.
   k: Natural = 0  # After training, sample this many responses to each problem, for pass@k.
   sampling: SamplingConfig = field(default_factory=evaluation_sampling)
+  reward: AnyReward | None = None  # Grades the held-out responses. None is the config's `reward`.
 
 
 @dataclasses.dataclass(slots=True)
@@ -70,6 +78,8 @@ class LoggingConfig(BoardConfig):
   """What a run logs besides its metrics file."""
 
   samples_every: Natural = 10  # Steps between sample completions; 0 shows none.
+  rollouts_every: Natural = 1  # Steps between those whose rollouts are stored; 0 stores none.
+  rollouts_megabytes: Positive = 500.0  # Past this size on disk, the stored steps are thinned.
   pictures: bool = True  # Whether to draw the learning curve, which takes matplotlib.
 
 
@@ -90,6 +100,7 @@ class Config:
   max_generated_tokens: Count | None = None  # The run also ends after sampling this many.
   seed: Seed = 0
   checkpoint_every: Count = 50
+  keep_every: Natural = 0  # Steps between checkpoints that are never deleted; 0 keeps none.
   prompts_per_step: Count = 8  # Over all devices.
   samples_per_prompt: Count = 8
   mini_batches: Count = auto(1)  # Updates that a step is split into; see `method_defaults`.
@@ -119,6 +130,37 @@ class Config:
     """Whether an environment or tools may answer the model."""
     return self.environment is not None or bool(self.prompt.tools)
 
+  @property
+  def held_out_reward(self) -> AnyReward:
+    """The reward that grades the held-out responses."""
+    return self.reward if self.evaluation.reward is None else self.evaluation.reward
+
+  def override_part(self, key: str, value: Any) -> bool:
+    """Sets `stages.NAME.KEY` for `settings.override`, and returns whether `key` had that form."""
+    if not key.startswith("stages."):
+      return False
+    stage, inner = stage_key(self, key)
+    probe = _with_changes(self, stage)
+    settings.override(probe, {inner: value})
+    if inner == "steps":
+      changed = dataclasses.replace(stage, steps=probe.steps)
+    else:
+      others = {k: x for k, x in stage.changes.items() if not k.startswith(f"{inner}.")}
+      changed = dataclasses.replace(stage, changes=others | {inner: value_of(probe, inner)})
+    self.stages = [changed if other is stage else other for other in self.stages]
+    return True
+
+
+def stage_key(config: Config, key: str) -> tuple[Stage, str]:
+  """Splits `stages.NAME.KEY` into the stage and its KEY. In NAME, - and _ count as the same."""
+  for stage in sorted(config.stages, key=lambda stage: -len(stage.name)):
+    prefix = f"stages.{stage.name}."
+    if key.replace("-", "_").startswith(prefix.replace("-", "_")):
+      return stage, key[len(prefix) :]
+  names = ", ".join(stage.name for stage in config.stages)
+  known = f"Write stages.NAME.KEY, where NAME is one of: {names}." if names else "It has no stages."
+  raise UserError(f"The config has no key '{key}'. {known}")
+
 
 def stage_configs(config: Config) -> dict[str, Config]:
   """Returns each stage's whole, checked config by name. A plain run is one stage, named ""."""
@@ -146,17 +188,25 @@ def stage_configs(config: Config) -> dict[str, Config]:
     raise UserError(
       "evaluation.lenient_baseline is for responses of one turn, without an environment or tools."
     )
-  if config.evaluation.k and config.data.eval is None:
-    raise UserError("evaluation.k needs data.eval.")
+  for name in ("k", "reward"):
+    if getattr(config.evaluation, name) and config.data.eval is None:
+      raise UserError(f"evaluation.{name} needs data.eval.")
+  if not parts_of(config.held_out_reward):
+    raise UserError("evaluation.reward is an empty list. Give at least one reward, or None.")
   return stages
 
 
 def stage_config(config: Config, stage: Stage) -> Config:
   """Returns a checked copy of `config` with one stage's changes."""
-  changed = settings.copy_sections(config)
-  settings.override(changed, {key: settings.copy_sections(x) for key, x in stage.changes.items()})
+  changed = _with_changes(config, stage)
   changed.steps = min(config.steps, stage.steps or config.steps)
   settings.check(changed)
+  return changed
+
+
+def _with_changes(config: Config, stage: Stage) -> Config:
+  changed = settings.copy_sections(config)
+  settings.override(changed, {key: settings.copy_sections(x) for key, x in stage.changes.items()})
   return changed
 
 

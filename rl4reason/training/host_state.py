@@ -7,6 +7,8 @@ from typing import Any
 
 from rl4reason.runtime.errors import UserError
 
+_OPTIONAL = ("stage_ends", "kept_steps", "graded_since")
+
 
 @dataclasses.dataclass
 class HostState:
@@ -23,6 +25,8 @@ class HostState:
   lenient: float | None = None  # The untrained model's accuracy under lenient grading.
   best_step: int | None = None
   stage_ends: dict[str, int] = dataclasses.field(default_factory=dict)  # Each one's last step.
+  kept_steps: list[int] = dataclasses.field(default_factory=list)  # These are never deleted.
+  graded_since: int = 0  # The step of a fork that changed how held-out responses are graded.
 
   @classmethod
   def from_json(cls, stored: Mapping[str, Any], source: object) -> "HostState":
@@ -31,15 +35,16 @@ class HostState:
     if unknown := stored.keys() - names - {"user_code_failed"}:
       raise UserError(f"{source} is damaged: its host.json has the unknown key '{min(unknown)}'.")
     # Looking up a key that a stored file lacks names the file.
-    return cls(**{name: stored[name] for name in names if name in stored or name != "stage_ends"})
+    return cls(**{name: stored[name] for name in names if name in stored or name not in _OPTIONAL})
 
   def add_evaluation(self, metrics: dict[str, Any]) -> None:
     """Records the current step's metrics. The best is the first step with the highest accuracy."""
     stage = {"stage": self.stage} if self.stage and self.step else {}
     self.evaluations.append({"step": self.step, **stage, **metrics})
-    has_accuracy = all(row["accuracy"] is not None for row in self.evaluations)
+    comparable = [row for row in self.evaluations if row["step"] >= self.graded_since]
+    has_accuracy = all(row["accuracy"] is not None for row in comparable)
     ranked_by = operator.itemgetter(*["accuracy"] * has_accuracy, "reward")
-    self.best_step = max(self.evaluations, key=ranked_by)["step"]
+    self.best_step = max(comparable, key=ranked_by)["step"]
 
   def results(self) -> dict[str, Any]:
     """Returns the run's summary. "After" is the last step, which need not be the best."""

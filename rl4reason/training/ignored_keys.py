@@ -6,7 +6,7 @@ from typing import Any
 
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
-from rl4reason.training.config import Config, stage_configs
+from rl4reason.training.config import Config, stage_configs, stage_key
 
 # Held-out evaluation reads these from the base config, whatever the stages set.
 _READ_BY_EVALUATION = ("prompt", "reward", "environment", "sampling", "data.max_prompt_tokens")
@@ -33,13 +33,19 @@ def effective_settings(config: Config) -> list[dict[str, Any]]:
 def check_not_overridden(config: Config, keys: Iterable[str]) -> None:
   """Refuses a key that was set from outside the config file, and that every stage sets again."""
   for key in keys:
-    if not config.stages or _is_within(key, _READ_BY_EVALUATION):
+    if key.startswith("stages."):
+      stage, inner = stage_key(config, key)
+      if inner == "steps" and (stage.steps or 0) > config.steps:
+        raise UserError(
+          f"{key}={stage.steps} would be capped by steps={config.steps}. Raise steps as well."
+        )
+    elif not config.stages or _is_within(key, _READ_BY_EVALUATION):
       continue
-    if all(_is_within(key, stage.changes) for stage in config.stages):
+    elif all(_is_within(key, stage.changes) for stage in config.stages):
       names = ", ".join(stage.name for stage in config.stages)
       raise UserError(
         f"Setting {key} would change nothing: every stage ({names}) sets it again. "
-        "Change it in the config file's stages."
+        f"Set it for a stage, as in stages.{config.stages[-1].name}.{key}."
       )
 
 

@@ -8,16 +8,18 @@ from rl4reason.training.collect import collect
 from rl4reason.training.config import Config
 from rl4reason.training.evolution.population import evaluate_population
 from rl4reason.training.evolution.step import es_step
+from rl4reason.training.fork import ForkPoint
 from rl4reason.training.learner import make_learner
 from rl4reason.training.opening import open_run
 from rl4reason.training.optimizer import make_optimizer
+from rl4reason.training.rollout_log import StepSamples
 from rl4reason.training.run import Run
 from rl4reason.training.state import TrainState
 
 
-def train(config: Config, workdir: PathLike) -> dict[str, Any]:
-  """Runs or resumes an experiment, and returns what it writes to results.json."""
-  with open_run(config, TrainWorkdir(workdir)) as opened:
+def train(config: Config, workdir: PathLike, fork: ForkPoint | None = None) -> dict[str, Any]:
+  """Runs, resumes or forks an experiment, and returns what it writes to results.json."""
+  with open_run(config, TrainWorkdir(workdir), fork) as opened:
     if opened.finished_results:
       return opened.finished_results
     run = Run(opened)
@@ -41,12 +43,15 @@ def _train_by_gradient(run: Run, config: Config) -> None:
         n=config.samples_per_prompt, key=key, step=step, **_rollout_settings(run, config),
       )  # fmt: skip
       batch = learner.make_batch(scored)
+      if config.objective.has_critic:  # Its advantages are logged, and `prepare` computes them.
+        batch = learner.prepare(state, batch)
     rate = config.optimizer.rate_at(step)
     state, metrics = learner.train_epochs(
       state, batch, mini_batches=config.mini_batches, epochs=config.epochs,
       learning_rate=rate if config.optimizer.is_scheduled else None,
     )  # fmt: skip
-    run.end_step(state, scored.metrics | metrics | {"learning_rate": rate}, scored.drawn)
+    metrics = scored.metrics | metrics | {"learning_rate": rate}
+    run.end_step(state, metrics, StepSamples.of_batch(scored, batch))
 
 
 def _train_by_evolution(run: Run, config: Config) -> None:
@@ -58,7 +63,7 @@ def _train_by_evolution(run: Run, config: Config) -> None:
         key=key, step=step, **_rollout_settings(run, config),
       )  # fmt: skip
     state, metrics = es_step(state, fitness, config.es)
-    run.end_step(state, fitness.metrics | metrics, fitness.samples)
+    run.end_step(state, fitness.metrics | metrics, StepSamples.of_population(fitness))
 
 
 def _rollout_settings(run: Run, config: Config) -> dict[str, Any]:

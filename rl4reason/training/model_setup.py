@@ -1,5 +1,8 @@
 """The model that a run starts from, and the part of it that the workdir keeps."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import jax
 from jax.sharding import Mesh
 
@@ -12,8 +15,9 @@ from rl4reason.models.precision import compute_dtype
 from rl4reason.models.scratch import scratch_model
 from rl4reason.models.weights import init_lora
 from rl4reason.runtime import hosts, settings
-from rl4reason.runtime.mesh import MeshConfig, make_mesh
+from rl4reason.runtime.mesh import MeshConfig, Tree, make_mesh
 from rl4reason.runtime.workdir import Workdir
+from rl4reason.training.config import Config
 
 
 def init_model(
@@ -46,6 +50,16 @@ def starting_model(config: ModelConfig, mesh: Mesh, key: jax.Array) -> Model:
     model = load_model(config.path, mesh, dtype=dtype, checkpoint=config.checkpoint)
   model = model.with_image_tokens(config.image_tokens)
   return model.with_frozen_encoder() if config.freeze_encoder else model
+
+
+def starting_weights(config: Config, mesh: Mesh, described: Mapping[str, Any]) -> Tree:
+  """Returns again the float32 weights, or the adapters, with which a run's training began.
+
+  `described` is the run's config.json. The seed that counts is the one of its first step.
+  """
+  seed = described.get("fork", {}).get("first_seed", config.seed)
+  model = init_model(config.model, mesh, jax.random.key(seed))
+  return cast(model.variables[model.trained_collection], "float32")
 
 
 def store_base(model: Model, config: ModelConfig, workdir: Workdir) -> None:

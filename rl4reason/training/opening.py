@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,6 +27,7 @@ from rl4reason.training.config import (
   stage_config,
   stage_configs,
 )
+from rl4reason.training.fork import Fork, ForkPoint
 from rl4reason.training.host_state import HostState
 from rl4reason.training.ignored_keys import ignored_by_es
 from rl4reason.training.problems import Problems
@@ -33,6 +35,9 @@ from rl4reason.training.resolving import resolve
 
 _USER_CODE = ("reward", "guide", "environment")
 _USER_MATHS = ("objective.advantage", "objective.loss", "optimizer.transform")
+_DECIDES_DEFAULTS = re.compile(
+  r"(^|\.)(objective|method|reward|data|prompt|prompts_per_step|mini_batches|epochs)(\.|$)|^stages$"
+)
 
 _log = logging.getLogger(__name__)
 
@@ -49,26 +54,41 @@ class OpenedRun:
   host_state: HostState | None  # That of the checkpoint to resume from, if any.
   described: dict[str, Any]  # What config.json is to hold.
   finished_results: dict[str, Any]  # Of a finished run whose checkpoints were deleted.
+  fork: Fork | None  # Set if the parent's files have yet to be copied into the workdir.
 
 
 @contextlib.contextmanager
-def open_run(config: Config, workdir: TrainWorkdir) -> Iterator[OpenedRun]:
-  """Holds the workdir for `config`, or refuses if it has a run with other settings or inputs."""
+def open_run(
+  config: Config, workdir: TrainWorkdir, point: ForkPoint | None = None
+) -> Iterator[OpenedRun]:
+  """Holds the workdir for `config`, or refuses if it has a run with other settings or inputs.
+
+  With a `point`, a new workdir continues from that checkpoint of another run.
+  """
   stages, checkpoints = stage_configs(config), Checkpoints(workdir.checkpoints)
   _log_ignored_keys(config)
-  problems = Problems.read(config, stages)  # Before the folder is made, so bad data leaves none.
+  # These come before the folder is made, so that bad data or a missing parent leaves none.
+  problems = Problems.read(config, stages)
+  fork = Fork(point) if point and not hosts.on_primary(workdir.exists) else None
   with contextlib.ExitStack() as held:
     hosts.on_primary(lambda: held.enter_context(workdir.locked()))
     share_workdir(workdir)
     stored = workdir.read_config("train") if workdir.exists() else {}
+    if point and stored:
+      point.check_is_origin(stored, workdir)
     step = hosts.on_primary(checkpoints.resumable) if stored else None
+    if _is_fork_cut_short(stored, step, workdir):
+      origin, step = stored["fork"], None
+      fork = Fork(ForkPoint(origin["parent"], origin["step"], origin["is_shared"]))
     host = {} if step is None else checkpoints.load_host(step)
     host_state = HostState.from_json(host, workdir.checkpoints / str(step)) if host else None
+    host_state = fork.host if fork else host_state
     old_digest = host_state and host_state.data_digest
 
     if old_digest:
       problems = problems.as_in_version_1(config)
-    config = resolve(config, problems, stored)
+    inherited = _inherited_defaults(config, problems, fork) if fork and not stored else stored
+    config = resolve(config, problems, inherited)
     stages, described, data = stage_configs(config), describe(config), problems.digest()
     if len(set(hosts.gather((digest(described), data)))) > 1:
       raise UserError("The hosts differ in their configs or data. Give each the same.")
@@ -79,7 +99,7 @@ def open_run(config: Config, workdir: TrainWorkdir) -> Iterator[OpenedRun]:
         "The examples in data.train or data.eval have changed since this run began. "
         "Restore them, or choose another workdir."
       )
-    for stage in () if stored else stages.values():
+    for stage in () if inherited else stages.values():
       check_differs_from_grpo(stage)
 
     results = (
@@ -87,18 +107,38 @@ def open_run(config: Config, workdir: TrainWorkdir) -> Iterator[OpenedRun]:
       if host_state
       else hosts.on_primary(lambda: results_without_checkpoints(workdir, described))
     )
-    inputs = {"data": data} | held.enter_context(code_digests(_user_code(config, stages)))
+    inputs = {"data": data} | held.enter_context(code_digests(user_code(config, stages)))
     inputs |= hosts.on_primary(
       lambda: _starting_weights(config, is_new=not (host_state or results))
     )
     # A reward that has just failed must be fixable without further ado.
-    failed = [*_USER_CODE, *_USER_MATHS] if host.get("user_code_failed") else []
+    failed = (
+      [*_USER_CODE, *_USER_MATHS, "evaluation.reward"] if host.get("user_code_failed") else []
+    )
     allowed = [*config.allow_edits, *failed]
-    if host_state or results:
+    if fork:
+      described |= fork.adapt(described, stages, inputs)
+    elif host_state or results:
       described |= hosts.on_primary(lambda: check_inputs(workdir, inputs, allowed, step or 0))
     else:
       described |= {"inputs": inputs}
-    yield OpenedRun(config, stages, problems, workdir, checkpoints, host_state, described, results)
+    described |= {"fork": stored["fork"]} if "fork" in stored else {}
+    yield OpenedRun(
+      config, stages, problems, workdir, checkpoints, host_state, described, results, fork
+    )
+
+
+def _is_fork_cut_short(stored: dict[str, Any], step: int | None, workdir: TrainWorkdir) -> bool:
+  """Returns whether the workdir holds a fork that was killed while it copied its parent's files."""
+  if "fork" not in stored or (step is not None and step >= stored["fork"]["step"]):
+    return False
+  return not hosts.on_primary(workdir.evaluations.exists)  # The first thing that a run writes.
+
+
+def _inherited_defaults(config: Config, problems: Problems, fork: Fork) -> dict[str, Any]:
+  """Returns the parent's config.json, unless the fork changes what some default depends on."""
+  changes = fork.changes(describe(resolve(config, problems, fork.config)))
+  return {} if any(map(_DECIDES_DEFAULTS.search, changes)) else fork.config
 
 
 def _log_ignored_keys(config: Config) -> None:
@@ -107,7 +147,7 @@ def _log_ignored_keys(config: Config) -> None:
     _log.info("Evolution strategies ignore %s.", ", ".join(keys))
 
 
-def _user_code(config: Config, stages: dict[str, Config]) -> dict[str, list[Any]]:
+def user_code(config: Config, stages: dict[str, Config]) -> dict[str, list[Any]]:
   """Returns each part that may be the user's own code, with what the stages change in it."""
   changes = [change for stage in config.stages for change in sorted(stage.changes.items())]
   parts = {
@@ -123,6 +163,8 @@ def _user_code(config: Config, stages: dict[str, Config]) -> dict[str, list[Any]
       parts[key] = values
   if tools := [tool for stage in stages.values() for tool in stage.prompt.tools]:
     parts["prompt.tools"] = tools
+  if config.evaluation.reward is not None:
+    parts["evaluation.reward"] = list(parts_of(config.evaluation.reward))
   return parts
 
 

@@ -3,11 +3,13 @@
 import collections
 import contextlib
 import dataclasses
+import itertools
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rl4reason.data.example import Example, as_in_version_1, version_1_digest
 from rl4reason.evaluation.during_training import LENIENT_TOKENS
+from rl4reason.evaluation.stored import name_benchmarks
 from rl4reason.models.model import Model
 from rl4reason.rewards.instructions import with_answer_format
 from rl4reason.rewards.protocol import hooks_of, sorts_out_answers
@@ -32,11 +34,13 @@ class Problems:
   held_out: list[Example]
   # How many examples or traces were left out, by the reason, summed over the stages.
   left_out: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+  # The benchmark of each held-out question, by its fingerprint.
+  benchmarks: dict[str, str] = dataclasses.field(default_factory=dict)
 
   @classmethod
   def read(cls, config: Config, stages: Mapping[str, Config]) -> "Problems":
     """Loads each stage's training examples, and the held-out ones."""
-    train, held_out = {}, []
+    train, parts = {}, []
     with _naming("data.train"):
       for name, stage in stages.items():
         is_sft = stage.method == "sft"
@@ -45,11 +49,13 @@ class Problems:
         train[name] = _from_first_turns(examples) if is_sft or stage.environment else examples
     if config.data.eval is not None:
       with _naming("data.eval"):
-        keeps = sorts_out_answers(config.reward)
-        held_out = load_held_out(
-          config.data.eval, config.evaluation.problems, keep_unanswered=keeps
-        )
-    return cls(train, _from_first_turns(held_out) if config.environment else held_out)
+        keeps = sorts_out_answers(config.held_out_reward)
+        parts = load_held_out(config.data.eval, config.evaluation.problems, keep_unanswered=keeps)
+    held_out = [example for _, examples in parts for example in examples]
+    held_out = _from_first_turns(held_out) if config.environment else held_out
+    names = itertools.chain.from_iterable(name_benchmarks(parts))
+    benchmarks = {x.fingerprint(): name for x, name in zip(held_out, names, strict=True)}
+    return cls(train, held_out, benchmarks=benchmarks)
 
   def as_in_version_1(self, config: Config) -> "Problems":
     """Returns the examples that a run without `inputs` began with.
@@ -59,7 +65,7 @@ class Problems:
     source, count = config.data.eval, config.evaluation.problems
     held_out = [] if source is None else load_examples(with_split(source, "test"))[:count]
     train = {name: list(map(as_in_version_1, own)) for name, own in self.train.items()}
-    return Problems(train, list(map(as_in_version_1, held_out)))
+    return dataclasses.replace(self, train=train, held_out=list(map(as_in_version_1, held_out)))
 
   def system_message(self) -> str:
     """Returns the system message that all training rows share, as in LUFFY's Parquet files."""
@@ -93,7 +99,8 @@ class Problems:
     """
     screen = _Screen(model)
     longer = LENIENT_TOKENS if config.evaluation.lenient_baseline and self.held_out else 1
-    held_out = screen.usable(self.held_out, "eval", config, longer * config.sampling.max_new_tokens)
+    graded = dataclasses.replace(config, reward=config.held_out_reward)
+    held_out = screen.usable(self.held_out, "eval", graded, longer * config.sampling.max_new_tokens)
     train = {}
     for name, stage in stages.items():
       examples = screen.usable(self.train[name], "train", stage, stage.sampling.max_new_tokens)
@@ -101,12 +108,12 @@ class Problems:
         examples = screen.without_held_out(examples, held_out, stage)
       if not is_plain(stage.guide):
         # SFT grades nothing itself, so its traces answer to the reward that evaluates it.
-        grader = config if stage.method == "sft" else stage
+        grader = graded if stage.method == "sft" else stage
         examples = screen.with_traces(examples, stage, grader)
       if stage.method == "sft" and held_out and len(stages) == 1:
-        trace_checks.check_teaches_format(examples, config.reward)
+        trace_checks.check_teaches_format(examples, graded.reward)
       train[name] = examples
-    return Problems(train, held_out, screen.left_out)
+    return Problems(train, held_out, screen.left_out, self.benchmarks)
 
 
 def _from_first_turns(examples: list[Example]) -> list[Example]:

@@ -6,12 +6,13 @@ import dataclasses
 import json
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 
 from rl4reason.evaluation.during_training import HeldOutEvaluator
+from rl4reason.runtime.devices import check_devices
 from rl4reason.runtime.exits import Saver
 from rl4reason.runtime.files import write_json
 from rl4reason.runtime.mesh import bytes_per_device, make_mesh
@@ -21,9 +22,10 @@ from rl4reason.runtime.user_code import UserCode
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.training import model_setup
 from rl4reason.training.config import Config
-from rl4reason.training.guide import Guide, Outcome
+from rl4reason.training.guide import Guide
 from rl4reason.training.host_state import HostState
 from rl4reason.training.opening import OpenedRun
+from rl4reason.training.rollout_log import StepSamples
 from rl4reason.training.run_logger import RunLogger
 from rl4reason.training.sizing import needs_remat, with_sizes
 from rl4reason.training.state import TrainState, from_checkpoint, to_checkpoint
@@ -54,28 +56,39 @@ class Run:
     """Loads the model and checks the examples against it. Only then is the workdir written to."""
     config, workdir, stored = opened.config, opened.workdir, opened.host_state
     self._opened, self._config, self._workdir, self._stop = opened, config, workdir, StopRequest()
+    fork = opened.fork
     self._host = host = stored or HostState(stage=next(iter(opened.stages)))
+    _log.info("Devices: %s.", check_devices())
     mesh, key = make_mesh(config.mesh), jax.random.key(config.seed)
     if stored:
       _log.info("Resuming from step %d.", host.step)
-      model = model_setup.stored_base(config.model, mesh, workdir)
+      model = model_setup.stored_base(config.model, mesh, fork.parent if fork else workdir)
     else:
       model = model_setup.starting_model(config.model, mesh, key)
     # Dropping examples from a run that began with them would change its data order.
     overlaps = host.data_digest is not None
     self._problems = opened.problems.usable(config, opened.stages, model, keeps_overlap=overlaps)
     self._trained_on = self._problems.train_fingerprints()
+    if fork:
+      fork.check_examples(len(self._problems.train[host.stage]))
+      self._trained_on |= set(fork.parent.train_questions.read_text().split())
+    elif "fork" in opened.described:
+      self._trained_on |= set(workdir.train_questions.read_text().split())
 
     workdir.write(workdir.write_config, opened.described)
     if not stored:
       model_setup.store_base(model, config.model, workdir)
+    if fork or not stored:
       workdir.write(workdir.train_questions.write_text, "\n".join(sorted(self._trained_on)))
+    if fork:
+      workdir.write(fork.copy_to, workdir, opened.checkpoints)
     model = model_setup.trainable(model, config.model, key)
     self.model = model.with_decoder(remat=needs_remat(model, opened.stages.values()))
     # Every stage is evaluated under the base config's prompt, reward and length limit.
     sampling = with_sizes(config, self.model).sampling
-    settings = config.reward, config.prompt, sampling, config.environment
-    self._evaluator = HeldOutEvaluator(self._problems.held_out, *settings, workdir)
+    settings = config.held_out_reward, config.prompt, sampling, config.environment
+    held_out, benchmarks = self._problems.held_out, self._problems.benchmarks
+    self._evaluator = HeldOutEvaluator(held_out, *settings, workdir, benchmarks)
     saved_step = host.step if stored else None
     self._saver = Saver(workdir, opened.checkpoints, lambda: dataclasses.asdict(host), saved_step)
 
@@ -108,7 +121,8 @@ class Run:
       self.examples, self.guide = ExampleStream(examples, config.seed), copy.deepcopy(config.guide)
       if name == host.stage and host.collector is not None:
         self.examples.set_state(host.collector)
-        self.guide.set_state(copy.deepcopy(host.collector["guide"]))
+        if "guide" in host.collector:  # A fork with another guide has dropped it.
+          self.guide.set_state(copy.deepcopy(host.collector["guide"]))
       yield config
 
   def begin_stage(self, state: TrainState) -> TrainState:
@@ -116,13 +130,11 @@ class Run:
     host = self._host
     if self._stage == host.stage:
       if self._opened.host_state:
-        state = from_checkpoint(
-          state, self._opened.checkpoints.load(host.step, to_checkpoint(state))
-        )
+        state = self._restore(state)
       self._saver.finished(host.step, to_checkpoint(state))
     self.model = dataclasses.replace(self.model, variables=state.variables)
     self._evaluate_if_due()
-    if host.best_step == host.step == 0:
+    if host.best_step == host.step == host.graded_since:
       self._save()
     return state
 
@@ -140,7 +152,8 @@ class Run:
         shown = _SHOWN if "reward" in self._row else _SHOWN_WITHOUT_SAMPLES
         self._workdir.write(advance, {name: self._row[name] for name in shown if name in self._row})
         self._evaluate_if_due()
-        if host.step % config.checkpoint_every == 0 or host.best_step == host.step:
+        is_kept = host.step in (host.best_step, *host.kept_steps[-1:])
+        if is_kept or host.step % config.checkpoint_every == 0:
           self._save()
 
   @contextlib.contextmanager
@@ -152,18 +165,21 @@ class Run:
       with UserCode("guide"):
         guide_state = json.loads(json.dumps(self.guide.get_state()))
     self._collector_state = self.examples.get_state() | {"guide": guide_state}
+    self._collector_state["examples"] = len(self.examples.examples)
 
-  def end_step(self, state: TrainState, metrics: dict[str, Any], drawn: Sequence[Outcome]) -> None:
-    """Logs a step's metrics and some of its samples, and makes it the one that would be saved."""
+  def end_step(self, state: TrainState, metrics: dict[str, Any], samples: StepSamples) -> None:
+    """Logs a step's metrics and samples, and makes it the one that would be saved."""
     host, stage = self._host, self._stage
     self.model = dataclasses.replace(self.model, variables=state.variables)
     self._row = {"step": host.step + 1, **({"stage": stage} if stage else {}), **metrics}
     self._row["seconds"] = time.perf_counter() - self._started
-    self._workdir.write(lambda: self._logger.step(self._row, drawn))
+    self._workdir.write(lambda: self._logger.step(self._row, samples))
 
     # A checkpoint must never be ahead of its metrics, so the step counts only from here on.
     host.step += 1
     host.stage, host.stage_step, host.collector = stage, self._stage_step + 1, self._collector_state
+    if (every := self._opened.stages[stage].keep_every) and host.step % every == 0:
+      host.kept_steps.append(host.step)
     host.skipped_updates += int(metrics.get("skipped_updates", 0))
     host.generated_tokens += int(metrics["generated_tokens"])
     self._saver.finished(host.step, to_checkpoint(state))
@@ -183,10 +199,29 @@ class Run:
       "eval_problems_trained_on": sum(x.fingerprint() in self._trained_on for x in held_out),
       "left_out": dict(self._problems.left_out),
       **({"edits": edits} if edits else {}),
+      **({"fork": self._opened.described["fork"]} if "fork" in self._opened.described else {}),
       "param_bytes_per_device": bytes_per_device(self.model.variables),
     }
     self._workdir.write(write_json, self._workdir.results, results)
     return results
+
+  def _restore(self, like: TrainState) -> TrainState:
+    """Loads the checkpoint that the run resumes from.
+
+    A fork may add a KL term that its parent lacked. The reference is then what it would have been:
+    the weights with which the stage began.
+    """
+    checkpoints, host, wanted = self._opened.checkpoints, self._host, to_checkpoint(like)
+    if "reference" not in wanted or "reference" in checkpoints.tree_names(host.step):
+      return from_checkpoint(like, checkpoints.load(host.step, wanted))
+    shapes = wanted.pop("reference")
+    if (start := host.step - host.stage_step) or checkpoints.has(0):
+      reference = checkpoints.load(start, {"weights": shapes})["weights"]
+    else:
+      reference = model_setup.starting_weights(
+        self._config, self.model.mesh, self._opened.described
+      )
+    return from_checkpoint(like, checkpoints.load(host.step, wanted) | {"reference": reference})
 
   def _is_over_budget(self) -> bool:
     budget = self._config.max_generated_tokens
@@ -194,7 +229,7 @@ class Run:
 
   def _evaluate_if_due(self) -> None:
     step, every = self._host.step, self._config.evaluation.every
-    if step == 0 or (every and step % every == 0):
+    if step == self._host.graded_since or (every and step % every == 0):
       self._evaluate()
 
   def _evaluate(self) -> None:

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from rl4reason.evaluation.curve import plot_curve
-from rl4reason.evaluation.workdirs import TrainWorkdir
+from rl4reason.evaluation.workdirs import TrainWorkdir, files_by_step
+from rl4reason.runtime.files import remove
 from rl4reason.runtime.metric_writer import MetricWriter
 from rl4reason.runtime.metrics import Log, read_rows
 from rl4reason.training.config import LoggingConfig
 from rl4reason.training.guide import Outcome
+from rl4reason.training.rollout_log import RolloutLog, StepSamples
 
 _log = logging.getLogger(__name__)
 
@@ -29,10 +31,16 @@ class RunLogger:
     self._workdir, self._config = workdir, config
     self._metrics = MetricWriter(workdir, step, evaluations, config)
     self._samples = Log(workdir.samples, step)
+    self._rollouts = RolloutLog(workdir, config, step)
     self._idle_steps = 0
+    for stored, path in files_by_step(workdir.held_out).items():
+      if all(row["step"] != stored for row in evaluations):
+        remove(path)
 
-  def step(self, row: Mapping[str, Any], drawn: Sequence[Outcome]) -> None:
-    """Writes a step's metrics, and now and then its responses to the first of the examples."""
+  def step(self, row: Mapping[str, Any], samples: StepSamples) -> None:
+    """Writes a step's metrics and rollouts, and now and then logs a sample of them."""
+    drawn = samples.drawn
+    self._rollouts.step(row["step"], row.get("stage", ""), samples)
     self._metrics.step(row)
     if row.get("skipped_updates"):
       _log.warning("Step %d: skipped an update whose gradient was not finite.", row["step"])
@@ -65,6 +73,7 @@ class RunLogger:
   def close(self) -> None:
     self._metrics.close()
     self._samples.close()
+    self._rollouts.close()
 
   def _show_samples(self, step: int, outcomes: Sequence[Outcome]) -> None:
     """Writes every response to one example, and logs the best one that the policy sampled."""

@@ -1,22 +1,29 @@
 import base64
+import csv
 import html
 import json
 import re
+import shutil
+import subprocess
 
 import numpy as np
 import pytest
 
+import rl4reason
 from rl4reason import UserError
-from rl4reason.evaluation.comparison_plot import curve, panels_of, spread
-from rl4reason.evaluation.experiments import Run
-from rl4reason.evaluation.workdirs import TrainWorkdir
+from rl4reason.evaluation.reporting.curves import curve, mean_curve, rows_of
+from rl4reason.evaluation.reporting.runs import Run
+from rl4reason.evaluation.workdirs import EvalWorkdir, TrainWorkdir
 from rl4reason.experiments.sweep import planned_runs
+from rl4reason.runtime.files import write_json
 from rl4reason.runtime.metrics import write_rows
+from tests import tiny
 
 HOSTILE = "</td><script>alert('$x^$')</script>{{ 7 * 7 }}"
 
 
-def stored_run(path, seed, accuracy, **config):
+def stored_run(path, seed, accuracy, finished=True, **config):
+  """A run that has stored only the mean of each evaluation."""
   path.mkdir(parents=True)
   workdir = TrainWorkdir(path)
   workdir.write_config({"seed": seed, **config})
@@ -26,39 +33,131 @@ def stored_run(path, seed, accuracy, **config):
   after = {"step": 2, "accuracy": accuracy, "samples": [sample]}
   write_rows(workdir.evaluations, [{"step": 0, "accuracy": 0.0}, after])
   write_rows(workdir.samples, [sample | {"step": 1}])
+  if finished:
+    write_json(workdir.results, {"steps": 2})
+
+
+def stored_evaluation(path, model, right, seed=0, k=2):
+  """`right` says for each benchmark how many of each problem's `k` responses are right."""
+  path.mkdir(parents=True)
+  rows = [
+    {"benchmark": name, "question": f"{name} {number}?", "answer": "1"}
+    | {"responses": ["\\boxed{1}"] * count + ["\\boxed{2}"] * (k - count)}
+    for name, counts in right.items()
+    for number, count in enumerate(counts)
+  ]
+  config = {"kind": "eval", "model": str(model), "seed": seed, "problems": len(rows)}
+  EvalWorkdir(path).write_config(config)
+  write_rows(EvalWorkdir(path).responses, rows)
+
+
+def cells(table):
+  return {(row["method"], row["benchmark"], row["metric"]): row for row in table}
 
 
 def test_seeds_are_pooled_and_everything_stays_text(tmp_path, run):
   stored_run(tmp_path / "sweep/a/seed-0", 0, 0.2)
   stored_run(tmp_path / "sweep/a/seed-1", 1, 0.6)
+  stored_run(tmp_path / "sweep/a/seed-2", 2, 0.0, finished=False)
   stored_run(tmp_path / "sweep/<b>$x^$", 0, 0.9, guide=HOSTILE)
   status, _, _ = run("report", tmp_path / "sweep", f"--output={tmp_path}/out/r.html")
   page = (tmp_path / "out/r.html").read_text()
-  assert status == 0 and "<td>a</td><td>2, 2 unfinished</td>" in page
-  assert "<td>40.0%\n(20.0% to 60.0%)</td><td>2</td><td>200</td>" in page
-  assert "<script" not in page and "<b>" not in page and html.unescape(page).count(HOSTILE) == 9
-  (picture,) = re.findall(r'(?:src|href)="([^"]*)"', page)
+  assert status == 0 and "<td>a</td><td>3, 1 unfinished</td>" in page
+  assert "<td>a</td><td>2</td><td>40.0 \u00b1 28.3\n0.0 to 100.0</td>" in page
+  assert "<script" not in page and "<b>" not in page and html.unescape(page).count(HOSTILE) == 11
+  (picture,) = re.findall(r'(?:src|href)="([^"#]*)"', page)
   assert base64.b64decode(picture.removeprefix("data:image/png;base64,")).startswith(b"\x89PNG")
+
+
+def test_evaluations_make_a_table_of_methods_by_benchmarks(tmp_path):
+  for seed in range(3):
+    for name, right in (("math", [2, 2, 1, 0, seed]), ("aime", [0, 1])):
+      folder = tmp_path / f"ours-{name}-{seed}"
+      stored_evaluation(folder, f"runs/ours/seed-{seed}", {name: right})
+  stored_evaluation(tmp_path / "base", "org/base", {"math": [2, 0, 0, 0, 0], "aime": [0, 0]})
+  table = cells(rl4reason.report(tmp_path, baseline=tmp_path / "base"))
+
+  ours = table["ours", "math", "pass@1"]
+  assert ours["values"] == [0.5, 0.6, 0.7] and ours["std"] == pytest.approx(0.1)
+  assert (ours["low"], ours["high"]) == pytest.approx((0.3516, 0.8484), abs=1e-4)
+  assert ours["difference"] == pytest.approx(0.4) and ours["baseline"] == "base"
+  assert ours["difference_low"] < 0 and ours["p_value"] > 0.05  # Five problems prove little.
+  assert ours["test_covers"] == "one side's seeds and problems"
+  assert table["ours", "aime", "pass@2"]["mean"] == 0.5
+  assert table["ours", "average", "pass@1"]["mean"] == pytest.approx((0.6 + 0.25) / 2)
+  assert table["base", "math", "pass@1"]["difference"] is None
+  with pytest.raises(UserError, match="Choose one of: base, ours"):
+    rl4reason.report(tmp_path, baseline="grpo")
+
+
+def test_evaluating_a_model_again_adds_no_seed(tmp_path):
+  for seed in range(2):
+    for repeat in range(3):
+      stored_evaluation(tmp_path / f"{seed}-{repeat}", f"a/seed-{seed}", {"x": [repeat]}, repeat)
+  assert cells(rl4reason.report(tmp_path))["a", "x", "pass@1"]["values"] == [0.5, 0.5]
+
+
+def test_the_table_is_written_as_csv_json_and_latex_and_drawn(tmp_path, run):
+  names = ["=1+1", "lr_5% & [more] #{x}~^$\\<"]
+  for name in names:
+    for seed in range(2):
+      right = {"@sum_a&b%": [len(name) % 3, seed, 2, 0]}
+      stored_evaluation(tmp_path / f"runs/{name}/seed-{seed}", f"{name}/seed-{seed}", right)
+  outputs = [f"--output={tmp_path}/t.{suffix}" for suffix in ("csv", "json", "tex", "pdf", "svg")]
+  assert run("report", tmp_path / "runs", *outputs)[0] == 0
+
+  table = json.loads((tmp_path / "t.json").read_text())
+  assert table == rl4reason.report([tmp_path / "runs"]) and table[0]["method"] == "=1+1"
+  rows = list(csv.DictReader((tmp_path / "t.csv").open()))
+  assert [rows[0][x] for x in ("method", "benchmark")] == ["'=1+1", "'@sum_a&b%"]
+  assert float(rows[-1]["difference"]) == table[-1]["difference"] < 0  # A number keeps its sign.
+  assert (tmp_path / "t.pdf").read_bytes().startswith(b"%PDF")
+  assert "<image" not in (tmp_path / "t.svg").read_text()
+  assert r"lr\_5\% \& " in (tmp_path / "t.tex").read_text()
+  if shutil.which("pdflatex"):
+    paper = r"\documentclass{article}\begin{document}\input{t.tex}\end{document}"
+    (tmp_path / "paper.tex").write_text(paper)
+    subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], cwd=tmp_path, check=True)
+
+
+def gamed(example, response):
+  """A bonus for brevity that is worth more than the right answer, so that silence earns most."""
+  is_right = response.text.strip()[:1] == example.answer
+  return {"correct": float(is_right), "brief": 3.0 * (not response.text.strip())}
+
+
+def test_the_report_names_the_term_that_was_gamed(tmp_path, run):
+  def honest(example, response):
+    return gamed(example, response)["correct"]
+
+  config = tiny.config(steps=8, evaluation__problems=64)
+  config.reward, config.evaluation.reward = gamed, honest
+  results = rl4reason.train(config, tmp_path / "run")
+  assert results["reward_after"] == results["accuracy_after"]  # `honest` graded the held-out set.
+  _, _, err = run("report", tmp_path / "run", f"--output={tmp_path}/r.html")
+  page = html.unescape((tmp_path / "r.html").read_text())
+  assert "may be gaming its reward" in err and "The term that rose most is 'brief'" in page
+  assert re.search("Held out, lost: [1-9]", page) and "Step 8" in page
 
 
 def test_curves_are_compared_where_every_seed_has_been():
   rows = [{"tokens": x, "y": y} for x, y in [(0, 9), (0, 0), (10, None), (20, 4)]]
-  found = spread([curve(rows, "tokens", "y"), np.array([[0, 10], [2, 6]])])
-  assert found.tolist() == [[0, 10], [1, 4], [0, 2], [2, 6]]
+  found = mean_curve([curve(rows, "tokens", "y"), np.array([[0, 10], [2, 6]])])
+  assert found.tolist() == [[0, 10], [1, 4]]
 
 
 def test_the_unaided_curve_runs_through_stages_with_and_without_a_guide():
   sft, plain = {"step": 1, "revealed": 1.0}, {"step": 2, "reward": 0.25}
   guided = {"step": 3, "revealed": 0.5, "reward": 0.75, "reward_unaided": 0.5}
-  panels = panels_of(Run(None, {}, [sft, plain, guided], [], [], finished=True))
-  rows, figure = panels["Training reward, unaided"]
-  assert curve(rows, "step", figure).tolist() == [[2, 3], [0.25, 0.5]]
+  rows = rows_of(Run(None, {}, [sft, plain, guided], [], {}), "unaided")
+  assert curve(rows, "step", "reward_unaided").tolist() == [[2, 3], [0.25, 0.5]]
 
 
 def test_a_report_refuses_what_is_no_run(tmp_path, run):
   assert "no training run" in run("report", tmp_path, f"--output={tmp_path}/r.html")[2]
   stored_run(tmp_path / "a", 0, 0.5)
-  assert "one HTML file" in run("report", tmp_path, f"--output={tmp_path}/a/config.json")[2]
+  assert "must be a file that ends in" in run("report", tmp_path, f"--output={tmp_path}/r.txt")[2]
+  assert "is a file of the run" in run("report", tmp_path, f"--output={tmp_path}/a/config.json")[2]
   (tmp_path / "a/metrics.jsonl").write_text("not JSON\n")
   assert "is damaged" in run("report", tmp_path, f"--output={tmp_path}/r.html")[2]
 

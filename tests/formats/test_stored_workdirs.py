@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import rl4reason
+from rl4reason.runtime.metrics import read_rows
 from rl4reason.runtime.workdir import FORMAT_VERSION
 from tests import golden, tiny
 from tests.formats import store
@@ -58,5 +59,17 @@ def test_stored_work_is_not_done_again(run, runs, name):
 def test_stored_results_are_read(runs):
   assert rl4reason.load_examples(rl4reason.Dataset("questions", split="test"))[0].images
   assert "pass@2" in rl4reason.evaluate_stored("eval", rl4reason.CorrectAnswer("last-number"))
-  rl4reason.report(["rl", "es", "vision"], "report.html")
-  assert "<img" in Path("report.html").read_text()
+  table = rl4reason.report(["rl", "es", "vision", "eval"], ["report.html", "figure.pdf"])
+  assert "<img" in Path("report.html").read_text() and "Step 1" in Path("report.html").read_text()
+  assert table[0]["mean"] == json.loads(Path("rl/results.json").read_text())["accuracy_after"]
+  assert "pass@2" in [row["metric"] for row in table]
+  assert rl4reason.report("matwm", ["report.html", "figure.pdf"])[0]["metric"] == "return"
+  assert len(list(rl4reason.read_rollouts("rl"))) == len(read_rows(Path("rl/samples.jsonl")))
+
+
+def test_stored_training_is_forked(run, runs):
+  before = tiny.metrics(Path("rl"))
+  command = store.arguments(runs["rl"]["command"], "fork")
+  status, _, err = run(*command, "--config.steps=3", "--fork=rl")
+  assert status == 0, err
+  golden.check("v1_rl", tiny.metrics(Path("fork"))[len(before) :])

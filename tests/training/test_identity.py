@@ -11,7 +11,7 @@ import pytest
 
 import rl4reason
 from rl4reason import Example, UserError
-from rl4reason.evaluation.experiments import read_experiments
+from rl4reason.evaluation.reporting.runs import read_experiments
 from tests import tiny
 
 SOURCE = """

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -22,7 +22,7 @@ from rl4reason.sampling.sampler import check_fits
 from rl4reason.training.evolution import noise
 from rl4reason.training.evolution.members import MemberWeights
 from rl4reason.training.evolution.rule import EvolutionConfig
-from rl4reason.training.guide import Guide, Outcome, is_plain
+from rl4reason.training.guide import Guide, Outcome, Proposal, is_plain
 from rl4reason.training.rollout import scored_as_sampled
 from rl4reason.training.rounds import Costs, Proposer
 from rl4reason.training.step_metrics import VERDICT_METRICS, RunningMetrics, describe_samples
@@ -41,6 +41,8 @@ class PopulationFitness:
   fitness: np.ndarray  # Each member's mean reward.
   metrics: dict[str, float]
   samples: list[Outcome]  # A few members' responses to the first prompt, for the log.
+  # For each prompt, whether each response to it was right, or None where the reward does not say.
+  verdicts: Mapping[Proposal, Sequence[bool | None]] = dataclasses.field(default_factory=dict)
 
 
 def evaluate_population(
@@ -91,7 +93,8 @@ def evaluate_population(
   if not is_plain(guide):
     metrics |= proposer.record_hints(proposals) | tally.rewards_by_hint()
   samples = [tally.samples[member] for member in sorted(tally.samples)]
-  return PopulationFitness(seed, tally.fitness(), metrics, samples)
+  verdicts = {proposal: tally.verdicts(slot) for slot, proposal in enumerate(proposals)}
+  return PopulationFitness(seed, tally.fitness(), metrics, samples, verdicts)
 
 
 def trials(starts: Sequence[Group], config: EvolutionConfig, key: jax.Array) -> Iterator[Request]:
@@ -131,6 +134,9 @@ class _Tally:
 
   def fitness(self) -> np.ndarray:
     return np.array([math.fsum(x) / len(x) for _, x in sorted(self._rewards.items())])
+
+  def verdicts(self, slot: int) -> list[bool | None]:
+    return [bool(right) if self._has_verdicts else None for right in self._right[slot]]
 
   def rewards_by_hint(self) -> dict[str, float]:
     return {name: float(np.mean(x)) for name, x in self._by_hint.items()}

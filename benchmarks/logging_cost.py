@@ -1,0 +1,53 @@
+"""The share of a step of workload W that goes into its logs: rollouts, attempts and metrics."""
+
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import rl4reason
+from benchmarks import workloads
+from benchmarks.record import record
+from rl4reason.runtime.metrics import read_rows
+from rl4reason.runtime.process import configure_process
+from rl4reason.training.rollout_log import StepSamples
+from rl4reason.training.run_logger import RunLogger
+
+_STEPS = 4
+
+
+def main() -> None:
+  configure_process()
+  config, spent = workloads.config_of("w", None), list[float]()
+  config.steps = _STEPS
+
+  def timed(function: Any) -> Any:
+    def call(*args: Any) -> Any:
+      started = time.perf_counter()
+      result = function(*args)
+      spent.append(time.perf_counter() - started)
+      return result
+
+    return call
+
+  with (
+    tempfile.TemporaryDirectory() as workdir,
+    mock.patch.object(StepSamples, "of_batch", timed(StepSamples.of_batch)),
+    mock.patch.object(RunLogger, "step", timed(RunLogger.step)),
+  ):
+    rl4reason.train(config, workdir)
+    steps = [row["seconds"] for row in read_rows(Path(workdir, "metrics.jsonl"))]
+    sizes = [path.stat().st_size for path in Path(workdir, "rollouts").iterdir()]
+  logging = [sum(spent[2 * step : 2 * step + 2]) for step in range(_STEPS)]
+  figures = {
+    "seconds_step": [round(x, 1) for x in steps],
+    "seconds_logging": [round(x, 4) for x in logging],
+    "largest_share": round(max(a / b for a, b in zip(logging, steps, strict=True)), 5),
+    "bytes_per_step": sum(sizes) // _STEPS,
+  }
+  record("logging_cost", "make bench-logging", {"seed": 0} | figures)
+
+
+if __name__ == "__main__":
+  main()

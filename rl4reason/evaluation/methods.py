@@ -1,0 +1,46 @@
+"""Decides which runs are seeds of one method, from their stored configs."""
+
+import fnmatch
+import os
+from typing import Any
+
+from rl4reason.runtime.files import PathLike, as_path
+from rl4reason.runtime.settings import digest
+from rl4reason.runtime.workdir import Workdir, dotted_keys
+
+# Runs of one method may differ in these.
+_INCIDENTAL = (
+  *("seed", "checkpoint_every", "keep_every", "mesh.*", "logging.*", "micro_batch_tokens"),
+  *("allow_edits", "model.remat", "*sampling.max_rows", "fork.*"),
+)
+
+
+def essentials(stored: dict[str, Any]) -> dict[str, Any]:
+  """Returns the dotted keys of a training run's config.json that make it the method that it is.
+
+  Each seed may start from a run of its own. A fork also counts by when and what it changed.
+  """
+  kept = {key: x for key, x in dotted_keys(stored).items() if not _is_incidental(key)}
+  if (start := kept.get("model.path")) and start.endswith(own := f"/seed-{stored.get('seed')}"):
+    kept["model.path"] = start.removesuffix(own)
+    kept.pop("inputs.weights", None)
+  fork = stored.get("fork", {})
+  before = {
+    f"before_fork.{key}": old
+    for key, (old, _) in fork.get("changes", {}).items()
+    if not (fork["is_shared"] or _is_incidental(key) or key == "steps")
+  }
+  return kept | before | ({"fork.step": fork["step"]} if before else {})
+
+
+def trained_by(model: PathLike) -> dict[str, Any] | None:
+  """Returns the `path`, `method` digest and `seed` of the training run that `model` is, if any."""
+  if not (as_path(model).is_dir() and (workdir := Workdir(model)).exists()):
+    return None
+  stored = workdir.read_config("train")
+  method = digest(essentials(stored))
+  return {"path": os.fspath(workdir.path), "method": method, "seed": stored.get("seed", 0)}
+
+
+def _is_incidental(key: str) -> bool:
+  return any(fnmatch.fnmatchcase(key, pattern) for pattern in _INCIDENTAL)

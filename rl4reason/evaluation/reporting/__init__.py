@@ -1,0 +1,1 @@
+"""Compares runs: the results table, its files, the figure and the HTML page."""

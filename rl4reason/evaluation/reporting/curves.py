@@ -1,0 +1,164 @@
+"""Draws each method's metrics as training went on: the mean, and a faint line for each seed."""
+
+import dataclasses
+import io
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rl4reason.evaluation.pass_plot import literal
+from rl4reason.evaluation.reporting.runs import Rows, Run
+
+Experiments = Mapping[str, Sequence[Run]]
+Styles = Mapping[str, Mapping[str, Any]]  # Matplotlib's keywords for each method's lines.
+
+_POINTS = 60  # Training metrics are noisy, so they are averaged in at most this many stretches.
+_COLUMNS, _MOST_TERMS = 3, 12
+_AXES = {"step": "steps", "tokens": "generated tokens", "env_steps": "environment steps"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Panel:
+  """One plot: a metric of some of each run's `rows`, against an `axis`."""
+
+  title: str
+  rows: str  # See `rows_of`.
+  metric: str
+  axis: str = "step"
+
+
+_PANELS_OF_PLAY = [
+  Panel(title, rows, metric, axis)
+  for title, rows, metric in [
+    ("Return in evaluation", "held_out", "return"),
+    ("Win rate in evaluation", "held_out", "win_rate"),
+    ("Return in training", "training", "return"),
+    ("The world model's loss", "training", "loss"),
+  ]
+  for axis in ("env_steps", "step")
+]
+_REWARD_PANELS = [
+  Panel("Held-out accuracy (greedy)", "held_out", "accuracy"),
+  Panel("Held-out accuracy (greedy)", "held_out", "accuracy", "tokens"),
+  Panel("Held-out reward", "held_out", "reward"),
+  Panel("Held-out accuracy, forced", "held_out", "forced_accuracy"),
+  Panel("Training reward, unaided", "unaided", "reward_unaided"),
+  Panel("Training reward, unaided", "unaided", "reward_unaided", "tokens"),
+  Panel("Training reward, guided", "training", "reward_guided"),
+]
+_OTHER_PANELS = [
+  Panel("Share of the trace revealed", "sampled", "revealed"),
+  Panel("Response length in tokens", "training", "length"),
+  Panel("Share cut off at the limit", "training", "truncated"),
+  Panel("Entropy", "training", "entropy"),
+  Panel("KL from the reference", "training", "kl"),
+  Panel("SFT loss", "supervised", "loss"),
+]
+
+
+def rows_of(run: Run, kind: str) -> Rows:
+  """Returns a run's "held_out" evaluations, or its "training" steps, or a selection of those."""
+  if kind == "unaided":  # In a stage with no guide, every response is unaided.
+    return [x if "revealed" in x else x | {"reward_unaided": x.get("reward")} for x in run.metrics]
+  if kind in ("sampled", "supervised"):
+    return [row for row in run.metrics if ("reward" in row) == (kind == "sampled")]
+  return run.evaluations if kind == "held_out" else run.metrics
+
+
+def panels_for(experiments: Experiments, first_terms: Collection[str] = ()) -> list[Panel]:
+  """Returns the panels that some run has data for. Of many reward terms, `first_terms` stay."""
+  runs = [run for own in experiments.values() for run in own]
+  if any(run.plays for run in runs):
+    panels = _PANELS_OF_PLAY
+  else:
+    names = (name for run in runs for row in run.metrics for name in row)
+    terms = dict.fromkeys(x.removeprefix("reward/") for x in names if x.startswith("reward/"))
+    shown = sorted(terms, key=lambda term: term not in first_terms)[:_MOST_TERMS]
+    term_panels = [Panel(f"Reward term: {x}", "training", f"reward/{x}") for x in shown]
+    panels = [*_REWARD_PANELS, *term_panels, *_OTHER_PANELS]
+  return [panel for panel in panels if any(_curve_of(run, panel)[0].any() for run in runs)]
+
+
+def curve(rows: Rows, axis: str, metric: str) -> np.ndarray:
+  """Returns the points [2, N]. Where `axis` stands still, as tokens do in SFT, the last counts."""
+  last = {row[axis]: row[metric] for row in rows if row.get(metric) is not None}
+  points = np.array(list(last.items()), float).reshape(-1, 2)
+  if len(points) > _POINTS:
+    points = np.array([part.mean(0) for part in np.array_split(points, _POINTS)])
+  return points.T
+
+
+def mean_curve(curves: Sequence[np.ndarray]) -> np.ndarray:
+  """Returns the mean [2, N] of the seeds' curves, as far as all of them reach."""
+  end = min(xs[-1] for xs, _ in curves)
+  places = np.unique(np.minimum(np.concatenate([xs for xs, _ in curves]), end))
+  return np.stack([places, np.mean([np.interp(places, xs, ys) for xs, ys in curves], axis=0)])
+
+
+def line_styles(names: Sequence[str]) -> Styles:
+  """Returns a colour and a kind of line for each method."""
+  return {
+    name: {"color": f"C{i % 10}", "linestyle": ("-", "--", ":", "-.")[i // 10 % 4]}
+    for i, name in enumerate(names)
+  }
+
+
+def draw_panel(axes: Any, panel: Panel, experiments: Experiments, styles: Styles) -> None:
+  """Draws one panel on Matplotlib `axes`, with a dotted line where a stage or a fork begins."""
+  from matplotlib.ticker import EngFormatter
+
+  boundaries: dict[int, str] = {}
+  for name, runs in experiments.items():
+    boundaries |= runs[0].boundaries() if panel.axis == "step" else {}
+    if curves := [points for run in runs if (points := _curve_of(run, panel)).size]:
+      axes.plot(*mean_curve(curves), marker="o", markevery=[-1], markersize=4, **styles[name])
+      for points in curves if len(curves) > 1 else ():
+        axes.plot(*points, alpha=0.3, linewidth=0.8, **styles[name])
+  for step, label in boundaries.items():
+    axes.axvline(step, color="0.5", linestyle=":", linewidth=1)
+    place = {"xycoords": ("data", "axes fraction"), "textcoords": "offset points"}
+    axes.annotate(literal(label), (step, 1), (3, -2), va="top", color="0.4", size=8, **place)
+  axes.set_title(literal(panel.title), size=11)
+  axes.set_xlabel(_AXES[panel.axis])
+  axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+  axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1, nbins=6)
+  axes.spines[["top", "right"]].set_visible(False)
+
+
+def panel_grid(count: int, styles: Styles) -> tuple[Any, list[Any]]:
+  """Returns a figure with the methods' legend, and `count` axes in it."""
+  from matplotlib.figure import Figure
+  from matplotlib.lines import Line2D
+
+  rows, columns = -(-count // _COLUMNS), min(count, _COLUMNS)
+  width = 3.7 * columns
+  per_line = max(1, int(width // (0.7 + 0.085 * max(map(len, styles)))))
+  height = 2.6 * rows + 0.25 * -(-len(styles) // per_line)
+  figure = Figure(figsize=(width, height), dpi=110, layout="constrained")
+  lines = [Line2D([], [], **style) for style in styles.values()]
+  figure.legend(
+    lines, map(literal, styles), loc="outside upper center", ncols=per_line, frameon=False
+  )
+  return figure, [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
+
+
+def plot_comparison(experiments: Experiments, suspects: Collection[str] = ()) -> bytes | None:
+  """Returns all the panels as a PNG, or None if there are none. `suspects` are marked terms."""
+  if not (panels := panels_for(experiments, suspects)):
+    return None
+  styles = line_styles(list(experiments))
+  figure, grid = panel_grid(len(panels), styles)
+  last_step = max(len(run.metrics) for runs in experiments.values() for run in runs)
+  for axes, panel in zip(grid, panels, strict=True):
+    draw_panel(axes, panel, experiments, styles)
+    if panel.axis == "step":
+      axes.set_xlim(-0.03 * last_step, 1.03 * last_step)
+    if panel.metric in [f"reward/{term}" for term in suspects]:
+      axes.set_facecolor("#fdf0ee")
+  figure.savefig(picture := io.BytesIO(), format="png")
+  return picture.getvalue()
+
+
+def _curve_of(run: Run, panel: Panel) -> np.ndarray:
+  return curve(rows_of(run, panel.rows), panel.axis, panel.metric)

@@ -1,0 +1,163 @@
+"""Writes the report as one self-contained HTML page."""
+
+import base64
+import json
+import statistics
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from rl4reason.evaluation.methods import essentials
+from rl4reason.evaluation.reporting import browsing
+from rl4reason.evaluation.reporting.curves import Experiments, plot_comparison
+from rl4reason.evaluation.reporting.page_template import PAGE
+from rl4reason.evaluation.reporting.reward_hacking import Divergence
+from rl4reason.evaluation.reporting.runs import Rows, Run
+from rl4reason.evaluation.reporting.table import headline_columns
+from rl4reason.evaluation.reporting.table_files import number, p_value
+from rl4reason.runtime.pages import write_html
+
+_ROLLOUT_CHARACTERS = 4_000_000  # For all the methods together.
+_MOST_BROWSED = 24
+_NOTHING = "\u2013"
+
+
+def write_page(
+  path: Path, table: Rows, experiments: Experiments, divergences: dict[Run, Divergence]
+) -> None:
+  """Writes the results, the curves, and for one seed of each method its problems and groups.
+
+  That seed is the first, unless another is among the `divergences`.
+  """
+  suspects = {term for found in divergences.values() for term in list(found.terms)[:1]}
+  chosen = {
+    name: next((run for run in runs if run in divergences), runs[0])
+    for name, runs in list(experiments.items())[:_MOST_BROWSED]
+    if not runs[0].plays
+  }
+  write_html(
+    path,
+    PAGE,
+    alerts=[
+      _alert(name, run, divergences[run])
+      for name, runs in experiments.items()
+      for run in runs
+      if run in divergences
+    ],
+    results=_results(table),
+    baseline=next((row["baseline"] for row in table if row["baseline"]), None),
+    comparisons=_comparisons(table),
+    costs=[_costs(name, runs) for name, runs in experiments.items()],
+    differences=_differences(experiments),
+    picture=base64.b64encode(plot_comparison(experiments, suspects) or b"").decode(),
+    browsed=[_browsed(name, x, _ROLLOUT_CHARACTERS // len(chosen)) for name, x in chosen.items()],
+  )
+
+
+def describe_divergence(found: Divergence) -> str:
+  """Returns the figures of a divergence, and the term that caused it, as sentences."""
+  text = (
+    f"From step {found.steps[0]} to {found.steps[1]}, the training reward went from "
+    f"{found.reward[0]:.3g} to {found.reward[1]:.3g}, and the held-out {found.metric} from "
+    f"{found.held_out[0]:.3g} to {found.held_out[1]:.3g}."
+  )
+  return text + "".join(f" The term that rose most is '{x}'." for x in list(found.terms)[:1])
+
+
+def _alert(name: str, run: Run, found: Divergence) -> dict[str, Any]:
+  terms = [
+    {"Reward term": term, "Early": f"{a:.3g}", "Late": f"{b:.3g}", "Change": f"{b - a:+.3g}"}
+    for term, (a, b) in found.terms.items()
+  ]
+  label = f"{name}, seed {run.config.get('seed')}"
+  return {"run": label, "metric": found.metric, "text": describe_divergence(found), "terms": terms}
+
+
+def _results(table: Rows) -> Rows:
+  """Returns a row for each method, with a column for each benchmark and headline metric."""
+  columns, cells = headline_columns(table), {}
+  for row in table:
+    text = number(row, "mean") + " (unfinished)" * row["unfinished"]
+    if row["std"] is not None:
+      text += f" \u00b1 {number(row, 'std')}\n{number(row, 'low')} to {number(row, 'high')}"
+    cells[row["method"], row["benchmark"], row["metric"]] = text
+  return [
+    {"Method": method, "Seeds": _seeds([row for row in table if row["method"] == method])}
+    | {": ".join(column): cells.get((method, *column), _NOTHING) for column in columns}
+    for method in dict.fromkeys(row["method"] for row in table)
+  ]
+
+
+def _seeds(rows: Rows) -> str:
+  counts = sorted({row["seeds"] for row in rows})
+  return f"{counts[0]} to {counts[-1]}" if len(counts) > 1 else str(counts[0])
+
+
+def _comparisons(table: Rows) -> Rows:
+  columns = headline_columns(table)
+  return [
+    {
+      "Method": row["method"],
+      "Benchmark": row["benchmark"],
+      "Metric": row["metric"],
+      "Difference": number(row, "difference", "+"),
+      "95% interval": _NOTHING
+      if row["difference_low"] is None
+      else f"{number(row, 'difference_low', '+')} to {number(row, 'difference_high', '+')}",
+      "Test": _NOTHING if row["p_value"] is None else p_value(row),
+      "It covers": row["test_covers"] or _NOTHING,
+      "Problems": row["paired_problems"] or _NOTHING,
+    }
+    for row in table
+    if row["difference"] is not None and (row["benchmark"], row["metric"]) in columns
+  ]
+
+
+def _costs(name: str, runs: Sequence[Run]) -> dict[str, Any]:
+  def over_runs(metric: Callable[[Run], float | None], form: str) -> str:
+    if not (values := [x for x in map(metric, runs) if x is not None]):
+      return _NOTHING
+    low, mean, high = (format(f(values), form) for f in (min, statistics.fmean, max))
+    return mean if low == high else f"{mean}\n({low} to {high})"
+
+  unfinished = sum(not run.results for run in runs)
+  row = {
+    "Method": name,
+    "Runs": f"{len(runs)}, {unfinished} unfinished" if unfinished else len(runs),
+    "Steps": over_runs(lambda x: _last(x.metrics, "step"), ",.0f"),
+    "Seconds in steps": over_runs(lambda x: sum(row["seconds"] for row in x.metrics), ",.0f"),
+  }
+  if runs[0].plays:
+    return row | {"Environment steps": over_runs(lambda x: _last(x.metrics, "env_steps"), ",.0f")}
+  return row | {
+    "Generated tokens": over_runs(lambda x: _last(x.metrics, "tokens"), ",.0f"),
+    "Trace tokens used": over_runs(lambda x: _last(x.metrics, "trace_tokens_used"), ".0%"),
+    "Held-out accuracy before": over_runs(lambda x: _last(x.evaluations[:1], "accuracy"), ".1%"),
+  }
+
+
+def _last(rows: Rows, name: str) -> float | None:
+  return next((row[name] for row in reversed(rows) if name in row), None)
+
+
+def _differences(experiments: Experiments) -> Rows:
+  configs = {name: essentials(runs[0].config) for name, runs in experiments.items()}
+  keys = sorted({key for config in configs.values() for key in config})
+  varied = [key for key in keys if len({json.dumps(x.get(key)) for x in configs.values()}) > 1]
+
+  def listed(config: dict[str, Any]) -> str:
+    return ", ".join(f"{key}={json.dumps(config[key]):.200}" for key in varied if key in config)
+
+  return [{"Method": name, "Settings": listed(x)} for name, x in configs.items() if varied]
+
+
+def _browsed(name: str, run: Run, characters: int) -> dict[str, Any]:
+  unsolved, attempted = browsing.never_solved_in_training(run)
+  return {
+    "name": name,
+    "seed": run.config.get("seed"),
+    "unsolved": unsolved,
+    "attempted": attempted,
+    "held_out": browsing.held_out_changes(run),
+    "steps": browsing.sample_steps(run, characters),
+  }

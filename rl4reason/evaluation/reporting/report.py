@@ -1,0 +1,78 @@
+"""Compares training runs and evaluations, and writes the comparison in several formats."""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from rl4reason.evaluation.reporting import table_files
+from rl4reason.evaluation.reporting.figure import draw_figure
+from rl4reason.evaluation.reporting.page import describe_divergence, write_page
+from rl4reason.evaluation.reporting.reward_hacking import find_divergence
+from rl4reason.evaluation.reporting.runs import Rows, find_workdirs, read_experiments
+from rl4reason.evaluation.reporting.scores import read_methods
+from rl4reason.evaluation.reporting.table import results_table
+from rl4reason.evaluation.workdirs import TrainWorkdir
+from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.files import PathLike, absolute, make_folder, write_bytes
+
+_PAGES, _FIGURES = (".html", ".htm"), (".pdf", ".svg", ".png")
+_TABLES = {".csv": table_files.as_csv, ".tex": table_files.as_latex, ".json": table_files.as_json}
+
+_log = logging.getLogger(__name__)
+
+
+def report(
+  workdirs: PathLike | Sequence[PathLike],
+  output: PathLike | Sequence[PathLike] = (),
+  *,
+  baseline: PathLike | None = None,
+) -> Rows:
+  """Returns the table of methods by benchmarks, and writes any `output` files.
+
+  Args:
+    workdirs: workdirs of `train` and `eval`, or folders that hold them. Runs may be unfinished.
+    output: files to write. The suffix chooses the page (.html), the table (.csv, .tex, .json) or
+      the figure (.pdf, .svg, .png).
+    baseline: the name or a folder of the method that the others are compared with. None is the
+      first.
+
+  Returns:
+    A dict for each method, benchmark and metric. It has the `mean`, `std`, `low` and `high` over
+    seeds, and the paired `difference` from the baseline with its interval and `p_value`.
+  """
+  folders, paths = _listed(workdirs), list(map(_checked_output, _listed(output)))
+  experiments = read_experiments(folders)
+  table = results_table(read_methods(experiments, find_workdirs(folders)[1]), baseline)
+  if not table and any(path.suffix.lower() not in _PAGES for path in paths):
+    raise UserError("No run has a held-out evaluation yet, so there is no table or figure.")
+  runs = [run for own in experiments.values() for run in own if not run.plays]
+  divergences = {run: found for run in runs if (found := find_divergence(run))}
+  for run, found in divergences.items():
+    _log.warning("%s may be gaming its reward. %s", run.workdir.path, describe_divergence(found))
+
+  for path in paths:
+    make_folder(path.parent)
+    if (suffix := path.suffix.lower()) in _PAGES:
+      write_page(path, table, experiments, divergences)
+    elif suffix in _FIGURES:
+      write_bytes(path, draw_figure(table, experiments, suffix[1:]))
+    else:
+      write_bytes(path, _TABLES[suffix](table).encode(errors="replace"))
+  return table
+
+
+def _listed(paths: PathLike | Sequence[PathLike]) -> Sequence[PathLike]:
+  return [paths] if isinstance(paths, str | os.PathLike) else paths
+
+
+def _checked_output(output: PathLike) -> Path:
+  path, suffixes = absolute(output), [_PAGES[0], *_TABLES, *_FIGURES]
+  if path.suffix.lower() not in (*_PAGES, *suffixes) or path.is_dir():
+    raise UserError(f"The output must be a file that ends in {', '.join(suffixes)}, not {output}.")
+  for folder in list(path.parents)[:3]:
+    workdir = TrainWorkdir(folder)
+    own = [x for x in vars(workdir).values() if isinstance(x, type(path)) and x != folder]
+    if any(x == path or x in path.parents for x in own) and workdir.exists():
+      raise UserError(f"{output} is a file of the run in {folder}. Choose another name.")
+  return path
