@@ -102,11 +102,13 @@ def _filtered(entries: Iterable[Entry], dataset: Dataset) -> Iterator[Example]:
   read = kept = 0
   for example, row in entries:
     read += 1
-    values = [condition.value_in(example, row) for condition in conditions]
-    unseen -= {c.field for c, x in zip(conditions, values, strict=True) if x is not None}
-    if all(map(Condition.holds, conditions, values)):
-      kept += 1
-      yield example
+    if conditions:
+      values = [condition.value_in(example, row) for condition in conditions]
+      unseen -= {c.field for c, x in zip(conditions, values, strict=True) if x is not None}
+      if not all(map(Condition.holds, conditions, values)):
+        continue
+    kept += 1
+    yield example
   if not read:
     raise UserError(f"{dataset.path} holds no examples.")
   if unseen:

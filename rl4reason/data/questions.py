@@ -34,7 +34,7 @@ def read_prompt(fields: Fields, names: FieldNames, folders: Sequence[Path] | Non
   if not is_chat(value):
     text = agreed("question", [(name, as_text(value)) for name, value in found]) or ""
     question = _in_context(text, name, fields, names) if text else ""
-    if not any(fields.plan[role] for role in _MORE_THAN_A_QUESTION):
+    if not any(map(fields.plan.get, _MORE_THAN_A_QUESTION)):
       return Prompt(question)
     chat, is_trace = [ChatMessage("user", question)], False
   else:
@@ -78,7 +78,8 @@ def _in_context(question: str, name: str, fields: Fields, names: FieldNames) -> 
     question = f"{preamble}{'.' * preamble[-1].isalnum()} {question}"
   if (hint := as_text(fields.first("hint"))) and hint not in question:
     question = f"Hint: {hint}\n\n{question}"
-  if (table := _table_text(fields.first("table"))) and table not in question:
+  table = fields.first("table")
+  if table is not None and (table := _table_text(table)) and table not in question:
     title = as_text(look_up(fields.values, "table_title"))
     question = f"{title}\n{table}\n\n{question}".lstrip()
   tests = fields.values.get("test_list")

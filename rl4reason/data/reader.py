@@ -163,7 +163,7 @@ class ExampleReader:
     golds = fields.take("answer")
     answers = list(agreed("answer", [(name, read_answers(x)) for name, x in golds]) or [""])
     solution, earlier_turns = self._solution(fields, golds, answers[0], prompt)
-    if self._names.answer_field == "" or any(name in fields.used for name in _CODE_FIELDS):
+    if self._names.answer_field == "" or not fields.used.isdisjoint(_CODE_FIELDS):
       return answers, solution, earlier_turns
     if not golds:
       last = solution or (prompt.trace[-1].text if prompt.trace else "")
@@ -238,6 +238,8 @@ class ExampleReader:
 def _given_options(fields: Fields) -> dict[str, str] | None:
   if (listed := fields.first("options")) is not None:
     return choices.read_options(listed)
+  if not fields.plan["option_columns"]:
+    return None
   columns = {name: as_text(x) for name, x in fields.take("option_columns") if as_text(x)}
   if len(columns) < 2:
     return None

@@ -1,6 +1,6 @@
 """Hands out a row's fields by their roles."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rl4reason.data.fields import Plan, look_up
@@ -19,24 +19,17 @@ class Fields:
   def tiers(self, role: str) -> Iterator[Found]:
     """Yields the unused values of each of the role's tiers that has any, the best tier first."""
     for tier in self.plan[role]:
-      found = []
-      for key, inner in tier:
-        value = self.values[key]
-        if inner:
-          value = look_up(value, inner) if isinstance(value, dict) else None
-        is_empty = value is None or (isinstance(value, str | list) and not value)
-        if key not in self.used and not is_empty and not (role == "answer" and _is_nested(value)):
-          found.append((f"{key}.{inner}" if inner else key, value))
-      if found:
+      if found := self._values_of(tier, role):
         yield found
 
   def take(self, role: str) -> Found:
     """Returns the values of the role's best tier, and marks them as used."""
-    if not self.plan[role]:
-      return []
-    found = next(self.tiers(role), [])
-    self.used.update(name for name, _ in found)
-    return found
+    for tier in self.plan[role]:
+      if found := self._values_of(tier, role):
+        for name, _ in found:
+          self.used.add(name)
+        return found
+    return []
 
   def first(self, role: str) -> Any:
     """Returns the role's value, or None if the row has none."""
@@ -45,6 +38,17 @@ class Fields:
   def rest(self) -> dict[str, Any]:
     """Returns the fields that have not been handed out."""
     return {key: value for key, value in self.values.items() if key not in self.used}
+
+  def _values_of(self, tier: Iterable[tuple[str, Any]], role: str) -> Found:
+    found = []
+    for key, inner in tier:
+      value = self.values[key]
+      if inner:
+        value = look_up(value, inner) if isinstance(value, dict) else None
+      is_empty = value is None or (isinstance(value, (str, list)) and not value)
+      if key not in self.used and not is_empty and not (role == "answer" and _is_nested(value)):
+        found.append((f"{key}.{inner}" if inner else key, value))
+    return found
 
 
 def _is_nested(value: Any) -> bool:

@@ -17,29 +17,33 @@ _LEVEL = re.compile(r"(?:level\s*)?(-?\d{1,15}(?:\.\d+)?(?:e[-+]?\d\d?)?)", re.I
 
 
 def as_text(value: Any) -> str:
-  """A scalar as it would be typed: 27.0 is "27", and a missing value is empty."""
+  """Returns a scalar as it would be typed: 27.0 is "27", and a missing value is empty."""
+  if value is None:
+    return ""
   if isinstance(value, float):
     return "" if math.isnan(value) else repr(value).removesuffix(".0")
-  if isinstance(value, bytes):
-    value = value.decode(errors="replace")
-  if isinstance(value, dict | list):
-    raise UserError(f"{value!r:.60} is neither text nor a number")
-  text = "" if value is None else str(value).strip()
+  if not isinstance(value, str):
+    if isinstance(value, dict | list):
+      raise UserError(f"{value!r:.60} is neither text nor a number")
+    value = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+  text = value.strip()
   return text.replace("\r\n", "\n") if "\r" in text else text
 
 
 def read_answers(value: Any) -> tuple[str, ...]:
   """The right answers in a field: one, or a list of alternatives. Working is cut away."""
-  answers = map(final_answer, value) if isinstance(value, list) else [final_answer(value)]
-  return tuple(dict.fromkeys(filter(None, answers))) or ("",)
+  if not isinstance(value, list):
+    return (final_answer(value),)
+  return tuple(dict.fromkeys(filter(None, map(final_answer, value)))) or ("",)
 
 
 def read_level(value: Any) -> int | float | str | None:
   """The level 3 may be written "Level 3", "3" or 3.0."""
-  text = as_text(value)
+  if not (text := as_text(value)):
+    return None
   if number := _LEVEL.fullmatch(text):
     return int(level) if (level := float(number[1])).is_integer() else level
-  return text or None
+  return text
 
 
 def final_answer(value: Any) -> str:

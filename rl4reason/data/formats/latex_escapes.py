@@ -19,9 +19,10 @@ _CERTAIN = re.compile(
 _IN_MATHS = re.compile(r"\t(?=(?:an|anh|au|o|op)(?![a-z]))|\n(?=(?:e|u|eg|ot|mid)(?![a-z.]))")
 _TANGENT = re.compile(r"\t(?=an[(^])")
 _MATHS = re.compile(r"\$[^$]{1,200}\$")
-# Whether a row's JSON text is worth a closer look.
+# Whether a row's JSON text is worth a closer look. A search is far quicker if the pattern
+# starts with the backslash itself.
 SUSPECT = re.compile(
-  r"(?<!\\)\\(?:[bf][a-z]{2}|r(?:ight|ho|angle|floor|ceil|m)|n(?:e[qg]?|u|ot(?:in)?|mid|abla)(?![a-z])"
+  r"\\(?<!\\\\)(?:[bf][a-z]{2}|r(?:ight|ho|angle|floor|ceil|m)|n(?:e[qg]?|u|ot(?:in)?|mid|abla)(?![a-z])"
   r"|t(?:imes|heta|riangle|herefore|ext|frac|binom|ilde|anh?(?![a-z])|au|op?(?![a-z])))"
 )
 
