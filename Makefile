@@ -15,7 +15,7 @@ PACKAGES_tunix := google-tunix==0.1.7
 .PHONY: run test test-slow test-hosts test-tpu test-colabs test-install lint
 .PHONY: bench bench-w bench-g bench-l bench-scaling bench-accelerator bench-faults
 .PHONY: bench-plans bench-plans-tpu bench-judge bench-calculator bench-trl-parity
-.PHONY: bench-logging bench-paired-test
+.PHONY: bench-logging bench-paired-test bench-svamp
 .PHONY: bench-against bench-distillation bench-quickstart bench-grading bench-reading bench-pass-at-k
 .PHONY: bench-parity bench-parity-24 bench-guided bench-guided-real bench-real-traces
 .PHONY: bench-es-small bench-es-real bench-es-speed
@@ -103,6 +103,9 @@ bench-trl-parity: .venv/.run .venv/peers/trl/.installed
 
 bench-logging: .venv/.run
 	$(BIN)/python -m benchmarks.logging_cost
+
+bench-svamp: .venv/.run
+	$(BIN)/python -m benchmarks.svamp --data=$(DATA)
 
 bench-paired-test: .venv/.run
 	$(BIN)/python -m benchmarks.paired_test

@@ -12,7 +12,7 @@ _DRIVELM = "data/drivelm/v1_1_train_nus.json"
 def get_config() -> rl4reason.Config:
   config = rl4reason.Config(steps=3000, prompts_per_step=32, samples_per_prompt=6)
   config.model.path, config.model.remat = "Qwen/Qwen2.5-VL-3B-Instruct", True
-  config.model.freeze_encoder, config.model.image_tokens = True, 256
+  config.model.image_tokens = 256  # The encoder is trained too, as in the paper's first stage.
   config.data.train = rl4reason.NuScenes("data/nuscenes/nuscenes_infos_train.pkl", drivelm=_DRIVELM)
   config.data.eval = rl4reason.NuScenes("data/nuscenes/nuscenes_infos_val.pkl", complete=False)
   config.reward, config.sampling.max_new_tokens = rl4reason.DrivingReward(), 384

@@ -1,6 +1,7 @@
 """LUFFY as published (arXiv:2504.14945). Not trained here.
 
-Put openr1.parquet (Elliott/Openr1-Math-46k-8192) and the authors' valid.parquet in a folder luffy/.
+Put openr1.parquet (Elliott/Openr1-Math-46k-8192) and data/valid.parquet of
+github.com/ElliottYan/LUFFY in a folder luffy/. `report` gives its five benchmarks apart.
 The model is their copy of Qwen2.5-Math-7B, with a longer context and a template that opens <think>.
 """
 
@@ -15,9 +16,12 @@ def get_config() -> rl4reason.Config:
   config.prompt.template = "chat"
   config.reward = rl4reason.CorrectAnswer(after="</think>")
   config.guide, config.mini_batches = rl4reason.Luffy(), 2
-  # The authors' policy loss is 64 times ours, so their entropy weight of 0.001 and their gradient
-  # clip of 1 are scaled to match.
+  # The authors' policy loss is 64 times ours, so their entropy weight of 0.001, their gradient
+  # clip of 1 and Adam's epsilon are scaled to match.
   config.objective = rl4reason.Objective.named("luffy", entropy=0.001 / 64)
-  config.optimizer.max_grad_norm = 1 / 64
+  config.optimizer.max_grad_norm, config.optimizer.eps = 1 / 64, 1e-8 / 64
   config.optimizer.weight_decay = 0.01
+  # The paper samples at temperature 0.6, and averages 32 responses for AIME and AMC. The file holds
+  # each of those problems 8 and 4 times, so this draws 64 and 32.
+  config.evaluation.k, config.evaluation.sampling.top_p = 8, 1.0
   return config

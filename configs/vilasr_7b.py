@@ -1,4 +1,8 @@
-"""VILASR's three stages on Qwen2.5-VL-7B, with the paper's settings. Not compiled or trained."""
+"""VILASR's three stages on Qwen2.5-VL-7B, with the paper's settings. Not compiled or trained.
+
+Unpack the hub's AntResearchNLP/ViLaSR-data into ViLaSR-data/. It has no test set, so point
+data.eval at a benchmark of your choice.
+"""
 
 import rl4reason
 
@@ -15,7 +19,10 @@ def get_config() -> rl4reason.Config:
   config = rl4reason.Config(steps=1250, prompts_per_step=32, mini_batches=2)
   config.model.path, config.model.remat = "Qwen/Qwen2.5-VL-7B-Instruct", True
   config.model.freeze_encoder, config.model.image_tokens = True, 256
-  config.data.train, config.data.eval = "data/vilasr/rl.json", "data/vilasr/test.json"
+  config.data.train = "ViLaSR-data/rl/vilasr_rl_data.json"
+  config.data.eval = "ViLaSR-data/test.json"
+  final = config.evaluation.sampling
+  config.evaluation.k, final.temperature, final.top_p = 1, 0.75, 0.9
   config.data.max_prompt_tokens, config.data.max_trace_tokens = 5120, 13_312
   config.environment, config.reward = rl4reason.Drawing(), rl4reason.DrawingReward("evaluation")
   config.prompt.system = rl4reason.Drawing.SYSTEM
@@ -30,7 +37,8 @@ def get_config() -> rl4reason.Config:
   config.optimizer.weight_decay = 0.01
   config.mesh.tensor = 4
 
-  cold_start = {"method": "sft", "data.train": "data/vilasr/cold_start.json", "mini_batches": 1}
+  traces = [f"ViLaSR-data/cold_start/{x}.json" for x in ("vqa", "maze", "GPT4Scene", "SR_91k")]
+  cold_start = {"method": "sft", "data.train": traces, "mini_batches": 1}
   rejection = {"objective": "rejection", "reward.rules": "training", "reward.reflective_only": True}
   config.stages = [
     rl4reason.Stage(

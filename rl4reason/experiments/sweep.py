@@ -102,7 +102,7 @@ def _stage_digests(config: AnyConfig) -> dict[str, str]:
   for (name, stage), values in zip(
     stage_configs(config).items(), effective_settings(config), strict=False
   ):
-    code = stage.reward, stage.guide, stage.environment, stage.prompt.tools, stage.data.train
+    code = stage.reward, stage.guide, stage.environment, stage.prompt.tools, stage.data
     maths = stage.objective.advantage, stage.objective.loss, stage.optimizer.transform
     so_far += [name, values, *code, *maths]
     digests[name] = code_digest(so_far)

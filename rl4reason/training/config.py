@@ -1,10 +1,11 @@
 """The settings of a language-model experiment."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import field
 from typing import Annotated, Any, Literal
 
+from rl4reason.data.example import Example
 from rl4reason.models.config import ModelConfig
 from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.rewards.protocol import AnyReward, hooks_of, parts_of
@@ -59,6 +60,7 @@ class DataConfig:
   max_prompt_tokens: Count = 1024  # Longer prompts are left out and counted, never cut.
   max_trace_tokens: Count | None = None  # A longer trace counts as none. None allows the context.
   use_system_message: bool = False  # Take prompt.system from the rows of `train`.
+  transform: Callable[[Example], Example] | None = None  # Rewrites each example of `train`.
 
 
 @dataclasses.dataclass(slots=True)

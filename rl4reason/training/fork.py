@@ -116,8 +116,8 @@ class Fork:
       raise CannotFork("The starting model, which is the KL reference, has changed. Restore it.")
 
     if host.collector and not self._point.is_shared:
-      if _any_within(in_stage, ["data.train"]):
-        _log.info("data.train has changed, so its order and the guide's state start anew.")
+      if _any_within(in_stage, ["data.train", "data.transform"]):
+        _log.info("The training data has changed, so its order and the guide's state start anew.")
         host.collector = None
       elif _any_within(in_stage, ["guide.class"]) or "guide" in in_stage:
         del host.collector["guide"]
@@ -184,7 +184,14 @@ class Fork:
           raise CannotFork(f"The runs are evaluated under different prompts: {shown}.")
       elif _any_within([key], [f"stages.{name}" for name in begun[:-1]]):
         raise CannotFork(f"A fork at step {host.step} is too late to change {shown}.")
-    reads_others = ("*data.train*", "*reward*", "*environment*", "*method", "stages")
+    reads_others = (
+      "*data.train*",
+      "*data.transform*",
+      "*reward*",
+      "*environment*",
+      "*method",
+      "stages",
+    )
     if "inputs.data" in changes and not any(
       fnmatch.filter(changes, pattern) for pattern in reads_others
     ):

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import itertools
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from rl4reason.data.example import Example, as_in_version_1, version_1_digest
 from rl4reason.evaluation.during_training import LENIENT_TOKENS
@@ -17,6 +17,7 @@ from rl4reason.runtime import hosts
 from rl4reason.runtime.errors import UserError, abridge
 from rl4reason.runtime.identity import data_digest
 from rl4reason.runtime.settings import digest
+from rl4reason.runtime.user_code import UserCode
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.tasks.sources import load_examples, load_held_out, with_split
 from rl4reason.training import trace_checks
@@ -46,6 +47,8 @@ class Problems:
         is_sft = stage.method == "sft"
         keeps = is_sft or sorts_out_answers(stage.reward)
         examples = load_examples(with_split(stage.data.train or (), "train"), keep_unanswered=keeps)
+        if stage.data.transform:
+          examples = _transformed(examples, stage.data.transform)
         train[name] = _from_first_turns(examples) if is_sft or stage.environment else examples
     if config.data.eval is not None:
       with _naming("data.eval"):
@@ -114,6 +117,15 @@ class Problems:
         trace_checks.check_teaches_format(examples, graded.reward)
       train[name] = examples
     return Problems(train, held_out, screen.left_out, self.benchmarks)
+
+
+def _transformed(examples: list[Example], transform: Callable[[Example], Example]) -> list[Example]:
+  with UserCode("data.transform"):
+    results = list(map(transform, examples))
+  for result in results:
+    if not isinstance(result, Example):
+      raise UserError(f"data.transform must return an Example, not {result!r:.60}.")
+  return results
 
 
 def _from_first_turns(examples: list[Example]) -> list[Example]:
