@@ -131,7 +131,8 @@ def panel_grid(count: int, styles: Styles) -> tuple[Any, list[Any]]:
   from matplotlib.figure import Figure
   from matplotlib.lines import Line2D
 
-  rows, columns = -(-count // _COLUMNS), min(count, _COLUMNS)
+  rows = -(-count // _COLUMNS)
+  columns = -(-count // rows)
   width = 3.7 * columns
   per_line = max(1, int(width // (0.7 + 0.085 * max(map(len, styles)))))
   height = 2.6 * rows + 0.25 * -(-len(styles) // per_line)

@@ -39,10 +39,9 @@ def write_page(
     path,
     PAGE,
     alerts=[
-      _alert(name, run, divergences[run])
+      _alert(name, [run for run in runs if run in divergences], divergences)
       for name, runs in experiments.items()
-      for run in runs
-      if run in divergences
+      if any(run in divergences for run in runs)
     ],
     results=_results(table),
     baseline=next((row["baseline"] for row in table if row["baseline"]), None),
@@ -64,13 +63,16 @@ def describe_divergence(found: Divergence) -> str:
   return text + "".join(f" The term that rose most is '{x}'." for x in list(found.terms)[:1])
 
 
-def _alert(name: str, run: Run, found: Divergence) -> dict[str, Any]:
+def _alert(name: str, runs: Sequence[Run], divergences: dict[Run, Divergence]) -> dict[str, Any]:
+  """Describes the first of a method's `runs` that diverged, and names the seeds of the others."""
+  found, seeds = divergences[runs[0]], [str(run.config.get("seed")) for run in runs]
+  text = describe_divergence(found)
+  text += f" Other seeds with this alert: {', '.join(seeds[1:])}." if seeds[1:] else ""
   terms = [
     {"Reward term": term, "Early": f"{a:.3g}", "Late": f"{b:.3g}", "Change": f"{b - a:+.3g}"}
     for term, (a, b) in found.terms.items()
   ]
-  label = f"{name}, seed {run.config.get('seed')}"
-  return {"run": label, "metric": found.metric, "text": describe_divergence(found), "terms": terms}
+  return {"run": f"{name}, seed {seeds[0]}", "metric": found.metric, "text": text, "terms": terms}
 
 
 def _results(table: Rows) -> Rows:

@@ -9,6 +9,7 @@ PAGE = """<title>rl4reason report</title>
   summary { cursor: pointer; padding: .2em 0; overflow-wrap: anywhere }
   details details, details table, details p { margin-left: 1em }
   details table { width: calc(100% - 1em) }
+  td div { max-height: 20em; overflow-y: auto }
   img { max-width: 100% }
   nav a { margin-right: 1em }
   .figures td + td, .figure { white-space: pre; overflow-wrap: normal }
@@ -53,7 +54,7 @@ PAGE = """<title>rl4reason report</title>
 {{- number(row.advantage, "%+.2f") }}</td><td class="figure">
 {%- for name, value in row.terms.items() %}{{ name|truncate(30) }} {{ number(value) }}
 {% endfor %}</td><td>{{ number(row.tokens, "%d") }}</td><td>{{ row.revealed }}</td>
-<td class="figure">{{ row.finish }}</td><td>{{ response(row) }}</td></tr>
+<td class="figure">{{ row.finish }}</td><td><div>{{ response(row) }}</div></td></tr>
 {% endfor %}</table>
 {% if x.size > x.rollouts|length %}
 <p class="note">These are {{ x.rollouts|length }} of {{ x.size }}, spread by reward.</p>{% endif %}

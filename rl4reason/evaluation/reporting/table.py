@@ -1,5 +1,6 @@
 """The results table: each method's mean over seeds, and its paired difference from a baseline."""
 
+import dataclasses
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -38,12 +39,12 @@ def results_table(methods: Sequence[Method], baseline: PathLike | None = None) -
   columns = list(dict.fromkeys(column for method in methods for column in method.scores))
   cells = {method.name: _cells(method, columns) for method in methods}
   rows = []
-  for method in methods:
+  for method in sorted(methods, key=lambda method: method is not base):
     for (benchmark, metric), parts in cells[method.name].items():
       row: dict[str, Any] = {"method": method.name, "benchmark": benchmark, "metric": metric}
       row |= _over_seeds(parts, metric) | {"unfinished": method.is_unfinished}
       theirs = None if method is base else cells[base.name].get((benchmark, metric))
-      comparison = {"baseline": base.name} | _compared(parts, theirs) if theirs else {}
+      comparison = {"baseline": base.name} | _compared(parts, theirs, metric) if theirs else {}
       rows.append(row | dict.fromkeys(_COMPARISON) | comparison)
   return rows
 
@@ -129,7 +130,7 @@ def _over_seeds(parts: Sequence[_Seeds], metric: str) -> dict[str, Any]:
   return {"mean": float(np.mean(values))} | spread | counts | {"values": values}
 
 
-def _compared(ours: Sequence[_Seeds], theirs: Sequence[_Seeds]) -> dict[str, Any]:
+def _compared(ours: Sequence[_Seeds], theirs: Sequence[_Seeds], metric: str) -> dict[str, Any]:
   """Compares on the problems that both have, or by the seeds' means if those are not stored."""
   shared = []
   for own, other in zip(ours, theirs, strict=True):
@@ -146,6 +147,8 @@ def _compared(ours: Sequence[_Seeds], theirs: Sequence[_Seeds]) -> dict[str, Any
     [_matrix(part, their_seeds, x) for part, x in zip(theirs, shared, strict=True)],
     pairs_seeds=pairs_seeds,
   )
+  if is_rate(metric) and found.low is not None and found.high is not None:
+    found = dataclasses.replace(found, low=max(found.low, -1.0), high=min(found.high, 1.0))
   sides = (len(our_seeds) > 1) + (len(their_seeds) > 1)
   covers = [["", "one side's seeds", "seeds"][sides], "problems" if all(shared) else ""]
   return {
