@@ -13,13 +13,13 @@ from rl4reason.runtime.metrics import read_rows
 from rl4reason.runtime.process import configure_process
 
 
-def _verdicts(config: rl4reason.Config, workdir: Path, stage: str) -> np.ndarray:
-  """Returns whether the checkpoint at the end of `stage` solves each test problem."""
+def _verdicts(config: rl4reason.Config, run: Path) -> np.ndarray:
+  """Returns whether a run's last weights solve each test problem."""
   assert config.data.eval is not None
-  evaluation = rl4reason.EvalConfig(workdir / "run", [config.data.eval], checkpoint=stage)
-  evaluation.reward, evaluation.sampling.temperature = config.reward, 0.0
-  rl4reason.evaluate(evaluation, workdir / stage)
-  rows = read_rows(workdir / stage / "responses.jsonl")
+  evaluation = rl4reason.EvalConfig(run, [config.data.eval], reward=config.reward)
+  evaluation.sampling.temperature = 0.0
+  rl4reason.evaluate(evaluation, folder := run.with_name(f"{run.name}-eval"))
+  rows = read_rows(folder / "responses.jsonl")
   return np.array([row["scores"]["correct"][0] for row in rows], float)
 
 
@@ -31,24 +31,26 @@ def main() -> None:
   configure_process()
   config, folder = rl4reason.load_config("svamp_programs"), args.data / "math/svamp_programs"
   config.data.train, config.data.eval = folder / "train.json", folder / "test.json"
-  results = rl4reason.train(config, args.workdir / "run")
-  metrics, tuned = read_rows(args.workdir / "run/metrics.jsonl"), results["eval_problems"]
 
-  figures: dict[str, Any] = {"seed": config.seed, "untrained_tuning": results["accuracy_before"]}
-  untouched = {}
-  for stage in results["stages"]:
-    verdicts = _verdicts(config, args.workdir, stage)
-    steps, untouched[stage] = [row for row in metrics if row["stage"] == stage], verdicts[tuned:]
-    figures[stage] = {
+  figures: dict[str, Any] = {"seed": config.seed}
+  stages, parent, untouched = config.stages, None, {}
+  for count, stage in enumerate(stages, 1):  # Each is recorded before the next begins.
+    config.stages, run = stages[:count], args.workdir / stage.name
+    results, parent = rl4reason.train(config, run, fork=parent), run
+    verdicts, tuned = _verdicts(config, run), results["eval_problems"]
+    steps = [row for row in read_rows(run / "metrics.jsonl") if row["stage"] == stage.name]
+    untouched[stage.name] = verdicts[None, tuned:]
+    figures["untrained_tuning"] = results["accuracy_before"]
+    figures[stage.name] = {
       "steps": len(steps),
       "minutes": round(sum(row["seconds"] for row in steps) / 60, 1),
       "tuning": verdicts[:tuned].mean(),
-      "untouched": untouched[stage].mean(),
+      "untouched": verdicts[tuned:].mean(),
       "all": verdicts.mean(),
     }
-    if stage != "sft":
-      found = paired_difference([untouched[stage][None]], [untouched["sft"][None]])
-      figures[stage]["untouched_minus_sft"] = vars(found)
+    if stage.name != "sft":
+      found = paired_difference([untouched[stage.name]], [untouched["sft"]])
+      figures[stage.name]["untouched_minus_sft"] = vars(found)
     record("svamp", "make bench-svamp", figures)
 
 
