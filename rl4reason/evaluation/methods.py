@@ -24,13 +24,19 @@ def essentials(stored: dict[str, Any]) -> dict[str, Any]:
   if (start := kept.get("model.path")) and start.endswith(own := f"/seed-{stored.get('seed')}"):
     kept["model.path"] = start.removesuffix(own)
     kept.pop("inputs.weights", None)
-  fork = stored.get("fork", {})
+  return kept | _before_fork(stored.get("fork"))
+
+
+def _before_fork(fork: dict[str, Any] | None) -> dict[str, Any]:
+  """Returns the settings that held before a fork and any earlier ones, with the steps of those."""
+  if not fork:
+    return {}
   before = {
-    f"before_fork.{key}": old
-    for key, (old, _) in fork.get("changes", {}).items()
+    f"until_step_{fork['step']}.{key}": old
+    for key, (old, _) in fork["changes"].items()
     if not (fork["is_shared"] or _is_incidental(key) or key == "steps")
   }
-  return kept | before | ({"fork.step": fork["step"]} if before else {})
+  return _before_fork(fork.get("parent_fork")) | before
 
 
 def trained_by(model: PathLike) -> dict[str, Any] | None:

@@ -65,7 +65,7 @@ def sweep(runs: Mapping[str, AnyConfig], workdir: PathLike) -> dict[str, dict[st
   """
   results: dict[str, dict[str, Any]] = {}
   # Training may move a reward's counters, so all the digests are taken before any of it.
-  digests = {folder: _stage_digests(config) for folder, config in runs.items()}
+  digests = {folder: stage_digests(config) for folder, config in runs.items()}
   trained: dict[str, ForkPoint] = {}  # By the digest of the stages up to that point.
   for number, (folder, config) in enumerate(runs.items(), 1):
     _log.info("Run %d of %d: %s", number, len(runs), folder)
@@ -90,7 +90,7 @@ def _train_sharing(config: AnyConfig, path: Path, shared: ForkPoint | None) -> d
   return train(config, path)
 
 
-def _stage_digests(config: AnyConfig) -> dict[str, str]:
+def stage_digests(config: AnyConfig) -> dict[str, str]:
   """Returns for each stage a digest of all that decides the run up to the end of that stage."""
   if not isinstance(config, Config) or not config.stages:
     return {}

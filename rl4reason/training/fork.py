@@ -4,9 +4,9 @@ A fork copies the checkpoint and the logs up to it, and then resumes as any stop
 """
 
 import dataclasses
-import fnmatch
 import logging
 import os
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -18,6 +18,7 @@ from rl4reason.runtime.metrics import read_rows, write_rows
 from rl4reason.runtime.workdir import config_changes, dotted_keys, show_change
 from rl4reason.training.config import Config
 from rl4reason.training.host_state import HostState
+from rl4reason.training.resolving import FILLED_IN_KEYS
 
 _START_ANEW = (
   "To start a new run from these weights, leave out --fork, and set model.path to the parent and "
@@ -26,7 +27,10 @@ _START_ANEW = (
 _MAY_CHANGE_IN_MODEL = ("model.remat", "model.dtype")
 # If the held-out problems changed, so would the training set, which leaves them out.
 _HELD_OUT = ("data.eval", "evaluation.problems")
-_GRADING = ("reward", "evaluation.reward", "inputs.reward", "inputs.evaluation.reward")
+# Besides the reward, these decide what a held-out evaluation measures.
+_HOW_EVALUATED = ("prompt", "environment", "sampling.max_new_tokens", "sampling.stop")
+# A change to one of these may explain why the examples have another digest.
+_READS_EXAMPLES = re.compile(r"data\.(train|transform)|reward|environment|method$|^stages$")
 
 _log = logging.getLogger(__name__)
 
@@ -115,17 +119,8 @@ class Fork:
     if is_other_model and _any_within(in_stage, ["objective.kl"]):
       raise CannotFork("The starting model, which is the KL reference, has changed. Restore it.")
 
-    if host.collector and not self._point.is_shared:
-      if _any_within(in_stage, ["data.train", "data.transform"]):
-        _log.info("The training data has changed, so its order and the guide's state start anew.")
-        host.collector = None
-      elif _any_within(in_stage, ["guide.class"]) or "guide" in in_stage:
-        del host.collector["guide"]
-    if _any_within(changes, _GRADING) and (
-      "evaluation.reward" not in inputs or _any_within(changes, _GRADING[1::2])
-    ):
-      host.graded_since = host.step
-      host.evaluations = [row for row in host.evaluations if row["step"] < host.step]
+    if not self._point.is_shared:
+      self._drop_stale_state(changes, in_stage, has_own_grader="evaluation.reward" in inputs)
     host.stage_ends.pop(host.stage, None)
     host.kept_steps = [host.step]
 
@@ -137,6 +132,7 @@ class Fork:
     }
     origin |= {"step": host.step, "changes": changes, "is_shared": self._point.is_shared}
     origin["first_seed"] = self.config.get("fork", {}).get("first_seed", self.config["seed"])
+    origin |= {"parent_fork": self.config["fork"]} if "fork" in self.config else {}
     weights = {name: x for name, x in old_inputs.items() if name == "weights"}
     edits = [edit for edit in self.config.get("edits", ()) if edit["at"] < host.step]
     return {"fork": origin, "inputs": {**inputs, **weights}} | ({"edits": edits} if edits else {})
@@ -169,12 +165,32 @@ class Fork:
         checkpoints.copy_from(self._checkpoints, kept, self._checkpoints.load_host(kept))
     checkpoints.copy_from(self._checkpoints, host.step, dataclasses.asdict(host))
 
+  def _drop_stale_state(
+    self, changes: Iterable[str], in_stage: set[str], *, has_own_grader: bool
+  ) -> None:
+    """Forgets the data order, the guide's state or the last evaluation, if a change voids it."""
+    host = self.host
+    if host.collector and _any_within(in_stage, ["data.train", "data.transform"]):
+      _log.info("The training data has changed, so its order and the guide's state start anew.")
+      host.collector = None
+    elif host.collector and in_stage & {"guide", "guide.class"}:
+      host.collector.pop("guide", None)
+    graders = ["evaluation.reward"] if has_own_grader else ["evaluation.reward", "reward"]
+    if _any_within((key.removeprefix("inputs.") for key in changes), [*graders, *_HOW_EVALUATED]):
+      host.graded_since = host.step
+      host.evaluations = [row for row in host.evaluations if row["step"] < host.step]
+
   def _check_whole_run(self, changes: Mapping[str, Any], stages: Mapping[str, Config]) -> None:
     host, names = self.host, [stage["name"] for stage in self.config["stages"]] or [""]
     begun = names[: names.index(host.stage) + 1]
     if list(stages)[: len(begun)] != begun:
       wanted = f"begin with the stages {', '.join(begun)}" if host.stage else "have no stages"
       raise CannotFork(f"Like its parent, the fork must {wanted}. {_START_ANEW}")
+    is_at_end = host.stage and stages[host.stage].steps == host.stage_step
+    finished = [f"stages.{name}" for name in (begun if is_at_end else begun[:-1])]
+    # A run fills in some keys of a stage by itself, and a stage may be cut short at the fork.
+    harmless = [f"{stage}.{key}" for stage in finished for key in FILLED_IN_KEYS]
+    harmless.append(f"stages.{host.stage}.steps")
     for key, change in changes.items():
       shown = f"{key} ({show_change(*change)})"
       if _any_within([key], ["model", *_HELD_OUT]) and key not in _MAY_CHANGE_IN_MODEL:
@@ -182,19 +198,9 @@ class Fork:
       if self._point.is_shared:
         if key == "prompt.instruction":  # It follows the last stage's data.
           raise CannotFork(f"The runs are evaluated under different prompts: {shown}.")
-      elif _any_within([key], [f"stages.{name}" for name in begun[:-1]]):
+      elif _any_within([key], finished) and key not in harmless:
         raise CannotFork(f"A fork at step {host.step} is too late to change {shown}.")
-    reads_others = (
-      "*data.train*",
-      "*data.transform*",
-      "*reward*",
-      "*environment*",
-      "*method",
-      "stages",
-    )
-    if "inputs.data" in changes and not any(
-      fnmatch.filter(changes, pattern) for pattern in reads_others
-    ):
+    if "inputs.data" in changes and not any(map(_READS_EXAMPLES.search, changes)):
       raise CannotFork(
         f"The examples have changed since the parent began. Restore them. {_START_ANEW}"
       )

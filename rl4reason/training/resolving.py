@@ -16,7 +16,12 @@ from rl4reason.training.config import Config, method_defaults, stage_config, sta
 from rl4reason.training.problems import Problems
 
 # A run keeps the values that it began with, also where a later release would choose others.
-_KEPT_KEYS = ("mini_batches", "sampling.temperature", "prompt.instruction", "data.max_trace_tokens")
+FILLED_IN_KEYS = (
+  "mini_batches",
+  "sampling.temperature",
+  "prompt.instruction",
+  "data.max_trace_tokens",
+)
 
 
 def resolve_config(config: Config) -> Config:
@@ -60,7 +65,7 @@ def resolve(config: Config, problems: Problems, stored: Mapping[str, Any]) -> Co
     config.prompt.system = problems.system_message()
   resolved = settings.copy_sections(config)
   if stored:
-    fill_from_stored(resolved, _KEPT_KEYS, stored)
+    fill_from_stored(resolved, FILLED_IN_KEYS, stored)
     by_stage = {x["name"]: x["changes"] for x in stored["stages"] if isinstance(x, dict)}
   else:
     by_stage = {x.name: _chosen(stage_config(config, x), train[x.name]) for x in config.stages}
@@ -74,7 +79,7 @@ def resolve(config: Config, problems: Problems, stored: Mapping[str, Any]) -> Co
     as_given, inherited = stage_config(config, stage), stage_config(resolved, stage)
     added = {
       key: own[key]
-      for key in _KEPT_KEYS
+      for key in FILLED_IN_KEYS
       if key in own and is_unset(as_given, key) and own[key] != value_of(inherited, key)
     }
     resolved.stages.append(dataclasses.replace(stage, changes=stage.changes | added))

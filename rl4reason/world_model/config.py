@@ -24,7 +24,7 @@ from rl4reason.runtime.settings import (
 from rl4reason.training.optimizer import OptimizerConfig
 
 # Keys that leave the trained weights as they are, and so may change when a run resumes.
-RESUMABLE_KEYS = ("steps", "checkpoint_every", "mesh.*", "logging.*", "evaluation.*")
+RESUMABLE_KEYS = ("steps", "checkpoint_every", "keep_every", "mesh.*", "logging.*", "evaluation.*")
 
 _ImageSize = Annotated[int, Rule("a multiple of 16 up to 256", lambda n: n in range(16, 257, 16))]
 
@@ -114,6 +114,7 @@ class MatwmConfig:
   steps: Natural = 98
   seed: Seed = 0
   checkpoint_every: Count = 10
+  keep_every: Natural = 0  # Steps between checkpoints that are never deleted; 0 keeps none.
   random_env_steps: Count = 1000  # Played before the first step.
   env_steps_per_step: Count = 500
   env_steps_per_update: Count = 1

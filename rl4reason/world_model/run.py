@@ -72,6 +72,7 @@ class _Run:
     saved: int | None,
   ) -> None:
     self._config, self._workdir, self._spec = config, workdir, env.spec
+    self._kept_steps: list[int] = []
     self._saver, self._stop = Saver(workdir, checkpoints, self._host_state, saved), StopRequest()
     self._mesh, agents, runner = make_mesh(config.mesh), Agents(config, env.spec), EnvRunner(env)
     self._learner = Learner(agents, runner, self._mesh)
@@ -88,6 +89,7 @@ class _Run:
       if digest(host["spec"]) != digest(dataclasses.asdict(env.spec)):
         raise UserError(f"The environment has changed since this run began with {host['spec']}.")
       self._step, self._evaluations = saved, host["evaluations"]
+      self._kept_steps = host.get("kept_steps", [])
       self._learner.state = checkpoints.load(saved, self._learner.state)
     self._saver.finished(self._step, self._learner.state)
     self._workdir.write(workdir.write_config, described)
@@ -105,7 +107,7 @@ class _Run:
             self._workdir.write(advance, {name: row[name] for name in _SHOWN if name in row})
             if every and self._step % every == 0:
               self._evaluate()
-            if self._step % config.checkpoint_every == 0:
+            if self._step % config.checkpoint_every == 0 or self._step in self._kept_steps:
               self._save()
         self._save()
         with self._stop.interruptible():
@@ -120,6 +122,8 @@ class _Run:
     if row["skipped_updates"]:
       _log.warning("Step %d: skipped updates whose gradient was not finite.", self._step)
     self._workdir.write(lambda: self._metric_writer.step(row))
+    if self._config.keep_every and self._step % self._config.keep_every == 0:
+      self._kept_steps.append(self._step)
     self._saver.finished(self._step, self._learner.state)
     return row
 
@@ -170,7 +174,8 @@ class _Run:
 
   def _host_state(self) -> dict[str, Any]:
     spec = dataclasses.asdict(self._spec)
-    return {"spec": spec, "evaluations": self._evaluations, "best_step": None}
+    kept = {"best_step": None, "kept_steps": self._kept_steps}
+    return {"spec": spec, "evaluations": self._evaluations} | kept
 
   def _open_logs(self) -> None:
     """Opens the metric writers on the primary host."""

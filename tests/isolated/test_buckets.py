@@ -45,6 +45,14 @@ def test_a_run_resumes_exports_and_is_evaluated_there(bucket, tmp_path):
   results = rl4reason.evaluate(config, "gs://bucket/eval")
   assert results == json.loads(bucket["eval/results.json"][0])
   assert bucket["eval/responses.jsonl"][0].count(b"\n") == 2
+  config.k = 3
+  assert rl4reason.evaluate(config, "gs://bucket/eval")["n"] == 3
+
+  rl4reason.train(tiny.config(), "gs://bucket/fork", fork="gs://bucket/run:2")
+  for read in (rl4reason.read_rollouts, rl4reason.read_attempts):
+    assert list(read("gs://bucket/fork")) == list(read(tmp_path / "local"))
+  table = rl4reason.report(["gs://bucket/run", "gs://bucket/eval"], "gs://bucket/report.html")
+  assert {row["method"] for row in table} == {"run"} and b"Step 4" in bucket["report.html"][0]
 
 
 def test_segments_survive_a_kill_at_any_point(bucket):

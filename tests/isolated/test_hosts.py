@@ -146,6 +146,13 @@ def test_two_hosts_give_one_hosts_metrics_and_one_host_resumes(start, alone, exp
   assert_same(alone(tmp_path / "run", steps=6), expected)
 
 
+@pytest.mark.slow
+def test_two_hosts_fork_the_run_of_one(start, alone, expected, tmp_path):
+  alone(tmp_path / "parent", steps=2)
+  finish(start(tmp_path / "fork", f"--fork={tmp_path}/parent:2"))
+  assert_same(tiny.metrics(tmp_path / "fork"), expected[:4])
+
+
 def test_a_public_loop_runs_on_two_hosts_unless_their_examples_differ(tmp_path):
   command = [sys.executable, "-c", OWN_LOOP, f"127.0.0.1:{next(ports)}"]
   options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

@@ -101,10 +101,11 @@ def test_mbpps_prompt_names_the_function():
   assert load_examples([MBPP])[0].question.endswith(MBPP["test_list"][0])
 
 
-def test_humanevals_solutions_pass_and_its_bare_prompts_do_not():
+@pytest.mark.parametrize("stride", [4, pytest.param(1, marks=pytest.mark.slow)])
+def test_humanevals_solutions_pass_and_its_bare_prompts_do_not(stride):
   examples, reward = load_examples(shared.path("code/HumanEval.jsonl.gz")), UnitTests()
 
   def both(example):
     return reward(example, Response(example.solution)), reward(example, Response("    pass"))
 
-  assert list(in_parallel(both, examples, 2)) == [(1, 0)] * 164
+  assert list(in_parallel(both, examples[::stride], 2)) == [(1, 0)] * (164 // stride)

@@ -5,7 +5,7 @@ import pytest
 
 import rl4reason
 from rl4reason import Stage, UserError
-from rl4reason.experiments.sweep import planned_runs, sweep
+from rl4reason.experiments.sweep import planned_runs, stage_digests, sweep
 from rl4reason.runtime import settings
 from rl4reason.runtime.checkpoints import Checkpoints
 from rl4reason.runtime.metrics import read_rows
@@ -145,13 +145,29 @@ def test_a_stages_keys_are_set_from_the_command_line(recipe, tmp_path, run):
     )
 
 
+def test_a_fork_within_a_recipe_changes_only_the_stages_to_come(recipe, tmp_path):
+  def staged(**changes):
+    config = rl4reason.load_config(recipe)
+    settings.override(config, {"keep_every": 1, **changes})
+    return config
+
+  rl4reason.train(staged(), parent := tmp_path / "parent")
+  late = staged(**{"stages.cold-start.optimizer.learning_rate": 1.0})
+  for step in ("cold-start", 3):
+    with pytest.raises(UserError, match="too late to change stages"):
+      rl4reason.train(late, tmp_path / "late", fork=f"{parent}:{step}")
+  # GSPO takes several updates a step, which must not count as a change to the finished SFT.
+  rl4reason.train(staged(objective="gspo"), tmp_path / "fork", fork=f"{parent}:4")
+  assert json.loads((tmp_path / "fork/config.json").read_text())["mini_batches"] == 4
+
+
 def test_a_sweep_trains_a_shared_stage_once_with_the_same_results(recipe, tmp_path, monkeypatch):
   steps, collect = [], loop.collect
   monkeypatch.setattr(loop, "collect", lambda *a, **k: steps.append(k["n"]) or collect(*a, **k))
-  varied = {"stages.rl.optimizer.learning_rate": ["0.01", "0.03"], "objective": ["grpo", "dr_grpo"]}
+  varied = {"stages.rl.reward.tolerance": ["0.0", "0.01"]}
   runs = planned_runs([recipe], [0], varied, {})
   results = sweep(runs, tmp_path / "sweep")
-  assert steps.count(1) == 2 and len(steps) == 2 + 4 * 2  # SFT has one row for each prompt.
+  assert steps.count(1) == 2 and len(steps) == 2 + 2 * 2  # SFT has one row for each prompt.
 
   folder = list(runs)[-1]
   alone = rl4reason.train(runs[folder], tmp_path / "alone")
@@ -160,8 +176,21 @@ def test_a_sweep_trains_a_shared_stage_once_with_the_same_results(recipe, tmp_pa
   assert json.loads(json.dumps(results[folder])) == json.loads(json.dumps(alone))
   found = Checkpoints(tmp_path / "sweep" / folder / "checkpoints")
   assert (found.find("cold-start"), found.find("rl")) == (2, 4)
-  assert len(rl4reason.report([tmp_path / "sweep", tmp_path / "alone"])) == 4
+  assert len(rl4reason.report([tmp_path / "sweep", tmp_path / "alone"])) == 2
 
-  steps.clear()
-  sweep(planned_runs([recipe], [0], {"optimizer.b1": ["0.9", "0.5"]}, {}), tmp_path / "apart")
-  assert steps.count(1) == 4
+
+@pytest.mark.parametrize(
+  ("key", "values", "is_shared"),
+  [
+    ("objective", ["grpo", "dr_grpo"], True),
+    ("guide", ["none", "r3"], True),
+    ("optimizer.b1", ["0.9", "0.5"], False),
+    ("sampling.max_new_tokens", ["2", "3"], False),  # The shared stage is evaluated under it.
+    ("stages.cold-start.steps", ["1", "2"], False),
+  ],
+)
+def test_a_stage_is_shared_only_if_the_varied_key_has_no_effect_on_it(
+  recipe, key, values, is_shared
+):
+  first, second = map(stage_digests, planned_runs([recipe], [0], {key: values}, {}).values())
+  assert (first["cold-start"] == second["cold-start"]) == is_shared and first["rl"] != second["rl"]

@@ -19,7 +19,12 @@ from rl4reason.world_model.learner import Learner
 from tests import teams, tiny
 
 SHIPPED = [name for name in shipped_configs() if name.startswith("matwm_")]
-WRAPS = {"replay__capacity": 136, "evaluation__every": 2, "evaluation__episodes": 2}
+WRAPS = {
+  "replay__capacity": 136,
+  "evaluation__every": 2,
+  "evaluation__episodes": 2,
+  "keep_every": 1,
+}
 
 
 def stored(workdir):
@@ -52,10 +57,11 @@ def test_a_workdir_holds_the_whole_record(finished, tmp_path):
   assert (results["steps"], results["env_steps"], results["episodes"]) == (3, 128 + 3 * 8, 5)
   assert all(a <= results[name] <= b for name, (a, b) in results["intervals"].items())
   assert all(row["grad_norm"] > 0 < row["grad_norm_agents"] for row in tiny.metrics(finished))
+  assert {path.name for path in (finished / "checkpoints").iterdir()} == {"1", "2", "3"}
   assert Image.open(finished / "team.gif").n_frames > 1
   assert all(np.std(Image.open(finished / name)) > 0 for name in ("imagined.png", "reward.png"))
   rl4reason.report([finished], tmp_path / "page.html")
-  assert f"<td>{results['return']:.2f}</td>" in (tmp_path / "page.html").read_text()
+  assert f"<td>{results['return']:z.3f}</td>" in (tmp_path / "page.html").read_text()
   with pytest.raises(UserError, match="workdir of `matwm`"):
     rl4reason.load_model(finished)
   with pytest.raises(UserError, match=r"replay\.decay: 0.9998 -> 1"):

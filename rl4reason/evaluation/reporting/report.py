@@ -71,6 +71,8 @@ def _checked_output(output: PathLike) -> Path:
   if path.suffix.lower() not in (*_PAGES, *suffixes) or path.is_dir():
     raise UserError(f"The output must be a file that ends in {', '.join(suffixes)}, not {output}.")
   for folder in list(path.parents)[:3]:
+    if os.fspath(folder) == "gs://":
+      break
     workdir = TrainWorkdir(folder)
     own = [x for x in vars(workdir).values() if isinstance(x, type(path)) and x != folder]
     if any(x == path or x in path.parents for x in own) and workdir.exists():
