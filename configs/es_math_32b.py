@@ -13,7 +13,7 @@ def get_config() -> rl4reason.Config:
   config.model.path = "Qwen/Qwen2.5-32B"
   config.es.population, config.es.sigma, config.es.alpha = 32, 0.001, 0.0005
   config.data.train = rl4reason.Dataset("math_train/train.parquet", where=["level=3-5"])
-  config.data.eval = "evaluation_suite"
+  config.data.eval = "evaluation_suite/"
   config.prompt.template = "math"
   config.sampling.max_new_tokens, config.sampling.temperature = 8192, 0.0
   config.mesh.tensor = 8  # A member takes 8 chips, so all 32 run side by side.

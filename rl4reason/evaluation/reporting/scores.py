@@ -59,8 +59,9 @@ class _Evaluation:
   @property
   def model(self) -> str:
     """Tells the evaluated weights from others."""
-    known = self.config.get("inputs", {}).get("weights") or self.config.get("weights")
-    return str(known or self.config["model"])
+    inputs = self.config.get("inputs", {})
+    known = [inputs[name] for name in ("weights", "server", "served_model") if name in inputs]
+    return str(known or self.config.get("weights") or self.config["model"])
 
   def method(self) -> list[Any]:
     """Returns JSON data that is equal for evaluations that belong in one row."""
