@@ -68,12 +68,12 @@ def finish(process):
 
 
 def record(workdir):
-  files = [
-    (workdir / name).read_text() for name in ("results.json", "evaluations.jsonl", "samples.jsonl")
-  ]
+  names = ("results.json", "evaluations.jsonl", "samples.jsonl", "attempts.jsonl")
+  paths = [*(workdir / name for name in names), *workdir.glob("held_out/*.jsonl")]
+  paths += workdir.glob("rollouts/*.gz")
   return (
     tiny.metrics(workdir),
-    files,
+    {path.relative_to(workdir): path.read_bytes() for path in paths},
     sorted(path.name for path in (workdir / "checkpoints").iterdir()),
   )
 

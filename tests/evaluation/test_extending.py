@@ -1,4 +1,5 @@
 import dataclasses
+import shutil
 
 import pytest
 
@@ -70,6 +71,7 @@ def test_an_evaluation_joins_its_runs_row_and_is_compared_in_pairs(trained, tmp_
   assert found["low"] < 0 < found["high"] and found["p_value"] > 0.05
   assert list(found["differences"]) == ["pass@1", "pass@2", "pass@4", "pass@8"]
 
-  table = rl4reason.report([trained, tmp_path / "first"])
+  shutil.copytree(tmp_path / "first", trained / "eval")
+  table = rl4reason.report(trained)
   assert {row["method"] for row in table} == {"run"}
   assert {row["metric"]: row["mean"] for row in table}["pass@8"] == pytest.approx(first["pass@8"])

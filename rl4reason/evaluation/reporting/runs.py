@@ -126,13 +126,18 @@ def _agrees(own: dict[str, Any], other: dict[str, Any]) -> bool:
 
 def _workdirs(folder: Path, depth: int) -> Iterator[tuple[Path, str]]:
   """Yields each workdir that a report can use, with its kind."""
-  if (workdir := TrainWorkdir(folder)).exists():
+  if not folder.is_dir():
+    return
+  workdir = TrainWorkdir(folder)
+  if is_run := workdir.exists():
     kind = workdir.stored_config().get("kind", "train")
     if kind == "eval" or workdir.checkpoints.exists() or workdir.metrics.exists():
       yield folder, kind
-  elif depth and folder.is_dir():
+  if depth:  # A run's folder may hold evaluations of it.
     for inner in sorted(folder.iterdir()):
-      yield from _workdirs(inner, depth - 1) if not inner.name.startswith(".") else ()
+      is_own = is_run and inner in vars(workdir).values()
+      if not inner.name.startswith(".") and not is_own:
+        yield from _workdirs(inner, depth - 1)
 
 
 def _read(path: Path) -> Run:

@@ -207,6 +207,11 @@ def _evaluation_names(groups: Sequence[Sequence[_Evaluation]]) -> list[str]:
     homes.append(folders[0] if is_named else None)
   by_folder = iter(folder_names([[home] for home in homes if home]))
   return [
-    next(by_folder) if home else without_seed(as_path(group[0].config["model"])).name
+    next(by_folder) if home else _model_name(group[0].config)
     for home, group in zip(homes, groups, strict=True)
   ]
+
+
+def _model_name(config: Mapping[str, Any]) -> str:
+  name, checkpoint = without_seed(as_path(config["model"])).name, config.get("checkpoint", "latest")
+  return name if checkpoint == "latest" else f"{name}:{checkpoint}"
