@@ -4,7 +4,8 @@ import fnmatch
 import os
 from typing import Any
 
-from rl4reason.runtime.files import PathLike, as_path
+from rl4reason.runtime.files import PathLike, as_path, read_stored
+from rl4reason.runtime.metrics import read_lines
 from rl4reason.runtime.settings import digest
 from rl4reason.runtime.workdir import Workdir, dotted_keys
 
@@ -40,12 +41,22 @@ def _before_fork(fork: dict[str, Any] | None) -> dict[str, Any]:
 
 
 def trained_by(model: PathLike) -> dict[str, Any] | None:
-  """Returns the `path`, `method` digest and `seed` of the training run that `model` is, if any."""
+  """Describes the training run that `model` is, or returns None if it is no run.
+
+  Returns:
+    Its `path`, a digest of its `method` and its `seed`. `unfinished_at` is how many steps it has
+    taken, or None if it has finished.
+  """
   if not (as_path(model).is_dir() and (workdir := Workdir(model)).exists()):
     return None
-  stored = workdir.read_config("train")
-  method = digest(essentials(stored))
-  return {"path": os.fspath(workdir.path), "method": method, "seed": stored.get("seed", 0)}
+  stored, steps = workdir.read_config("train"), sum(1 for _ in read_lines(workdir.metrics))
+  is_finished = workdir.results.exists() and read_stored(workdir.results)["steps"] == steps
+  return {
+    "path": os.fspath(workdir.path),
+    "method": digest(essentials(stored)),
+    "seed": stored.get("seed", 0),
+    "unfinished_at": None if is_finished else steps,
+  }
 
 
 def _is_incidental(key: str) -> bool:

@@ -75,3 +75,5 @@ def test_an_evaluation_joins_its_runs_row_and_is_compared_in_pairs(trained, tmp_
   table = rl4reason.report(trained)
   assert {row["method"] for row in table} == {"run"}
   assert {row["metric"]: row["mean"] for row in table}["pass@8"] == pytest.approx(first["pass@8"])
+  rl4reason.train(tiny.config(steps=2), trained)  # The evaluation is now of older weights.
+  assert len({row["method"] for row in rl4reason.report(trained)}) == 2

@@ -71,7 +71,8 @@ class _Evaluation:
       if any(fnmatch.fnmatchcase(key, x) for x in _HOW_EVALUATED) and key != "sampling.max_rows"
     }
     if self.training:
-      return [self.training["method"], settings]
+      is_latest = self.config.get("checkpoint", "latest") == "latest"
+      return [self.training["method"], settings, is_latest and self.training["unfinished_at"]]
     for path in (as_path(self.config["model"]), self.path):
       if without_seed(path) != path:
         return [os.fspath(without_seed(path)), settings]
@@ -192,8 +193,11 @@ def _evaluated_method(name: str, evaluations: Sequence[_Evaluation]) -> Method:
 
 
 def _owner(group: Sequence[_Evaluation], methods: Sequence[Method]) -> Method | None:
-  if not all(x.training and x.config.get("checkpoint", "latest") == "latest" for x in group):
-    return None
+  """Returns the training method whose present last weights the evaluations are of, if any."""
+  for evaluation in group:
+    training, checkpoint = evaluation.training, evaluation.config.get("checkpoint", "latest")
+    if not training or checkpoint != "latest" or training != trained_by(training["path"]):
+      return None
   paths = {x.training["path"] for x in group if x.training}
   return next((x for x in methods if paths <= set(map(os.fspath, x.workdirs))), None)
 
