@@ -107,7 +107,7 @@ def open_run(
       if host_state
       else hosts.on_primary(lambda: results_without_checkpoints(workdir, described))
     )
-    inputs = {"data": data} | held.enter_context(code_digests(user_code(config, stages)))
+    inputs = {"data": data} | held.enter_context(code_digests(_user_code(config, stages)))
     inputs |= hosts.on_primary(
       lambda: _starting_weights(config, is_new=not (host_state or results))
     )
@@ -147,7 +147,7 @@ def _log_ignored_keys(config: Config) -> None:
     _log.info("Evolution strategies ignore %s.", ", ".join(keys))
 
 
-def user_code(config: Config, stages: dict[str, Config]) -> dict[str, list[Any]]:
+def _user_code(config: Config, stages: dict[str, Config]) -> dict[str, list[Any]]:
   """Returns each part that may be the user's own code, with what the stages change in it."""
   changes = [change for stage in config.stages for change in sorted(stage.changes.items())]
   parts = {

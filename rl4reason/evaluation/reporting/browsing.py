@@ -26,7 +26,7 @@ class Listing:
 
 
 def sample_steps(run: Run, characters: int) -> Listing:
-  """Returns evenly spaced steps, each with some `groups`, in about this many characters."""
+  """Returns evenly spaced steps with a few groups each, whose text totals about `characters`."""
   stored = StoredGroups(run.workdir)
   if not stored.steps:
     return Listing([], 0)
@@ -38,7 +38,10 @@ def sample_steps(run: Run, characters: int) -> Listing:
 
 
 def never_solved_in_training(run: Run) -> tuple[Listing, int]:
-  """Returns the problems that no unaided response got right, and how many have verdicts at all."""
+  """Returns the training problems that no response got right without a hint.
+
+  The second result is the number of problems that were drawn and graded as right or wrong.
+  """
   problems = [x for x in read_attempts(run.workdir.path) if x["solved"] is not None]
   unsolved = [problem for problem in problems if not problem["unaided_solved"]]
   unsolved.sort(key=lambda problem: (bool(problem["solved"]), -problem["attempts"]))
@@ -78,12 +81,12 @@ def held_out_changes(run: Run) -> dict[str, Listing]:
   return {f"Held out, {title}": _listing(rows) for title, rows in lists.items()}
 
 
-def shortened(value: Any) -> Any:
+def _shortened(value: Any) -> Any:
   """Returns JSON data in which each long text keeps only its start and its end."""
   if isinstance(value, dict):
-    return {name: shortened(item) for name, item in value.items()}
+    return {name: _shortened(item) for name, item in value.items()}
   if isinstance(value, list):
-    return list(map(shortened, value))
+    return list(map(_shortened, value))
   if not isinstance(value, str) or len(value) <= _LONGEST_TEXT:
     return value
   half = _LONGEST_TEXT // 2
@@ -97,7 +100,7 @@ def _step(stored: StoredGroups, step: int, most: int) -> dict[str, Any]:
     rollouts = sorted(group["rollouts"], key=lambda row: -(row["reward"] or 0))
     places = np.linspace(0, len(rollouts) - 1, min(len(rollouts), _MOST_ROLLOUTS)).round()
     summary = {"size": len(rollouts), "reward": _mean_reward(rollouts)}
-    shown.append(shortened(group | summary | {"rollouts": [rollouts[int(i)] for i in places]}))
+    shown.append(_shortened(group | summary | {"rollouts": [rollouts[int(i)] for i in places]}))
   reward = _mean_reward([row for group in groups for row in group["rollouts"]])
   return {"step": step, "groups": shown, "size": len(groups), "reward": reward}
 
@@ -112,4 +115,4 @@ def _is_right(row: dict[str, Any]) -> bool:
 
 
 def _listing(rows: Rows) -> Listing:
-  return Listing(shortened(rows[:_MOST_PROBLEMS]), len(rows))
+  return Listing(_shortened(rows[:_MOST_PROBLEMS]), len(rows))
