@@ -6,7 +6,6 @@ import sys
 import venv
 from pathlib import Path
 
-import lazy_loader
 import pytest
 
 from rl4reason import Example, ProgramAnswer, Response, UserError
@@ -110,8 +109,6 @@ def test_a_project_around_its_virtual_environment_is_not_mounted(tmp_path):
     f"import os, sqlite3; print(*map(os.path.exists, {[*paths, '/usr/src', '/usr/include']}))"
   )
   script = f"from rl4reason.runtime.sandbox import *; print(Sandbox(20).run({program!r}).output)"
-  (site,) = tmp_path.glob("lib/*/site-packages")
-  (site / "lazy_loader").symlink_to(Path(lazy_loader.__file__).parent)  # rl4reason imports it.
   found = subprocess.check_output(
     [tmp_path / "bin/python", "-c", script], cwd=Path(sandbox.__file__).parents[2]
   )
