@@ -34,7 +34,7 @@ def _full() -> list[dict[str, float]]:
   changes = {"method": "es", "sampling.temperature": 0.0, "es.population": 2}
   changes |= {"prompts_per_step": 128, "steps": 3, "data.eval": None}
   with tempfile.TemporaryDirectory() as folder:
-    rl4reason.train(runs.part_of("grpo_quickstart", [], changes), folder)
+    rl4reason.train(runs.part_of("grpo_word_problems", [], changes), folder)
     rows = read_rows(Path(folder) / "metrics.jsonl")[1:]
   return [
     {name: round(row[name], 2) for name in _PHASES}
@@ -75,7 +75,7 @@ def _low_rank(name: str) -> dict[str, Any]:
 
 
 def main() -> None:
-  low_rank = {name: _low_rank(name) for name in ("grpo_workload_w", "grpo_quickstart")}
+  low_rank = {name: _low_rank(name) for name in ("grpo_workload_w", "grpo_word_problems")}
   record("evolution_speed", "make bench-es-speed", {"full": _full(), "low_rank": low_rank})
 
 

@@ -16,7 +16,7 @@ def right_with_working(
 
 
 def get_config() -> rl4reason.Config:
-  config = rl4reason.load_config("grpo_quickstart")
+  config = rl4reason.load_config("grpo_word_problems")
   config.method, config.reward, config.sampling.temperature = "es", right_with_working, 0.0
   config.steps, config.max_generated_tokens, config.checkpoint_every = 100, 160_000, 4
   config.es.population = config.sampling.max_rows = 128

@@ -1,20 +1,21 @@
-"""What `make run` trains: SmolLM2-135M-Instruct on generated word problems, sized for 2 cores."""
+"""What `make run` trains: SmolLM2-135M-Instruct writes the expression for a word problem.
+
+The settings are sized for 2 cores, and were chosen on expressions:dev.
+"""
 
 import rl4reason
 
 
 def get_config() -> rl4reason.Config:
-  config = rl4reason.Config(steps=52, checkpoint_every=13, prompts_per_step=4)
+  config = rl4reason.Config(steps=64, checkpoint_every=16, prompts_per_step=16)
   config.model.path = "HuggingFaceTB/SmolLM2-135M-Instruct"
-  config.data.train = "word_problems:train"
-  config.data.eval = "word_problems:test"  # The settings were chosen on word_problems:dev.
-  config.reward = rl4reason.CorrectAnswer("last-number")
-  config.sampling.max_new_tokens = 28
-  config.sampling.temperature = 0.7
-  config.optimizer.learning_rate = 1.5e-5
-  config.optimizer.schedule = "linear"
-  config.optimizer.decay_steps = 66
-  config.evaluation.every = 0
-  config.evaluation.problems = 128
+  config.data.train, config.data.eval = "expressions:train", "expressions:test"
+  config.prompt.template = "# {question}\nanswer ="
+  config.reward = rl4reason.ExpressionAnswer()
+  config.sampling.max_new_tokens, config.sampling.stop = 14, ["\n", "="]
+  config.sampling.temperature = 1.1
+  config.optimizer.learning_rate = 3e-5
+  config.optimizer.schedule, config.optimizer.decay_steps = "linear", 96
+  config.evaluation.every, config.evaluation.problems = 16, 128
   config.evaluation.lenient_baseline = True
   return config

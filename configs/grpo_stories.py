@@ -21,7 +21,7 @@ Ben has 7 pens. Ben loses 2. Ben buys 6 more. Ben sells 3. How many pens does Be
 
 
 def get_config() -> rl4reason.Config:
-  config = rl4reason.load_config("grpo_quickstart")
+  config = rl4reason.load_config("grpo_word_problems")
   config.steps, config.checkpoint_every = 40, 20
   config.max_generated_tokens = 40_960  # What 40 steps without hints can generate.
   config.data.train, config.data.eval = "stories:train", "stories:test"

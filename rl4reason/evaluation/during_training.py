@@ -8,7 +8,6 @@ from typing import Any
 from rl4reason.data.example import Example
 from rl4reason.evaluation.final import final_pass_at_k
 from rl4reason.evaluation.held_out import (
-  accuracy_of,
   decode_greedily,
   forced_metrics,
   held_out_metrics,
@@ -59,7 +58,8 @@ class HeldOutEvaluator:
     """Decodes greedily, and stores the responses with any pictures and reports of the task.
 
     Returns:
-      The metrics, and if `lenient` also the accuracy with more tokens and the answer anywhere.
+      The metrics, and if `lenient` also the accuracy when an answer anywhere in a longer
+      response counts too.
     """
     examples, limit = self.examples, self.sampling.max_new_tokens
     prompter = Prompter(model.tokenizer, self.prompt, self.environment)
@@ -78,8 +78,11 @@ class HeldOutEvaluator:
       self.workdir.write(self._write_rollouts, prompter, responses, scored, step)
     if not lenient:
       return metrics, None
-    uncut = list(map(prompter.response, rows))
-    return metrics, accuracy_of(examples, uncut, mentions_answer)
+    is_right = [
+      mentions_answer(example, prompter.response(row)) or (scores.has_verdicts and scores.right[0])
+      for example, row, scores in zip(examples, rows, scored, strict=True)
+    ]
+    return metrics, sum(map(bool, is_right)) / len(examples)
 
   def pass_at_k(self, model: Model, step: int, k: int, sampling: SamplingConfig) -> dict[str, Any]:
     """Samples `k` responses to each example into the workdir, and returns the metrics of `eval`."""

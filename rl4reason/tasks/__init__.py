@@ -7,6 +7,7 @@ from rl4reason.data.example import Example
 from rl4reason.tasks.chains import chains
 from rl4reason.tasks.countdown import countdown
 from rl4reason.tasks.echo import echo
+from rl4reason.tasks.expressions import expressions
 from rl4reason.tasks.parity import parity
 from rl4reason.tasks.stories import stories
 from rl4reason.tasks.word_problems import word_problems
@@ -15,6 +16,7 @@ _SPLITS: dict[str, tuple[Callable[..., list[Example]], tuple[str, ...]]] = {
   "chains": (chains, ("warm_up", "train", "dev", "test")),
   "countdown": (countdown, ("train", "test")),
   "echo": (echo, ("train", "test")),
+  "expressions": (expressions, ("train", "dev", "test")),
   "parity": (parity, ("drills", "train", "dev", "test")),
   "stories": (stories, ("train", "dev", "test")),
   "word_problems": (word_problems, ("train", "dev", "test")),
