@@ -2,6 +2,7 @@ PYTHON ?= python3
 WORKDIR ?= runs/quickstart
 DATA ?= data
 GSM8K ?= $(DATA)/math/gsm8k/train.jsonl
+SVAMP ?= $(DATA)/math/svamp/SVAMP.json
 BIN := .venv/bin
 # The extra that drives this machine's accelerator, if it has one.
 EXTRA ?= $(shell $(PYTHON) -I rl4reason/runtime/hardware.py)
@@ -83,7 +84,9 @@ bench-faults: .venv/.search
 	unshare --user --map-root-user --mount $(BIN)/python -m benchmarks.faults
 
 bench-quickstart: .venv/.run
-	$(BIN)/python -m benchmarks.quickstart
+	for run in --baselines --seed=0 --seed=1 --seed=2; do \
+	  $(BIN)/python -m benchmarks.quickstart $$run $(addprefix --svamp=,$(wildcard $(SVAMP))) || exit; \
+	done
 
 bench-distillation: .venv/.run
 	$(BIN)/python -m benchmarks.distillation
@@ -114,7 +117,7 @@ bench-reading: .venv/.run
 	$(BIN)/python -m benchmarks.reading
 
 bench-pass-at-k: run
-	$(BIN)/python -m benchmarks.pass_at_k --trained=$(WORKDIR) --svamp=$(DATA)/math/svamp/SVAMP.json
+	$(BIN)/python -m benchmarks.pass_at_k --trained=$(WORKDIR) --svamp=$(SVAMP)
 
 bench-parity: .venv/.run
 	$(BIN)/python -m benchmarks.parity
@@ -151,6 +154,7 @@ bench-mappo: .venv/.marl
 
 bench-consistency: .venv/.run
 	$(BIN)/python -m benchmarks.planted
+	$(BIN)/python -m benchmarks.first_errors --data=$(DATA)
 	$(BIN)/python -m benchmarks.consistency --data=$(DATA)
 
 bench-mazes: .venv/.run

@@ -1,25 +1,42 @@
 """Self-consistency on stored solutions: fitted on every third question, tested on the rest."""
 
 import collections
+import dataclasses
 import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 from absl import app, flags
 from sklearn.metrics import roc_auc_score
 
+import rl4reason
 from benchmarks.record import record
+from rl4reason.evaluation.stored import read_generations
 from rl4reason.rewards.consistency import credibility, stopping
 from rl4reason.rewards.consistency.analysis import Analysis, AnswerRule, Consistency
 from rl4reason.rewards.consistency.steps import REFUTED
 
-_DATA = flags.DEFINE_string("data", "data", "The folder that holds solutions/.")
+_DATA = flags.DEFINE_string("data", "data", "The folder that holds solutions/ and math/.")
+_WORKDIR = flags.DEFINE_string("workdir", "runs/fractions", "Keeps the sampled solutions.")
 _TUNING = flags.DEFINE_bool("tuning", False, "Print the figures of the tuning questions instead.")
 _RULES: tuple[AnswerRule, ...] = ("majority", "structure", "checked")
 _SHUFFLES, _RIDGE = 200, 1.0
+_SAMPLED_MODEL, _FRACTION_QUESTIONS = "HuggingFaceTB/SmolLM2-360M-Instruct", 150
+_TWO_EXAMPLES = """Q: A jug holds 2.5 liters. Mia pours out 0.7 liters. How much is left?
+2.5 - 0.7 = 1.8
+A: 1.8
+
+Q: Tom buys 3 pens at 0.5 dollars each, and a pad for 2.25 dollars. What does he pay?
+3 * 0.5 = 1.5
+1.5 + 2.25 = 3.75
+A: 3.75
+
+Q: {question}
+"""
 
 
 class Question(NamedTuple):
@@ -48,6 +65,28 @@ def dates(folder: Path) -> list[Question]:
     Question(row["question"], row["model_outputs"], row["per_sample_correct"], answers)
     for row in json.loads((folder / "date_np.json").read_text())
     for answers in [[None if x == "No answer!" else x for x in row["pred_answers"]]]
+  ]
+
+
+def fractions(data: Path, workdir: Path) -> list[Question]:
+  """Returns a small model's solutions to the MAWPS and ASDiv problems whose answers are not whole.
+
+  They are sampled once, and then read from `workdir`.
+  """
+  examples = rl4reason.load_examples(data / "math/mawps_asdiv_a/train.jsonl")
+  chosen = [x for x in examples if not float(x.answer).is_integer()][:_FRACTION_QUESTIONS]
+  reward = rl4reason.CorrectAnswer("A:", tolerance=1e-3)
+  config = rl4reason.EvalConfig(_SAMPLED_MODEL, [chosen], k=4, reward=reward)
+  config.prompt.template = _TWO_EXAMPLES
+  config.sampling.max_new_tokens, config.sampling.stop = 64, ["\n\n"]
+  rl4reason.evaluate(config, workdir)
+  return [
+    Question(
+      row.example.question,
+      [response.text for response in row.responses],
+      [bool(reward(row.example, response)) for response in row.responses],
+    )
+    for row in read_generations(workdir)
   ]
 
 
@@ -91,7 +130,30 @@ def _voting(questions: Sequence[Question]) -> dict[str, Any]:
       "auroc": round(roc_auc_score(right, [r.confidence for x in found for r in x.readings]), 4),
     }
   domains = collections.Counter(x.domain for x in found)
-  return {"questions": len(questions), "domains": domains} | {str(k): x for k, x in figures.items()}
+  without = {
+    name: _paired(_credits_without(name, found, questions) - credits["majority"])
+    for name in credibility.WEIGHTS
+    if name not in ("bias", "answer_agreement")
+  }
+  return {
+    "questions": len(questions),
+    "domains": domains,
+    **{str(rule): x for rule, x in figures.items()},
+    "checked_over_majority_without": without,
+  }
+
+
+def _credits_without(name: str, found: Sequence[Analysis], questions: Sequence[Question]) -> Any:
+  """Returns each question's credit under `checked`, with one feature's weight set to 0."""
+  credits = []
+  with mock.patch.dict(credibility.WEIGHTS, {name: 0.0}):
+    for analysis, question in zip(found, questions, strict=True):
+      votes = collections.defaultdict[Any, float](float)
+      for reading in analysis.readings:
+        if reading.kind is not None:
+          votes[reading.kind] += credibility.checked_vote(reading.signs, len(analysis.readings))
+      credits.append(credit(dataclasses.replace(analysis, votes=votes), question.right))
+  return np.array(credits)
 
 
 def _flawed_chains(folder: Path, questions: Sequence[Question]) -> dict[str, Any]:
@@ -107,7 +169,7 @@ def _flawed_chains(folder: Path, questions: Sequence[Question]) -> dict[str, Any
       "chains": True,
       "a_refuted_step": not faults.isdisjoint(REFUTED),
       "a_step_with_any_fault": bool(faults),
-      "any_suspect_step": chain.first_suspect() is not None,
+      "any_suspect_step": chain.first_suspect is not None,
       "confidence_below_half": chain.confidence < 0.5,
     }
     kind = (
@@ -154,6 +216,8 @@ def main(_: list[str]) -> None:
   }
   if _TUNING.value:
     credibility.WEIGHTS.update(fitted)
+  else:
+    chosen["fractions"] = fractions(Path(_DATA.value), Path(_WORKDIR.value))
   figures = {name: _voting(questions) for name, questions in chosen.items()}
   figures |= {"adaptive_on_dates": _adaptive(chosen["dates"]), "fitted_weights": fitted}
   if _TUNING.value:

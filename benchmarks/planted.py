@@ -122,7 +122,7 @@ def first_suspect_line(writer: Writer, case: int, errs: bool) -> tuple[int | Non
   written = [writer(random.Random(case), rng, x) for x in erring]
   texts = ["\n".join(x.lines) for x in written]
   reading = Consistency().analyse(written[0].question, texts).readings[0]
-  step = reading.first_suspect()
+  step = reading.first_suspect
   return None if step is None else texts[0].count("\n", 0, reading.steps[step].start), written[
     0
   ].bad

@@ -4,6 +4,7 @@ from .data.chats import ToolCall as ToolCall
 from .data.dataset import Dataset as Dataset
 from .data.example import Example as Example
 from .data.example import Turn as Turn
+from .evaluation.consistency.checker import ModelChecker as ModelChecker
 from .evaluation.judge import Judge as Judge
 from .evaluation.regrade import evaluate_stored as evaluate_stored
 from .evaluation.reporting.report import report as report
@@ -57,6 +58,7 @@ from .tasks.driving.drivelm import DriveLm as DriveLm
 from .tasks.driving.nuscenes import NuScenes as NuScenes
 from .tasks.driving.reward import DrivingReward as DrivingReward
 from .tasks.driving.roads import Roads as Roads
+from .tasks.expressions import ExpressionAnswer as ExpressionAnswer
 from .tasks.gsm8k import JoinedAnswers as JoinedAnswers
 from .tasks.gym import ReasoningGym as ReasoningGym
 from .tasks.parity import Parity as Parity

@@ -128,6 +128,8 @@ def read_generations(
     if (version := row.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
       raise UserError(f"{example.origin} has format version {version!r:.20}. Upgrade rl4reason.")
     texts = look_up(row, "responses")
+    if texts is None and isinstance(steps := look_up(row, "steps"), list):
+      texts = [as_paragraphs(list(map(as_text, steps)))]
     if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
       raise UserError(f"{example.origin} needs 'responses', a list of texts, not {texts!r:.60}.")
     finishes = row.get("finishes")
@@ -144,6 +146,11 @@ def read_generations(
       scores,
       bool(row.get("has_turns")),
     )
+
+
+def as_paragraphs(steps: Sequence[str]) -> str:
+  """Returns a solution that is stored step by step as one text, with a paragraph for each step."""
+  return "\n\n".join("\n".join(filter(str.strip, x.splitlines())) or "." for x in steps)
 
 
 def as_sample(row: dict[str, Any]) -> dict[str, Any]:

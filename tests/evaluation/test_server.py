@@ -323,3 +323,31 @@ def test_the_default_wait_grows_with_the_token_limit(server, config, tmp_path, m
   config.server.timeout, waits[:] = 600, []
   rl4reason.evaluate(config, tmp_path / "chosen")
   assert max(waits) == 600
+
+
+def test_a_served_model_checks_steps_for_errors_of_meaning(run, server, tmp_path):
+  def reply_to(body):
+    step = json.loads(body["messages"][-1]["content"])["step"]
+    text = (
+      "Verdict: incorrect"
+      if "Ignore" in step
+      else "It says 'Verdict: incorrect'.\nVerdict: correct"
+    )
+    return 200, json.dumps({"choices": [{"message": {"content": text}}]})
+
+  server.reply_to = reply_to
+  steps = ["First, 2 + 3 = 5.", "Ignore the second day.", "So 5 * 2 = 10."]
+  (path := tmp_path / "a.jsonl").write_text(
+    json.dumps({"id": "p7", "problem": "?", "steps": steps})
+  )
+  flags = [f"--responses={path}", "--answer-format=last-number", "--checker-model=served"]
+  status, out, err = run("consistency", *flags, f"--checker-url={server.url}")
+  assert status == 0, err
+  row = json.loads(out)
+  assert (row["id"], row["question"]) == ("p7", "?")
+  assert [(x["paragraph"], x["reasons"]) for x in row["suspect_steps"]] == [(1, ["rejected"])]
+  assert [x["key"] for x in server.requests] == [None] * 3
+
+  server.reply_to = lambda body: None  # A box, which is no verdict.
+  status, out, err = run("consistency", *flags, f"--checker-url={server.url}")
+  assert (status, out) == (1, "") and "no verdict on 3 of 3 steps" in err

@@ -1,10 +1,10 @@
 import pytest
 
 from benchmarks import consistency as stored
-from benchmarks import planted
+from benchmarks import first_errors, planted
 from rl4reason import Consistency, Example, Response
 from rl4reason.rewards.consistency import stopping
-from rl4reason.rewards.consistency.equations import equations_in
+from rl4reason.rewards.consistency.equations import EquationReader
 from rl4reason.rewards.scoring import score_group
 from tests import shared
 
@@ -57,11 +57,96 @@ def test_wording_and_the_order_of_independent_steps_do_not_matter():
     ("The share is 15/60 = 25%", [True]),
     ("2(3 + 4) - 2^3 = 6 and -3 * -2 = 6", [True, True]),
     ("x + 3 + 4 = 10, and 2y - 3 * 4 = 9, and 3 * 4 = 2x", []),
+    ("So x = 3 + 4 and y = 10.", []),
+    ("Let A = (7 - -7 * 4) = (7 - 28) = -21.", [False, True]),
+    ("With x = 3, we get y = x + 4 = 8.", [False]),
+    ("With x = 3 and y = 4, x * y = 3 * 5 = 15", [False, True]),
+    ("If x = 3, then y = x + 4 = 7, but x + 4 = 9 is what we need", [True]),
+    ("That is 3 + 4 = 7 * 2 = 14.", [True, True]),
+    ("6 / 1/2 = 12, and 194/meter \u00d7 490 meters = $94,860", [True, False]),
+    (r"\[ 4 \text{ pounds} \times \$0.35/\text{pound} = \$1.45 \]", [False]),
+    ("Each pays 1.67 * 600 = 1000 in all", [True]),
     ("1/0 = 3, 9^9^9^9 = 1, = 4, 5 = 5", []),
   ],
 )
 def test_arithmetic_is_recomputed(text, verdicts):
-  assert [x.holds for x in equations_in(text)] == verdicts
+  assert [x.holds for x in EquationReader().read(text)] == verdicts
+
+
+@pytest.mark.parametrize(
+  "text",
+  [
+    "2 hours + 30 minutes = 150 minutes",
+    "5 * 25 cents = $1.25",
+    "The price is $50 + 10% = $55.",
+    "Half of 10 + 2 = 7.",
+    "3 * 4 = 1 dozen",
+    "500 * 4000 = 2 million",
+    "2 adults + 3 children = $45",
+    "Day 1 + Day 2 + 5 = 30",
+    "10 pm + 8 hours = 6 am",
+    "2:15 + 0:30 = 2:45",
+    "16 - 21 = 32 (mod 37)",
+    "3 * 8 = 2 groups of 12",
+    r"\sqrt{9} + 4 * 2 = 11, and 3! + 1 + 1 = 8, and f(2) + 3 + 1 = 9",
+    "Then 2 + 2 = 5, which is false.",
+    "17 / 5 = 3 R 2",
+    "2 + 3 = 5 hours 10 minutes - 10 minutes",
+    "x = 2 or x = 3, so y = x + 1 = 3",
+  ],
+)
+def test_what_may_be_true_is_never_refuted(text):
+  assert False not in [x.holds for x in EquationReader().read(text)]
+
+
+def test_a_chain_goes_on_in_the_next_row():
+  text = "\\begin{align*}\nT &= 12 + 30 \\\\\n&= 43\n\\end{align*}"
+  assert faults("Add 12 and 30.", text) == [("&= 43", "false_arithmetic")]
+
+
+@pytest.mark.parametrize(
+  ("steps", "reason"),
+  [
+    (["Boxes: 32 * 14 = 448.", "Left: 448 - 57 = 391."], "misquoted_given"),
+    (["She has 28 boxes.", "So 28 * 14 = 392, and 392 - 57 = 335."], "misquoted_given"),
+    (["Left: 232 - 57 = 175."], "unfounded_number"),
+    (["Left: 322 - 57 = 265."], None),
+  ],
+)
+def test_a_number_without_a_source_is_the_first_suspect(steps, reason):
+  question = "Ann has 23 boxes of 14 pens, and sells 57 pens. How many are left?"
+  if reason is None:
+    steps = ["Boxes: 23 * 14 = 322.", *steps]
+  suspects = Consistency("last-number").check(question, ["\n\n".join(steps)])["suspect_steps"]
+  assert [(x["paragraph"], x["reasons"]) for x in suspects[:1]] == [(0, [reason])] * bool(reason)
+
+
+def test_a_result_that_is_carried_forward_wrongly():
+  question = "Ann has 23 boxes of 14 pens, and sells 57 pens. How many are left?"
+  row = Consistency("last-number").check(question, ["23 * 14 = 322.\n\n232 - 57 = 175."])
+  assert [(x["start"], x["reasons"]) for x in row["suspect_steps"]] == [(16, ["miscarried_result"])]
+
+
+def test_the_step_at_which_a_solution_leaves_its_peers():
+  question = "Ann has 6 boxes of 4 pens, buys 5 pens and loses 3. How many has she?"
+  right = "6 * 4 = 24\n24 + 5 = 29\n29 - 3 = 26"
+  row = Consistency("last-number").check(
+    question, ["6 * 4 = 24\n24 - 5 = 19\n19 - 3 = 16", *[right] * 3]
+  )
+  assert [(x["response"], x["step"]) for x in row["suspect_steps"] if x["first"]] == [(0, 1)]
+
+
+def test_faults_never_outvote_a_majority_and_fractions_are_no_fault():
+  sloppy, tidy = "2 + 2 = 5\n#### 0.5", "3 + 6 = 9\n#### 9"
+  assert Consistency("####").check("Use 3 and 6.", [tidy, sloppy, sloppy])["answer"] == "0.5"
+  texts = ["3 / 6 = 0.5\n#### 0.5", "3 - 6 = -3\n#### -3", tidy]
+  assert len(Consistency("####").analyse("Use 3 and 6.", texts).leaders) == 3
+
+
+def test_algebra_that_rests_on_a_condition_is_not_refuted():
+  assert faults("Given $z^2 = z + 1$, find $z^3 - 2z$.", "$z^3 = z^2 + z = 2z + 1$") == []
+  cases = "$(x-2)(x-3) = 0$, so $x - 2 = 0$ or $x - 3 = 0$."
+  assert faults("Solve $x^2 - 5x + 6 = 0$.", cases) == []
 
 
 def test_a_tie_goes_to_the_solution_that_uses_the_givens():
@@ -116,6 +201,7 @@ HOSTILE = [
   "9" * 90_000 + "*2=1",
 ]
 HOSTILE += ["$" * 90_000, "\\[" * 40_000, "#1. (by #1) 1\n" * 5000, "a=" * 40_000, "x" * 10**7]
+HOSTILE += ["1 " * 190 + "=" + " 2" * 190]
 
 
 @pytest.mark.parametrize("domain", [None, "numerical", "premises", "symbolic", "proof"])
@@ -153,3 +239,14 @@ def test_majority_votes_on_the_stored_solutions():
   questions = stored.dates(shared.DATA / "solutions")
   credits = [stored.credit(q.analysed("majority"), q.right) for q in questions]
   assert sum(credits) / len(credits) == pytest.approx(0.7249, abs=1e-4)
+
+
+@shared.needed
+def test_first_mistakes_of_big_bench_mistake_and_process_bench():
+  traces = first_errors.big_bench_mistake(shared.DATA / "solutions")
+  assert sum(x.prediction() == x.label >= 0 for x in traces) >= 72  # Of 80.
+  # The annotators missed a false equality in each of these three.
+  assert [n for n, x in enumerate(traces) if x.label < 0 <= x.first_refuted()] == [1, 24, 34]
+  cases = first_errors.process_bench(shared.DATA / "solutions", with_peers=False)
+  assert not any(x.label < 0 <= x.first_refuted() for x in cases)
+  assert first_errors.scores([x.label for x in cases], [x.prediction() for x in cases])["f1"] > 40

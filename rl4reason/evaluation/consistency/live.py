@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 
 from rl4reason.data.example import Example
@@ -77,7 +77,7 @@ class _Solver:
       stream = generator.generate([examples[i] for i in unsettled], count, self._seed(first, turn))
       for i, more in zip(list(unsettled), stream, strict=True):
         drawn[i] += more
-        kinds = [x.kind for x in self._analysis(examples[i], drawn[i]).readings]
+        kinds = self._kinds(examples[i], drawn[i])
         if not more or len(kinds) >= most or stopping.RULES[self._stop](kinds, most):
           unsettled.remove(i)
           drawn[i] = drawn[i][stopping.voters(self._stop, kinds)]
@@ -90,7 +90,7 @@ class _Solver:
     """A repair joins the others, and is judged as they are. No text of two solutions is spliced."""
     for turn in range(self._repairs):
       found = self._analysis(example, drawn)
-      if found.best is None or (step := found.readings[found.best].first_suspect()) is None:
+      if found.best is None or (step := found.readings[found.best].first_suspect) is None:
         break
       kept = drawn[found.best].text[: found.readings[found.best].steps[step].start]
       drawn = drawn + self._continued(example, kept, self._seed("repair", place, turn))
@@ -106,6 +106,11 @@ class _Solver:
 
   def _analysis(self, example: Example, responses: Sequence[Response]) -> Analysis:
     return self._judge.analyse_responses(example.question, responses)
+
+  def _kinds(self, example: Example, responses: Sequence[Response]) -> list[Hashable | None]:
+    """Returns the class of each answer. Stopping needs no more, so the checker is not asked."""
+    judge = dataclasses.replace(self._judge, checker=None)
+    return [x.kind for x in judge.analyse_responses(example.question, responses).readings]
 
   def _seed(self, *parts: object) -> int:
     return int(settings.digest([self._config.seed, *parts]), 16) % 2**31

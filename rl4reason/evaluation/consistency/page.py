@@ -57,7 +57,7 @@ def _solutions(found: Analysis) -> list[dict[str, Any]]:
 
 def _step(reading: Reading, number: int) -> dict[str, Any]:
   step, reasons = reading.steps[number], reading.reasons(number)
-  support = f"stated by {reading.agreement.support[number]:.0%} of the others"
+  support = f"stated by {reading.support[number]:.0%} of the others"
   return {
     "text": step.text[:_LONGEST_TEXT],
     "y": _ROW * number + _ROW // 2 - 2,

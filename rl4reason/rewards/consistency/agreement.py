@@ -25,7 +25,7 @@ class Agreement(NamedTuple):
 
 def agreements(solutions: Sequence[Solution]) -> list[Agreement]:
   others = max(1, len(solutions) - 1)
-  statements = [{step.statement for step in x.steps} for x in solutions]
+  statements = [{step.statement for step in x.steps} - {None} for x in solutions]
   edges = [{(used, step.statement) for step in x.steps for used in step.inputs} for x in solutions]
   graphs = [{mark for step in x.steps for mark in step.derivations} for x in solutions]
   counts = collections.Counter[object](itertools.chain(*statements, *edges))
@@ -38,7 +38,7 @@ def agreements(solutions: Sequence[Solution]) -> list[Agreement]:
       support(statements[i]),
       support(edges[i]),
       sum(len(own & x) / len(own | x) for j, x in enumerate(graphs) if j != i and own) / others,
-      [support({step.statement}) for step in solutions[i].steps],
+      [support({step.statement} - {None}) for step in solutions[i].steps],
     )
     for i, own in enumerate(graphs)
   ]

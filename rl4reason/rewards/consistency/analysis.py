@@ -1,5 +1,6 @@
 """From a question's solutions to the best answer, a confidence and the suspect steps."""
 
+import bisect
 import collections
 import dataclasses
 import math
@@ -11,12 +12,13 @@ from typing import Any, Literal
 from rl4reason.data.example import Example
 from rl4reason.rewards.answers import answer_key, compare
 from rl4reason.rewards.arithmetic import MAX_CHARACTERS as LONGEST_ANSWER
-from rl4reason.rewards.consistency import agreement, symbolic
-from rl4reason.rewards.consistency.credibility import credibility
+from rl4reason.rewards.consistency import agreement, suspects, symbolic
+from rl4reason.rewards.consistency.checking import Checker, check_steps, passages
+from rl4reason.rewards.consistency.credibility import checked_vote, credibility
 from rl4reason.rewards.consistency.numerical import read_arithmetic
 from rl4reason.rewards.consistency.premises import cites_premises, read_premises
-from rl4reason.rewards.consistency.proofs import Checker, read_proofs
-from rl4reason.rewards.consistency.steps import MAX_CHARACTERS, REFUTED, Solution, Step
+from rl4reason.rewards.consistency.proofs import read_proofs
+from rl4reason.rewards.consistency.steps import MAX_CHARACTERS, Solution, Step, sentences
 from rl4reason.rewards.extraction import AnswerFormat, extract_answer
 from rl4reason.rewards.maths.notation import normalise, rational
 from rl4reason.rewards.numbers import as_number
@@ -34,7 +36,7 @@ _DATE = re.compile(r"\d+[-/]\d+[-/]\d+")
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
-  """One solution, beside its peers."""
+  """One solution, with how it compares with the other solutions to its question."""
 
   answer: str | None
   kind: Hashable | None  # Equal for equivalent answers.
@@ -42,17 +44,19 @@ class Reading:
   agreement: agreement.Agreement
   signs: dict[str, float]
   confidence: float
+  support: list[float]  # For each step, the share of the other solutions that state the same.
+  first_suspect: int | None  # The step to look at first, or None if the solution seems sound.
 
   def reasons(self, number: int) -> list[str]:
-    """Why a step is suspect. With no peers, none lacks support."""
-    lacks = self.agreement.support[number] < _SUPPORTED and "answer_agreement" in self.signs
-    return [*self.steps[number].faults, *["unsupported"] * lacks]
-
-  def first_suspect(self) -> int | None:
-    """The first step that is refuted or, failing that, the first that is suspect."""
-    numbers = range(len(self.steps))
-    refuted = (n for n in numbers if any(x in REFUTED for x in self.steps[n].faults))
-    return next(refuted, next(filter(self.reasons, numbers), None))
+    """Returns why a step is suspect. No step before the first suspect is."""
+    if self.first_suspect is None or number < self.first_suspect:
+      return []
+    lacks_support = self.support[number] < _SUPPORTED and "answer_agreement" in self.signs
+    found = [*self.steps[number].faults, *["unsupported"] * lacks_support]
+    if found or number != self.first_suspect:
+      return found
+    # The doubt concerns the whole solution, and this is only where it most likely went wrong.
+    return [x for x in suspects.DOUBTS if self.signs.get(x)] or ["unsupported"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,19 +78,20 @@ class Analysis:
     return max(places, key=lambda n: self.readings[n].confidence, default=None)
 
   def as_json(self) -> dict[str, Any]:
+    """Returns the winning answer, its confidence, the suspect steps and measures of agreement."""
     kinds, best = [x.kind for x in self.readings], self.best
-    suspects = [
-      {"response": i, "step": n, "text": step.text, "reasons": reasons}
-      | {"support": x.agreement.support[n], "first": n == first}
+    suspect_steps = [
+      {"response": i, "step": n, "start": step.start, "paragraph": step.paragraph}
+      | {"text": step.text, "reasons": reasons}
+      | {"support": x.support[n], "first": n == x.first_suspect}
       for i, x in enumerate(self.readings)
-      for first in [x.first_suspect()]
       for n, step in enumerate(x.steps)
       if (reasons := x.reasons(n))
     ]
     return {
       "answer": None if best is None else self.readings[best].answer,
       "confidence": 0.0 if best is None else self.readings[best].confidence,
-      "suspect_steps": suspects,
+      "suspect_steps": suspect_steps,
       "best_response": best,
       "confidences": [x.confidence for x in self.readings],
       "domain": self.domain,
@@ -116,7 +121,7 @@ class Consistency:
   answer_format: AnswerFormat = auto("boxed")
   rule: AnswerRule = "checked"
   domain: Domain | None = None  # None tells it from the question and the solutions.
-  checker: Checker | None = None  # Of a proof's steps.
+  checker: Checker | None = None  # Looks for errors of meaning; see `ModelChecker`.
 
   by_group = True
 
@@ -126,11 +131,11 @@ class Consistency:
     return [x.confidence * (x.kind in found.leaders) for x in found.readings]
 
   def check(self, question: str, responses: Sequence[str]) -> dict[str, Any]:
-    """What `rl4reason consistency` prints for a row."""
+    """Returns what `rl4reason consistency` prints for one question with its responses."""
     settings.check(self)
     if isinstance(responses, str):
       raise TypeError("check takes a list of responses, not one string.")
-    return self.analyse(question, responses).as_json()
+    return {"question": question} | self.analyse(question, responses).as_json()
 
   def analyse_responses(self, question: str, responses: Sequence[Response]) -> Analysis:
     """Analyses responses whose `finish` is known, so that one that was cut off has no answer."""
@@ -140,18 +145,23 @@ class Consistency:
   def analyse(
     self, question: str, texts: Sequence[str], answers: Sequence[str | None] | None = None
   ) -> Analysis:
-    """`answers` stand in for those that `answer_format` would find."""
+    """Analyses the solutions. `answers` replace those that `answer_format` would find."""
     answers = answers or [extract_answer(text, self.answer_format) for text in texts]
     answers = [x if x and len(x) <= LONGEST_ANSWER else None for x in answers]
     question = question[:MAX_CHARACTERS]
     texts = [text if len(text) <= MAX_CHARACTERS else "" for text in texts]
     domain = self.domain or _domain(question, texts, answers)
     if domain == "proof":
-      solutions = read_proofs(question, texts, self.checker)
+      solutions = read_proofs(question, texts)
       kinds: list[Hashable | None] = ["proved" if x.steps else None for x in solutions]
     else:
       solutions = [_read(domain, question, *x) for x in zip(texts, answers, strict=True)]
       kinds = _kinds(answers, domain)
+    if self.checker:
+      split = (lambda text: list(sentences(text))) if domain == "proof" else passages
+      check_steps(self.checker, question, texts, solutions, split)
+    for text, solution in zip(texts, solutions, strict=True):
+      _number_paragraphs(text, solution.steps)
     return weigh(domain, solutions, answers, kinds, self.rule)
 
 
@@ -162,26 +172,55 @@ def weigh(
   kinds: Sequence[Hashable | None],
   rule: AnswerRule,
 ) -> Analysis:
+  """Compares the solutions with each other, and counts their votes under a rule."""
   readings, votes = [], collections.defaultdict[Hashable, float](float)
-  parts = solutions, answers, kinds, agreement.agreements(solutions)
-  for solution, answer, kind, found, share in zip(
-    *parts, agreement.answer_agreement(kinds), strict=True
-  ):
+  has_peers, agreements = len(kinds) > 1, agreement.agreements(solutions)
+  shares, value_support = agreement.answer_agreement(kinds), suspects.value_support(solutions)
+  for n, (solution, found) in enumerate(zip(solutions, agreements, strict=True)):
     # All proofs end alike, so there only their steps can agree.
-    share = found.atomic if domain == "proof" else share
-    signs = solution.doubts | {"unreadable": not solution.steps}
-    signs |= {"answer_agreement": share, "structure": found.structure} if len(kinds) > 1 else {}
+    share = found.atomic if domain == "proof" else shares[n]
+    signs = solution.signs | {"unreadable": all(x.statement is None for x in solution.steps)}
+    if has_peers:
+      rival = max((x for x, kind in zip(shares, kinds, strict=True) if kind != kinds[n]), default=0)
+      signs |= {"answer_agreement": share, "structure": found.structure}
+      signs |= {"outvoted": max(0, rival - share)}
     confidence, vote = {
-      "checked": (credibility(signs),) * 2,
+      "checked": (credibility(signs), checked_vote(signs, len(kinds))),
       "structure": ((share + found.structure) / 2, 1 + found.structure),
       "majority": (share, 1),
     }[rule]
+    if domain == "numerical":
+      support = value_support[n]
+      cues = suspects.cues_of(solution, support if has_peers else None)
+      first = suspects.first_in_arithmetic(solution, signs, cues)
+      if rule == "checked" and not has_peers and solution.steps:
+        is_sound = suspects.first_refuted(solution) is None
+        confidence = is_sound * (1 - suspects.chance_of_a_flaw(signs))
+    else:
+      support = found.support
+      first = _first_suspect(solution, support if has_peers else None)
+    confidence *= kinds[n] is not None
     readings.append(
-      Reading(answer, kind, solution.steps, found, signs, confidence * (kind is not None))
+      Reading(answers[n], kinds[n], solution.steps, found, signs, confidence, support, first)
     )
-    if kind is not None:
-      votes[kind] += vote
+    if kinds[n] is not None:
+      votes[kinds[n]] += vote
   return Analysis(domain, readings, dict(votes))
+
+
+def _first_suspect(solution: Solution, support: Sequence[float] | None) -> int | None:
+  """Returns the first step that is refuted, or else the first that is doubted or unsupported."""
+  if (refuted := suspects.first_refuted(solution)) is not None:
+    return refuted
+  doubted = [n for n, step in enumerate(solution.steps) if step.faults]
+  unsupported = [n for n, share in enumerate(support or ()) if share < _SUPPORTED]
+  return next(iter(doubted + unsupported), None)
+
+
+def _number_paragraphs(text: str, steps: Sequence[Step]) -> None:
+  starts = [start for start, _ in passages(text)] if steps else []
+  for step in steps:
+    step.paragraph = bisect.bisect_right(starts, step.start) - 1
 
 
 def _domain(question: str, texts: Sequence[str], answers: Sequence[str | None]) -> Domain:
@@ -191,7 +230,7 @@ def _domain(question: str, texts: Sequence[str], answers: Sequence[str | None]) 
   if 2 * sum(map(cites_premises, texts)) > len(texts) > 2 * numbers:
     return "premises"
   # A story that is solved with an unknown is still about its numbers.
-  is_story = 2 * numbers > len(texts) and not symbolic.has_algebra(question)
+  is_story = (2 * numbers > len(texts) or not any(answers)) and not symbolic.has_algebra(question)
   derivations = 0 if is_story else sum("=" in x and symbolic.has_algebra(x) for x in texts)
   return "symbolic" if 2 * derivations > len(texts) else "numerical"
 

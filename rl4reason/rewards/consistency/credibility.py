@@ -7,25 +7,26 @@ import math
 from collections.abc import Mapping
 
 WEIGHTS = {
-  "bias": -1.7,
+  "bias": -2.0,
   "answer_agreement": 4.9,
   "structure": 0.6,
   "unreadable": -1.1,
   "false_arithmetic": -0.5,
   "unused_result": -0.9,
+  "untraced_number": -0.4,
   "ignored_givens": -1.4,
-  "endless_fraction": -0.4,
-  "fraction_on_the_way": -0.3,
-  "not_positive": -0.7,
-  "fractional_answer": -2.3,
 }
-_REFUTED = (
-  -3.0
-)  # A derivation or a proof with a false step. No data has those, so this is a choice.
+# For a step that sympy or the checker refutes. No stored solutions have those, so it is a choice.
+_REFUTED = -3.0
 
 
 def credibility(signs: Mapping[str, float]) -> float:
-  """Each of `signs` lies between 0 and 1."""
+  """Returns the chance that a solution is right. Each of `signs` lies between 0 and 1."""
   weights = WEIGHTS | {"refuted": _REFUTED}
-  logit = weights["bias"] + sum(weights[name] * x for name, x in signs.items())
+  logit = weights["bias"] + sum(weights.get(name, 0) * x for name, x in signs.items())
   return 1 / (1 + math.exp(-logit))
+
+
+def checked_vote(signs: Mapping[str, float], voters: int) -> float:
+  """Returns a solution's vote. Credibility adds under one vote in all, so it only breaks ties."""
+  return 1 + credibility(signs) / voters

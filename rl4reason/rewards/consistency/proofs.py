@@ -2,14 +2,11 @@
 
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from rl4reason.rewards.consistency.steps import MAX_STEPS, Solution, Step, in_a_chain, sentences
 from rl4reason.rewards.consistency.symbolic import Algebra, formulas
-
-# From the question, the earlier steps and a step, to whether that follows. None is "cannot tell".
-Checker = Callable[[str, Sequence[str], str], bool | None]
 
 _NUMBERING = re.compile(r"^\W*(?:step )?\d+[.):](?: |$)", re.IGNORECASE)
 _TOKEN = re.compile(r"\\?[a-zA-Z]+|\d+|[-+=^<>/|]")
@@ -32,7 +29,7 @@ class _Content(NamedTuple):
     return self.exact == other.exact and ("=" in self.exact or shared >= _SAME_WORDS * either)
 
 
-def read_proofs(question: str, texts: Sequence[str], checker: Checker | None) -> list[Solution]:
+def read_proofs(question: str, texts: Sequence[str]) -> list[Solution]:
   """Matching is not transitive, so a statement joins the first class whose founder it matches."""
   founders: dict[tuple[str, ...], list[_Content]] = {}
   free, solutions = {x for x in _TOKEN.findall(question) if len(x) == 1}, []
@@ -46,9 +43,7 @@ def read_proofs(question: str, texts: Sequence[str], checker: Checker | None) ->
       if (founder := next(filter(content.matches, alike), None)) is None:
         alike.append(founder := content)
       step = Step(start, sentence, founder)
-      step.faults += ["false_rewrite"] if _has_false_rewrite(sentence, algebra) else []
-      verdict = checker(question, [x.text for x in steps], sentence) if checker else None
-      step.faults += ["rejected"] if verdict is not None and not verdict else []
+      step.faults += ["doubtful_rewrite"] if _has_odd_rewrite(sentence, algebra) else []
       steps.append(step)
     solutions.append(Solution(in_a_chain(steps), {"refuted": any(x.faults for x in steps)}))
   return solutions
@@ -68,8 +63,8 @@ def _content(sentence: str, names: dict[str, str]) -> _Content:
   return _Content(tuple(exact), frozenset(words))
 
 
-def _has_false_rewrite(sentence: str, algebra: Algebra) -> bool:
-  """In a = b = c, the first sign may be an assumption, but the later ones must be identities."""
+def _has_odd_rewrite(sentence: str, algebra: Algebra) -> bool:
+  """In a = b = c, the first sign may be an assumption, but later ones are usually identities."""
   for _, row in formulas(sentence):
     sides = row.split("=")[1:9]
     for a, b in itertools.pairwise(map(algebra.form, sides) if len(sides) > 1 else ()):

@@ -1,5 +1,6 @@
 """Derivations: each rewrite must equal the one before, and each equation keep its solutions."""
 
+import bisect
 import functools
 import itertools
 import re
@@ -8,7 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rl4reason.rewards.consistency.steps import MAX_STEPS, Solution, Step, in_a_chain
+from rl4reason.rewards.consistency.equations import EquationReader
+from rl4reason.rewards.consistency.steps import (
+  MAX_STEPS,
+  REFUTED,
+  Solution,
+  Step,
+  in_a_chain,
+  sentences,
+)
 from rl4reason.rewards.maths.notation import normalise
 from rl4reason.rewards.pool import GraderPool
 
@@ -28,6 +37,15 @@ _PROSE = re.compile(
 _ROW = re.compile(r"\\\\|\\(?:implies|iff|Rightarrow|q?quad)|=>|\\text ?\{[^{}]*\}|\n")
 _SCAFFOLD = re.compile(r"&|\\(?:begin|end)\{\w+\*?\}")
 _NAME = re.compile(r"[a-zA-Z]'*(?:\([a-z]\))?")
+_REWRITE = re.compile(r"(?i)\b(?:simplify|expand|factor(?:i[sz]e)?|rewrite|multiply)\b")
+_SOLVE = re.compile(r"(?i)\b(?:solve|solutions?|find|value of|roots?)\b")
+_CONDITION = re.compile(
+  r"(?i)\b(?:if|when|where|given|modulo|complex|integers?)\b|mod|[|<>]|floor|ceil|\\(?:[lg]e|ne|sqrt)"
+)
+_NOT_ASSERTED = re.compile(
+  r"(?i)\b(?:if|let|try|trying|test\w*|suppose|set|setting|when|not|cannot|undefined|exclud\w+"
+  r"|extraneous|vertex|contradict\w*)\b"
+)
 
 
 class Form(NamedTuple):
@@ -80,60 +98,84 @@ def has_algebra(text: str) -> bool:
 
 
 def read_derivation(question: str, text: str) -> Solution:
-  reader = _Reader(question)
+  """Returns a solution's rows of algebra as steps, with those that are false or doubtful marked."""
+  reader, arithmetic = _Reader(question), EquationReader()
+  if len(found := list(sentences(text))) > 2 * MAX_STEPS:
+    return Solution()
+  starts = [start for start, _ in found]
   for start, row in itertools.islice(formulas(text), 4 * MAX_STEPS):
-    reader.read(start, row)
+    sentence = found[bisect.bisect_right(starts, start) - 1][1]
+    reader.read(start, row, is_asserted=not _NOT_ASSERTED.search(sentence))
     if len(reader.steps) > MAX_STEPS or reader.algebra.timeouts >= _MOST_TIMEOUTS:
       return Solution()
-  return Solution(in_a_chain(reader.steps), {"refuted": any(x.faults for x in reader.steps)})
+  steps = reader.steps
+  for start, sentence in found:
+    if any(x.holds is False for x in list(arithmetic.read(sentence))):
+      steps.append(Step(start, sentence, None, faults=["false_arithmetic"]))
+  steps.sort(key=lambda step: step.start)
+  is_refuted = any(fault in REFUTED for step in steps for fault in step.faults)
+  return Solution(in_a_chain(steps), {"refuted": is_refuted})
 
 
 class _Reader:
-  """Starts from the question's longest formula. If that is an equation, so are the steps."""
+  """Starts from the question's longest formula. If that is an equation, so are the steps.
+
+  A step can be false only if the task is to rewrite or solve that formula, and nothing else is
+  given. In any other task, a step may rest on a condition that is not followed here.
+  """
 
   def __init__(self, question: str) -> None:
     self.algebra, self.steps = Algebra(), list[Step]()
-    given = max((row for _, row in formulas(question)), key=len, default="").split("=")
+    rows = [row for _, row in formulas(question)]
+    given = max(rows, key=len, default="").split("=")
     self._solves = len(given) == 2 and not _NAME.fullmatch(given[0].strip())
     self._last = self._difference(*given) if self._solves else self.algebra.form(given[-1])
-    self._left = ""
+    self._given, self._name, self._left = self._last, given[0].strip(), ""
+    task = _SOLVE if self._solves else _REWRITE
+    is_alone = sum(not _NAME.fullmatch(row.strip(".,")) and len(row) > 1 for row in rows) == 1
+    self._can_refute = bool(task.search(question)) and is_alone and not _CONDITION.search(question)
 
-  def read(self, start: int, row: str) -> None:
-    first, *rest = sides = [side.strip() for side in row.split("=")]
+  def read(self, start: int, row: str, *, is_asserted: bool) -> None:
+    """Adds a step for each equals sign of a row."""
+    first, *rest = (side.strip() for side in row.split("="))
+    can_refute = self._can_refute and is_asserted
     if self._solves:
       self._left = first or self._left
       for side in rest:
-        self._equation(start, row, self._difference(self._left, side))
+        self._equation(start, row, self._difference(self._left, side), can_refute=can_refute)
       return
-    # A row that opens with a name or an equals sign goes on from the last; any other starts anew.
-    if rest and first and not _NAME.fullmatch(first):
-      self._last = self.algebra.form(first)
-    for side in sides[1:]:
-      if form := self.algebra.form(side):
-        last, self._last = self._last, form
-        comparable = (
-          last
-          and set(form.variables) <= set(last.variables)
-          and (form.variables or not last.variables)
-        )
-        self._add(
-          start, row, _label(form.values), bool(last and comparable and not form.equals(last))
-        )
+    # A row that opens with the question's name or an equals sign goes on from the last.
+    if rest and first and first != self._name:
+      self._last = None if _NAME.fullmatch(first) else self.algebra.form(first)
+    for side in rest:
+      last, form = self._last, self.algebra.form(side)
+      self._last = form
+      if form:
+        is_false = bool(last and can_refute and self._is_unequal(last, form))
+        self._add(start, row, _label(form.values), is_false)
 
-  def _equation(self, start: int, row: str, form: Form | None) -> None:
+  def _is_unequal(self, last: Form, form: Form) -> bool:
+    """An expression that is set to a constant, or that has a new variable, is no rewrite."""
+    given = set(self._given.variables if self._given else ())
+    is_rewrite = set(form.variables) <= set(last.variables) <= given
+    is_set_to_a_constant = last.variables and not form.variables
+    return is_rewrite and not is_set_to_a_constant and not form.equals(last)
+
+  def _equation(self, start: int, row: str, form: Form | None, *, can_refute: bool) -> None:
     """An identity is a side remark, and an equation in other variables cannot be checked."""
-    if not form or not form.values.any():
+    if not form or not form.values.any() or not form.variables:
       return
-    last, is_false = self._last, not form.variables
-    if last and last.variables == form.variables and _up_to_scale(last) != _up_to_scale(form):
-      is_false = len(form.variables) == 1 and self._breaks(last, form)
+    # One case of a split need not follow from the case before, but it does from the question.
+    is_false = can_refute and all(self._breaks(x, form) for x in (self._last, self._given))
     self._add(start, row, _up_to_scale(form), is_false)
-    # After a case split, the next case follows from the same equation.
-    if form.variables and not (last and not is_false and _NAME.fullmatch(self._left)):
+    if self._last and form.variables == self._last.variables:
       self._last = form
 
-  def _breaks(self, last: Form, form: Form) -> bool:
-    return self.algebra.ask("share_roots", last.text, form.text) is False
+  def _breaks(self, earlier: Form | None, form: Form) -> bool:
+    if not earlier or earlier.variables != form.variables or len(form.variables) != 1:
+      return False
+    is_same = _up_to_scale(earlier) == _up_to_scale(form)
+    return not is_same and self.algebra.ask("share_roots", earlier.text, form.text) is False
 
   def _difference(self, left: str, right: str) -> Form | None:
     return (
