@@ -41,6 +41,7 @@ setup(
     "orbax-checkpoint>=0.12.13",
     "pillow>=10.4",
     "pyarrow>=15",
+    "pyyaml>=6",
     "safetensors>=0.8",
     "scipy>=1.13",
     "sympy>=1.13",

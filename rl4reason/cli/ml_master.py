@@ -1,6 +1,6 @@
 """Searches for the best ML script for a task, and prints one JSON object.
 
-  rl4reason ml-master --task=penguins.csv --target=species --workdir=runs/penguins
+  rl4reason ml-master --task=wine.csv --target=target --workdir=runs/wine
   rl4reason ml-master --task=DIR --workdir=DIR --server-url=URL --model-path=NAME
 
 Running the same command again resumes it.
@@ -25,6 +25,19 @@ _KEYS: Keys = {
   "lower-is-better": (
     "lower_is_better",
     "Whether to minimise the score, for a metric that --metric does not offer.",
+  ),
+  "registry": (
+    "registry",
+    "A checkout of MLE-bench, which has the task's grader and leaderboard (default: an installed "
+    "mlebench package).",
+  ),
+  "validation-rows": (
+    "validation_rows",
+    "Scripts run on more folds, up to 5, until this many rows are scored (default: 1000).",
+  ),
+  "ensemble": (
+    "ensemble",
+    "Whether to hand in an average of several scripts, if that validates better (default: true).",
   ),
   "nodes": ("budget.nodes", "The maximum number of scripts to try (default: 50)."),
   "seconds": ("budget.seconds", "The search's time limit in seconds (default: 12 hours)."),
@@ -73,7 +86,7 @@ def define_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_string(
     "workdir", None, "The folder that stores the search and its results.", values, required=True
   )
-  define_keys(_KEYS, values, booleans=["lower-is-better"])
+  define_keys(_KEYS, values, booleans=["lower-is-better", "ensemble"])
 
 
 def run(args: Any) -> None:

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import gzip
+import io
 import itertools
 import re
 import zlib
@@ -102,6 +103,12 @@ def read_rows(
     raise UserError(f"{name} is a damaged gzip file: {error}.") from None
   except OSError as error:
     raise UserError(f"Cannot read {name}: {error.strerror}.") from None
+
+
+def read_table_bytes(data: bytes, name: str, columns: Sequence[str]) -> Iterator[Row]:
+  """Yields the rows of a CSV file that is in memory. `columns` are as for `read_rows`."""
+  pieces = read_pieces(io.BufferedReader(io.BytesIO(data)), name)
+  return _text_rows(pieces, Path(name), FieldNames(), columns)
 
 
 def path_stem(path: Path) -> str:

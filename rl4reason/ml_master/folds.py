@@ -4,17 +4,25 @@ import dataclasses
 import math
 import re
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from rl4reason.ml_master import tables
+from rl4reason.ml_master import submissions, tables
 from rl4reason.ml_master.metrics import Metric
+from rl4reason.ml_master.submissions import Sample
 from rl4reason.ml_master.tables import Invalid, Table
 
 _PRINTED = re.compile(r"(?i)validation score:\s*([-+]?[\d.]+(?:e[-+]?\d+)?)")
 _PARTS = 5
-_ENOUGH_ROWS = 500  # With fewer to validate on, a search mostly finds luck.
+
+
+class Judged(NamedTuple):
+  """What one run of a script achieved."""
+
+  score: float  # On validation data.
+  submission: bytes  # As it would be handed in.
+  predictions: np.ndarray | None = None  # [held-out rows, targets], if rows were held out.
 
 
 class Fold(Protocol):
@@ -23,8 +31,8 @@ class Fold(Protocol):
     """What the script finds under ./input."""
     ...
 
-  def judge(self, submission: bytes, output: str) -> tuple[float, bytes]:
-    """The validation score, and the submission as it is handed in. Raises `Invalid`."""
+  def judge(self, submission: bytes, output: str) -> Judged:
+    """Scores what a script wrote and printed. Raises `Invalid` for a malformed submission."""
     ...
 
 
@@ -33,16 +41,17 @@ class Whole:
   """The task's own files. The script says how well it did."""
 
   inputs: dict[str, Path]
-  sample: Table
+  sample: Sample
 
-  def judge(self, submission: bytes, output: str) -> tuple[float, bytes]:
+  def judge(self, submission: bytes, output: str) -> Judged:
     final, printed = self.final(submission), tables.numbers(np.array(_PRINTED.findall(output)[-1:]))
     if printed is None or not len(printed):
       raise Invalid("came without a line `Validation score: X` in the output")
-    return float(printed[0]), final
+    return Judged(float(printed[0]), final)
 
   def final(self, submission: bytes) -> bytes:
-    return tables.written(tables.conformed(tables.parse(submission), self.sample))
+    """Returns a submission in the sample's order. Raises `Invalid` if it is malformed."""
+    return tables.written(self.sample.conform(tables.parse(submission, list(self.sample.table))))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,41 +59,55 @@ class HeldOut:
   """Some training rows stand at the end of test.csv, and we keep their labels."""
 
   inputs: dict[str, Path]
-  sample: Table
+  sample: Sample
   truths: Table
   metric: Metric
 
-  def judge(self, submission: bytes, output: str) -> tuple[float, bytes]:
-    table = tables.conformed(tables.parse(submission), self.sample)
-    count = len(next(iter(self.truths.values())))
-    score = tables.score(self.metric, self.truths, {k: x[-count:] for k, x in table.items()})
-    return score, tables.written({k: x[:-count] for k, x in table.items()})
+  def judge(self, submission: bytes, output: str) -> Judged:
+    table = self.sample.conform(tables.parse(submission, list(self.sample.table)))
+    count = tables.length(self.truths)
+    held = tables.rows_of(table, slice(-count, None))
+    predictions = submissions.as_matrix(self.metric, held, self.sample.targets)
+    score = submissions.Scorer(self.metric, self.truths)(predictions)
+    return Judged(score, tables.written(tables.rows_of(table, slice(-count))), predictions)
+
+
+class Labelled(NamedTuple):
+  """A task's tables, when labelled rows can be moved from one to the other."""
+
+  train: Table  # Only its rows with labels.
+  test: Table
+  truths: Table  # The training labels, in the columns of a submission.
+  class_column: str | None  # The training column that names the class, if the targets are classes.
 
 
 def held_out(
-  whole: Whole, sample_name: str, train: Table, test: Table, metric: Metric, scratch: Path
-) -> list[Fold]:
-  """Each holds out another fifth. A large table needs only one."""
-  key, *targets = whole.sample
-  known = ~np.any([np.isin(train[name], tables.MISSING) for name in targets], 0)
-  parts, folds = fifths(train[targets[0]], np.flatnonzero(known)), list[Fold]()
-  for number, rows in enumerate(parts[: math.ceil(_ENOUGH_ROWS / len(parts[0]))]):
-    held = tables.rows_of(train, rows)
-    if key not in train or set(held[key]) & set(test[key]):
-      held[key] = _new_ids(test[key], len(rows))
-    shown = held | {name: np.resize(whole.sample[name][:1], len(rows)) for name in targets}
+  whole: Whole, sample_name: str, data: Labelled, metric: Metric, rows: int, scratch: Path
+) -> list[HeldOut]:
+  """Returns folds that each hold out another fifth, as many as it takes to reach `rows` rows."""
+  train, test, sample = data.train, data.test, whole.sample
+  everything = np.arange(tables.length(train))
+  parts, folds = fifths(train[data.class_column or sample.targets[0]], everything), []
+  for number, part in enumerate(parts[: math.ceil(rows / len(parts[0]))]):
+    held = tables.rows_of(train, part)
+    for key in sample.keys:
+      is_id = len(sample.keys) == 1 and len(set(test[key])) == len(test[key])
+      if key not in train or (is_id and set(held[key]) & set(test[key])):
+        held[key] = _new_ids(test[key], len(part))
+    held |= {name: np.resize(sample.table[name][:1], len(part)) for name in sample.targets}
     files = {
-      "train.csv": tables.rows_of(train, np.delete(np.arange(len(known)), rows)),
-      "test.csv": {name: np.concatenate([x, shown[name]]) for name, x in test.items()},
-      sample_name: {name: np.concatenate([x, shown[name]]) for name, x in whole.sample.items()},
+      "train.csv": tables.rows_of(train, np.delete(everything, part)),
+      "test.csv": {name: np.concatenate([x, held[name]]) for name, x in test.items()},
+      sample_name: {name: np.concatenate([x, held[name]]) for name, x in sample.table.items()},
     }
     inputs = whole.inputs | tables.write_all(files, scratch / str(number))
-    folds.append(HeldOut(inputs, files[sample_name], {x: held[x] for x in whole.sample}, metric))
+    longer = Sample(files[sample_name], sample.targets)
+    folds.append(HeldOut(inputs, longer, tables.rows_of(data.truths, part), metric))
   return folds
 
 
 def fifths(labels: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
-  """Of `rows`, and of each label's."""
+  """Splits `rows` into five parts, each with a fifth of every label."""
   shuffled = np.random.default_rng(0).permutation(rows)
   ranked = shuffled[np.argsort(labels[shuffled].astype(str), stable=True)]
   return [np.sort(ranked[n::_PARTS]) for n in range(_PARTS)]

@@ -3,39 +3,67 @@
 import itertools
 import logging
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from rl4reason.data.fields import plain_name
-from rl4reason.data.files import read_rows
-from rl4reason.data.formats.text import read_pieces
+from rl4reason.data.files import path_stem, read_rows
 from rl4reason.data.values import as_text
 from rl4reason.ml_master import tables
+from rl4reason.ml_master.folds import Labelled
+from rl4reason.ml_master.submissions import Sample
 from rl4reason.ml_master.tables import Table
 from rl4reason.runtime.errors import UserError, abridge
 
-SAMPLE = re.compile(r"(?i)sample.?submission.*csv")
+SAMPLE = re.compile(
+  r"(?i)(?:\w*_)?(?:sample.?submission|submission.?(?:sample|example|format)).*\.[ct]sv(?:\.gz)?"
+)
 _TABLES = (".csv", ".tsv", ".parquet", ".jsonl", ".json")
 # Training data may have any ending. Test data may only say what kind of input it is.
 _USUAL_NAMES = re.compile(
-  r"(?i)description\.md|(?:[xy][-_])?train(?:ing)?(?:[-_.].*)?|images?|audio|videos?"
-  r"|(?:x[-_])?test(?:[-_](?:x|data|set|features|images?|audio|videos?))?(?:\.\w+)*"
+  r"(?i)description\.md|images?|audio|videos?"
+  r"|(?:[xy][-_])?train(?:ing)?(?:[-_. ].*|(?:data|set)\..*)?"
+  r"|(?:x[-_])?test(?:ing)?(?:[-_ ]?(?:x|data|set|features|images?|audio|videos?))?(?:\.\w+)*"
 )
 _ROWS_COMPARED = 1000
 
 _log = logging.getLogger(__name__)
 
 
-def public_inputs(folder: Path, description: str, scratch: Path) -> dict[str, Path]:
+def find_sample(folder: Path) -> Path:
+  """Returns the folder's sample submission."""
+  if found := [x for x in sorted(folder.iterdir()) if SAMPLE.fullmatch(x.name)]:
+    return found[0]
+  raise UserError(
+    f"{folder} has no sample_submission.csv. For a single table, give it and --target. For an "
+    "MLE-bench task whose sample has another name, give MLE-bench's checkout as --registry."
+  )
+
+
+def find_table(inputs: Mapping[str, Path], part: str) -> Path | None:
+  """Returns the table of a part, "train" or "test", under any usual spelling of its file's name."""
+  pattern = rf"(?i){part}(?:ing)?(?:[-_ ]?(?:data|set))?\.(?:[ct]sv|parquet|jsonl?)(?:\.gz)?"
+  names = sorted((x for x in inputs if re.fullmatch(pattern, x)), key=len)
+  return inputs[names[0]] if names else None
+
+
+def read_sample(path: Path, folder: Path) -> Sample:
+  """Reads a sample submission, and tells its targets by the columns of the folder's test table."""
+  if not (table := tables.read(path)):
+    raise UserError(f"The sample submission {path} has no rows.")
+  test = find_table({x.name: x for x in folder.iterdir()}, "test")
+  return Sample.of(table, _columns_of(test, table) if test else ())
+
+
+def public_inputs(folder: Path, description: str, sample: Sample, scratch: Path) -> dict[str, Path]:
   """Returns a task folder's public files and folders, by name.
 
   All of MLE-bench's prepared/public is public. A flat folder may also hold answers or a workdir, so
   there a file needs a usual name, or must be a table without labels that the description names.
   """
   paths = {x.name: x.absolute() for x in sorted(folder.iterdir()) if x.exists()}
-  samples = [path for name, path in paths.items() if SAMPLE.fullmatch(name)]
-  if folder.name == "public" or not samples:
+  if folder.name == "public":
     return {name: x for name, x in paths.items() if not (x / "journal.jsonl").exists()}
-  sample = tables.read(samples[0])
 
   def is_public(name: str, path: Path) -> bool:
     if path.is_dir() and (scratch.is_relative_to(path) or (path / "journal.jsonl").exists()):
@@ -47,31 +75,37 @@ def public_inputs(folder: Path, description: str, scratch: Path) -> dict[str, Pa
   inputs = {name: path for name, path in paths.items() if is_public(name, path)}
   if hidden := paths.keys() - inputs.keys():
     _log.info("Scripts do not see %s. They would in prepared/public/.", abridge(sorted(hidden)))
-  return {name: _without_test_labels(path, sample, scratch) for name, path in inputs.items()}
+  shown = (_without_test_labels(path, sample, scratch) for path in inputs.values())
+  return {path.name: path for path in shown}
 
 
-def inputs_for_validation(inputs: dict[str, Path], train: Table, sample: Table) -> dict[str, Path]:
+def inputs_for_validation(
+  inputs: dict[str, Path], data: Labelled, sample: Sample
+) -> dict[str, Path]:
   """Returns the inputs that cannot give away the labels of training rows that are held out.
 
   An archive or an array could be a copy of train.csv, so only tables that can be checked remain.
   """
+  rewritten = [find_table(inputs, part) for part in ("train", "test")]
+  others = {name: path for name, path in inputs.items() if path not in rewritten}
+  labels = {
+    x: data.train[x] for x in ([data.class_column] if data.class_column else sample.targets)
+  }
   kept = {
     name: path
-    for name, path in inputs.items()
-    if name in ("train.csv", "test.csv", "description.md")
-    or SAMPLE.fullmatch(name)
-    or _is_side_table(path, sample, train)
+    for name, path in others.items()
+    if name == "description.md" or SAMPLE.fullmatch(name) or _is_side_table(path, sample, labels)
   }
-  if hidden := inputs.keys() - kept.keys():
+  if hidden := others.keys() - kept.keys():
     _log.info("Scripts do not see %s, which may hold validation labels.", abridge(sorted(hidden)))
   return kept
 
 
-def _is_side_table(path: Path, sample: Table, train: Table | None = None) -> bool:
+def _is_side_table(path: Path, sample: Sample, labels: Table | None = None) -> bool:
   """Returns whether a file is a table in which no column is a target, by name or by content."""
   if not path.is_file() or not path.name.lower().removesuffix(".gz").endswith(_TABLES):
     return False
-  key, *targets = sample
+  key, targets = [*sample.keys, "id"][0], [*sample.targets, *(labels or ())]
   try:
     rows = [x for _, x in itertools.islice(read_rows(path, columns=[key]), _ROWS_COMPARED)]
     columns = {name: [as_text(row.get(name)) for row in rows] for name in (rows or [{}])[0]}
@@ -80,20 +114,28 @@ def _is_side_table(path: Path, sample: Table, train: Table | None = None) -> boo
   if {*map(plain_name, columns)} & {*map(plain_name, targets)}:
     return False
   # An id with as many values as there are targets is an answer key under other names.
-  if len(columns) == len(sample) and set(columns.get(key, ())) & set(sample[key]):
+  if len(columns) == len(sample.table) and set(columns.get(key, ())) & set(
+    sample.table.get(key, ())
+  ):
     return False
-  labels = [list(train[name][:_ROWS_COMPARED]) for name in targets] if train else []
-  return not any(column in labels for column in columns.values())
+  known = [list(x[:_ROWS_COMPARED]) for x in (labels or {}).values()]
+  return not any(column in known for column in columns.values())
 
 
-def _without_test_labels(path: Path, sample: Table, scratch: Path) -> Path:
+def _without_test_labels(path: Path, sample: Sample, scratch: Path) -> Path:
   """Returns `path`, or for a test table that has the targets' columns, a copy without them."""
-  if "test" not in path.name.lower() or path.suffix != ".csv" or SAMPLE.fullmatch(path.name):
+  name = path.name.lower()
+  is_table = path.is_file() and name.removesuffix(".gz").endswith(_TABLES)
+  if not is_table or "test" not in name or "train" in name or SAMPLE.fullmatch(name):
     return path
-  with path.open("rb") as file:
-    names = tables.parse(next(read_pieces(file, str(path)), "").encode())
-  if "train" in path.name.lower() or not (targets := names.keys() & list(sample)[1:]):
+  if set(sample.targets).isdisjoint(_columns_of(path, sample.table)):
     return path
-  table = {name: x for name, x in tables.read(path).items() if name not in targets}
-  (copy := scratch / path.name).write_bytes(tables.written(table))
+  table = tables.read(path, list(sample.table))
+  (copy := scratch / f"{path_stem(path)}.csv").write_bytes(
+    tables.written({name: x for name, x in table.items() if name not in sample.targets})
+  )
   return copy
+
+
+def _columns_of(path: Path, sample: Table) -> list[str]:
+  return next((list(row) for _, row in read_rows(path, columns=list(sample))), [])

@@ -1,7 +1,6 @@
 """The metrics that we score predictions by, and a leaderboard's medals."""
 
 import dataclasses
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -15,7 +14,6 @@ class Metric:
   name: str
   wants: Literal["label", "number", "chance"]  # What is predicted; a chance is a probability.
   lower_is_better: bool
-  mentioned_as: str  # A regular expression for its name in a task's description.
   function: str  # Its name in `sklearn.metrics`.
   options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
@@ -30,24 +28,15 @@ class Metric:
 METRICS = {
   metric.name: metric
   for metric in (
-    Metric("auc", "chance", False, "auc|auroc|area under the roc", "roc_auc_score"),
-    Metric("log_loss", "chance", True, "log(arithmic)?.?loss", "log_loss"),
-    Metric("rmsle", "number", True, "rmsle|root.mean.squared?.log", "root_mean_squared_log_error"),
-    Metric("rmse", "number", True, "rmse|root.mean.squared?.error", "root_mean_squared_error"),
-    Metric("mae", "number", True, "mae|mean.absolute.error", "mean_absolute_error"),
-    Metric("f1", "label", False, "macro.f1|f1.macro", "f1_score", {"average": "macro"}),
-    Metric("accuracy", "label", False, "accuracy", "accuracy_score"),
+    Metric("auc", "chance", False, "roc_auc_score"),
+    Metric("log_loss", "chance", True, "log_loss"),
+    Metric("rmsle", "number", True, "root_mean_squared_log_error"),
+    Metric("rmse", "number", True, "root_mean_squared_error"),
+    Metric("mae", "number", True, "mean_absolute_error"),
+    Metric("f1", "label", False, "f1_score", {"average": "macro"}),
+    Metric("accuracy", "label", False, "accuracy_score"),
   )
 }
-
-
-def mentioned_in(text: str) -> Metric | None:
-  """The first that is named after the word "evaluat", or else the first at all."""
-  for part in (text.lower().partition("evaluat")[2], text.lower()):
-    found = {x: re.search(rf"\b(?:{x.mentioned_as})", part) for x in METRICS.values()}
-    if places := {x: match.start() for x, match in found.items() if match}:
-      return min(places, key=places.__getitem__)
-  return None
 
 
 def medal_ranks(teams: int) -> tuple[int, ...]:

@@ -1,60 +1,111 @@
 """A grammar of scikit-learn pipelines for a table."""
 
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from rl4reason.ml_master.metrics import Metric
 from rl4reason.ml_master.proposer import Choices
 
-_TREES: dict[str, Sequence[Any]] = {
-  "min_samples_leaf": (1, 3, 10),
-  "max_features": ("sqrt", 0.5, 1.0),
+Options = dict[str, Sequence[Any]]
+
+
+class _Family(NamedTuple):
+  classifier: str
+  regressor: str
+  options: Options  # The first value of each is its default.
+
+
+_SCALERS = ("StandardScaler", "QuantileTransformer", "PowerTransformer", "MinMaxScaler")
+# The step that follows the scaler, for the numeric columns.
+_FEATURES = {
+  "plain": "",
+  "whitened": "decomposition.PCA(0.9999, whiten=True)",
+  "products": "preprocessing.PolynomialFeatures(2 if len(numbers) <= 30 else 1)",
+  "splines": "preprocessing.SplineTransformer(n_knots=4)",
+  "with_components": 'pipeline.make_union("passthrough", decomposition.PCA(0.9999, whiten=True))',
+  "with_clusters": 'pipeline.make_union("passthrough", cluster.KMeans(12, random_state=0))',
 }
-_SCALED = {"scaler": ("StandardScaler", "QuantileTransformer", "MinMaxScaler")}
-# Each family's classifier, its regressor, and what may be chosen.
-_FAMILIES: dict[str, tuple[str, str, dict[str, Sequence[Any]]]] = {
-  "linear": (
-    "linear_model.LogisticRegression(C={strength}, max_iter=500)",
-    "linear_model.Ridge(alpha=1 / {strength})",
-    {"strength": (1.0, 0.01, 0.1, 10.0, 100.0), "splines": (False, True), **_SCALED},
-  ),
-  "forest": (
-    "ensemble.{trees}Classifier(random_state=0, {settings})",
-    "ensemble.{trees}Regressor(random_state=0, {settings})",
-    {"trees": ("RandomForest", "ExtraTrees"), **_TREES},
-  ),
-  "boosting": (
-    "ensemble.HistGradientBoostingClassifier(random_state=0, {settings})",
-    "ensemble.HistGradientBoostingRegressor(random_state=0, {settings})",
+_FOR_TREES: Options = {"features": ("plain", "with_components", "with_clusters")}
+_FOR_DISTANCES: Options = {"scaler": _SCALERS, "features": ("plain", "whitened", "with_components")}
+_SCALED_TARGET = (
+  "compose.TransformedTargetRegressor({}, transformer=preprocessing.StandardScaler())"
+)
+_NETWORK = "({width}, alpha={decay}, learning_rate_init=0.01, max_iter=150, random_state=0)"
+_TREES = "(random_state=0, min_samples_leaf={min_samples_leaf}, max_features={max_features!r})"
+_BOOSTING = (
+  "(random_state=0, learning_rate={learning_rate}, max_iter={rounds}, max_depth={max_depth}, "
+  "min_samples_leaf={min_samples_leaf}, max_features={max_features}, "
+  "l2_regularization={l2}, max_bins=63)"
+)
+_NEIGHBOURS = "(n_neighbors={n_neighbors}, weights={weights!r})"
+# Drafts try the families in this order.
+_FAMILIES = {
+  "forest": _Family(
+    f"ensemble.{{trees}}Classifier{_TREES}",
+    f"ensemble.{{trees}}Regressor{_TREES}",
     {
-      "learning_rate": (0.1, 0.04, 0.25),
-      "max_depth": (None, 2, 4),
-      "min_samples_leaf": (20, 5, 50),
+      "trees": ("RandomForest", "ExtraTrees"),
+      "min_samples_leaf": (1, 3, 10),
+      "max_features": ("sqrt", 0.5, 1.0),
+      **_FOR_TREES,
     },
   ),
-  "neighbours": (
-    "neighbors.KNeighborsClassifier({settings})",
-    "neighbors.KNeighborsRegressor({settings})",
-    {"n_neighbors": (5, 2, 12, 30), "weights": ("uniform", "distance"), **_SCALED},
+  "linear": _Family(
+    "linear_model.LogisticRegression(C={strength}, max_iter=300)",
+    "linear_model.Ridge(alpha=1 / {strength})",
+    {
+      "strength": (1.0, 0.01, 0.1, 10.0, 100.0),
+      "scaler": _SCALERS,
+      "features": ("plain", "products", "splines", "whitened"),
+    },
   ),
-  "kernel": (
-    "calibration.CalibratedClassifierCV(svm.SVC(C={strength}), cv=3, ensemble=False)",
-    "compose.TransformedTargetRegressor(svm.SVR(C={strength}), "
-    "transformer=preprocessing.StandardScaler())",
-    {"strength": (1.0, 0.3, 3.0, 10.0, 30.0), **_SCALED},
+  "boosting": _Family(
+    f"ensemble.HistGradientBoostingClassifier{_BOOSTING}",
+    f"ensemble.HistGradientBoostingRegressor{_BOOSTING}",
+    {
+      "learning_rate": (0.1, 0.04, 0.25),
+      "rounds": (70, 200),
+      "max_depth": (None, 2, 4),
+      "min_samples_leaf": (20, 5, 50),
+      "max_features": (0.5, 0.25, 1.0),
+      "l2": (1.0, 0.0, 10.0),
+      **_FOR_TREES,
+    },
+  ),
+  "network": _Family(
+    f"neural_network.MLPClassifier{_NETWORK}",
+    _SCALED_TARGET.format(f"neural_network.MLPRegressor{_NETWORK}"),
+    {"width": ([64], [128], [64, 64]), "decay": (0.1, 0.01, 0.3, 1.0), **_FOR_DISTANCES},
+  ),
+  "kernel": _Family(
+    "calibration.CalibratedClassifierCV(svm.SVC(C={strength}, gamma={gamma!r}), cv=3, "
+    "ensemble=False)",
+    _SCALED_TARGET.format("svm.SVR(C={strength}, gamma={gamma!r})"),
+    {"strength": (10.0, 1.0, 3.0, 30.0, 100.0), "gamma": ("scale", 0.02, 0.5), **_FOR_DISTANCES},
+  ),
+  "neighbours": _Family(
+    f"neighbors.KNeighborsClassifier{_NEIGHBOURS}",
+    f"neighbors.KNeighborsRegressor{_NEIGHBOURS}",
+    {"n_neighbors": (5, 2, 12, 30), "weights": ("uniform", "distance"), **_FOR_DISTANCES},
   ),
 }
-_NO_ARGUMENTS = ("family", "trees", "scaler")
+# Probabilities are raised to this power and rescaled, which calibrates them like a temperature.
+_SHARPNESS: Options = {"sharpness": (1.0, 0.75, 1.4, 2.0)}
 
 _SCRIPT = """\
 import pandas as pd
-from sklearn import compose, impute, pipeline, preprocessing, {module}
+from sklearn import {modules}
 
-TARGETS = {targets!r}
-texts = dict.fromkeys([{key!r}, *{labels}], str)
-train, test = (pd.read_csv(f"input/{{name}}.csv", dtype=texts) for name in ("train", "test"))
-features = [name for name in test if name in train and name not in [{key!r}, *TARGETS]]
+TARGETS, KEYS = {targets!r}, {keys!r}
+texts = dict.fromkeys([*KEYS, *{labels}], str)
+train, test = (
+    pd.read_csv(f"input/{{name}}.csv", dtype=texts, keep_default_na=False, na_values=[""])
+    for name in ("train", "test")
+)
+submission = test[KEYS].copy()
+features = [name for name in test if name in train and name not in {unused}]
 numbers = [name for name in features if pd.api.types.is_numeric_dtype(train[name])]
 words = [name for name in features if name not in numbers]
 for table in (train, test):
@@ -68,48 +119,58 @@ of_words = preprocessing.OneHotEncoder(
 columns = compose.make_column_transformer((of_numbers, numbers), (of_words, words))
 model = pipeline.make_pipeline(columns, {model})
 
-submission = test[[{key!r}]].copy()
 for target in TARGETS:
-    known = train.dropna(subset=[target])
-    model.fit(known[features], known[target])
-    submission[target] = {prediction}
+    model.fit(train[features], train[target])
+    {prediction}
 submission.to_csv("submission/submission.csv", index=False)
 """
+# A chance is never quite 0, since one sure mistake would outweigh all else in a log loss.
+_CHANCES = """chances = model.predict_proba(test[features]) ** {sharpness}
+    chances = chances / chances.sum(1, keepdims=True) + 0.2 / len(train)
+    chances /= chances.sum(1, keepdims=True)
+    """
+_PREDICTIONS = {
+  "label": "submission[target] = model.predict(test[features])",
+  "number": "submission[target] = model.predict(test[features]).clip(train[target].min(), None)",
+  "chance": _CHANCES + "submission[target] = chances[:, -1]",
+  "classes": _CHANCES
+  + """chances = pd.DataFrame(chances, columns=model.classes_)
+    submission = submission.join(chances.reindex(columns={classes!r}, fill_value=1e-6))""",
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Pipelines:
-  key: str  # The column of ids.
+  """The scripts that may be written for one task."""
+
+  keys: tuple[str, ...]  # The columns that say which row a prediction is for.
   targets: tuple[str, ...]
   metric: Metric
+  class_column: str | None = None  # With it, the targets are the classes that this column names.
 
   families = tuple(_FAMILIES)
 
   def options(self, family: str) -> Mapping[str, Sequence[Any]]:
-    return _FAMILIES[family][2]
+    """Returns what may be chosen in a family. The first value of each is its default."""
+    return _FAMILIES[family].options | (_SHARPNESS if self.metric.name == "log_loss" else {})
 
   def script(self, choices: Choices) -> str:
-    wants = self.metric.wants
-    settings = ", ".join(f"{key}={x!r}" for key, x in choices.items() if key not in _NO_ARGUMENTS)
-    classifier, regressor, _ = _FAMILIES[choices["family"]]
-    model = (regressor if wants == "number" else classifier).format(settings=settings, **choices)
-    steps = [choices.get("scaler"), choices.get("splines") and "SplineTransformer"]
-    prediction = {
-      "label": "model.predict(test[features])",
-      "number": "model.predict(test[features]).clip(known[target].min(), None)",
-      # Never quite certain, since one sure mistake would outweigh all else in a log loss.
-      "chance": "(model.predict_proba(test[features])[:, -1] * len(known) + 1) / (len(known) + 2)",
-    }
+    """Returns the script for a value of each option."""
+    family, wants = _FAMILIES[choices["family"]], self.metric.wants
+    model = (family.regressor if wants == "number" else family.classifier).format(**choices)
+    features = _FEATURES[choices["features"]]
+    scaler = choices.get("scaler", "StandardScaler" if features else None)
+    steps = "".join(f", {x}" for x in (scaler and f"preprocessing.{scaler}()", features) if x)
+    prediction = _PREDICTIONS["classes" if self.class_column else wants]
+    modules = {"compose", "impute", "pipeline", "preprocessing"}
     return _SCRIPT.format(
-      module=", ".join(
-        x
-        for x in ("calibration", "ensemble", "linear_model", "neighbors", "svm")
-        if f"{x}." in model
-      ),
-      key=self.key,
-      targets=list(self.targets),
+      modules=", ".join(sorted(modules | set(re.findall(r"\b([a-z_]+)\.[A-Z]", model + steps)))),
+      targets=[self.class_column] if self.class_column else list(self.targets),
+      keys=list(self.keys),
       labels="[]" if wants == "number" else "TARGETS",
-      steps="".join(f", preprocessing.{name}()" for name in steps if name),
+      # Several columns that name a row are data, such as a date and a comment.
+      unused="KEYS + TARGETS" if len(self.keys) == 1 else "TARGETS",
+      steps=steps,
       model=model,
-      prediction=prediction[wants],
+      prediction=prediction.format(sharpness=choices.get("sharpness", 1), classes=[*self.targets]),
     )

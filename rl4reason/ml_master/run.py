@@ -1,6 +1,5 @@
 """A search from its task to its best script and submission."""
 
-import contextlib
 import dataclasses
 import functools
 import importlib.util
@@ -12,20 +11,26 @@ from dataclasses import field
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from rl4reason.evaluation.run import EvalConfig
 from rl4reason.ml_master import tuning
 from rl4reason.ml_master.coder import Coder, ModelCoder, Proposal
+from rl4reason.ml_master.final import SUBMISSION, hand_in
+from rl4reason.ml_master.folds import Judged
 from rl4reason.ml_master.memory import OUTPUT, clipped
 from rl4reason.ml_master.page import write_page
 from rl4reason.ml_master.proposer import Proposer
 from rl4reason.ml_master.search import Budget, Search
+from rl4reason.ml_master.single_table import write_task
 from rl4reason.ml_master.tables import Invalid
-from rl4reason.ml_master.task import FolderTask, Task, write_task
+from rl4reason.ml_master.task import VALIDATION_ROWS, FolderTask, Task
 from rl4reason.ml_master.tree import Result, Tree, TreeConfig
 from rl4reason.ml_master.workdir import SearchWorkdir
 from rl4reason.rollouts.prompt_config import PromptConfig
 from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.runtime import settings
+from rl4reason.runtime.defaults import auto, is_auto
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, in_bucket, write_bytes, write_json
 from rl4reason.runtime.identity import check_inputs
@@ -33,10 +38,11 @@ from rl4reason.runtime.scripts import ScriptLimits
 from rl4reason.runtime.settings import Count, Seed
 from rl4reason.sampling.server import ServerConfig
 
-_SUBMISSION = "submission/submission.csv"
-_MAY_CHANGE = (
+_MAY_CHANGE: tuple[str, ...] = (
   "task",
   "model",
+  "registry",
+  "ensemble",
   "workers",
   "memory",
   "budget.*",
@@ -56,6 +62,11 @@ class MlMasterConfig:
   target: str | None = None
   metric: str | None = None  # None takes it from the task's files.
   lower_is_better: bool | None = None  # For a metric that we do not know.
+  registry: PathLike | None = (
+    None  # A checkout of MLE-bench, for the task's grader and leaderboard.
+  )
+  validation_rows: Count = auto(VALIDATION_ROWS)  # Folds are added until as many rows are scored.
+  ensemble: bool = True  # Whether to hand in an average of scripts, if that validates better.
   model: PathLike | None = None  # None draws scripts from a grammar.
   memory: Literal["prompt", "thought"] = "prompt"  # Where the parent's code and output go.
   workers: Count = 3
@@ -74,12 +85,19 @@ def run_ml_master(config: MlMasterConfig, workdir: PathLike) -> dict[str, Any]:
   config.limits.check()
   if in_bucket((folder := SearchWorkdir(workdir)).path):
     raise UserError("A search needs a local workdir.")
+  stored, may_change = folder.stored_config(), _MAY_CHANGE
+  if stored and is_auto(config.validation_rows):  # Scores compare only on the same folds.
+    config = dataclasses.replace(config, validation_rows=stored.get("validation_rows", 500))
+  if (
+    stored and "validation_rows" not in stored
+  ):  # Version 1 stored neither it nor a guessed metric.
+    may_change += ("validation_rows",) + ("metric",) * (stored.get("metric") is None)
   with tempfile.TemporaryDirectory() as scratch:
     task = _task(config, Path(scratch))
     coder = _coder(config, task)
     described = settings.describe(config) | {"kind": "ml-master"}
-    described |= {"data": task.mark} if "data" in folder.stored_config() else {}
-    with folder.claim(described, _MAY_CHANGE):
+    described |= {"data": task.mark} if "data" in stored else {}
+    with folder.claim(described, may_change):
       folder.write_config(described | check_inputs(folder, {"data": task.data_digest}))
       tree = Tree(config.tree, config.budget.nodes, lower_is_better=task.lower_is_better)
       search = Search(tree, config.budget, folder, config.seed)
@@ -95,28 +113,32 @@ def run_ml_master(config: MlMasterConfig, workdir: PathLike) -> dict[str, Any]:
 
 def execute(
   task: Task, limits: ScriptLimits, proposal: Proposal, seconds: float
-) -> tuple[Result, bytes | None]:
+) -> tuple[Result, Judged | None]:
+  """Runs a script on each fold, and returns its result with what it wrote."""
   judged = []
   for fold in task.folds:
     own = dataclasses.replace(limits, seconds=min(limits.seconds, max(1, round(seconds))))
-    ran = own.run(proposal.code, fold.inputs, _SUBMISSION)
+    ran = own.run(proposal.code, fold.inputs, SUBMISSION)
     seconds -= ran.seconds
     result = functools.partial(Result, proposal.plan, proposal.code, clipped(ran.output, OUTPUT))
     if ran.fault or ran.product is None:
-      return result(fault=ran.fault or f"it wrote no {_SUBMISSION}"), None
+      return result(fault=ran.fault or f"it wrote no {SUBMISSION}"), None
     try:
       judged.append(fold.judge(ran.product, ran.output))
     except Invalid as error:
       return result(fault=f"its submission {error}"), None
-  return result(metric=statistics.fmean(score for score, _ in judged)), judged[0][1]
+  found = [x.predictions for x in judged if x.predictions is not None]
+  score = statistics.fmean(x.score for x in judged)
+  predictions = np.concatenate(found) if found else None
+  return result(metric=score), Judged(score, judged[0].submission, predictions)
 
 
 def _task(config: MlMasterConfig, scratch: Path) -> Task:
-  path = Path(config.task).expanduser()
+  path, metric = Path(config.task).expanduser(), config.metric
   if path.is_file():
     if not config.target:
       raise UserError(f"{path} is a file. Name the column to predict with --target.")
-    write_task(path, config.target, scratch / "task")
+    metric = write_task(path, config.target, scratch / "task", metric)
     path = scratch / "task"
   elif os.fspath(config.task) == tuning.NAME:
     return tuning.TuningTask()
@@ -129,7 +151,14 @@ def _task(config: MlMasterConfig, scratch: Path) -> Task:
       "--target is for a single table. A folder's sample submission names its targets."
     )
   (scratch / "held_out").mkdir()
-  return FolderTask(path, scratch / "held_out", config.metric, config.lower_is_better)
+  return FolderTask(
+    path,
+    scratch / "held_out",
+    metric,
+    config.lower_is_better,
+    registry=config.registry,
+    validation_rows=config.validation_rows,
+  )
 
 
 def _coder(config: MlMasterConfig, task: Task) -> Coder:
@@ -160,22 +189,15 @@ def _results(
       f"None of {len(search.rows)} attempts gave a working script. {folder.tree_page} shows why; "
       "with a larger budget, the same command goes on."
     )
-  refitted = False
-  if task.refit:
-    ran = config.limits.run(best.result.code, task.refit.inputs, _SUBMISSION)
-    with contextlib.suppress(Invalid):
-      if ran.product and not ran.fault:
-        write_bytes(folder.submission, task.refit.final(ran.product))
-        refitted = True
+  handed_in = hand_in(task, search.tree, folder, config.limits, may_ensemble=config.ensemble)
   results = {
     "coder": os.fspath(config.model) if config.model else "grammar",
     "nodes": len(nodes),
     "buggy_nodes": sum(node.is_buggy for node in nodes),
     "tokens": search.tokens,
     "best_node": best.number,
-    "validation_score": best.result.metric,
     "lower_is_better": task.lower_is_better,
-    "refitted_on_all_rows": refitted,
+    **handed_in,
     **task.report(folder.submission.read_bytes()),
   }
   write_json(folder.results, results)

@@ -7,7 +7,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from rl4reason.ml_master.coder import Coder, Proposal
+from rl4reason.ml_master.folds import Judged
 from rl4reason.ml_master.memory import Brief
 from rl4reason.ml_master.tree import Node, Result, Tree
 from rl4reason.ml_master.workdir import SearchWorkdir
@@ -19,8 +22,8 @@ from rl4reason.runtime.settings import Count, Positive, digest
 JOURNAL_VERSION = 1
 _MOST_EMPTY_IN_A_ROW = 12
 
-# From a proposal and the seconds that are left, to its result and any submission.
-Execute = Callable[[Proposal, float], tuple[Result, bytes | None]]
+# From a proposal and the seconds that are left, to its result and, if it worked, what it wrote.
+Execute = Callable[[Proposal, float], tuple[Result, Judged | None]]
 
 _log = logging.getLogger(__name__)
 
@@ -106,15 +109,18 @@ class Search:
     return self._budget.seconds - (time.monotonic() - self._origin)
 
   def _record(
-    self, parent: Node, tokens: int, result: Result | None, submission: bytes | None
+    self, parent: Node, tokens: int, result: Result | None, judged: Judged | None
   ) -> None:
     if any(isinstance(error, KeyboardInterrupt) for error in self._errors):
       return
     self._workdir.check_held()
     number, best = len(self.tree.nodes), self.tree.best
-    if submission is not None:  # Before the journal, which must never name a missing file.
+    if judged:  # Before the journal, which must never name a missing file.
       self._workdir.submissions.mkdir(exist_ok=True)
-      write_bytes(self._workdir.submissions / f"{number}.csv", submission)
+      write_bytes(self._workdir.submissions / f"{number}.csv", judged.submission)
+    if judged and judged.predictions is not None:
+      self._workdir.predictions.mkdir(exist_ok=True)
+      np.save(self._workdir.predictions / f"{number}.npy", judged.predictions)
     row: dict[str, Any] = {"format_version": JOURNAL_VERSION, "parent": parent.number}
     row |= {"tokens": tokens, "seconds": time.monotonic() - self._origin}
     row |= {"node": number, **dataclasses.asdict(result)} if result else {}

@@ -4,25 +4,36 @@ import hashlib
 import importlib.util
 import itertools
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
-from rl4reason.data.files import read_rows
-from rl4reason.data.values import as_text
-from rl4reason.ml_master import metrics, tables
-from rl4reason.ml_master.folds import Fold, Whole, fifths, held_out
-from rl4reason.ml_master.inputs import SAMPLE, inputs_for_validation, public_inputs
+from rl4reason.ml_master import metrics, submissions, tables
+from rl4reason.ml_master.competition import find_competition
+from rl4reason.ml_master.folds import Fold, Labelled, Whole, held_out
+from rl4reason.ml_master.inputs import (
+  SAMPLE,
+  find_sample,
+  find_table,
+  inputs_for_validation,
+  public_inputs,
+  read_sample,
+)
+from rl4reason.ml_master.metric_names import metric_named, metric_stated_in
+from rl4reason.ml_master.metrics import Metric
 from rl4reason.ml_master.pipelines import Pipelines
 from rl4reason.ml_master.proposer import Grammar
-from rl4reason.ml_master.tables import Invalid, Table
+from rl4reason.ml_master.submissions import Sample
+from rl4reason.ml_master.tables import Invalid
 from rl4reason.runtime.checksums import checksum
-from rl4reason.runtime.errors import UserError, suggest
+from rl4reason.runtime.errors import UserError, abridge, suggest
+from rl4reason.runtime.files import PathLike
 from rl4reason.runtime.settings import digest
 
-_SAMPLE = "sample_submission.csv"
-_FEWEST_ROWS, _MOST_CLASSES, _LARGEST_TABLE = 25, 20, 2**30
+VALIDATION_ROWS = 1000  # With few rows to validate on, a search mostly finds luck.
+_FEWEST, _LARGEST_TABLE = 25, 2**30
 
 _log = logging.getLogger(__name__)
 
@@ -31,7 +42,7 @@ class Task(Protocol):
   description: str
   preview: str
   lower_is_better: bool
-  folds: list[Fold]  # A script runs on each, and gets the mean of their scores.
+  folds: Sequence[Fold]  # A script runs on each, and gets the mean of their scores.
   refit: Whole | None  # For the best script, if the folds held rows out.
   grammar: Grammar | None
   data_digest: str
@@ -41,149 +52,160 @@ class Task(Protocol):
 
 
 class FolderTask:
-  def __init__(self, folder: Path, scratch: Path, metric: str | None, lower: bool | None) -> None:
+  """A task whose files lie in a folder, flat or under prepared/public."""
+
+  def __init__(
+    self,
+    folder: Path,
+    scratch: Path,
+    metric: str | None = None,
+    lower_is_better: bool | None = None,
+    *,
+    registry: PathLike | None = None,
+    validation_rows: int = VALIDATION_ROWS,
+  ) -> None:
+    folder = folder.resolve()
+    folder = folder.parents[1] if folder.match("prepared/public") else folder
     public = folder / "prepared/public" if (folder / "prepared/public").is_dir() else folder
-    found = (x for x in (public / "description.md", folder / "description.md") if x.is_file())
-    self.description = next((x.read_text(errors="replace") for x in found), "")
-    self._folder, inputs = folder, public_inputs(public, self.description, scratch)
-    samples = list(filter(SAMPLE.fullmatch, inputs))
-    if not samples:
-      raise UserError(f"{public} has no {_SAMPLE}. For a single table, give it and --target.")
-    self._sample = tables.read(inputs[samples[0]])
-    self._leaderboard, self.mark = _leaderboard(folder / "leaderboard.csv"), _mark(inputs)
+    self._folder, self._competition = folder, find_competition(folder, registry)
+    texts = (x / "description.md" for x in (public, folder, self._competition.folder))
+    self.description = next((x.read_text(errors="replace") for x in texts if x.is_file()), "")
+
+    sample_path = self._competition.sample or find_sample(public)
+    self._sample = read_sample(sample_path, public)
+    inputs = public_inputs(public, self.description, self._sample, scratch)
+    inputs.setdefault(sample_path.name, sample_path)
+    self._leaderboard, self.mark = self._competition.leaderboard(), _mark(inputs)
     self.data_digest = digest({name: _checksums(path) for name, path in inputs.items()})
-    self.folds: list[Fold] = [whole := Whole(inputs, self._sample)]
+    self.metric, self._grader = self._read_metric(metric), self._competition.grader()
+    self.folds: Sequence[Fold] = [Whole(inputs, self._sample)]
     self.refit: Whole | None = None
     self.grammar: Grammar | None = None
 
-    labelled = _labelled(inputs, self._sample)
-    self._metric = self._chosen(metric, labelled[0] if labelled else None)
-    if self._metric and not importlib.util.find_spec("sklearn"):
-      raise UserError("Scoring a task needs scikit-learn: pip install 'rl4reason[search]'.")
-    if labelled and self._metric and _suits(self._metric, labelled[0], self._sample):
-      # Scripts are tried on folds in UTF-8, so the final fit must get its tables in UTF-8 too.
-      read = {"train.csv": labelled[0], "test.csv": labelled[1], samples[0]: self._sample}
-      shown = inputs_for_validation(inputs, labelled[0], self._sample)
-      whole = Whole(shown | tables.write_all(read, scratch / "whole"), self._sample)
-      self.folds, self.refit = held_out(whole, samples[0], *labelled, self._metric, scratch), whole
-      self.grammar = Pipelines(next(iter(self._sample)), tuple(self._sample)[1:], self._metric)
-      self.description += f"\n\nPredict every row of test.csv. The metric is {self._metric.name}."
+    data = _labelled(inputs, self._sample)
+    if data and self.metric and submissions.can_score(self.metric, data.truths):
+      self._hold_out(inputs, sample_path.name, data, validation_rows, scratch)
+    elif data and metric:
+      raise UserError(
+        f"The metric {metric} does not suit the targets {abridge(self._sample.targets)}. An AUC "
+        "needs two classes, a log loss two or a column for each, and an error needs numbers."
+      )
     else:
       _log.warning("The labels do not let us score this task, so scripts report their own scores.")
       self.description += "\n\nScore held-out training data, and print `Validation score: X` last."
-    self.lower_is_better = self._direction(lower)
+    self.lower_is_better = self._direction(lower_is_better)
     self.preview = "\n".join(map(_glimpse, itertools.islice(self.folds[0].inputs.items(), 30)))
 
   def report(self, final: bytes) -> dict[str, Any]:
-    found: dict[str, Any] = {"metric": self._metric and self._metric.name}
+    """Returns the metric's name, and a submission's test score and medal if they can be had."""
+    name = self.metric.name if self.metric else self._competition.grader_name
+    found: dict[str, Any] = {"metric": name, "test_score": self._test_score(final)}
     found["validation_scored_by"] = "rl4reason" if self.refit else "the script"
-    found["test_score"] = self._test_score(tables.parse(final))
     return found | (
       metrics.standing(found["test_score"], self._leaderboard) if self._leaderboard else {}
     )
 
-  def _test_score(self, submission: Table) -> float | None:
+  def _hold_out(
+    self, inputs: dict[str, Path], sample_name: str, data: Labelled, rows: int, scratch: Path
+  ) -> None:
+    # The final fit gets its tables in the same form as the folds do: as plain CSV in UTF-8.
+    sample, metric = self._sample, self.metric
+    assert metric
+    read = {"train.csv": data.train, "test.csv": data.test, sample_name: sample.table}
+    shown = inputs_for_validation(inputs, data, sample)
+    self.refit = Whole(shown | tables.write_all(read, scratch / "whole"), sample)
+    self.folds = held_out(self.refit, sample_name, data, metric, rows, scratch)
+    self.grammar = Pipelines(tuple(sample.keys), sample.targets, metric, data.class_column)
+    self.description += f"\n\nPredict every row of test.csv. The metric is {metric.name}."
+
+  def _test_score(self, final: bytes) -> float | None:
+    if self._grader and not self._has_own_metric:
+      try:
+        return self._grader(final)
+      except Exception as error:  # MLE-bench counts any error of a grader as an invalid submission.
+        _log.warning("The competition's grader refused the submission: %r", error)
+        return None
     places = ("prepared/private/*.csv", "private/*.csv", "*answers*.csv")
-    for path in (x for place in places for x in sorted(self._folder.glob(place))):
-      answers = tables.read(path)
-      if (
-        self._metric
-        and answers.keys() >= submission.keys()
-        and _suits(self._metric, answers, submission)
-      ):
-        truths = {name: answers[name] for name in submission}
+    paths = [x for place in places for x in sorted(self._folder.glob(place))]
+    columns, targets = list(self._sample.table), self._sample.targets
+    for path in [self._competition.answers] if self._competition.answers else paths:
+      answers = tables.tidy(tables.read(path, columns), self._sample.keys)
+      if not (self.metric and answers.keys() >= set(columns)) or SAMPLE.fullmatch(path.name):
+        continue
+      truths = {name: answers[name] for name in targets}
+      if submissions.can_score(self.metric, truths):
         try:
-          return tables.score(self._metric, truths, tables.conformed(submission, truths))
+          ordered = Sample({name: answers[name] for name in columns}, targets)
+          return submissions.score(
+            self.metric, truths, ordered.conform(tables.parse(final, columns))
+          )
         except Invalid as error:
           _log.warning("Against %s, the submission %s.", path, error)
     return None
 
-  def _chosen(self, name: str | None, train: Table | None) -> metrics.Metric | None:
-    if name:
-      if name not in metrics.METRICS:
-        raise UserError(f"There is no metric '{name}'. {suggest(name, metrics.METRICS)}")
-      return metrics.METRICS[name]
-    definition = self._folder / "config.yaml"
-    grader = (
-      definition.read_text(errors="replace").partition("grader:")[2] if definition.is_file() else ""
-    )
-    metric = metrics.mentioned_in(grader) if grader else metrics.mentioned_in(self.description)
-    if not (metric or grader) and train:
-      metric = metrics.METRICS[usual_metric(train[list(self._sample)[-1]])]
-    if metric:
+  def _read_metric(self, name: str | None) -> Metric | None:
+    """Returns the user's metric, or else the grader's, or else the one that the task states."""
+    grader = self._competition.grader_name
+    stated = metric_named(grader) if grader else metric_stated_in(self.description)
+    if name and name not in metrics.METRICS:
+      raise UserError(f"There is no metric '{name}'. {suggest(name, metrics.METRICS)}")
+    metric = metrics.METRICS[name] if name else stated
+    self._has_own_metric = bool(name) and metric is not stated
+    if metric and not importlib.util.find_spec("sklearn"):
+      raise UserError("Scoring a task needs scikit-learn: pip install 'rl4reason[search]'.")
+    if metric and not name:
       _log.info("The metric is %s. --metric chooses another.", metric.name)
     return metric
 
-  def _direction(self, lower: bool | None) -> bool:
-    if self._metric and (self.refit or lower is None):
-      return self._metric.lower_is_better
-    if lower is None and not self._leaderboard:
+  def _direction(self, lower_is_better: bool | None) -> bool:
+    if self.metric and (self.refit or lower_is_better is None):
+      return self.metric.lower_is_better
+    if lower_is_better is not None:
+      return lower_is_better
+    if not self._leaderboard:
       raise UserError(
-        "The task's metric is unknown. Give --metric, or --lower-is-better=true or false."
+        f"{self._folder} does not plainly name a metric that we compute "
+        f"({', '.join(metrics.METRICS)}). Give --metric, or MLE-bench's checkout as --registry, "
+        "or --lower-is-better=true or false for scripts that report their own scores."
       )
-    return self._leaderboard[0] < self._leaderboard[-1] if lower is None else lower
+    return self._leaderboard[0] < self._leaderboard[-1]
 
 
-def usual_metric(column: np.ndarray) -> str:
-  known = column[~np.isin(column, tables.MISSING)]
-  values = tables.numbers(known)
-  is_amount = values is not None and (len(set(values)) > _MOST_CLASSES or (values % 1).any())
-  return "rmse" if is_amount else "accuracy"
+def _labelled(inputs: dict[str, Path], sample: Sample) -> Labelled | None:
+  """Returns the training and test tables, if rows can move between them.
 
-
-def write_task(source: Path, target: str, folder: Path) -> None:
-  """Makes a task of one table. A fifth of its labelled rows become a hidden test set."""
-  rows = [row for _, row in read_rows(source, columns=[target])]
-  names = list(dict.fromkeys(name for row in rows for name in row))
-  if target not in names:
-    raise UserError(f"{source} has no column '{target}'. {suggest(target, names)}")
-  key = next(x for x in ("row", "row_", "row__") if x not in names)
-  table = {key: np.arange(1, len(rows) + 1).astype(str).astype(object)}
-  table |= {name: np.array([as_text(row.get(name)) for row in rows], object) for name in names}
-  known = np.flatnonzero(~np.isin(table[target], tables.MISSING))
-  if len(known) < 2 * _FEWEST_ROWS:
-    raise UserError(f"{source} has only {len(known)} rows with a {target}; a search needs 50.")
-  test = tables.rows_of(table, held := fifths(table[target], known)[2])
-  train = tables.rows_of(table, np.setdiff1d(known, held))
-  (folder / "private").mkdir(parents=True)
-  for name, part in {
-    "train.csv": train,
-    "test.csv": {name: x for name, x in test.items() if name != target},
-    _SAMPLE: {key: test[key], target: np.resize(train[target][:1], len(held))},
-    "private/answers.csv": {key: test[key], target: test[target]},
-  }.items():
-    (folder / name).write_bytes(tables.written(part))
-  (folder / "description.md").write_text("Predict the sample submission's last column.")
-
-
-def _labelled(inputs: dict[str, Path], sample: Table) -> tuple[Table, Table] | None:
-  """train.csv and test.csv, if rows can move between them. A folder may hold rows' files."""
-  paths = [inputs.get(name) for name in ("train.csv", "test.csv")]
+  They cannot if there is a folder, since it may hold a file for each row.
+  """
+  paths = [find_table(inputs, name) for name in ("train", "test")]
   if any(x.is_dir() for x in inputs.values()) or not all(
     x and x.stat().st_size < _LARGEST_TABLE for x in paths
   ):
     return None
-  (train, test), (key, *targets) = map(tables.read, filter(None, paths)), sample
-  fits = targets and key in test and train.keys() >= {*targets, *test} - {key}
-  return (train, test) if fits and len(train[targets[0]]) >= _FEWEST_ROWS else None
+  train, test = (
+    tables.tidy(tables.read(x, list(sample.table)), sample.keys) for x in filter(None, paths)
+  )
+  others = [name for name in train if name not in test]
+  class_column = None
+  if not train.keys() >= set(sample.targets):
+    classes = set(map(tables.plain, sample.targets))
+    names = (x for x in others if classes >= set(map(tables.plain, train[x])) - {""} != set())
+    if not (class_column := next(names, None)):
+      return None
+  fits = sample.keys and test.keys() >= set(sample.keys)
+  if not fits or not train.keys() >= test.keys() - set(sample.keys):
+    return None
 
-
-def _suits(metric: metrics.Metric, truths: Table, sample: Table) -> bool:
-  columns = [x[~np.isin(x, tables.MISSING)] for x in map(truths.__getitem__, list(sample)[1:])]
-  if metric.wants == "chance":
-    return tables.is_multi_class(metric, columns) or all(len(set(x)) == 2 for x in columns)
-  return metric.wants == "label" or all(tables.numbers(x) is not None for x in columns)
-
-
-def _leaderboard(path: Path) -> list[float]:
-  if not path.is_file():
-    return []
-  scores = tables.numbers(tables.read(path).get("score", np.array(["?"])))
-  if scores is None:
-    raise UserError(
-      f"{path} needs a column `score` of numbers. If it is a Git LFS pointer, pull it."
-    )
-  return scores.tolist()
+  labels = [class_column] if class_column else sample.targets
+  train = tables.rows_of(train, np.all([tables.is_known(train[name]) for name in labels], 0))
+  if not tables.length(train):
+    raise UserError(f"No row of {paths[0]} has a value for {abridge(labels)}, the target.")
+  if class_column:
+    truths = submissions.one_hot(train[class_column], sample.targets)
+    names_of = {tables.plain(name): name for name in sample.targets}
+    train[class_column] = np.array([names_of[tables.plain(x)] for x in train[class_column]], object)
+  else:
+    truths = {name: train[name] for name in sample.targets}
+  return Labelled(train, test, truths, class_column) if tables.length(train) >= _FEWEST else None
 
 
 def _checksums(path: Path) -> Any:

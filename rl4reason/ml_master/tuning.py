@@ -9,7 +9,7 @@ from typing import Any
 from rl4reason.experiments.config_files import load_config
 from rl4reason.experiments.kinds import check, train
 from rl4reason.ml_master import tables
-from rl4reason.ml_master.folds import Fold, Whole
+from rl4reason.ml_master.folds import Fold, Judged, Whole
 from rl4reason.ml_master.proposer import Choices, Grammar
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
@@ -55,13 +55,13 @@ class TuningTask:
 
   def __init__(self) -> None:
     self.inputs: dict[str, Path] = {}
-    self.folds: list[Fold] = [self]
+    self.folds: Sequence[Fold] = [self]
     self.refit: Whole | None = None
     self.grammar: Grammar | None = _Settings()
     self._devices = threading.Lock()
 
-  def judge(self, submission: bytes, output: str) -> tuple[float, bytes]:
-    return self._reward(submission, seed=0), submission
+  def judge(self, submission: bytes, output: str) -> Judged:
+    return Judged(self._reward(submission, seed=0), submission)
 
   def report(self, final: bytes) -> dict[str, Any]:
     """The test is a run with another seed."""
@@ -72,7 +72,7 @@ class TuningTask:
     }
 
   def _reward(self, submission: bytes, seed: int) -> float:
-    table, config = tables.parse(submission), load_config(NAME)
+    table, config = tables.parse(submission, ["key", "value"]), load_config(NAME)
     if list(table) != ["key", "value"] or not set(table["key"]) <= {"objective", *_KEYS}:
       raise tables.Invalid(
         f"must have the columns key and value, and keys among objective, {', '.join(_KEYS)}"

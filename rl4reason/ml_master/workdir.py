@@ -11,6 +11,7 @@ class SearchWorkdir(Workdir):
     super().__init__(path)
     self.journal = self.path / "journal.jsonl"
     self.submissions = self.path / "submissions"
+    self.predictions = self.path / "predictions"  # Each working node's, for the validation rows.
     self.submission = self.path / "submission.csv"
     self.solution = self.path / "solution.py"
     self.tree_page = self.path / "tree.html"

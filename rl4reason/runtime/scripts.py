@@ -3,14 +3,16 @@
 import collections
 import contextlib
 import dataclasses
+import glob
 import json
 import os
+import re
 import stat
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -106,15 +108,18 @@ class ScriptLimits:
         while True:
           with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(_POLL_SECONDS)
-          (count, memory), polls = _usage(process.pid), polls + 1
+          (family, memory), polls = _usage(process.pid), polls + 1
+          if memory > self.memory_bytes:
+            memory = _unshared_bytes(family)
           ended, printed = process.returncode is not None, os.fstat(output.fileno()).st_size
           walks, late = ended or polls % _POLLS_PER_WALK == 0, time.monotonic() > deadline
           faults = {
             f"it printed over {self.output_bytes:,} bytes": printed > self.output_bytes,
-            f"it started over {self.processes} processes": count - _SANDBOX_PROCESSES
+            f"it started over {self.processes} processes": len(family) - _SANDBOX_PROCESSES
             > self.processes,
             f"it used over {self.memory_bytes:,} bytes of memory": memory > self.memory_bytes,
-            f"it wrote over {self.disk_bytes:,} bytes of files": walks and self._is_full(folder),
+            f"it wrote over {self.disk_bytes:,} bytes of files": walks
+            and self._is_full(folder, family),
             f"it ended with status {process.returncode}": process.returncode,
             f"it ran for over {self.seconds:g} seconds": late and not ended,
           }
@@ -124,20 +129,20 @@ class ScriptLimits:
       finally:
         process.kill()
 
-  def _is_full(self, folder: Path) -> bool:
-    """Returns whether `folder` is over the disk limit. A minimum size per file caps their count."""
-    total = 0
+  def _is_full(self, folder: Path, family: Sequence[int]) -> bool:
+    """Returns whether a script is over the disk limit. A minimum size per file caps their count."""
+    total = _deleted_bytes(family)
     for parent, folders, files in os.walk(folder):
       for name in folders + files:
         with contextlib.suppress(OSError):
           total += max(os.lstat(os.path.join(parent, name)).st_size, self.disk_bytes // _MAX_FILES)
         if total > self.disk_bytes:
           return True
-    return False
+    return total > self.disk_bytes
 
 
-def _usage(root: int) -> tuple[int, int]:
-  """Returns the number of processes in the tree under `root`, and their resident bytes."""
+def _usage(root: int) -> tuple[list[int], int]:
+  """Returns the processes in the tree under `root`, and their resident bytes."""
   children, pages = collections.defaultdict[int, list[int]](list), {}
   for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
     with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
@@ -147,7 +152,34 @@ def _usage(root: int) -> tuple[int, int]:
   family = [root]
   for pid in family:
     family += children.pop(pid, [])
-  return len(family), sum(pages.get(pid, 0) for pid in family) * os.sysconf("SC_PAGE_SIZE")
+  return family, sum(pages.get(pid, 0) for pid in family) * os.sysconf("SC_PAGE_SIZE")
+
+
+def _unshared_bytes(family: Sequence[int]) -> int:
+  """Returns the processes' memory, with a page that forked workers share counted once in all.
+
+  This is slow to read, so it is asked only when their resident sizes add up to too much.
+  """
+  total = 0
+  for pid in family:
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+      try:
+        found = re.findall(r"(?m)^Pss: +(\d+) kB", Path(f"/proc/{pid}/smaps_rollup").read_text())
+        total += 1024 * sum(map(int, found))
+      except PermissionError:  # A process that hides its pages is charged for all of them.
+        total += int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+  return total
+
+
+def _deleted_bytes(family: Sequence[int]) -> int:
+  """Returns the size of the files that the processes have deleted, but still hold open."""
+  sizes = {}
+  for path in (x for pid in family for x in glob.glob(f"/proc/{pid}/fd/*")):
+    with contextlib.suppress(OSError):
+      found = os.stat(path)
+      if stat.S_ISREG(found.st_mode) and not found.st_nlink:
+        sizes[found.st_dev, found.st_ino] = found.st_size
+  return sum(sizes.values())
 
 
 def _read_regular_file(path: Path) -> bytes | None:

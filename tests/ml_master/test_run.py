@@ -13,10 +13,11 @@ import pytest
 
 import rl4reason
 from rl4reason import UserError
-from rl4reason.ml_master import folds, metrics, run, tables
+from rl4reason.ml_master import metrics, run, submissions, tables
 from rl4reason.ml_master.coder import Proposal
 from rl4reason.ml_master.proposer import Proposer
-from rl4reason.ml_master.task import FolderTask, write_task
+from rl4reason.ml_master.single_table import write_task
+from rl4reason.ml_master.task import FolderTask
 from rl4reason.runtime.metrics import read_rows
 from rl4reason.runtime.sandbox import sandbox_prefix
 from rl4reason.runtime.scripts import ScriptLimits
@@ -160,7 +161,7 @@ def test_validation_labels_and_a_flat_folders_answers_are_out_of_sight(task, tmp
   flat = (task / "prepared/public").rename(tmp_path / "flat")
   (task / "prepared/private/test.csv").rename(flat / "answers.csv")
   (tmp_path / "scratch").mkdir()
-  found = FolderTask(flat, tmp_path / "scratch", None, None)
+  found = FolderTask(flat, tmp_path / "scratch", "accuracy")
   inputs = found.folds[0].inputs
   assert sorted(inputs) == [
     "sample_submission.csv",
@@ -172,7 +173,8 @@ def test_validation_labels_and_a_flat_folders_answers_are_out_of_sight(task, tmp
   )
   assert (len(train["id"]), len(test["id"]), list(test)) == (40, 20, ["id", "x"])
   assert not set(train["id"]) & set(test["id"]) and set(sample["y"]) == {"0"}
-  assert sorted(int(x) for fold in found.folds for x in fold.truths["id"]) == list(range(50))
+  held = [tables.read(fold.inputs["test.csv"])["id"][10:] for fold in found.folds]
+  assert sorted(map(int, np.concatenate(held))) == list(range(50))
 
 
 def test_without_usable_labels_a_script_reports_its_own_score(task, tmp_path):
@@ -197,7 +199,7 @@ def test_without_usable_labels_a_script_reports_its_own_score(task, tmp_path):
 )
 def test_a_submission_is_checked_against_the_sample(text, message):
   with pytest.raises(tables.Invalid, match=message):
-    tables.conformed(tables.parse(text.encode()), tables.parse(b"id,y\n1,0\n2,0"))
+    submissions.Sample.of(tables.parse(b"id,y\n1,0\n2,0")).conform(tables.parse(text.encode()))
 
 
 @pytest.mark.slow
@@ -217,7 +219,7 @@ def test_the_metrics_are_scikit_learns():
   }
   for name, metric in metrics.METRICS.items():
     pair = truth, guess.round() if metric.wants == "label" else guess
-    found = tables.score(metric, *({"id": None, "y": x.astype(str)} for x in pair))
+    found = submissions.score(metric, *({"y": x.astype(str)} for x in pair))
     assert found == pytest.approx(expected[name])
 
 
@@ -235,16 +237,16 @@ def test_a_log_loss_with_a_column_for_each_class_is_multi_class(tmp_path):
 
 
 def test_a_log_loss_of_independent_labels_is_their_mean_even_if_one_is_never_true():
-  truths, guesses = map(tables.parse, (b"id,a,b\n1,1,0\n2,0,0", b"id,a,b\n1,.5,.2\n2,.5,.2"))
-  found = tables.score(metrics.METRICS["log_loss"], truths, guesses)
+  truths, guesses = map(tables.parse, (b"a,b\n1,0\n0,0", b"a,b\n.5,.2\n.5,.2"))
+  found = submissions.score(metrics.METRICS["log_loss"], truths, guesses)
   assert found == pytest.approx(-np.log([0.5, 0.8]).mean())
 
 
 @pytest.mark.parametrize(("metric", "value"), [("log_loss", 1.5), ("rmsle", -2)])
 def test_a_prediction_outside_a_metrics_domain_is_the_submissions_fault(metric, value):
-  truths, guesses = map(tables.parse, (b"id,y\n1,0\n2,1", f"id,y\n1,0\n2,{value}".encode()))
+  truths, guesses = map(tables.parse, (b"y\n0\n1", f"y\n0\n{value}".encode()))
   with pytest.raises(tables.Invalid, match=f"has no finite {metric}"):
-    tables.score(metrics.METRICS[metric], truths, guesses)
+    submissions.score(metrics.METRICS[metric], truths, guesses)
 
 
 def test_a_missing_scikit_learn_is_named_before_the_search(task, tmp_path, monkeypatch):
@@ -259,7 +261,7 @@ def test_scripts_get_a_tasks_tables_in_utf_8(task, tmp_path, encoding):
   flat = (task / "prepared/public").rename(task / "flat")
   for path in flat.iterdir():
     path.write_text(path.read_text("utf-8-sig").replace(",x", ",âge"), encoding)
-  found = FolderTask(flat, tmp_path / "scratch", None, None)
+  found = FolderTask(flat, tmp_path / "scratch", "accuracy")
   for fold in (found.folds[0], found.refit):
     assert fold.inputs["train.csv"].read_text("utf-8").startswith("id,âge,y\n")
 
@@ -273,9 +275,8 @@ def table(tmp_path):
   return path
 
 
-def test_a_spreadsheet_and_no_model(run, table, tmp_path, monkeypatch):
-  monkeypatch.setattr(folds, "_ENOUGH_ROWS", 1)
-  flags = f"--task={table}", f"--workdir={tmp_path}/run", "--nodes=1"
+def test_a_spreadsheet_and_no_model(run, table, tmp_path):
+  flags = f"--task={table}", f"--workdir={tmp_path}/run", "--nodes=1", "--validation-rows=1"
   assert "Did you mean 'Is big'" in run("ml-master", *flags, "--target=Is bigg")[2]
   status, out, err = run("ml-master", *flags, "--target=Is big")
   assert status == 0 and "No model was given" in err, err
