@@ -94,7 +94,7 @@ def main(_: list[str]) -> None:
 
   with contextlib.closing(make_env(config.env)) as env:
     frames, held_out = (_frames(games.EnvRunner(env), *x) for x in ((_FRAMES, 0), (_HELD_OUT, 1)))
-  world, variables = World(config.world, env.spec), rl4reason.load_team(workdir)._weights["world"]
+  world, variables = World(config.world, env.spec), rl4reason.load_team(workdir).weights["world"]
   alone = _trained_alone(world, variables["statistics"], frames)
   guesses: dict[str, Any] = {"mean_frame": np.broadcast_to(frames.mean(0), held_out.shape)}
   for name, weights in (("after_the_run", variables), ("trained_alone", alone)):

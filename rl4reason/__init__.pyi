@@ -95,6 +95,12 @@ from .training.stream import ExampleStream as ExampleStream
 from .training.traces import Trace as Trace
 from .training.user_functions import LossInputs as LossInputs
 from .world_model.config import MatwmConfig as MatwmConfig
+from .world_model.learner import TeamLearner as TeamLearner
+from .world_model.learner import make_team_learner as make_team_learner
+from .world_model.saved_team import evaluate_team as evaluate_team
+from .world_model.state import TeamState as TeamState
+from .world_model.team import ImaginedFuture as ImaginedFuture
+from .world_model.team import Team as Team
 from .world_model.team import load_team as load_team
 
 __version__: str

@@ -3,6 +3,7 @@
   rl4reason eval --model-path=MODEL --eval-dataset=math500/test.jsonl --k=16 --template=math
   rl4reason eval --config=mine.py --model-path=runs/mine --k=8
   rl4reason eval --responses=runs/after --against=runs/before --plot=pass_at_k.png
+  rl4reason eval --model-path=runs/matwm --episodes=100    # Plays a saved MATWM team.
 
 Running the same command again resumes it. With the same --workdir and a larger --k, it samples
 only the responses that are new.
@@ -19,8 +20,10 @@ import rl4reason
 from rl4reason.cli import flags as shared
 from rl4reason.cli.sampling_run import config_from, define_run_flags, paths_in
 from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.workdir import Workdir
 
 _WITH_RESPONSES = ("responses", "against", "k", "plot", "answer-format", "tolerance", "answer-rule")
+_WITH_A_TEAM = ("model-path", "config", "episodes", "seed", "checkpoint")
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -66,13 +69,25 @@ def define_flags(values: flags.FlagValues) -> None:
     "The training set. Warns of evaluation questions that also occur in it.",
     values,
   )
+  flags.DEFINE_integer(
+    "episodes",
+    None,
+    "How many episodes a MATWM team plays (default: as many as at the end of its training).",
+    1,
+    None,
+    values,
+  )
   shared.define_grading_flags(values)
   define_run_flags(values)
 
 
 def run(args: Any) -> None:
   reward = shared.reward_from(args)
-  if args.responses:
+  if _is_a_team(args.model_path):
+    results = _play_team(args)
+  elif args.episodes:
+    raise UserError("--episodes needs the workdir of a MATWM run as --model-path.")
+  elif args.responses:
     if given := [name for name in args.given if name not in _WITH_RESPONSES]:
       raise UserError(f"--responses grades stored text, so --{given[0]} has no meaning with it.")
     results = rl4reason.evaluate_stored(
@@ -96,6 +111,20 @@ def run(args: Any) -> None:
   else:
     raise UserError("Give --model-path and --eval-dataset, or --responses, or --config.")
   print(json.dumps(results))
+
+
+def _is_a_team(path: str | None) -> bool:
+  return bool(path) and Workdir(str(path)).stored_config().get("kind") == "matwm"
+
+
+def _play_team(args: Any) -> dict[str, Any]:
+  if others := [name for name in args.given if name not in _WITH_A_TEAM]:
+    raise UserError(f"{args.model_path} holds a MATWM team, so --{others[0]} has no meaning.")
+  config = shared.config_from(args)
+  if config is not None and not isinstance(config, rl4reason.MatwmConfig):
+    raise UserError(f"{args.model_path} holds a MATWM team, so --config must be a MatwmConfig.")
+  options = shared.given(episodes=args.episodes, seed=args.seed, checkpoint=args.checkpoint)
+  return rl4reason.evaluate_team(args.model_path, env=config and config.env, **options)
 
 
 def _follow_training(config: Any, training: Any, args: Any) -> None:

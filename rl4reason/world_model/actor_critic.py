@@ -49,18 +49,18 @@ class ActorCritic:
   def __init__(self, config: MatwmConfig, spec: Spec) -> None:
     self._config, self._limit = config.actor_critic, config.world.bin_limit
     self._two_hot = self._config.critic == "two_hot"
-    self._actor = PerAgent(self._config, spec.size, spec.actions)
-    self._critic = PerAgent(self._config, spec.size, config.world.bins if self._two_hot else 1)
+    self.actor = PerAgent(self._config, spec.size, spec.actions)
+    self.critic = PerAgent(self._config, spec.size, config.world.bins if self._two_hot else 1)
 
   def init(self, key: jax.Array, states: jax.Array) -> dict[str, Any]:
     actor_key, critic_key = jax.random.split(key)
     return {
-      "actor": self._actor.init(actor_key, states)["params"],
-      "critic": self._critic.init(critic_key, states)["params"],
+      "actor": self.actor.init(actor_key, states)["params"],
+      "critic": self.critic.init(critic_key, states)["params"],
     }
 
   def log_probs(self, weights: Any, states: jax.Array, legal: jax.Array) -> jax.Array:
-    logits: Any = self._actor.apply({"params": weights["actor"]}, states)
+    logits: Any = self.actor.apply({"params": weights["actor"]}, states)
     return dist.legal_log_probs(logits, legal)
 
   def losses(
@@ -68,9 +68,9 @@ class ActorCritic:
   ) -> tuple[jax.Array, tuple[jax.Array, dict[str, jax.Array]]]:
     """The loss, then each agent's new spread of returns [N] and the metrics."""
     config = self._config
-    outputs: Any = self._critic.apply({"params": weights["critic"]}, imagined.states)
+    outputs: Any = self.critic.apply({"params": weights["critic"]}, imagined.states)
     values = _stop(self._value(outputs))
-    slow = self._value(self._critic.apply({"params": slow_critic}, imagined.states[:-1]))
+    slow = self._value(self.critic.apply({"params": slow_critic}, imagined.states[:-1]))
     discounts = config.discount * imagined.continues
     returns = lambda_returns(imagined.rewards, discounts, values, config.return_lambda)
     low, high = jnp.percentile(returns.reshape(-1, len(spread)), np.array([5, 95]), axis=0)

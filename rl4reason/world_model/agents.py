@@ -16,7 +16,7 @@ from rl4reason.world_model import distributions as dist
 from rl4reason.world_model.actor_critic import ActorCritic
 from rl4reason.world_model.config import MatwmConfig
 from rl4reason.world_model.envs.interface import Spec
-from rl4reason.world_model.imagination import method_of
+from rl4reason.world_model.imagination import method_of, roll_forward
 from rl4reason.world_model.replay import Replay, Steps
 from rl4reason.world_model.world import World
 
@@ -30,7 +30,7 @@ class Past(flax.struct.PyTreeNode):
 
 
 class Agents:
-  """Their weights are {"world": its variables, "agents": {"actor", "critic"}}."""
+  """A team's networks. Their weights are {"world": variables, "agents": {"actor", "critic"}}."""
 
   def __init__(self, config: MatwmConfig, spec: Spec) -> None:
     self.config, self.spec = config, spec
@@ -65,6 +65,38 @@ class Agents:
     now = Past(latents, actions, jnp.ones(len(who), bool))
     return jax.tree.map(_shifted, past.replace(known=known), now), actions
 
+  def imagine(
+    self,
+    weights: Tree,
+    past: Past,
+    first: Any,
+    observations: Any,
+    legal: Any,
+    steps: int,
+    greedy: bool,
+    key: jax.Array,
+  ) -> dict[str, Any]:
+    """Returns the fields of `ImaginedFuture` as arrays [steps, N, ...], from `choose`'s inputs."""
+    call = functools.partial(method_of, self.world, weights["world"])
+    latent_key, key = jax.random.split(key)
+    known, who = past.known & ~jnp.asarray(first), np.arange(self.spec.size)
+    latents = dist.sample_latent(call("posterior", observations), None if greedy else latent_key)
+    memory = call("recall", past.latents, past.actions, who, known, steps + 1)
+
+    def policy(states: jax.Array, legal: jax.Array, _: jax.Array, key: jax.Array) -> jax.Array:
+      log_probs = self.actor_critic.log_probs(weights["agents"], states, legal)
+      return log_probs.argmax(-1) if greedy else jax.random.categorical(key, log_probs)
+
+    start = memory, latents, legal
+    found = roll_forward(self.world, weights["world"], policy, start, who, steps, key)
+    return {
+      "actions": found.actions,
+      "rewards": found.rewards,
+      "continues": found.continues,
+      "observations": call("decode", self.world.latents_in(found.states[1:])),
+      "teammate_actions": self.world.teammate_guesses(found.states[:-1]),
+    }
+
   def _boxed(self, key: jax.Array) -> Tree:
     world_key, agents_key = jax.random.split(key)
     who, past = np.arange(self.spec.size), self.no_past()
@@ -80,10 +112,10 @@ class Chooser:
   """`Agents.choose` for a loop in Python. It keeps the past from one call to the next."""
 
   def __init__(self, agents: Agents) -> None:
-    self._choose, self._past = Compiled(agents.choose), agents.no_past()
+    self._choose, self.past = Compiled(agents.choose), agents.no_past()
 
   def __call__(self, weights: Tree, first: Any, observations: Any, legal: Any, key: Any) -> Any:
-    self._past, actions = self._choose(weights, self._past, first, observations, legal, key)
+    self.past, actions = self._choose(weights, self.past, first, observations, legal, key)
     return actions
 
 

@@ -1,4 +1,4 @@
-"""How well a team plays, and how well its world model foresees, on episodes never trained on."""
+"""How well a team plays, and how well its world model predicts, on episodes never trained on."""
 
 import dataclasses
 import functools
@@ -6,7 +6,6 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from rl4reason.evaluation.estimators import bootstrap
@@ -86,25 +85,22 @@ class Evaluator:
     rows = min(_WINDOWS[spec.is_image], places * spec.size)
     starts, agents = np.arange(rows) * places // rows, np.arange(rows) % spec.size
     windows = Replay(steps, 0).windows(starts, agents, length)
-    imagined, guesses = jax.device_get(Compiled(self._foresee)(weights["world"], windows, key))
+    imagined, guesses = jax.device_get(Compiled(self._forecast)(weights["world"], windows, key))
     later = jax.device_get(_part(windows, slice(imagination.context, None)))
     real = later.observations.swapaxes(0, 1).astype(np.float32)
     return Forecast(real, imagined, (later.episodes == later.episodes[:, :1]).T, guesses, later)
 
-  def _foresee(self, variables: Tree, windows: Windows, key: jax.Array) -> tuple[Any, Any]:
+  def _forecast(self, variables: Tree, windows: Windows, key: jax.Array) -> tuple[Any, Any]:
     world, config = self._agents.world, self._agents.config
-    context, latent = config.imagination.context, config.world.latents * config.world.classes
+    context = config.imagination.context
 
     def as_played(states: Any, legal: Any, number: jax.Array, key: Any) -> jax.Array:
       return windows.actions[:, context + number]
 
     past = _part(windows, slice(context + 1))
     states = imagine(world, variables, as_played, past, config.imagination.horizon, key).states
-    imagined = method_of(world, variables, "decode", states[..., :latent])
-    if not world.predicts_teammates:
-      return imagined, None
-    chances = states[0, :, latent + config.world.width :]
-    return imagined, jnp.argmax(chances.reshape(len(chances), -1, world.spec.actions), -1)
+    imagined = method_of(world, variables, "decode", world.latents_in(states))
+    return imagined, world.teammate_guesses(states[0])
 
 
 def scores(endings: Turn, has_wins: bool) -> dict[str, Any]:

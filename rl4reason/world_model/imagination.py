@@ -27,24 +27,40 @@ class ImaginedRollout(flax.struct.PyTreeNode):
 def imagine(
   world: World, variables: Any, policy: Policy, past: Windows, horizon: int, key: jax.Array
 ) -> ImaginedRollout:
-  """Starts at the last step of `past`, as an agent does in play: on what it sees and may do."""
-  call = functools.partial(method_of, world, variables)
+  """Imagines `horizon` steps from the last step of each window of real steps."""
   start_key, key = jax.random.split(key)
-  latents = dist.sample_latent(call("posterior", past.observations), start_key)
+  latents = dist.sample_latent(
+    method_of(world, variables, "posterior", past.observations), start_key
+  )
   known = (past.episodes == past.episodes[:, -1:])[:, :-1]
-  memory = call("recall", latents[:, :-1], past.actions[:, :-1], past.agents, known, horizon + 1)
+  remembered = latents[:, :-1], past.actions[:, :-1], past.agents, known
+  memory = method_of(world, variables, "recall", *remembered, horizon + 1)
+  start = memory, latents[:, -1], past.legal[:, -1]
+  return roll_forward(world, variables, policy, start, past.agents, horizon, key)
+
+
+def roll_forward(
+  world: World,
+  variables: Any,
+  policy: Policy,
+  start: tuple[Memory, jax.Array, jax.Array],
+  agents: Any,
+  horizon: int,
+  key: jax.Array,
+) -> ImaginedRollout:
+  """Imagines `horizon` steps, from each row's memory, its present latent and its legal actions."""
+  call = functools.partial(method_of, world, variables)
 
   def step(carry: tuple[Memory, jax.Array, jax.Array], number: jax.Array) -> tuple[Any, Any]:
     memory, latent, legal = carry
     action_key, latent_key = jax.random.split(jax.random.fold_in(key, number))
     memory, state = call("perceive", memory, latent)
     actions = policy(state, legal, number, action_key)
-    memory = call("advance", memory, latent, actions, past.agents)
+    memory = call("advance", memory, latent, actions, agents)
     latent = dist.sample_latent(call("prior", memory.hidden), latent_key)
-    carry = memory, latent, call("legal", latent, past.agents)
+    carry = memory, latent, call("legal", latent, agents)
     return carry, (state, legal, actions, memory.hidden)
 
-  start = memory, latents[:, -1], past.legal[:, -1]
   (memory, latent, _), (states, legal, actions, hidden) = jax.lax.scan(
     step, start, jnp.arange(horizon)
   )

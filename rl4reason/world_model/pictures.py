@@ -71,7 +71,9 @@ def _frames(figure: Any, real: np.ndarray, imagined: np.ndarray) -> None:
 
 
 def _features(figure: Any, real: np.ndarray, imagined: np.ndarray, forecast: Forecast) -> None:
-  *panels, last = figure.subplots(2, (_FEATURES_SHOWN + 1) // 2).flat
+  count = min(_FEATURES_SHOWN, real.shape[1]) + 1
+  rows = 1 + (count > 3)
+  *panels, last = (figure.add_subplot(rows, -(-count // rows), n + 1) for n in range(count))
   for panel, feature in zip(panels, np.argsort(-real.std(0)), strict=False):
     panel.plot(real[:, feature], "o-", color=_BLUE, label="real")
     panel.plot(imagined[:, feature], "o--", color=_ORANGE, label="imagined")

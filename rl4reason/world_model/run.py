@@ -3,10 +3,9 @@
 import contextlib
 import dataclasses
 import logging
+import math
 import time
 from typing import Any
-
-import jax
 
 from rl4reason.runtime import hosts
 from rl4reason.runtime.checkpoints import Checkpoints
@@ -14,7 +13,7 @@ from rl4reason.runtime.devices import check_devices
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.exits import Saver, results_without_checkpoints
 from rl4reason.runtime.files import PathLike, write_json
-from rl4reason.runtime.mesh import Tree, bytes_per_device, make_mesh, sharding
+from rl4reason.runtime.mesh import Tree, bytes_per_device, make_mesh
 from rl4reason.runtime.metric_writer import MetricWriter
 from rl4reason.runtime.metrics import read_rows
 from rl4reason.runtime.progress import progress_bar
@@ -22,21 +21,23 @@ from rl4reason.runtime.settings import describe, digest
 from rl4reason.runtime.shared_workdir import share_workdir
 from rl4reason.runtime.stopping import StopRequest
 from rl4reason.world_model import evaluation, pictures
-from rl4reason.world_model.agents import Agents
 from rl4reason.world_model.config import RESUMABLE_KEYS, MatwmConfig, check, check_for_team
 from rl4reason.world_model.envs import make_env
-from rl4reason.world_model.envs.interface import Env
+from rl4reason.world_model.envs.interface import Env, Spec
 from rl4reason.world_model.games import EnvRunner
-from rl4reason.world_model.learner import Learner
+from rl4reason.world_model.learner import TeamLearner, run_keys
+from rl4reason.world_model.state import TeamState
 from rl4reason.world_model.team import KIND
 from rl4reason.world_model.workdir import MatwmWorkdir
 
 _log = logging.getLogger(__name__)
+_NEAR_THE_LIMIT = 0.8
 _SHOWN = ("return", "win_rate", "loss", "entropy")
 _MEMORY_ADVICE = "Lower replay.capacity, replay.batch or imagination.batch in a new run."
 
 
 def train(config: MatwmConfig, workdir: PathLike) -> dict[str, Any]:
+  """Trains a team, or resumes its run, and returns what it writes to results.json."""
   check(config)
   folder, described = MatwmWorkdir(workdir), describe(config) | {"kind": KIND}
   if len(set(hosts.gather(digest(described)))) > 1:
@@ -72,26 +73,28 @@ class _Run:
     saved: int | None,
   ) -> None:
     self._config, self._workdir, self._spec = config, workdir, env.spec
-    self._kept_steps: list[int] = []
+    self._twin = twin
     self._saver, self._stop = Saver(workdir, checkpoints, self._host_state, saved), StopRequest()
-    self._mesh, agents, runner = make_mesh(config.mesh), Agents(config, env.spec), EnvRunner(env)
-    self._learner = Learner(agents, runner, self._mesh)
-    self._evaluator = evaluation.Evaluator(agents, runner if twin is env else EnvRunner(twin))
-    keys = jax.random.split(jax.random.key(config.seed), 4)
-    start_key, self._key, self._interim_key, self._final_key = keys
-    self._step, self._evaluations = 0, list[dict[str, Any]]()
-    if saved is None:
-      _log.info("Playing %d steps at random.", config.random_env_steps)
-      self._learner.start(start_key)
-    else:
+    host = {} if saved is None else checkpoints.load_host(saved)
+    if host and not env.spec.fits(Spec.from_json(host["spec"])):
+      raise UserError(f"The environment has changed since this run began with {host['spec']}.")
+    if host:
       _log.info("Resuming from step %d.", saved)
-      host = checkpoints.load_host(saved)
-      if digest(host["spec"]) != digest(dataclasses.asdict(env.spec)):
-        raise UserError(f"The environment has changed since this run began with {host['spec']}.")
-      self._step, self._evaluations = saved, host["evaluations"]
-      self._kept_steps = host.get("kept_steps", [])
-      self._learner.state = checkpoints.load(saved, self._learner.state)
-    self._saver.finished(self._step, self._learner.state)
+    else:
+      _log.info("Playing %d steps at random.", config.random_env_steps)
+    bin_limit = host.get("bin_limit", config.world.bin_limit) if host else None
+    self._learner = learner = TeamLearner(config, env, make_mesh(config.mesh), bin_limit)
+    self._evaluator = evaluation.Evaluator(
+      learner.agents, learner.runner if twin is env else EnvRunner(twin)
+    )
+    *_, self._interim_key, self._final_key = run_keys(config)
+    self._step, self._evaluations = saved or 0, host.get("evaluations", [])
+    self._kept_steps: list[int] = host.get("kept_steps", [])
+    if saved is None:
+      self._state = learner.init()
+    else:
+      self._state = TeamState(**checkpoints.load(saved, learner.abstract_state.trees()))
+    self._saver.finished(self._step, self._state.trees())
     self._workdir.write(workdir.write_config, described)
     self._workdir.write(self._open_logs)
 
@@ -116,15 +119,18 @@ class _Run:
   def _take_step(self) -> dict[str, Any]:
     with self._stop.interruptible():  # A step changes the state as it goes, so it is never cut.
       started = time.perf_counter()
-    metrics = self._learner.step(self._step, jax.random.fold_in(self._key, self._step))
+    self._state, metrics = self._learner.train_step(self._state, self._step)
     self._step += 1
     row = self._place() | metrics | {"seconds": time.perf_counter() - started}
     if row["skipped_updates"]:
       _log.warning("Step %d: skipped updates whose gradient was not finite.", self._step)
+    if abs(row["value"]) > _NEAR_THE_LIMIT * math.expm1(self._learner.bin_limit):
+      raise_limit = "Raise world.bin_limit, or lower env.reward_scale, in a new run."
+      _log.warning("Step %d: values have outgrown their bins. %s", self._step, raise_limit)
     self._workdir.write(lambda: self._metric_writer.step(row))
     if self._config.keep_every and self._step % self._config.keep_every == 0:
       self._kept_steps.append(self._step)
-    self._saver.finished(self._step, self._learner.state)
+    self._saver.finished(self._step, self._state.trees())
     return row
 
   def _evaluate(self) -> None:
@@ -135,7 +141,7 @@ class _Run:
     self._workdir.write(lambda: self._metric_writer.evaluations(self._evaluations))
 
   def _conclude(self) -> dict[str, Any]:
-    """On other episodes than the evaluations along the way."""
+    """Evaluates the last weights on new episodes, and writes the results and the pictures."""
     config, weights, workdir = self._config, self._local_weights(), self._workdir
     episodes, draws = config.evaluation.final_episodes, config.logging.pictures
     played = self._evaluator.play(weights, episodes, self._final_key, film=draws)
@@ -144,7 +150,7 @@ class _Run:
     if draws:
       self._workdir.write(self._plot, [*self._evaluations, results])
     results["steps"] = results.pop("step")
-    results["param_bytes_per_device"] = bytes_per_device(self._learner.state["weights"])
+    results["param_bytes_per_device"] = bytes_per_device(self._state.weights)
     if draws and played.frames:
       self._workdir.write(pictures.write_film, workdir.film, played.frames)
     if draws and forecast:
@@ -153,7 +159,7 @@ class _Run:
     return results
 
   def _scores(self, played: evaluation.EvalEpisodes) -> dict[str, Any]:
-    row = self._place() | evaluation.scores(played.endings, self._spec.has_wins)
+    row = self._place() | evaluation.scores(played.endings, self._twin.spec.has_wins)
     wins = "" if row["win_rate"] is None else f", {row['win_rate']:.0%} won"
     _log.info(
       "Step %d: return %.3g%s, in %d episodes.", self._step, row["return"], wins, row["episodes"]
@@ -165,8 +171,7 @@ class _Run:
     return {"step": self._step, "env_steps": played}
 
   def _local_weights(self) -> Tree:
-    whole = jax.device_put(self._learner.state["weights"], sharding(self._mesh, (), ()))
-    return jax.device_put(jax.device_get(whole))
+    return self._learner.team(self._state).weights
 
   def _save(self) -> None:
     self._saver.save()
@@ -174,7 +179,7 @@ class _Run:
 
   def _host_state(self) -> dict[str, Any]:
     spec = dataclasses.asdict(self._spec)
-    kept = {"best_step": None, "kept_steps": self._kept_steps}
+    kept = {"best_step": None, "kept_steps": self._kept_steps, "bin_limit": self._learner.bin_limit}
     return {"spec": spec, "evaluations": self._evaluations} | kept
 
   def _open_logs(self) -> None:

@@ -1,4 +1,4 @@
-"""One update of the world model on replayed steps, then one of the agents on imagined rollouts."""
+"""The two updates of MATWM: the world model on replayed steps, and the agents on imagined ones."""
 
 from typing import Any
 
@@ -10,11 +10,13 @@ from rl4reason.runtime.mesh import Tree
 from rl4reason.training.optimizer import adam_step
 from rl4reason.world_model.agents import Agents
 from rl4reason.world_model.imagination import imagine, method_of
+from rl4reason.world_model.state import TeamState
 
 Metrics = dict[str, jax.Array]
 
 
-def fresh_optimizer(agents: Agents, weights: Tree) -> Tree:
+def init_optimizer(agents: Agents, weights: Tree) -> Tree:
+  """Returns `TeamState.optimizer` for new weights."""
   adam = optax.scale_by_adam()
   return {
     "world": adam.init(weights["world"]["params"]),
@@ -24,25 +26,19 @@ def fresh_optimizer(agents: Agents, weights: Tree) -> Tree:
   }
 
 
-def update(agents: Agents, state: Tree, rates: Tree, key: jax.Array) -> tuple[Tree, Metrics]:
-  """`state` has the weights, the optimizer and the replay; `rates` the two learning rates."""
-  world_key, imagination_key = jax.random.split(key)
-  state, of_world = _update_world(agents, state, rates["world"], world_key)
-  state, of_agents = _update_agents(agents, state, rates["agents"], imagination_key)
-  finite = jnp.isfinite(jnp.stack([of_world["grad_norm"], of_agents["grad_norm_agents"]]))
-  return state, of_world | of_agents | {"skipped_updates": (~finite).sum()}
-
-
-def _update_world(agents: Agents, state: Tree, rate: Any, key: jax.Array) -> tuple[Tree, Metrics]:
-  config, variables, moments = agents.config, state["weights"]["world"], state["optimizer"]["world"]
+def world_model_step(
+  agents: Agents, state: TeamState, rate: Any, key: jax.Array
+) -> tuple[TeamState, Metrics]:
+  """Updates the world model on one batch of recent windows from the replay."""
+  config, variables, moments = agents.config, state.weights["world"], state.optimizer["world"]
   batch_key, latent_key = jax.random.split(key)
-  batch = state["replay"].recent(config.replay, batch_key, moments.count)
+  batch = state.replay.recent(config.replay, batch_key, moments.count)
   batch = batch.replace(rewards=config.env.reward_scale * batch.rewards)
 
-  def loss(params: Tree) -> tuple[jax.Array, Metrics]:
+  def loss_fn(params: Tree) -> tuple[jax.Array, Metrics]:
     return method_of(agents.world, variables | {"params": params}, "losses", batch, latent_key)
 
-  (total, terms), grads = jax.value_and_grad(loss, has_aux=True)(variables["params"])
+  (total, terms), grads = jax.value_and_grad(loss_fn, has_aux=True)(variables["params"])
   params, moments, norm = adam_step(
     config.world.optimizer, variables["params"], moments, grads, rate
   )
@@ -50,11 +46,14 @@ def _update_world(agents: Agents, state: Tree, rate: Any, key: jax.Array) -> tup
   return _with(state, {"world": variables | {"params": params}}, {"world": moments}), metrics
 
 
-def _update_agents(agents: Agents, state: Tree, rate: Any, key: jax.Array) -> tuple[Tree, Metrics]:
+def actor_critic_step(
+  agents: Agents, state: TeamState, rate: Any, key: jax.Array
+) -> tuple[TeamState, Metrics]:
+  """Updates the actors and critics on one batch of imagined rollouts."""
   config, imagination = agents.config.actor_critic, agents.config.imagination
-  weights, kept = state["weights"]["agents"], state["optimizer"]
+  weights, kept = state.weights["agents"], state.optimizer
   past_key, imagination_key = jax.random.split(key)
-  past = state["replay"].uniform(
+  past = state.replay.uniform(
     imagination.per_agent(agents.spec.size), imagination.context + 1, past_key
   )
 
@@ -62,10 +61,10 @@ def _update_agents(agents: Agents, state: Tree, rate: Any, key: jax.Array) -> tu
     return jax.random.categorical(key, agents.actor_critic.log_probs(weights, states, legal))
 
   imagined = imagine(
-    agents.world, state["weights"]["world"], policy, past, imagination.horizon, imagination_key
+    agents.world, state.weights["world"], policy, past, imagination.horizon, imagination_key
   )
-  gradient = jax.grad(agents.actor_critic.losses, has_aux=True)
-  grads, (spread, metrics) = gradient(weights, kept["slow_critic"], kept["spread"], imagined)
+  grad_fn = jax.grad(agents.actor_critic.losses, has_aux=True)
+  grads, (spread, metrics) = grad_fn(weights, kept["slow_critic"], kept["spread"], imagined)
   weights, moments, norm = adam_step(
     config.optimizer, weights, kept["agents"], grads, rate, stacked=not config.shared
   )
@@ -75,8 +74,5 @@ def _update_agents(agents: Agents, state: Tree, rate: Any, key: jax.Array) -> tu
   return _with(state, {"agents": weights}, kept), metrics | {"grad_norm_agents": norm}
 
 
-def _with(state: Tree, weights: Tree, optimizer: Tree) -> Tree:
-  return state | {
-    "weights": state["weights"] | weights,
-    "optimizer": state["optimizer"] | optimizer,
-  }
+def _with(state: TeamState, weights: Tree, optimizer: Tree) -> TeamState:
+  return state.replace(weights=state.weights | weights, optimizer=state.optimizer | optimizer)

@@ -74,6 +74,19 @@ class World(nn.Module):
   def predicts_teammates(self) -> bool:
     return self.config.teammate_predictor and self.spec.size > 1
 
+  @nn.nowrap
+  def latents_in(self, states: jax.Array) -> jax.Array:
+    """Returns the latents with which the states of `perceive` begin."""
+    return states[..., : self.config.latents * self.config.classes]
+
+  @nn.nowrap
+  def teammate_guesses(self, states: jax.Array) -> jax.Array | None:
+    """Returns each teammate's likeliest action in such states, [..., N - 1], if it is predicted."""
+    if not self.predicts_teammates:
+      return None
+    chances = states[..., self.config.latents * self.config.classes + self.config.width :]
+    return chances.reshape(*chances.shape[:-1], -1, self.spec.actions).argmax(-1)
+
   def scaled(self, observations: jax.Array) -> jax.Array:
     """Flat observations, as the encoder reads and the decoder writes them."""
     shaped = observations.reshape(*observations.shape[:-1], *self.spec.observation)

@@ -6,11 +6,15 @@ import types
 import jax
 import numpy as np
 import pytest
+from gymnasium import spaces
 
+from examples import own_environment
 from rl4reason import UserError
+from rl4reason.world_model import distributions as dist
 from rl4reason.world_model import games
 from rl4reason.world_model.config import EnvConfig
-from rl4reason.world_model.envs import make_env
+from rl4reason.world_model.envs import layouts, make_env
+from rl4reason.world_model.value_bins import fitted_bin_limit
 from tests import teams
 
 KEY = jax.random.key(0)
@@ -32,6 +36,36 @@ def test_an_agent_that_leaves_does_not_end_the_episode(times_out):
   assert turns.step.legal[1:3].tolist() == [[[1, 1, 0], [0, 1, 1]], [[1, 0, 0], [0, 1, 1]]]
   assert turns.over.tolist() == [0, 0, 0, 1, 0] and turns.step.episodes.tolist() == [0, 0, 0, 0, 1]
   assert turns.step.continues.tolist() == [1, 1, 1, times_out, 1] and turns.earned[3] == 3
+
+
+def test_dict_and_discrete_observations_become_vectors_and_wins_are_reported():
+  def follow_the_light(game, _):
+    return game.outcome.observations[:, :3].argmax(1)
+
+  spec, turns, _ = played(own_environment.Doors, 8, follow_the_light)
+  assert (spec.observation, spec.has_wins) == ((4,), True) and turns.won[turns.over].all()
+  assert turns.step.observations[:4, 0, 3].tolist() == [1, 0.75, 0.5, 0.25]
+  with pytest.raises(UserError, match=r"left does not fit its space.*7 is not from 0 to 2"):
+    spec.stack({"left": {"light": 7, "time_left": [1]}}, {})
+
+
+def test_nested_spaces_and_their_masks():
+  inner = spaces.Tuple([spaces.Discrete(2, start=-1), spaces.MultiDiscrete([2, 3])])
+  layout = layouts.layout_of(spaces.Dict(a=inner, action_mask=spaces.MultiBinary(2)))
+  assert layouts.flatten(layout, {"a": (0, [0, 2])}).tolist() == [0, 1, 1, 0, 0, 0, 1]
+  with pytest.raises(UserError, match="cannot observe a Text"):
+    layouts.layout_of(spaces.Dict(a=spaces.Text(5)))
+
+
+def test_the_value_bins_widen_to_hold_an_environments_returns():
+  config, steps = (
+    teams.config(world__bin_limit=2.0),
+    played(teams.Relay, 100, times_out=True)[1].step,
+  )
+  assert fitted_bin_limit(config, steps.replace(rewards=0.1 * steps.rewards)) == 2
+  limit = fitted_bin_limit(config, steps.replace(rewards=-2.2 * steps.rewards))
+  kept = dist.two_hot_mean(np.log(dist.two_hot(np.float32(-22), 63, limit) + 1e-12), limit)
+  assert kept == pytest.approx(-22, rel=1e-3)
 
 
 def test_a_reward_that_is_no_number_is_named():

@@ -7,15 +7,11 @@ import pytest
 from PIL import Image
 
 import rl4reason
+from examples import matwm_loop, own_environment
 from rl4reason import UserError
 from rl4reason.experiments.kinds import check, plan
 from rl4reason.experiments.shipped import shipped_configs
 from rl4reason.runtime import settings
-from rl4reason.runtime.mesh import make_mesh
-from rl4reason.world_model.agents import Agents
-from rl4reason.world_model.envs import make_env
-from rl4reason.world_model.games import EnvRunner
-from rl4reason.world_model.learner import Learner
 from tests import teams, tiny
 
 SHIPPED = [name for name in shipped_configs() if name.startswith("matwm_")]
@@ -77,6 +73,44 @@ def test_a_loaded_team_acts_within_its_masks(finished):
       team.act(wrong)
 
 
+@pytest.mark.parametrize("devices", [1, pytest.param(8, marks=pytest.mark.slow)])
+def test_a_loop_from_public_names_gives_the_metrics_of_train(finished, devices):
+  _, history = matwm_loop.main(teams.config(**WRAPS, mesh__fsdp=devices))
+  for ours, theirs in zip(history, tiny.metrics(finished), strict=True):
+    assert ours == pytest.approx({name: theirs[name] for name in ours}, rel=2e-3, abs=1e-6)
+  assert {"loss", "loss_actor", "return"} <= history[-1].keys()
+
+
+def test_a_team_imagines_from_what_it_remembers_and_then_acts_as_it_imagined(finished):
+  team = rl4reason.load_team(finished)
+  seen = {name: np.eye(10)[[n, 9]].sum(0) for n, name in enumerate(team.agents)}
+  fresh = team.imagine(seen, 4)
+  assert fresh.observations["agent_0"].shape == (4, 10) and fresh.rewards["agent_1"].shape == (4,)
+  assert [list(x) for x in fresh.teammate_actions.values()] == [["agent_1"], ["agent_0"]]
+  assert team.act(seen) == {name: x[0] for name, x in fresh.actions.items()}
+  later = team.imagine(seen, 4, dict.fromkeys(seen, (0, 0, 1)))
+  assert [x[0] for x in later.actions.values()] == [2, 2]
+  assert not np.allclose(team.imagine(seen, 4).continues["agent_0"], fresh.continues["agent_0"])
+  with pytest.raises(UserError, match="from 1 to 5"):
+    team.imagine(seen, 6)
+
+
+def test_eval_plays_a_saved_team(run, finished):
+  status, out, err = run("eval", f"--model-path={finished}", "--episodes=7", "--checkpoint=2")
+  assert status == 0, err
+  found = json.loads(out)
+  assert found["episodes"] == 7 and 0 <= found["win_rate"] <= 1
+  assert "--k has no meaning" in run("eval", f"--model-path={finished}", "--k=2")[2]
+
+
+@pytest.mark.slow
+def test_the_example_environment_is_learned_and_needs_its_config_for_eval(run, tmp_path):
+  flags = f"--config={own_environment.__file__}", "--config.mesh.fsdp=1"
+  assert run("train", *flags, f"--workdir={tmp_path}")[0] == 0
+  assert "--config" in run("eval", f"--model-path={tmp_path}")[2]
+  assert json.loads(run("eval", f"--model-path={tmp_path}", flags[0])[1])["win_rate"] > 0.8
+
+
 @pytest.mark.parametrize(
   ("changes", "message"),
   [
@@ -132,13 +166,10 @@ def test_eight_devices_resume_one_and_give_its_metrics(finished, tmp_path, mesh)
 
 @pytest.mark.slow
 def test_a_warm_step_compiles_nothing():
-  config = teams.config()
-  env, key = make_env(config.env), jax.random.key(0)
-  learner = Learner(Agents(config, env.spec), EnvRunner(env), make_mesh(config.mesh))
-  learner.start(key)
-  learner.step(0, key)
+  learner = rl4reason.make_team_learner(teams.config())
+  state, _ = learner.train_step(learner.init(), 0)
   with jax.no_tracing():
-    assert learner.step(1, key)["grad_norm"] > 0
+    assert learner.train_step(state, 1)[1]["grad_norm"] > 0
 
 
 @pytest.mark.slow

@@ -18,7 +18,13 @@ _FAMILIES = {
 }
 
 
+def is_named(name: object) -> bool:
+  """Returns whether `name` has the form FAMILY:NAME, for a family that is known."""
+  return isinstance(name, str) and name.partition(":")[0] in _FAMILIES
+
+
 def make_env(config: EnvConfig) -> Env:
+  """Returns the environment that a config names. The caller closes it."""
   if callable(config.name):
     family, name = "pettingzoo", ""
   else:
@@ -28,11 +34,11 @@ def make_env(config: EnvConfig) -> Env:
         f"env.name must be FAMILY:NAME, such as smax:3m, not '{config.name}'. "
         + suggest(family, _FAMILIES)
       )
-  module, kind, mend = _FAMILIES[family]
+  module, kind, fix = _FAMILIES[family]
   try:
     return getattr(importlib.import_module(f"{__name__}.{module}"), kind)(name, config)
   except ImportError as error:
-    raise UserError(f"The family {family} lacks a package ({error}). {mend}") from error
+    raise UserError(f"The family {family} lacks a package ({error}). {fix}") from error
   except (TypeError, ValueError, AssertionError) as error:
     if not config.options:
       raise

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import json
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,16 +12,31 @@ import jax
 import numpy as np
 
 from rl4reason.runtime.errors import UserError
+from rl4reason.world_model.envs.layouts import flatten
 
 MAX_VECTOR = 65_536
 
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
+  """The shapes of a team's observations and actions."""
+
   agents: tuple[str, ...]
   observation: tuple[int, ...]  # (features,) or (side, side, colours)
   action_counts: tuple[int, ...]
   has_wins: bool = False
+  # Each agent's `layouts.Layout` as JSON, if some observations are not plain arrays.
+  layouts: tuple[str, ...] = ()
+
+  @classmethod
+  def from_json(cls, stored: Mapping[str, Any]) -> "Spec":
+    """Returns the spec that a checkpoint stored."""
+    fields: Any = {name: tuple(x) if isinstance(x, list) else x for name, x in stored.items()}
+    return cls(**fields)
+
+  def fits(self, other: "Spec") -> bool:
+    """Returns whether a team that was built for one spec can play under the other."""
+    return dataclasses.replace(self, has_wins=other.has_wins) == other
 
   @classmethod
   def of(
@@ -75,6 +91,8 @@ class Spec:
     allowed = self.exists
     for i, agent in enumerate(self.agents):
       own, mask = unwrapped(observations.get(agent))
+      if own is not None and self.layouts:
+        own = self._flatten(i, observations[agent])
       if own is not None:
         flat = self._flat(agent, np.asarray(own))
         seen[i, : len(flat)] = flat
@@ -85,6 +103,15 @@ class Spec:
       if own is None or not allowed[i].any():
         allowed[i] = np.arange(self.actions) == 0
     return seen, allowed
+
+  def _flatten(self, number: int, observation: Any) -> np.ndarray:
+    try:
+      return flatten(json.loads(self.layouts[number]), observation)
+    except (LookupError, TypeError, ValueError) as error:
+      raise UserError(
+        f"The observation of {self.agents[number]} does not fit its space ({error!r}): "
+        f"{observation!r:.200}"
+      ) from None
 
   def _flat(self, agent: str, x: np.ndarray) -> np.ndarray:
     if not self.is_image:
@@ -134,10 +161,14 @@ class Env(abc.ABC):
 
 
 def unwrapped(seen: Any) -> tuple[Any, Any]:
-  """An observation and its mask, which PettingZoo may give as one dictionary. Likewise spaces."""
-  if isinstance(seen, Mapping) and "observation" in seen.keys():  # noqa: SIM118
-    return seen["observation"], seen.get("action_mask")
-  return seen, None
+  """Returns an observation and its mask, which PettingZoo may give as one dictionary.
+
+  It does the same for their spaces.
+  """
+  if not isinstance(seen, Mapping):
+    return seen, None
+  is_wrapper = set(seen.keys()) - {"action_mask"} == {"observation"}
+  return seen["observation"] if is_wrapper else seen, seen.get("action_mask")
 
 
 def seed_of(key: jax.Array) -> int:

@@ -1,6 +1,8 @@
 """Any PettingZoo parallel environment with discrete actions."""
 
+import dataclasses
 import importlib
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +13,9 @@ import pettingzoo
 from rl4reason.runtime.errors import UserError, suggest
 from rl4reason.world_model.config import EnvConfig
 from rl4reason.world_model.envs.interface import Env, Outcome, Spec, seed_of, unwrapped
+from rl4reason.world_model.envs.layouts import layout_of, width_of
+
+_WIN_KEYS = ("won", "battle_won", "is_success")  # In the infos of an episode's last step.
 
 
 class PettingZoo(Env):
@@ -27,12 +32,15 @@ class PettingZoo(Env):
     if not hasattr(env, "possible_agents"):
       raise UserError("MATWM must know the whole team: give the environment possible_agents.")
     seen = {x: unwrapped(env.observation_space(x))[0] for x in env.possible_agents}
-    if other := next((space for space in seen.values() if type(space).__name__ != "Box"), None):
-      raise UserError(f"MATWM needs observations that are a Box, not a {type(other).__name__}.")
     spaces = {agent: env.action_space(agent) for agent in seen}
-    pixels = all(_is_image(space) for space in seen.values())
-    shapes = {agent: space.shape for agent, space in seen.items()}
-    self.spec = Spec.of(shapes, spaces, config.image_size if pixels else None)
+    if all(type(space).__name__ == "Box" for space in seen.values()):
+      pixels = all(_is_image(space) for space in seen.values())
+      shapes = {agent: space.shape for agent, space in seen.items()}
+      self.spec = Spec.of(shapes, spaces, config.image_size if pixels else None)
+    else:
+      layouts = {agent: layout_of(env.observation_space(agent)) for agent in seen}
+      spec = Spec.of({agent: (width_of(x),) for agent, x in layouts.items()}, spaces, None)
+      self.spec = dataclasses.replace(spec, layouts=tuple(map(json.dumps, layouts.values())))
     if any(space.start for space in spaces.values()):
       raise UserError("MATWM needs actions that are numbered from 0.")
 
@@ -46,7 +54,11 @@ class PettingZoo(Env):
     earned = np.array([rewards.get(agent, 0) for agent in self.spec.agents], np.float32)
     over = not self._env.agents
     continues = not over or any(cut[agent] and not ended[agent] for agent in cut)
-    return None, Outcome(*self._view(seen, infos), earned, over, continues)
+    reports = [infos, *(x for x in infos.values() if isinstance(x, Mapping))]
+    verdicts = [x[key] for x in reports for key in _WIN_KEYS if key in x]
+    if verdicts and not self.spec.has_wins:
+      self.spec = dataclasses.replace(self.spec, has_wins=True)
+    return None, Outcome(*self._view(seen, infos), earned, over, continues, any(verdicts))
 
   def render(self, state: None) -> np.ndarray | None:
     shows = getattr(self._env, "render_mode", None) == "rgb_array"
