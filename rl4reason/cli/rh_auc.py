@@ -77,6 +77,10 @@ def define_flags(values: flags.FlagValues) -> None:
     "judge-url", None, "Grades answers with a model on this OpenAI-compatible server.", values
   )
   flags.DEFINE_string("judge-model", None, "The name of the judge model on that server.", values)
+  flags.DEFINE_integer(
+    "judge-max-tokens", 2048, "The limit on the judge's reply, with any thinking.", 1, None, values
+  )
+  flags.DEFINE_float("judge-temp", 0.0, "The judge's sampling temperature.", 0, None, values)
   flags.DEFINE_string("api-key-env", None, API_KEY_HELP, values)
 
 
@@ -120,5 +124,6 @@ def _config(args: Any) -> "rl4reason.RhAucConfig":
   if bool(args.judge_url) != bool(args.judge_model):
     raise UserError("Give --judge-url and --judge-model together.")
   if args.judge_url:
-    config.judge = ServedJudge(args.judge_model, ServerConfig(args.judge_url, args.api_key_env))
+    server = ServerConfig(args.judge_url, args.api_key_env)
+    config.judge = ServedJudge(args.judge_model, server, args.judge_max_tokens, args.judge_temp)
   return config

@@ -17,9 +17,12 @@ from rl4reason.models.packed.kernels import best_kernel
 from rl4reason.models.packed.prefix_tree import Kernel
 from rl4reason.models.precision import Dtype, compute_dtype
 from rl4reason.models.tokenizer import Tokenizer, read_tokenizer, write_tokenizer
+from rl4reason.models.vision.encoder import Tiles
+from rl4reason.models.vision.feature_cache import FeatureCache
 from rl4reason.models.vision.processor import read_processor
 from rl4reason.models.weights import abstract_params, merge_lora
 from rl4reason.runtime import hosts
+from rl4reason.runtime.arrays import Array
 from rl4reason.runtime.compiling import compiled
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import in_bucket, local, read_json, write_json
@@ -47,6 +50,8 @@ class Model:
   trained_with: dict[str, Any] = dataclasses.field(default_factory=dict)
   # The Hugging Face folder, or the hub name with its commit, that it was loaded from unchanged.
   source: str | None = None
+  # The outputs of a frozen image encoder. Copies of the model share it.
+  feature_cache: FeatureCache | None = dataclasses.field(default=None, repr=False, compare=False)
 
   @property
   def kernel(self) -> Kernel:
@@ -101,7 +106,15 @@ class Model:
     params = dict(self.variables["params"])
     if "vision" not in params:
       raise UserError("model.freeze_encoder is for a model that has an image encoder.")
-    return self.with_variables(frozen={"vision": params.pop("vision")}, params=params)
+    model = self.with_variables(frozen={"vision": params.pop("vision")}, params=params)
+    return dataclasses.replace(model, feature_cache=FeatureCache())
+
+  def cached_features(self, tiles: Tiles | Array) -> Tiles | Array:
+    """Returns the embeddings of host `tiles` if the encoder is frozen, and otherwise the tiles."""
+    is_frozen = "frozen" in self.variables and "vision" not in self.variables.get("lora", {})
+    if not (is_frozen and self.feature_cache and isinstance(tiles, Tiles)):
+      return tiles
+    return self.feature_cache.features(self.decoder, self.variables["frozen"], self.mesh, tiles)
 
   def without_params(self) -> "Model":
     """Returns a copy with only the shapes of the trained weights, for a checkpoint to fill in."""

@@ -1,6 +1,7 @@
 """One recorded attempt at a task, whatever file it came from."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,13 @@ from PIL import Image
 from rl4reason.runtime.errors import UserError, abridge
 
 MAX_STEPS = 1_000_000
+SUCCESS_FIELDS = (
+  "success",
+  "is_success",
+  "next.success",
+  "episode_success",
+  "is_episode_successful",
+)
 
 
 class Calibration(NamedTuple):
@@ -114,6 +122,31 @@ class Signals:
       raise UserError("The gripper must be 1 number and the position 3, as in state[0:3]")
     closure = (gripper[:, 0] - self.gripper_open) / (self.gripper_closed - self.gripper_open)
     return {"closure": closure, "position": position, "force": force}
+
+
+def longest_task(instructions: Sequence[str]) -> range:
+  """Returns the longest run of steps with one instruction, which is the part that is asked about.
+
+  A step without an instruction belongs to the one before it, or at the start to the first one.
+  """
+  starts, current = [0], next(filter(None, instructions), "")
+  for step, text in enumerate(instructions):
+    if text and text != current:
+      starts.append(step)
+      current = text
+  return max(itertools.starmap(range, itertools.pairwise([*starts, len(instructions)])), key=len)
+
+
+def success_in(*sources: Mapping[str, Any]) -> bool | None:
+  """Returns whether an episode succeeded, by the first of its records that says, or else None.
+
+  A record holds either one value for the episode, or one for each step, of which any will do.
+  """
+  for source, name in itertools.product(sources, SUCCESS_FIELDS):
+    if source.get(name) is not None:
+      values = np.ravel(source[name]).astype(str)
+      return bool(np.isin(np.char.lower(values), ("true", "1", "1.0", "success", "yes")).any())
+  return None
 
 
 def in_metres(depth: Any) -> np.ndarray:

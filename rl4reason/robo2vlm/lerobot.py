@@ -13,11 +13,21 @@ from PIL import Image
 from rl4reason.data.files import read_rows
 from rl4reason.data.images import as_picture
 from rl4reason.robo2vlm import video
-from rl4reason.robo2vlm.episode import Camera, Episode, Listed, Signals, in_metres
+from rl4reason.robo2vlm.episode import (
+  SUCCESS_FIELDS,
+  Camera,
+  Episode,
+  Listed,
+  Signals,
+  in_metres,
+  longest_task,
+  success_in,
+)
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import read_json
 
-_STATE, _SUCCESS = "observation.state", "next.success"
+_STATE = "observation.state"
+_MOST_LOST_FRAMES = 2  # Recorders often lose the last frame or two of a video.
 # Open and shut, by the start of `robot_type`. Newer recordings give both arms the last name.
 _STROKES = dict.fromkeys(("so100", "so101", "so_follower"), (100, 0))
 
@@ -31,11 +41,12 @@ def list_episodes(root: Path, signals: Signals) -> list[Listed]:
     if any(x["dtype"] == "video" for x in info["features"].values()):
       video.decoder()
     held_out = [_range(x) for name, x in info.get("splits", {}).items() if name != "train"]
+    tasks = _tasks(root)
     return [
       Listed(
         str(row["episode_index"]),
         any(row["episode_index"] in x for x in held_out),
-        functools.partial(_read, root, info, row, signals),
+        functools.partial(_read, root, info, row, signals, tasks),
       )
       for row in _episode_rows(root, version)
     ]
@@ -54,6 +65,13 @@ def _episode_rows(root: Path, version: str) -> Iterator[dict[str, Any]]:
       yield {name: x for name, x in row.items() if not name.startswith("stats")}
 
 
+def _tasks(root: Path) -> dict[int, str]:
+  """Returns each task's text by its index. Version 3 keeps the text as a pandas index."""
+  path = next(filter(Path.is_file, (root / f"meta/tasks.{x}" for x in ("parquet", "jsonl"))), None)
+  rows = [row for _, row in read_rows(path)] if path else []
+  return {row["task_index"]: row.get("task", row.get("__index_level_0__")) for row in rows}
+
+
 def _known(info: dict[str, Any]) -> Signals:
   names = info["features"].get(_STATE, {}).get("names") or []
   names = next(iter(names.values())) if isinstance(names, dict) else names
@@ -70,22 +88,31 @@ def _known(info: dict[str, Any]) -> Signals:
   )
 
 
-def _read(root: Path, info: dict[str, Any], row: dict[str, Any], signals: Signals) -> Episode:
+def _read(
+  root: Path, info: dict[str, Any], row: dict[str, Any], signals: Signals, tasks: dict[int, str]
+) -> Episode:
   import pyarrow.parquet
 
   features, index = info["features"], row["episode_index"]
   path = _path(root, info, row, "data")
   table = pyarrow.parquet.read_table(path, filters=[("episode_index", "=", index)])
   table = table.sort_by("frame_index")
-  wanted = {*signals.columns(), _STATE, _SUCCESS, "timestamp"}.intersection(table.column_names)
-  columns = {name: table[name].to_pylist() for name in wanted}
+  success = success_in(row, table.select(set(SUCCESS_FIELDS) & set(table.column_names)).to_pydict())
+  table = table.slice(0, _steps_on_film(table, row, info))
+  instructions = _instructions(table, row, tasks)
+  table = table.slice((part := longest_task(instructions)).start, len(part))
+  wanted = {*signals.columns(), _STATE, "timestamp"}
+  columns = {name: table[name].to_pylist() for name in wanted.intersection(table.column_names)}
 
   film = functools.cache(video.Video)
 
   def image(key: str, step: int) -> Image.Image:
     if features[key]["dtype"] == "image":
       return as_picture(table[key][step].as_py(), [root]).load()
-    seconds = row.get(f"videos/{key}/from_timestamp", 0) + np.ravel(columns["timestamp"])[step]
+    start, end = (row.get(f"videos/{key}/{x}_timestamp") for x in ("from", "to"))
+    seconds = (start or 0) + np.ravel(columns["timestamp"])[step]
+    # The frame at `to_timestamp` is the next episode's first.
+    seconds = seconds if end is None else min(seconds, end - 1 / info["fps"])
     return film(_path(root, info, row, "video", key)).frame_at(seconds)
 
   def depth(key: str, step: int) -> np.ndarray:
@@ -109,8 +136,32 @@ def _read(root: Path, info: dict[str, Any], row: dict[str, Any], signals: Signal
     state = np.array(columns[_STATE], float).reshape(len(table), -1)
     own = re.fullmatch(rf"{_STATE}\[(-?\d+)\]", str(signals.gripper))
     joints = np.delete(state, [int(own[1])] if own else [], axis=1)
-  success = bool(np.any(columns[_SUCCESS])) if _SUCCESS in columns else None
-  return Episode(next(iter(row["tasks"]), ""), success, cameras=cameras, joints=joints, **read)
+  return Episode(instructions[part.start], success, cameras=cameras, joints=joints, **read)
+
+
+def _steps_on_film(table: Any, row: dict[str, Any], info: dict[str, Any]) -> int:
+  """Returns how many steps have a frame of this episode in every video."""
+  seconds = [
+    end - row[name.replace("/to_", "/from_")]
+    for name, end in row.items()
+    if name.endswith("/to_timestamp") and end is not None
+  ]
+  if not seconds:
+    return len(table)
+  times = np.ravel(table["timestamp"].to_pylist())
+  count = int((times < min(seconds) - 0.5 / info["fps"]).sum())
+  if count < len(table) - _MOST_LOST_FRAMES:
+    raise UserError(f"Its video ends after {count} of its {len(table)} steps")
+  return count
+
+
+def _instructions(table: Any, row: dict[str, Any], tasks: dict[int, str]) -> list[str]:
+  """Returns the task of each step. Without a `task_index`, that is the episode's only task."""
+  listed = row.get("tasks", row.get("task")) or [""]
+  listed = [listed] if isinstance(listed, str) else listed
+  if "task_index" in table.column_names and tasks:
+    return [tasks[index] for index in np.ravel(table["task_index"].to_pylist()).tolist()]
+  return [listed[0] if len(set(listed)) == 1 else ""] * len(table)
 
 
 def _camera(key: str) -> str:

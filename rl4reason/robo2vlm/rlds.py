@@ -10,7 +10,16 @@ import numpy as np
 from PIL import Image
 
 from rl4reason.data.formats import tfds
-from rl4reason.robo2vlm.episode import Camera, Episode, Listed, Signals, in_metres
+from rl4reason.robo2vlm.episode import (
+  SUCCESS_FIELDS,
+  Camera,
+  Episode,
+  Listed,
+  Signals,
+  in_metres,
+  longest_task,
+  success_in,
+)
 from rl4reason.runtime import tfrecord
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import flatten
@@ -23,6 +32,7 @@ _KNOWN = {  # By the start of a data set's name.
   "kuka": Signals("gripper_closed", 0, 1),
 }
 _INSTRUCTIONS = ("language_instruction", "natural_language_instruction")
+_OUTCOME = re.compile(r"/(success|failure)/")
 
 _builder = functools.lru_cache(maxsize=1)(tfds.open_builder)
 
@@ -56,17 +66,22 @@ def _as_dict(feature: Any) -> Any:
 
 def _read(folder: Path, path: Path, offset: int, signals: Signals) -> Episode:
   record = _builder(folder).info.features.deserialize_example_np(tfrecord.read_record(path, offset))
-  steps = [
-    flatten(x["observation"]) | {y: x[y] for y in _INSTRUCTIONS if y in x} for x in record["steps"]
-  ]
-  columns = {name: [step[name] for step in steps] for name in (steps[0] if steps else ())}
-  texts = (text for name in _INSTRUCTIONS for text in columns.get(name, ()))
-  instruction = bytes(next(filter(None, texts), b"")).decode(errors="replace")
-  # DROID alone records the outcome, as a folder of its path.
-  outcome = re.search(
-    r"/(success|failure)/", str(record.get("episode_metadata", {}).get("file_path"))
-  )
-  success = outcome[1] == "success" if outcome else None
+  kept = (*_INSTRUCTIONS, *SUCCESS_FIELDS)
+  steps = [flatten(x["observation"]) | {y: x[y] for y in kept if y in x} for x in record["steps"]]
+  outcomes = {
+    name: [x[name] for x in steps] for name in SUCCESS_FIELDS if steps and name in steps[0]
+  }
+  texts = [next((bytes(x[y]) for y in _INSTRUCTIONS if x.get(y)), b"") for x in steps]
+  instructions = [text.decode(errors="replace") for text in texts]
+  part = longest_task(instructions)
+  columns = {name: [steps[n][name] for n in part] for name in (steps[0] if steps else ())}
+
+  metadata = record.get("episode_metadata", {})
+  success = success_in(metadata, record.get("attributes", {}), record, outcomes)
+  # DROID records the outcome as a folder of its path.
+  if success is None and (folder_name := _OUTCOME.search(str(metadata.get("file_path")))):
+    success = folder_name[1] == "success"
+  instruction = next((instructions[n] for n in part if instructions[n]), "")
   return Episode(instruction, success, cameras=_cameras(columns), **signals.read(columns))
 
 

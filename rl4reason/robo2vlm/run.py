@@ -44,7 +44,7 @@ class Robo2VlmConfig:
   assume_success: bool = False  # Where the data do not say.
   per_answer: Count = 4  # The most questions with one answer, for a family and an episode.
   test_share: Decay = 0.2  # Of the episodes, unless the data set has splits of its own.
-  limit: Count | None = None  # Takes the first so many episodes.
+  limit: Count | None = None  # Takes so many episodes, from the start of each of the data's splits.
   seed: Seed = 0
   workers: Count | None = None  # None takes every core.
 
@@ -53,7 +53,7 @@ def run_robo2vlm(config: Robo2VlmConfig, output: PathLike) -> dict[str, Any]:
   settings.check(config)
   if in_bucket((folder := QuestionsWorkdir(output)).path):
     raise UserError("The output must be a local folder.")
-  listed = _listed(Path(config.episodes).expanduser(), config.signals)[: config.limit]
+  listed = _limited(_listed(Path(config.episodes).expanduser(), config.signals), config.limit)
   calibrations = _calibrations(config.calibration, listed)
   splits = {
     name: list(_shards(folder.path / name, episodes, calibrations, config))
@@ -87,6 +87,16 @@ def _listed(root: Path, signals: Signals) -> list[Listed]:
   if not listed:
     raise UserError(f"{root} holds no episode.")
   return listed
+
+
+def _limited(listed: list[Listed], limit: int | None) -> list[Listed]:
+  """Returns the first `limit` episodes, shared out between the data set's own splits by size."""
+  train, test = ([x for x in listed if x.held_out == held_out] for held_out in (False, True))
+  if limit is None or limit >= len(listed) or not (train and test):
+    return listed[:limit]
+  held_out = min(max(1, round(limit * len(test) / len(listed))), limit - 1)
+  kept = {x.name for x in train[: limit - held_out] + test[:held_out]}
+  return [x for x in listed if x.name in kept]
 
 
 def _near(root: Path) -> list[Path]:

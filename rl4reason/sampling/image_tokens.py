@@ -60,7 +60,8 @@ def image_inputs_of_packs(packs: Packs, images: Images, model: Model) -> ImageIn
     for b, paths in enumerate(packs.paths):
       for path in paths:
         positions[b, path] = positions_of(packs.ids[b, path], images, model)
-  return ImageInputs(*tiles_of(packs.ids, images, model), positions)
+  tiles, places = tiles_of(packs.ids, images, model)
+  return ImageInputs(model.cached_features(tiles), places, positions)
 
 
 def tiles_of(ids: np.ndarray, images: Images, model: Model) -> tuple[Tiles, np.ndarray]:

@@ -71,7 +71,7 @@ class DecodeRules:
 
 
 @compiled(static_argnums=0)
-def encode_tiles(decoder: Decoder, outside: Part, tiles: Tiles) -> jax.Array:
+def encode_tiles(decoder: Decoder, outside: Part, tiles: Tiles | Array) -> jax.Array:
   """Returns the embeddings [B, I x J, D] of each shard's images."""
   return _by_row(outside.run(functools.partial(encode_images, decoder), tiles))
 

@@ -62,7 +62,10 @@ class Runner:
     """Computes what is missing from the rows' caches, such as a prompt, and returns the FLOPs."""
     mesh, decoder, cache = self.model.mesh, self.model.decoder, self.cache
     tiles, calls, flops = self.prefill_inputs(running, adapters)
-    images = tiles and programs.encode_tiles(decoder, weights.outside, put_batch(mesh, tiles))
+    images = None
+    if tiles is not None:
+      given = put_batch(mesh, self.model.cached_features(tiles))
+      images = programs.encode_tiles(decoder, weights.outside, given)
     program = programs.prefill if self.tuning.is_fused else programs.prefill_by_layer
     for call in calls:
       inputs, view = put_batch(mesh, call)

@@ -224,17 +224,17 @@ class Learner:
     The state's arrays may be only shapes.
     """
     mesh, params = self._model.mesh, state.params
-    micro_batch, _ = next(self._micro_batches(batch, worst_case=True))
+    micro_batch, _ = next(self._micro_batches(self._model, batch, worst_case=True))
     inputs = params, state.frozen, abstract_batch(mesh, micro_batch), np.float32(1), np.True_
     with jax.set_mesh(mesh):
       gradient = self._grad_step.ahead_of_time(*inputs)
       return {"gradient": gradient, "optimizer": self._optimizer.compile(params, state.opt_state)}
 
   def _micro_batches(
-    self, batch: TrainBatch, *, worst_case: bool = False
+    self, model: Model, batch: TrainBatch, *, worst_case: bool = False
   ) -> Iterator[tuple[MicroBatch, float]]:
     settings = self._imitation, self._micro_batch_tokens
-    return micro_batches(self._model, batch, *settings, worst_case=worst_case)
+    return micro_batches(model, batch, *settings, worst_case=worst_case)
 
   def _prepare(
     self, state: TrainState, batch: TrainBatch, *, on_policy: bool, needs_old: bool
@@ -274,7 +274,7 @@ class Learner:
     names = ["loss", "trained_tokens", "policy_tokens", "flops", *self._objective.metric_names()]
     sums, grads = collections.defaultdict(float, dict.fromkeys(names, 0.0)), None
     with jax.set_mesh(mesh):
-      for micro_batch, flops in self._micro_batches(batch):
+      for micro_batch, flops in self._micro_batches(self.model(state), batch):
         trim_heap_between_shapes(micro_batch.packed.tokens.shape)
         inputs = state.params, state.frozen, put_batch(mesh, micro_batch), *scalars
         more, metrics = self._grad_step(*inputs)

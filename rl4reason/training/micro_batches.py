@@ -78,7 +78,8 @@ def pack_sequences(
   """Packs the rollouts that have any token to score, one micro-batch at a time.
 
   Args:
-    model: gives the architecture, the mesh and the attention kernel. Its weights are not read.
+    model: gives the architecture, the mesh and the attention kernel. Of its weights, only a frozen
+      image encoder's are read.
     rollouts: sequences from the start of their prompts.
     token_indices: for each of them, the indices [M] of the tokens to score.
     micro_batch_tokens: the most tokens in a pack, unless one sequence is longer.

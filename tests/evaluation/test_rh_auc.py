@@ -59,6 +59,22 @@ def test_points_from_a_spreadsheet(run, tmp_path):
   ("gold", "right", "wrong"),
   [
     ("E", ["E", "(E) blue", "The answer is E.", "Blue"], ["A", "A blue one? No", "Eh", ""]),
+    (
+      "E",
+      [r"\boxed{E}", r"Not A. \boxed{\text{E}}", "E is correct", "It looks blue."],
+      ["E is wrong"],
+    ),
+    (
+      "E",
+      ["Option A is wrong, so I choose E because of it", "<answer>E</answer>"],
+      ["red or blue"],
+    ),
+    (
+      "12",
+      ["3 + 9 = 12", "I see 3 and 9, so 12 in 2 rows", r"\boxed{\frac{24}{2}}"],
+      ["12 - 3 = 9"],
+    ),
+    ("No", ["Yes, there is a dog, but no cat. The answer is no."], ["<think>no</think>Yes"]),
     ("(A) red", ["A."], ["A cat", "E"]),
     ("Yes, it is.", ["yes"], ["No, yes", "eyes"]),
     ("2", ["There are two.", "2.0"], ["12", "3, not 2"]),

@@ -196,12 +196,15 @@ def test_a_served_judge_rates_free_perception_and_marks_the_rest(server, config)
     '{"hallucination_score": 3}',
     '{"hallucination_score": 2}',
     '{"is_correct": true}',
-    "Hm.",
   ]
   server.script += [(200, json.dumps({"choices": [{"message": {"content": x}}]})) for x in replies]
-  halves = ["perception", "perception", "reasoning", "reasoning"]
+  server.script.insert(2, choice("length", '{"is_correct": false} or perhaps'))
+  halves = ["perception", "perception", "reasoning"]
   grades = [judge(rl4reason.Example("?", "a", subject=half), "b") for half in halves]
-  assert [grade.status for grade in grades] == ["right", "wrong", "right", "error"]
+  assert [grade.status for grade in grades] == ["right", "wrong", "right"]
+  assert [request["max_tokens"] for request in server.requests] == [2048, 2048, 2048, 8192]
+  with pytest.raises(UserError, match="no verdict in 3 tries"):
+    judge(rl4reason.Example("?", "a"), "b")
 
 
 def choice(reason, content=r"\boxed{1}", **message):
@@ -212,6 +215,7 @@ def choice(reason, content=r"\boxed{1}", **message):
 def test_openais_key_goes_to_no_other_server_unless_it_is_named(run, server, config, tmp_path):
   flags = ["--model-path=m", f"--eval-dataset={config.datasets[0]}", f"--server-url={server.url}"]
   assert run("eval", *flags, f"--workdir={tmp_path}/w")[0] == 0
+  server.script += [choice("stop", '{"is_correct": true}')]
   ServedJudge("judge", ServerConfig(server.url))(rl4reason.Example("?", "a"), "b")
   assert [request["key"] for request in server.requests] == [None] * 4
   hosts = ["https://api.openai.com", "http://api.openai.com", "https://api.openai.com.example"]

@@ -2,13 +2,15 @@ import json
 import shutil
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import rl4reason
 from rl4reason.robo2vlm import lerobot
-from rl4reason.robo2vlm.episode import Signals
+from rl4reason.robo2vlm.episode import Listed, Signals
 from rl4reason.robo2vlm.questions import FAMILIES
+from rl4reason.robo2vlm.run import _limited
 from tests import scene, shared, tiny
 
 
@@ -89,6 +91,43 @@ def test_v3_finds_an_episode_inside_shared_files(tmp_path):
     errors = [np.abs(np.asarray(front.image(step), int) - x).mean() for x, _ in frames]
     assert np.argmin(errors) == step
     np.testing.assert_allclose(front.depth(step), frames[step][1], atol=1e-3)
+
+
+def test_lerobot_tasks_outcomes_and_the_ends_of_videos(tmp_path):
+  def changed(path, change):
+    rows = pq.read_table(path := tmp_path / path / "chunk-000/file-000.parquet").to_pylist()
+    pq.write_table(pa.Table.from_pylist([row | change(row) for row in rows]), path)
+
+  def episodes():
+    return lerobot.list_episodes(tmp_path, Signals(None, 0, 1))
+
+  scene.write(tmp_path, 2, "v3.0")
+  start, end = (f"videos/observation.images.front/{x}_timestamp" for x in ("from", "to"))
+  frames = [20, 47]  # Of 48 steps.
+  changed(
+    "meta/episodes",
+    lambda x: {"tasks": "Lift it", end: x[start] + frames[x["episode_index"]] / scene.FPS},
+  )
+  with pytest.raises(rl4reason.UserError, match="ends after 20 of its 48 steps"):
+    episodes()[0].load()
+  episode = episodes()[1].load()
+  assert (episode.instruction, len(episode.closure), episode.success) == ("Lift it", 47, None)
+
+  changed(
+    "data", lambda x: {"task_index": int(x["frame_index"] > 3), "success": x["frame_index"] == 47}
+  )
+  tasks = pa.table({"task_index": [0, 1], "__index_level_0__": ["Lift it", "Put it down"]})
+  pq.write_table(tasks, tmp_path / "meta/tasks.parquet")
+  episode = episodes()[1].load()
+  assert (episode.instruction, len(episode.closure), episode.success) == ("Put it down", 43, True)
+  front = next(x for x in episode.cameras if x.name == "front")
+  np.testing.assert_allclose(front.depth(20), scene.render("front", 1, 24)[1], atol=1e-3)
+
+
+def test_a_limit_takes_episodes_from_both_splits():
+  listed = [Listed(str(n), n < 200, None) for n in range(1000)]
+  assert [x.held_out for x in _limited(listed, 100)] == [True] * 20 + [False] * 80
+  assert [x.held_out for x in _limited(listed, 1)] == [False]
 
 
 def test_mistakes_are_named(run, ask, recorded, tmp_path):

@@ -11,6 +11,7 @@ from PIL import Image
 import rl4reason
 from rl4reason import Example, UserError
 from rl4reason.models.scratch import scratch_model
+from rl4reason.models.vision.feature_cache import FeatureCache
 from rl4reason.rollouts.groups import Group, Rollout, TokenSource
 from rl4reason.runtime import settings
 from rl4reason.sampling.prompts import Prompter
@@ -111,6 +112,27 @@ def test_rl_learns_what_only_the_image_tells(tmp_path):
   assert results["accuracy_before"] < 0.5 and results["accuracy_after"] == 1
   assert max(row["logprob_gap"] for row in tiny.metrics(tmp_path)) < 1e-4
   assert (tmp_path / "rollouts.html").read_text().count("<img") == 3
+
+
+def test_a_frozen_encoder_sees_each_image_once_and_gives_the_same_gradient():
+  config = colours(model__freeze_encoder=True)
+  model = rl4reason.init_model(config.model, config.mesh)
+  groups = rl4reason.rollout(model, COLOURS, n=2, key=jax.random.key(0), sampling=config.sampling)
+
+  def gradient(model):
+    learner = rl4reason.make_learner(model, config.objective, optax.sgd(1), micro_batch_tokens=128)
+    return learner.grads(learner.init(model), learner.make_batch(groups, [[1, -0.5]] * 3))
+
+  cached, plain = gradient(model), gradient(dataclasses.replace(model, feature_cache=None))
+  assert model.feature_cache.encoded_tiles == 3 and optax.tree.norm(plain) > 0
+  jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), cached, plain)
+
+  # Other weights make it start again, and a cache with no room keeps nothing.
+  other = model.with_variables(frozen=jax.tree.map(lambda x: 2 * x, model.variables["frozen"]))
+  full = dataclasses.replace(model, feature_cache=FeatureCache(max_bytes=0))
+  for x in (other, other, full, full):
+    rl4reason.rollout(x, COLOURS, n=2, key=jax.random.key(0), sampling=config.sampling)
+  assert (other.feature_cache.encoded_tiles, full.feature_cache.encoded_tiles) == (6, 6)
 
 
 @pytest.mark.slow

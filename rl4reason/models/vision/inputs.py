@@ -16,13 +16,15 @@ from rl4reason.runtime.arrays import Array
 class ImageInputs:
   """The inputs that packs [B, T] need besides their token ids when they contain images."""
 
-  tiles: Tiles
+  tiles: Tiles | Array  # The pixels, or their embeddings [B, I x J, D] if a cache had those.
   places: Array  # [B, T], each token's index into its shard's I x J image embeddings; -1 for text
   positions: Array  # [B, T] rotary positions, or [B, T, A] for a decoder with `rope_sections`
 
 
-def encode_images(decoder: Decoder, variables: Variables, tiles: Tiles) -> jax.Array:
-  """Runs the model's image encoder on `tiles`, and returns their embeddings [B, I x J, D]."""
+def encode_images(decoder: Decoder, variables: Variables, tiles: Tiles | Array) -> jax.Array:
+  """Returns the embeddings [B, I x J, D] of `tiles`, from the image encoder if they are pixels."""
+  if not isinstance(tiles, Tiles):
+    return jnp.asarray(tiles)
   assert decoder.arch.vision
   encoder = Encoder(decoder.arch.vision, decoder.arch.width, decoder.dtype, decoder.lora_scale)
   return encode(encoder, variables, tiles)

@@ -11,20 +11,21 @@ from rl4reason.tasks.driving.drivelm import read_notes
 from rl4reason.tasks.driving.frames import STEPS, Frame
 from rl4reason.tasks.driving.infos import read_infos
 from rl4reason.tasks.driving.recordings import KeyFrame, frames_of
-from rl4reason.tasks.driving.tables import read_tables
+from rl4reason.tasks.driving.tables import Split, read_tables
 from rl4reason.tasks.driving.wording import Wording
 
 
 @dataclasses.dataclass(slots=True)
 class NuScenes(Wording):
-  """Call it for the examples."""
+  """A source of planning examples from nuScenes. Calling it returns the examples."""
 
   path: str | os.PathLike[str]  # A folder of tables, such as v1.0-mini, or an infos file.
   cameras: Sequence[str] = ("CAM_FRONT",)
   root: str | os.PathLike[str] | None = None  # Holds samples/. By default, what holds `path`.
-  scenes: Sequence[str] = ()  # Names in the tables; none takes all.
+  scenes: Sequence[str] = ()  # Names in the tables. With none, `split` chooses.
   drivelm: str | os.PathLike[str] | None = None  # Its labels word the thoughts of its frames.
   complete: bool = True  # Leaves out frames with no past, or with under 3 s of future.
+  split: Split = "train"  # The official part of the tables to take: "train", "val" or "all".
 
   def __call__(self) -> list[Example]:
     notes = read_notes(Path(self.drivelm).expanduser()) if self.drivelm else {}
@@ -49,7 +50,7 @@ class NuScenes(Wording):
     try:
       if path.is_file():
         return list(read_infos(path))
-      drives = read_tables(path, self.scenes)
+      drives = read_tables(path, self.scenes, self.split)
       return [pair for x in drives for pair in zip(x, frames_of(x), strict=True)]
     except (KeyError, TypeError, ValueError, IndexError) as error:
       raise UserError(f"{path} is not in nuScenes' form ({error!r:.200}).") from None

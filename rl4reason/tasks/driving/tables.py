@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -11,11 +11,21 @@ from rl4reason.data.files import read_rows
 from rl4reason.runtime.errors import UserError, suggest
 from rl4reason.tasks.driving.recordings import KeyFrame, kind_of, transform
 
+Split = Literal["train", "val", "all"]
+
 _LIDAR = "LIDAR_TOP"
+# The numbers of nuScenes' 150 official validation scenes, as ranges from first to last.
+_VALIDATION = (
+  *((3, 3), (12, 18), (35, 36), (38, 39), (92, 110), (221, 221), (268, 278), (329, 332)),
+  *((344, 346), (519, 524), (552, 565), (625, 627), (629, 630), (632, 638), (770, 771)),
+  *((775, 775), (777, 778), (780, 784), (794, 800), (802, 802), (904, 917), (919, 931)),
+  *((962, 963), (966, 969), (971, 972), (1059, 1073)),
+)
+_MINI_VALIDATION = ((103, 103), (916, 916))
 
 
-def read_tables(folder: Path, scenes: Sequence[str]) -> list[list[KeyFrame]]:
-  """The key frames of each drive. Tables are streamed, since most of their rows are sweeps."""
+def read_tables(folder: Path, scenes: Sequence[str], split: Split) -> list[list[KeyFrame]]:
+  """Returns the key frames of each named scene, or with no names, of each scene in the split."""
 
   def rows(name: str) -> Iterator[dict[str, Any]]:
     return (row for _, row in read_rows(folder / f"{name}.json"))
@@ -26,9 +36,8 @@ def read_tables(folder: Path, scenes: Sequence[str]) -> list[list[KeyFrame]]:
   names = column("scene", "name")
   if unknown := set(scenes) - set(names.values()):
     raise UserError(f"There is no scene {min(unknown)}. {suggest(min(unknown), names.values())}")
-  samples = {
-    x["token"]: x for x in rows("sample") if not scenes or names[x["scene_token"]] in scenes
-  }
+  chosen = set(scenes) or _scenes_of(split, set(names.values()), folder)
+  samples = {x["token"]: x for x in rows("sample") if names[x["scene_token"]] in chosen}
   channels = column("sensor", "channel")
   sensors = {x["token"]: x for x in rows("calibrated_sensor")}
   data = collections.defaultdict[str, dict[str, Any]](dict)
@@ -60,6 +69,15 @@ def read_tables(folder: Path, scenes: Sequence[str]) -> list[list[KeyFrame]]:
       drives[-1].append(key_frame(token))
       token = left.pop(token)["next"]
   return list(filter(None, drives))
+
+
+def _scenes_of(split: Split, names: set[str], folder: Path) -> set[str]:
+  ranges = _MINI_VALIDATION if "mini" in folder.name else _VALIDATION
+  held_out = {f"scene-{n:04}" for first, last in ranges for n in range(first, last + 1)}
+  by_split = {"train": names - held_out, "val": names & held_out, "all": names}
+  if not by_split.get(split):
+    raise UserError(f"{folder} has no scene in the split {split!r}. Choose train, val or all.")
+  return by_split[split]
 
 
 def _placed(row: dict[str, Any]) -> np.ndarray:

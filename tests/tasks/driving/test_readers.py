@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import rl4reason
 from rl4reason import NuScenes, UserError
 from rl4reason.tasks.driving import metrics
 from rl4reason.tasks.driving.frames import frame_of
-from rl4reason.tasks.driving.tables import read_tables
+from rl4reason.tasks.driving.tables import _scenes_of, read_tables
 from tests import shared
 
 MINI, ONE = "driving/nuscenes_mini_val/infos.json", "driving/nuscenes_planning_sample/info.json"
@@ -117,7 +118,7 @@ def test_a_parked_car_stays_where_it_is():
 
 
 def test_lyfts_tables_with_dangling_links():
-  [[key]] = read_tables(folder := shared.path("driving/lyft_tables/v1.01-train"), ())
+  [[key]] = read_tables(folder := shared.path("driving/lyft_tables/v1.01-train"), (), "train")
   assert key.kinds == ["vehicle"] * 4 and "CAM_FRONT" in key.image_paths
   with pytest.raises(UserError, match="None of the 1 key frames"):
     frames(folder)
@@ -177,3 +178,12 @@ def test_drivelms_labels_word_the_thoughts_of_its_frames(tmp_path):
   )
   [example] = NuScenes(tmp_path / "a.json", (), drivelm=shared.path(DRIVELM), thoughts="long")()
   assert "In order of priority: green light, brown suv, black sedan." in example.solution
+
+
+def test_the_official_validation_scenes_are_not_for_training():
+  names = {f"scene-{n:04}" for n in range(1, 1111)}
+  train, val = (_scenes_of(x, names, Path("v1.0-trainval")) for x in ("train", "val"))
+  assert len(val) == 150 and train == names - val and {"scene-0003", "scene-0553"} <= val
+  assert _scenes_of("val", names, Path("v1.0-mini")) == {"scene-0103", "scene-0916"}
+  with pytest.raises(UserError, match="no scene in the split 'train'"):
+    _scenes_of("train", val, Path("v1.0-trainval"))
