@@ -16,7 +16,7 @@ PACKAGES_tunix := google-tunix==0.1.7
 .PHONY: run test test-slow test-hosts test-tpu test-colabs test-install lint
 .PHONY: bench bench-w bench-g bench-l bench-scaling bench-accelerator bench-faults
 .PHONY: bench-plans bench-plans-tpu bench-judge bench-calculator bench-trl-parity
-.PHONY: bench-logging bench-paired-test bench-svamp
+.PHONY: bench-vision-step bench-logging bench-paired-test bench-svamp
 .PHONY: bench-against bench-distillation bench-quickstart bench-grading bench-reading bench-pass-at-k
 .PHONY: bench-parity bench-parity-24 bench-guided bench-guided-real bench-real-traces
 .PHONY: bench-es-small bench-es-real bench-es-speed
@@ -162,6 +162,9 @@ bench-mazes: .venv/.run
 
 bench-vision-real: .venv/.run
 	$(BIN)/python -m benchmarks.vision_real --data=$(DATA)
+
+bench-vision-step: .venv/.run
+	$(BIN)/python -m benchmarks.vision_step
 
 bench-driving: .venv/.run
 	$(BIN)/python -m benchmarks.driving

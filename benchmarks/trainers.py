@@ -33,7 +33,7 @@ def steps(
   """Launches `benchmarks/step_SCRIPT.py`, and takes one step for each report that is asked for.
 
   Args:
-    script: a peer's name, "ours" or "long_tail". A peer runs in its environment in .venv/peers.
+    script: a peer's name, "ours", "long_tail" or "vision". A peer runs in .venv/peers.
     workload: the JSON that the script reads.
     folder: the trainer's own. Its compilation cache is there, so only a relaunch finds it filled.
     root: the source tree to run in.
@@ -101,6 +101,6 @@ def earlier_tree(commit: str, folder: Path) -> Path:
   """Checks a commit out into `folder`, with today's step scripts so that both are timed alike."""
   subprocess.run(["git", "clone", "--quiet", ROOT, folder], check=True)
   subprocess.run(["git", "checkout", "--quiet", commit], cwd=folder, check=True)
-  for script in ("step_ours.py", "step_long_tail.py", "turns.py"):
+  for script in ("step_ours.py", "step_long_tail.py", "step_vision.py", "turns.py"):
     shutil.copy(ROOT / "benchmarks" / script, folder / "benchmarks")
   return folder

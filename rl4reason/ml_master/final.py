@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rl4reason.ml_master import ensemble, tables
+from rl4reason.ml_master.execution import SUBMISSION
 from rl4reason.ml_master.folds import HeldOut, Whole
 from rl4reason.ml_master.submissions import Scorer
 from rl4reason.ml_master.tables import Invalid
@@ -17,8 +18,6 @@ from rl4reason.ml_master.tree import Tree
 from rl4reason.ml_master.workdir import SearchWorkdir
 from rl4reason.runtime.files import write_bytes
 from rl4reason.runtime.scripts import ScriptLimits
-
-SUBMISSION = "submission/submission.csv"
 
 
 def hand_in(

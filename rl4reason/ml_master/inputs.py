@@ -52,7 +52,7 @@ def read_sample(path: Path, folder: Path) -> Sample:
   if not (table := tables.read(path)):
     raise UserError(f"The sample submission {path} has no rows.")
   test = find_table({x.name: x for x in folder.iterdir()}, "test")
-  return Sample.of(table, _columns_of(test, table) if test else ())
+  return Sample.of(table, _columns_of(test, list(table)[:1]) if test else ())
 
 
 def public_inputs(folder: Path, description: str, sample: Sample, scratch: Path) -> dict[str, Path]:
@@ -128,14 +128,14 @@ def _without_test_labels(path: Path, sample: Sample, scratch: Path) -> Path:
   is_table = path.is_file() and name.removesuffix(".gz").endswith(_TABLES)
   if not is_table or "test" not in name or "train" in name or SAMPLE.fullmatch(name):
     return path
-  if set(sample.targets).isdisjoint(_columns_of(path, sample.table)):
+  if set(sample.targets).isdisjoint(_columns_of(path, sample.header_names)):
     return path
-  table = tables.read(path, list(sample.table))
+  table = tables.read(path, sample.header_names)
   (copy := scratch / f"{path_stem(path)}.csv").write_bytes(
     tables.written({name: x for name, x in table.items() if name not in sample.targets})
   )
   return copy
 
 
-def _columns_of(path: Path, sample: Table) -> list[str]:
-  return next((list(row) for _, row in read_rows(path, columns=list(sample))), [])
+def _columns_of(path: Path, names: list[str]) -> list[str]:
+  return next((list(row) for _, row in read_rows(path, columns=names)), [])

@@ -27,12 +27,14 @@ class Brief:
   parent: Result
   siblings: Sequence[Result]  # Without their code and output.
   left: str = ""  # The budget, in words.
+  place: int = 0  # How many children the parent has before this one, with those being written.
 
   @classmethod
   def of(cls, parent: Node, left: str = "") -> "Brief":
     siblings = [] if parent.is_buggy else parent.children[-_SIBLINGS:]
     known = [dataclasses.replace(x.result, code="", output="") for x in siblings]
-    return cls(parent.next_action, parent.result, known, left)
+    place = len(parent.children) + max(0, parent.reserved - 1)
+    return cls(parent.next_action, parent.result, known, left, place)
 
   def prompt(self, description: str, preview: str, *, in_thought: bool) -> tuple[str, str]:
     """The user's turn, and the start of the model's."""

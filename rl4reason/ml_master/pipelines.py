@@ -52,14 +52,10 @@ _FAMILIES = {
       **_FOR_TREES,
     },
   ),
-  "linear": _Family(
-    "linear_model.LogisticRegression(C={strength}, max_iter=300)",
-    "linear_model.Ridge(alpha=1 / {strength})",
-    {
-      "strength": (1.0, 0.01, 0.1, 10.0, 100.0),
-      "scaler": _SCALERS,
-      "features": ("plain", "products", "splines", "whitened"),
-    },
+  "network": _Family(
+    f"neural_network.MLPClassifier{_NETWORK}",
+    _SCALED_TARGET.format(f"neural_network.MLPRegressor{_NETWORK}"),
+    {"width": ([64], [128], [64, 64]), "decay": (0.1, 0.01, 0.3, 1.0), **_FOR_DISTANCES},
   ),
   "boosting": _Family(
     f"ensemble.HistGradientBoostingClassifier{_BOOSTING}",
@@ -74,16 +70,20 @@ _FAMILIES = {
       **_FOR_TREES,
     },
   ),
-  "network": _Family(
-    f"neural_network.MLPClassifier{_NETWORK}",
-    _SCALED_TARGET.format(f"neural_network.MLPRegressor{_NETWORK}"),
-    {"width": ([64], [128], [64, 64]), "decay": (0.1, 0.01, 0.3, 1.0), **_FOR_DISTANCES},
-  ),
   "kernel": _Family(
     "calibration.CalibratedClassifierCV(svm.SVC(C={strength}, gamma={gamma!r}), cv=3, "
     "ensemble=False)",
     _SCALED_TARGET.format("svm.SVR(C={strength}, gamma={gamma!r})"),
     {"strength": (10.0, 1.0, 3.0, 30.0, 100.0), "gamma": ("scale", 0.02, 0.5), **_FOR_DISTANCES},
+  ),
+  "linear": _Family(
+    "linear_model.LogisticRegression(C={strength}, max_iter=300)",
+    "linear_model.Ridge(alpha=1 / {strength})",
+    {
+      "strength": (1.0, 0.01, 0.1, 10.0, 100.0),
+      "scaler": _SCALERS,
+      "features": ("plain", "products", "splines", "whitened"),
+    },
   ),
   "neighbours": _Family(
     f"neighbors.KNeighborsClassifier{_NEIGHBOURS}",

@@ -36,7 +36,7 @@ class Proposer:
     parent = parent and {k: parent.get(k, x) for k, x in self.plain(parent["family"]).items()}
     plain = [self.plain(family) for family in self._grammar.families]
     if not parent:
-      candidates = [x for x in plain if x not in tried][:1] or [self.random(rng)]
+      candidates = plain[brief.place :][:1] or [self.random(rng)]
     elif brief.action == "debug" and brief.parent.code != self._grammar.script(parent):
       candidates = [parent]  # The fault is not in the choices.
     elif brief.action == "debug":

@@ -5,27 +5,22 @@ import functools
 import importlib.util
 import logging
 import os
-import statistics
 import tempfile
 from dataclasses import field
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
-
 from rl4reason.evaluation.run import EvalConfig
 from rl4reason.ml_master import tuning
-from rl4reason.ml_master.coder import Coder, ModelCoder, Proposal
-from rl4reason.ml_master.final import SUBMISSION, hand_in
-from rl4reason.ml_master.folds import Judged
-from rl4reason.ml_master.memory import OUTPUT, clipped
+from rl4reason.ml_master.coder import Coder, ModelCoder
+from rl4reason.ml_master.execution import execute
+from rl4reason.ml_master.final import hand_in
 from rl4reason.ml_master.page import write_page
 from rl4reason.ml_master.proposer import Proposer
 from rl4reason.ml_master.search import Budget, Search
 from rl4reason.ml_master.single_table import write_task
-from rl4reason.ml_master.tables import Invalid
 from rl4reason.ml_master.task import VALIDATION_ROWS, FolderTask, Task
-from rl4reason.ml_master.tree import Result, Tree, TreeConfig
+from rl4reason.ml_master.tree import Tree, TreeConfig
 from rl4reason.ml_master.workdir import SearchWorkdir
 from rl4reason.rollouts.prompt_config import PromptConfig
 from rl4reason.rollouts.sampling_config import SamplingConfig
@@ -102,35 +97,17 @@ def run_ml_master(config: MlMasterConfig, workdir: PathLike) -> dict[str, Any]:
       tree = Tree(config.tree, config.budget.nodes, lower_is_better=task.lower_is_better)
       search = Search(tree, config.budget, folder, config.seed)
       try:
-        search.run(coder, functools.partial(execute, task, config.limits), config.workers)
+        search.run(
+          coder,
+          functools.partial(execute, task, config.limits, is_ours=config.model is None),
+          config.workers,
+        )
       finally:
         write_page(folder.tree_page, tree, search.rows)
         if best := tree.best:
           write_bytes(folder.solution, best.result.code.encode(errors="replace"))
           write_bytes(folder.submission, (folder.submissions / f"{best.number}.csv").read_bytes())
       return _results(config, task, search, folder)
-
-
-def execute(
-  task: Task, limits: ScriptLimits, proposal: Proposal, seconds: float
-) -> tuple[Result, Judged | None]:
-  """Runs a script on each fold, and returns its result with what it wrote."""
-  judged = []
-  for fold in task.folds:
-    own = dataclasses.replace(limits, seconds=min(limits.seconds, max(1, round(seconds))))
-    ran = own.run(proposal.code, fold.inputs, SUBMISSION)
-    seconds -= ran.seconds
-    result = functools.partial(Result, proposal.plan, proposal.code, clipped(ran.output, OUTPUT))
-    if ran.fault or ran.product is None:
-      return result(fault=ran.fault or f"it wrote no {SUBMISSION}"), None
-    try:
-      judged.append(fold.judge(ran.product, ran.output))
-    except Invalid as error:
-      return result(fault=f"its submission {error}"), None
-  found = [x.predictions for x in judged if x.predictions is not None]
-  score = statistics.fmean(x.score for x in judged)
-  predictions = np.concatenate(found) if found else None
-  return result(metric=score), Judged(score, judged[0].submission, predictions)
 
 
 def _task(config: MlMasterConfig, scratch: Path) -> Task:

@@ -33,6 +33,11 @@ class Sample:
     """The columns that say which row a prediction is for."""
     return [name for name in self.table if name not in self.targets]
 
+  @property
+  def header_names(self) -> list[str]:
+    """Names by which to find the header of a task's table. Those of classes are in its rows too."""
+    return self.keys + list(self.targets if len(self.targets) == 1 else ())
+
   def conform(self, submission: Table) -> Table:
     """Returns `submission` in the sample's order. Raises `Invalid` if it has another shape."""
     if set(submission) != set(self.table):

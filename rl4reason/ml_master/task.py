@@ -182,7 +182,7 @@ def _labelled(inputs: dict[str, Path], sample: Sample) -> Labelled | None:
   ):
     return None
   train, test = (
-    tables.tidy(tables.read(x, list(sample.table)), sample.keys) for x in filter(None, paths)
+    tables.tidy(tables.read(x, sample.header_names), sample.keys) for x in filter(None, paths)
   )
   others = [name for name in train if name not in test]
   class_column = None

@@ -13,8 +13,9 @@ import pytest
 
 import rl4reason
 from rl4reason import UserError
-from rl4reason.ml_master import metrics, run, submissions, tables
+from rl4reason.ml_master import metrics, submissions, tables
 from rl4reason.ml_master.coder import Proposal
+from rl4reason.ml_master.execution import execute
 from rl4reason.ml_master.proposer import Proposer
 from rl4reason.ml_master.single_table import write_task
 from rl4reason.ml_master.task import FolderTask
@@ -181,7 +182,7 @@ def test_without_usable_labels_a_script_reports_its_own_score(task, tmp_path):
   (task / "prepared/public/images").mkdir()
   found = FolderTask(task, tmp_path / "scratch", None, None)
   told, silent = (
-    run.execute(found, ScriptLimits(), Proposal("", x), 60)[0]
+    execute(found, ScriptLimits(), Proposal("", x), 60)[0]
     for x in (CONSTANT, CONSTANT.replace("Valid", ""))
   )
   assert told.metric == 0.99 and "Validation score" in silent.fault
@@ -276,11 +277,15 @@ def table(tmp_path):
 
 
 def test_a_spreadsheet_and_no_model(run, table, tmp_path):
-  flags = f"--task={table}", f"--workdir={tmp_path}/run", "--nodes=1", "--validation-rows=1"
+  flags = f"--task={table}", f"--workdir={tmp_path}/run", "--nodes=2", "--validation-rows=20"
   assert "Did you mean 'Is big'" in run("ml-master", *flags, "--target=Is bigg")[2]
   status, out, err = run("ml-master", *flags, "--target=Is big")
   assert status == 0 and "No model was given" in err, err
   assert json.loads(out)["test_score"] > 0.8
+  # The two drafts are written at once, and still differ.
+  assert (
+    len({row["code"] for row in read_rows(tmp_path / "run/journal.jsonl") if row["metric"]}) == 2
+  )
 
 
 @pytest.mark.slow
@@ -292,7 +297,7 @@ def test_every_family_of_the_grammar_runs(table, tmp_path, target, metric):
     last = {key: x[-1] for key, x in found.grammar.options(family).items()}
     code = found.grammar.script(Proposer(found.grammar).plain(family) | last)
     found.folds = found.folds[:1]
-    result = run.execute(found, ScriptLimits(), Proposal("", code), 60)[0]
+    result = execute(found, ScriptLimits(), Proposal("", code), 60)[0]
     assert not result.fault, result.output
 
 

@@ -149,9 +149,7 @@ def test_stray_text_among_prices_leaves_them_amounts(tmp_path):
 @pytest.mark.parametrize("metric", ["log_loss", "accuracy"])
 def test_an_ensembles_script_gives_the_score_that_chose_it(tmp_path, metric):
   rng = np.random.default_rng(0)
-  rows = lines(
-    "a,b,y", lambda n: f"{n % 3 + rng.normal():.2f},{rng.normal():.2f},c{n % 3}", range(150)
-  )
+  rows = lines("a,b,y", lambda n: f"{n % 3 + rng.normal():.2f},{n // 50},{n % 3}", range(150))
   write_task(write(tmp_path, {"a.csv": rows}) / "a.csv", "y", tmp_path / "task", metric)
   task = opened(tmp_path / "task", metric, validation_rows=1)
   (fold,), proposer = task.folds, Proposer(task.grammar)
