@@ -15,7 +15,7 @@ def test_the_accelerator_benchmark_resumes_a_run_and_reports_each_part_by_itself
   hide = f"import sys; sys.modules.update(dict.fromkeys({ABSENT.split()}))"
   (tmp_path / "sitecustomize.py").write_text(hide)
   env = os.environ | {"PYTHONPATH": str(tmp_path), "JAX_NUM_CPU_DEVICES": "1"}
-  command = [sys.executable, "-m", "benchmarks.accelerator", "--parts=vision,resume"]
+  command = [sys.executable, "-m", "benchmarks.speed.accelerator", "--parts=vision,resume"]
   done = subprocess.run(command, cwd=Path(__file__).parents[1], env=env, capture_output=True)
   parts = json.loads(done.stdout)
   assert parts["resume"]["ok"] and parts["resume"]["is_exact"], parts

@@ -124,7 +124,7 @@ def _play_team(args: Any) -> dict[str, Any]:
   if config is not None and not isinstance(config, rl4reason.MatwmConfig):
     raise UserError(f"{args.model_path} holds a MATWM team, so --config must be a MatwmConfig.")
   options = shared.given(episodes=args.episodes, seed=args.seed, checkpoint=args.checkpoint)
-  return rl4reason.evaluate_team(args.model_path, env=config and config.env, **options)
+  return rl4reason.evaluate_team(args.model_path, env=config.env if config else None, **options)
 
 
 def _follow_training(config: Any, training: Any, args: Any) -> None:

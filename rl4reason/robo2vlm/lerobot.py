@@ -69,7 +69,7 @@ def _tasks(root: Path) -> dict[int, str]:
   """Returns each task's text by its index. Version 3 keeps the text as a pandas index."""
   path = next(filter(Path.is_file, (root / f"meta/tasks.{x}" for x in ("parquet", "jsonl"))), None)
   rows = [row for _, row in read_rows(path)] if path else []
-  return {row["task_index"]: row.get("task", row.get("__index_level_0__")) for row in rows}
+  return {row["task_index"]: row.get("task") or row.get("__index_level_0__", "") for row in rows}
 
 
 def _known(info: dict[str, Any]) -> Signals:

@@ -96,7 +96,7 @@ class Stage:
 
 @dataclasses.dataclass(slots=True)
 class Config:
-  """A language-model experiment, as `train` runs it. docs/config.md explains each key."""
+  """A language-model experiment, as `train` runs it. docs/guides/config.md explains each key."""
 
   steps: Natural = 100
   max_generated_tokens: Count | None = None  # The run also ends after sampling this many.

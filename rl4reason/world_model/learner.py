@@ -80,7 +80,7 @@ class TeamLearner:
   def init(self) -> TeamState:
     """Returns new weights from the config's seed, with a replay of random play."""
     steps = self._random_steps
-    statistics = statistics_of(steps.observations, self.agents.spec, self._config.world)
+    statistics = statistics_of(np.asarray(steps.observations), self.agents.spec, self._config.world)
     new_state = Compiled(self._new_state, out_shardings=shardings_of(self.abstract_state))
     self._turns = None
     return new_state(_key_data(self._init_key), steps, statistics)
@@ -121,8 +121,8 @@ class TeamLearner:
       The new state, and the means of the updates' metrics and of the episodes that ended.
     """
     if self.runner.env.compiles:
-      key = _key_data(self._step_keys(step)[0])
-      state, found = self._call(self._train_step, state, self._rates(step), key)
+      step_key = _key_data(self._step_keys(step)[0])
+      state, found = self._call(self._train_step, state, self._rates(step), step_key)
       return state, self._means(*jax.device_get(found))
     turns, metrics = [], []
     for key in self.keys(step):

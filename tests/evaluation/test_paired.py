@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from benchmarks.paired_test import simulated
+from benchmarks.experiments.paired_test import simulated
 from rl4reason.evaluation.paired import interval_over_seeds, paired_difference
 
 

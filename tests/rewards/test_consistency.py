@@ -1,7 +1,7 @@
 import pytest
 
-from benchmarks import consistency as stored
-from benchmarks import first_errors, planted
+from benchmarks.experiments import consistency as stored
+from benchmarks.experiments import first_errors, planted
 from rl4reason import Consistency, Example, Response
 from rl4reason.rewards.consistency import stopping
 from rl4reason.rewards.consistency.equations import EquationReader

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import rl4reason
-from benchmarks.judge_server import serving
+from benchmarks.speed.judge_server import serving
 from rl4reason import CorrectAnswer, Example, Judge, Response, TagFormat, UserError, trl_reward
 from rl4reason.rewards.scoring import score_group, start_scoring
 from tests import tiny

@@ -120,7 +120,7 @@ def test_deep_and_long_answers_are_settled():
 
 
 def test_spliced_answers_never_crash_the_verifier():
-  from benchmarks.fuzz import spliced
+  from benchmarks.faults.fuzz import spliced
 
   rng = random.Random(0)
   texts = [text for answer, _, gold in PAIRS for text in (answer, gold)]

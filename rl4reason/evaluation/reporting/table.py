@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 
 
 def results_table(methods: Sequence[Method], baseline: PathLike | None = None) -> Rows:
-  """Returns a row for each method, benchmark and metric. docs/comparing.md explains the columns.
+  """Returns a row for each method, benchmark and metric; see docs/guides/comparing.md.
 
   Args:
     methods: the scores.

@@ -36,8 +36,8 @@ def check_steps(
   ]
   verdicts = _verdicts(checker, cases)
   for own, solution in zip(parts, solutions, strict=True):
-    found = [next(verdicts) for _ in own]
-    rejected = [x for x, ok in zip(own, found, strict=True) if ok is not None and not ok]
+    judged = [(x, next(verdicts)) for x in own]
+    rejected = [x for x, ok in judged if ok is not None and not ok]
     if rejected:
       _reject(solution, *rejected[0])
 

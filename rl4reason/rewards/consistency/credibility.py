@@ -1,6 +1,6 @@
 """The chance that a solution is right, by a logistic model of its agreement and its faults.
 
-`python -m benchmarks.consistency` fits the weights, on every third question of GSM8K's test set.
+`make bench-consistency` fits the weights, on every third question of GSM8K's test set.
 """
 
 import math

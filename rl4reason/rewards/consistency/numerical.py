@@ -47,8 +47,8 @@ def label(value: Fraction) -> str:
 def read_arithmetic(question: str, text: str, answer: Fraction | None) -> Solution:
   """Returns the solution's equations, and the sentences that give ground for doubt, as steps."""
   reader, read, count = EquationReader(), list[_Sentence](), 0
-  for start, sentence in sentences(text):
-    read.append(_Sentence(start, sentence, list(reader.read(sentence))))
+  for start, words in sentences(text):
+    read.append(_Sentence(start, words, list(reader.read(words))))
     count += len(read[-1].equations)
     if len(read) > 2 * MAX_STEPS or count > MAX_STEPS:
       return Solution()

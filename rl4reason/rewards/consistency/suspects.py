@@ -1,8 +1,8 @@
 """Decides whether a solution is likely to be flawed, and which of its steps to look at first.
 
 A refuted step always comes first. Otherwise, for arithmetic, a logistic model says whether there is
-a flaw, and a softmax over the steps says where. `python -m benchmarks.first_errors --fit` fits both
-on the even rows of ProcessBench's GSM8K part, of which half are flawed.
+a flaw, and a softmax over the steps says where. Both are fitted on the even rows of ProcessBench's
+GSM8K part, of which half are flawed, by `python -m benchmarks.experiments.first_errors --fit`.
 """
 
 import collections
@@ -58,7 +58,7 @@ def cues_of(solution: Solution, support: Sequence[float] | None) -> list[dict[st
   cues, seen = [], set[str]()
   for number, step in enumerate(solution.steps):
     share = 1.0 if support is None else support[number]
-    events = {*step.faults}
+    events = set[str](step.faults)
     events |= {"first_unsupported"} if share < _SUPPORTED else set()
     events |= {"first_unmatched"} if share == 0 else set()
     # A doubt that recurs is mostly an echo of its first occurrence.

@@ -4,8 +4,8 @@ import tempfile
 from pathlib import Path
 
 import rl4reason
-from benchmarks.judge_server import serving
 from benchmarks.record import record
+from benchmarks.speed.judge_server import serving
 from rl4reason.runtime.metrics import read_rows
 
 _DELAY, _STEPS = 0.2, 3

@@ -7,8 +7,8 @@ from typing import Any
 from unittest import mock
 
 import rl4reason
-from benchmarks import workloads
 from benchmarks.record import record
+from benchmarks.speed import workloads
 from rl4reason.runtime.metrics import read_rows
 from rl4reason.runtime.process import configure_process
 from rl4reason.training.rollout_log import StepSamples

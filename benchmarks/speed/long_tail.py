@@ -7,7 +7,7 @@ import numpy as np
 from absl import app, flags
 
 from benchmarks.record import record
-from benchmarks.trainers import earlier_tree, figures_of, speedup, steps, take_turns
+from benchmarks.speed.trainers import earlier_tree, figures_of, speedup, steps, take_turns
 
 _AGAINST = flags.DEFINE_string("against", "7f8cc2d", "The commit to compare with.")
 _ROUNDS = flags.DEFINE_integer("rounds", 1, "Timed passes each, after one to warm up.", 1)

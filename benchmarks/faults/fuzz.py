@@ -46,7 +46,9 @@ def main(_: list[str]) -> None:
     if status in ("error", "timeout"):
       print(status, repr(answer[:150]), repr(gold[:150]))
   figures = {"cases": cases, "statuses": statuses, "longest_seconds": round(longest, 2)}
-  record("fuzz", f"python -m benchmarks.fuzz --seed={flags.FLAGS.seed} --cases={cases}", figures)
+  record(
+    "fuzz", f"python -m benchmarks.faults.fuzz --seed={flags.FLAGS.seed} --cases={cases}", figures
+  )
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from absl import app, flags
 
 import rl4reason
 from benchmarks import runs
-from benchmarks.mappo import Ppo, Settings
+from benchmarks.experiments.mappo import Ppo, Settings
 from benchmarks.record import record
 from rl4reason.runtime.files import read_json, write_json
 from rl4reason.world_model.envs import make_env

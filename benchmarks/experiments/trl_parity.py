@@ -13,7 +13,7 @@ from rl4reason.sampling.prompts import Prompter
 
 
 def main() -> None:
-  command = [str(ROOT / ".venv/peers/trl/bin/python"), "-m", "benchmarks.trl_scores"]
+  command = [str(ROOT / ".venv/peers/trl/bin/python"), "-m", "benchmarks.experiments.trl_scores"]
   theirs = json.loads(subprocess.check_output(command, cwd=ROOT).splitlines()[-1])
   config = rl4reason.resolve_config(rl4reason.load_config(ROOT / "examples/from_trl.py"))
   model, n = rl4reason.init_model(config.model), config.samples_per_prompt

@@ -8,7 +8,8 @@ from typing import Any
 from absl import app, flags
 
 import rl4reason
-from benchmarks import against_base, runs
+from benchmarks import runs
+from benchmarks.experiments import against_base
 from benchmarks.record import RESULTS, record
 from rl4reason.evaluation.pass_plot import plot_pass_at_k
 from rl4reason.runtime import settings

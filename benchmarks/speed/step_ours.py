@@ -9,8 +9,8 @@ configure_process()  # As the command line does.
 import jax
 
 import rl4reason
-from benchmarks import workloads
-from benchmarks.turns import Turns, count_compilations
+from benchmarks.speed import workloads
+from benchmarks.speed.turns import Turns, count_compilations
 from rl4reason.models.tokenizer import Tokenizer
 from rl4reason.runtime.metrics import read_rows
 from rl4reason.training.guide import Proposal

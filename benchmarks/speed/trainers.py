@@ -30,7 +30,7 @@ Report = dict[str, Any]
 def steps(
   script: str, workload: Mapping[str, Any], folder: Path, root: Path = ROOT
 ) -> Generator[Report]:
-  """Launches `benchmarks/step_SCRIPT.py`, and takes one step for each report that is asked for.
+  """Launches `step_SCRIPT.py`, and takes one step for each report that is asked for.
 
   Args:
     script: a peer's name, "ours", "long_tail" or "vision". A peer runs in .venv/peers.
@@ -42,7 +42,13 @@ def steps(
   shutil.rmtree(folder / "run", ignore_errors=True)
   folder.mkdir(exist_ok=True)
   (folder / "workload.json").write_text(json.dumps(workload))
-  command = [python, "-m", f"benchmarks.step_{script}", folder / "workload.json", folder / "run"]
+  command = [
+    python,
+    "-m",
+    f"benchmarks.speed.step_{script}",
+    folder / "workload.json",
+    folder / "run",
+  ]
   env = os.environ | _ENVIRONMENT | {"JAX_COMPILATION_CACHE_DIR": str(folder / "compiled")}
   launched, pipe = time.time(), subprocess.PIPE
   with subprocess.Popen(
@@ -101,6 +107,9 @@ def earlier_tree(commit: str, folder: Path) -> Path:
   """Checks a commit out into `folder`, with today's step scripts so that both are timed alike."""
   subprocess.run(["git", "clone", "--quiet", ROOT, folder], check=True)
   subprocess.run(["git", "checkout", "--quiet", commit], cwd=folder, check=True)
+  (scripts := folder / "benchmarks/speed").mkdir(exist_ok=True)
   for script in ("step_ours.py", "step_long_tail.py", "step_vision.py", "turns.py"):
-    shutil.copy(ROOT / "benchmarks" / script, folder / "benchmarks")
+    shutil.copy(Path(__file__).with_name(script), scripts)
+  if (workloads := folder / "benchmarks/workloads.py").exists():  # They use that commit's own API.
+    workloads.rename(scripts / workloads.name)
   return folder

@@ -7,7 +7,7 @@ import torch
 import transformers
 import trl
 
-from benchmarks.turns import Turns
+from benchmarks.speed.turns import Turns
 
 
 def main() -> None:

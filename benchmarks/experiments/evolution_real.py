@@ -6,7 +6,8 @@ from typing import Any
 from absl import app, flags
 
 import rl4reason
-from benchmarks import against_base, runs
+from benchmarks import runs
+from benchmarks.experiments import against_base
 from benchmarks.record import record
 
 _WORKDIR = flags.DEFINE_string("workdir", "runs/es", "Keeps the runs, so that it can resume.")

@@ -8,12 +8,20 @@ from typing import Any
 
 from absl import app, flags
 
-from benchmarks import workloads
-from benchmarks.peer_settings import PeerSearch
 from benchmarks.record import record
-from benchmarks.trainers import PEERS, Report, earlier_tree, figures_of, speedup, steps, take_turns
+from benchmarks.speed import workloads
+from benchmarks.speed.peer_settings import PeerSearch
+from benchmarks.speed.trainers import (
+  PEERS,
+  Report,
+  earlier_tree,
+  figures_of,
+  speedup,
+  steps,
+  take_turns,
+)
 
-_WORKLOAD = flags.DEFINE_enum("workload", "w", ["w", "g"], "See docs/benchmarks.md.")
+_WORKLOAD = flags.DEFINE_enum("workload", "w", ["w", "g"], "See docs/results.md.")
 _GSM8K = flags.DEFINE_string("gsm8k", None, "GSM8K's train.jsonl, for workload g.")
 _PEERS = flags.DEFINE_list("peers", list(PEERS), "Which peers to time.")
 _AGAINST = flags.DEFINE_string("against", None, "A commit of ours to compare with, not the peers.")

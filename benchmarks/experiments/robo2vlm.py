@@ -71,8 +71,8 @@ def _leaked(row: dict[str, Any]) -> dict[str, Any]:
 def _leaks(robot: Path, workdir: Path) -> dict[str, Any]:
   """The control has one of the reference's leaks: "None of the above" in a fifth, and right."""
   families, figures = collections.defaultdict[str, list[Any]](list), {}
-  for name, seed in ((name, seed) for name in ("droid", "rlds") for seed in range(_DRAWS)):
-    for path in sorted(_questions(robot, name, seed, workdir).glob("*.parquet")):
+  for seed in range(_DRAWS):  # The Bridge samples are left out, since they are cut to 10 steps.
+    for path in sorted(_questions(robot, "droid", seed, workdir).glob("*.parquet")):
       for row in read_questions(path):
         families[row["tag"]].append(row | {"image": None})
   for tag, rows in families.items():

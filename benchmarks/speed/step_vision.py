@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 import rl4reason
-from benchmarks.turns import Turns
+from benchmarks.speed.turns import Turns
 from rl4reason.runtime import metrics
 
 

@@ -124,14 +124,16 @@ def _fit(cases: Sequence[Case]) -> tuple[dict[str, float], dict[str, float]]:
 
 def _cross_validate(sets: Mapping[str, Sequence[Case]]) -> dict[str, Any]:
   """Predicts each question with weights that were fitted without it, over several shuffles."""
-  labels, predictions = collections.defaultdict(list), collections.defaultdict(list)
+  labels, predictions = (collections.defaultdict[str, list[int]](list) for _ in range(2))
   for repeat in range(_REPEATS):
     folds = np.random.default_rng(repeat).permutation(len(sets["alone"])) % _FOLDS
     for fold in range(_FOLDS):
-      flaw, place = _fit([x[n] for x in sets.values() for n in np.flatnonzero(folds != fold)])
+      flaw, place = _fit(
+        [x[n] for x in sets.values() for n in np.flatnonzero(folds != fold).tolist()]
+      )
       with mock.patch.multiple(suspects, FLAW_WEIGHTS=flaw, PLACE_WEIGHTS=place):
         for name, cases in sets.items():
-          held_out = [cases[n] for n in np.flatnonzero(folds == fold)]
+          held_out = [cases[n] for n in np.flatnonzero(folds == fold).tolist()]
           labels[name] += [x.label for x in held_out]
           predictions[name] += [x.prediction() for x in held_out]
   return {name: scores(labels[name], predictions[name]) for name in sets}

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import rl4reason
-from benchmarks.accelerator_workload import Workload
+from benchmarks.speed.accelerator_workload import Workload
 from rl4reason.runtime import settings
 from rl4reason.runtime.metrics import read_rows
 
@@ -97,7 +97,7 @@ def speed() -> Figures:
 
 def plain_loop() -> Figures:
   """Times the same step in plain transformers."""
-  from benchmarks.plain_loop import time_step
+  from benchmarks.speed.plain_loop import time_step
 
   platform = os.environ["RL4REASON_BENCHMARK_PLATFORM"]
   return {"ok": True, **time_step(Workload.for_platform(platform), platform)}

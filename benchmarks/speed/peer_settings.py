@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks import trainers
 from benchmarks.record import RESULTS, hardware, record
+from benchmarks.speed import trainers
 
 # "mixed" is bfloat16 autocast over float32 weights, which is TRL's default.
 _PRECISIONS = {"trl": ("bfloat16", "mixed", "float32"), "tunix": ("float32", "bfloat16")}

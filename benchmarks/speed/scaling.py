@@ -75,7 +75,7 @@ def main(_: list[str]) -> None:
     return
   figures = {}
   for name, changes in _CASES.items():
-    command = [sys.executable, "-m", "benchmarks.scaling", f"--case={name}"]
+    command = [sys.executable, "-m", "benchmarks.speed.scaling", f"--case={name}"]
     output = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
     figures[name] = _BASE | changes | json.loads(output)
   record("scaling", "make bench-scaling", {"seed": 0, "cases": figures})

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks.turns import Turns, count_compilations
+from benchmarks.speed.turns import Turns, count_compilations
 from rl4reason.models.scratch import ScratchConfig, scratch_model
 from rl4reason.models.weights import init_params
 from rl4reason.runtime.mesh import make_mesh

@@ -6,7 +6,7 @@ from pathlib import Path
 from absl import app
 
 from benchmarks.record import record
-from benchmarks.trainers import earlier_tree, figures_of, speedup, steps, take_turns
+from benchmarks.speed.trainers import earlier_tree, figures_of, speedup, steps, take_turns
 
 _AGAINST, _ROUNDS = "7f8cc2d", 3
 _WORKLOAD = {"images": 2, "dtype": "float32", "release_memory": False}

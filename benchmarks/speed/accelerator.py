@@ -38,7 +38,10 @@ _SECONDS_FOR_PLAIN_LOOP = 70
 
 def run_part(name: str, deadline: float, variables: dict[str, str]) -> dict[str, Any]:
   """Returns a part's figures with `ok` and its `wall_seconds`, or its `error`."""
-  started, command = time.monotonic(), [sys.executable, "-m", "benchmarks.accelerator_parts", name]
+  started, command = (
+    time.monotonic(),
+    [sys.executable, "-m", "benchmarks.speed.accelerator_parts", name],
+  )
   try:
     done = subprocess.run(
       command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True,

@@ -48,7 +48,7 @@ def _timed(grader: Grader, cases: list[tuple[str, str]]) -> tuple[list[Any], lis
 
 def _time_alone(who: str, shift: int) -> float:
   """In a new process, since both graders remember what they have seen."""
-  command = [sys.executable, "-m", "benchmarks.grading", f"--data={_DATA.value}"]
+  command = [sys.executable, "-m", "benchmarks.experiments.grading", f"--data={_DATA.value}"]
   return float(subprocess.check_output([*command, f"--time={who},{shift}"], cwd=ROOT))
 
 

@@ -52,7 +52,8 @@ def _with_four_examples(seed: int) -> str:
 
 
 def _baselines(svamp: Path | None) -> None:
-  model = rl4reason.load_model(rl4reason.load_config("grpo_quickstart").model.path).for_inference()
+  path = str(rl4reason.load_config("grpo_quickstart").model.path)
+  model = rl4reason.load_model(path).for_inference()
   figures = {
     "strict": _accuracy(model, "expressions:test"),
     "lenient_in_chat": _accuracy(model, "expressions:test", "chat"),

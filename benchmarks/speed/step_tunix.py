@@ -15,7 +15,7 @@ from tunix.rl import rl_cluster
 from tunix.rl.grpo import grpo_learner
 from tunix.rl.rollout import base_rollout
 
-from benchmarks.turns import Turns
+from benchmarks.speed.turns import Turns
 
 # SmolLM2-135M, for which Tunix has no config.
 _SHAPE = {

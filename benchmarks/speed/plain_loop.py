@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks.accelerator_workload import Workload
+from benchmarks.speed.accelerator_workload import Workload
 
 _BATCH = 8
 

@@ -20,7 +20,7 @@ from absl import app
 from scipy import stats
 
 from benchmarks import runs
-from benchmarks.ml_master_tables import write_table
+from benchmarks.experiments.ml_master_tables import write_table
 from benchmarks.record import record
 from rl4reason.ml_master import ensemble, submissions, tables
 from rl4reason.ml_master.coder import Proposal

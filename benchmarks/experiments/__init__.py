@@ -1,0 +1,1 @@
+"""Experiments that measure what the methods learn, and how well the graders grade."""

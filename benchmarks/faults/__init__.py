@@ -1,0 +1,1 @@
+"""Benchmarks that disturb runs and feed the graders nonsense."""
