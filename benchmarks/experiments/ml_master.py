@@ -34,7 +34,7 @@ from rl4reason.ml_master.tree import Node, Result, Tree, TreeConfig
 from rl4reason.runtime.settings import digest
 
 _WORKDIR = Path("runs/ml_master")
-_TABLES, _SPLITS = ("segment", "phoneme", "vehicle"), (1, 2)
+_TABLES, _SPLITS = ("segment", "phoneme", "vehicle"), (4, 5)  # Lower splits were for development.
 _EXECUTIONS, _WORKERS = 30, 3
 # The chance that any script fails, whoever asked for it. In the logs that the paper's authors
 # published, 57% of all scripts did.

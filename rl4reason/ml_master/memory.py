@@ -1,4 +1,4 @@
-"""What a coder is told of the search: a node's parent and siblings, and nothing older."""
+"""What a coder is told of the search: a node's parent, its siblings, and any better ancestor."""
 
 import dataclasses
 import re
@@ -28,13 +28,17 @@ class Brief:
   siblings: Sequence[Result]  # Without their code and output.
   left: str = ""  # The budget, in words.
   place: int = 0  # How many children the parent has before this one, with those being written.
+  # The best script on the way to a working parent, if that is not the parent itself.
+  better: Result | None = None
 
   @classmethod
   def of(cls, parent: Node, left: str = "") -> "Brief":
     siblings = [] if parent.is_buggy else parent.children[-_SIBLINGS:]
     known = [dataclasses.replace(x.result, code="", output="") for x in siblings]
     place = len(parent.children) + max(0, parent.reserved - 1)
-    return cls(parent.next_action, parent.result, known, left, place)
+    baseline = None if parent.is_buggy or parent.baseline is parent else parent.baseline
+    better = baseline and dataclasses.replace(baseline.result, code="", output="")
+    return cls(parent.next_action, parent.result, known, left, place, better)
 
   def prompt(self, description: str, preview: str, *, in_thought: bool) -> tuple[str, str]:
     """The user's turn, and the start of the model's."""
@@ -44,6 +48,9 @@ class Brief:
       known += [
         f"# Its output\n{_fenced(clipped(self.parent.output, OUTPUT))}\n{_verdict(self.parent)}"
       ]
+    if self.better:
+      before = f"{clipped(self.better.plan, _PLAN)} {_verdict(self.better)}"
+      known += [f"# A version before it did as well or better, so consider going back\n{before}"]
     earlier = [f"- {clipped(x.plan, _PLAN)} {_verdict(x)}" for x in self.siblings]
     parts = [f"# Task\n{clipped(description, _DESCRIPTION)}", *known * (not in_thought)]
     parts += ["\n".join(["# Earlier attempts", *earlier])] * bool(earlier)

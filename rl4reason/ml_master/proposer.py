@@ -32,6 +32,8 @@ class Proposer:
   def __call__(self, brief: Brief, seed: int) -> Proposal:
     parent, tried = _choices_in(brief.parent.plan), [_choices_in(x.plan) for x in brief.siblings]
     rng = Random(seed)
+    if brief.better:  # It undoes the changes that did not help.
+      parent = _choices_in(brief.better.plan) or parent
     # A journal may hold choices from a grammar with other options.
     parent = parent and {k: parent.get(k, x) for k, x in self.plain(parent["family"]).items()}
     plain = [self.plain(family) for family in self._grammar.families]

@@ -8,7 +8,9 @@ import pytest
 
 from rl4reason.ml_master.coder import Proposal, parsed
 from rl4reason.ml_master.memory import Brief
-from rl4reason.ml_master.metrics import medal_ranks, standing
+from rl4reason.ml_master.metrics import METRICS, medal_ranks, standing
+from rl4reason.ml_master.pipelines import Pipelines
+from rl4reason.ml_master.proposer import Proposer, _choices_in
 from rl4reason.ml_master.search import Budget, Search
 from rl4reason.ml_master.tree import Node, Result, Tree, TreeConfig, exploration
 from rl4reason.ml_master.workdir import SearchWorkdir
@@ -160,3 +162,14 @@ def test_memory_is_the_parent_and_its_children_alone_and_is_bounded():
 )
 def test_a_reply_needs_a_plan_and_a_script(reply, expected):
   assert parsed(reply) == expected
+
+
+def test_a_change_that_did_not_help_is_undone_by_the_next():
+  grammar = Pipelines(("id",), ("y",), METRICS["rmse"])
+  tree, proposer = Tree(TreeConfig(), 50, lower_is_better=True), Proposer(grammar)
+  for seed, loss in enumerate([1, 2, 3, 4]):
+    parent = tree.reserve()
+    tree.add(parent, Result(*proposer(Brief.of(parent), seed)[:2], metric=loss))
+  first, *later = (_choices_in(node.result.plan) for node in tree.nodes[1:])
+  assert [sum(x[key] != first[key] for key in first) for x in later] == [1, 1, 1]
+  assert "score is 1." in Brief.of(tree.nodes[3]).prompt("task", "data", in_thought=False)[0]
