@@ -11,25 +11,29 @@ from benchmarks.record import record
 from rl4reason.runtime import settings
 from rl4reason.runtime.metrics import read_rows
 
-# The ablations and their baseline get under half of the preset's time.
+# On SMAX, the ablations and their baseline get under half of the preset's time.
 _QUICK = {"env_steps_per_update": 10, "imagination.batch": 120, "actor_critic.entropy": 5e-3}
 _QUICK |= {"actor_critic.discount": 0.985, "actor_critic.return_lambda": 0.7}
 _QUICK |= {"actor_critic.optimizer.learning_rate": 8e-4}
-_EXPERIMENTS: dict[str, tuple[str, dict[str, Any]]] = {
-  "smax_3m": ("matwm_smax_3m", {}),
-  "simple_spread": ("matwm_simple_spread", {}),
-  "nothing_ablated": ("matwm_smax_3m", _QUICK),
-  "no_teammate_predictor": ("matwm_smax_3m", _QUICK | {"world.teammate_predictor": False}),
-  "uniform_replay": ("matwm_smax_3m", _QUICK | {"replay.decay": 1.0}),
-  "no_action_scaling": ("matwm_smax_3m", _QUICK | {"world.action_scaling": False}),
+_ABLATIONS: dict[str, dict[str, Any]] = {
+  "nothing_ablated": {},
+  "no_teammate_predictor": {"world.teammate_predictor": False},
+  "uniform_replay": {"replay.decay": 1.0},
+  "no_action_scaling": {"world.action_scaling": False},
 }
-_SEEDS = (1, 2, 3)  # The presets were tuned with seed 0.
+# Each one's config, its changes and its number of seeds. They start at 1, since 0 was for tuning.
+_EXPERIMENTS: dict[str, tuple[str, dict[str, Any], int]] = {
+  "smax_3m": ("matwm_smax_3m", {}, 3),
+  "simple_spread": ("matwm_simple_spread", {}, 3),
+  **{name: ("matwm_smax_3m", _QUICK | x, 3) for name, x in _ABLATIONS.items()},
+  **{f"following_{name}": ("matwm_following", x, 5) for name, x in _ABLATIONS.items()},
+}
 _WORKDIR = flags.DEFINE_string("workdir", "runs/matwm", "Keeps the runs, so that it can resume.")
 _CHOSEN = flags.DEFINE_list("experiments", list(_EXPERIMENTS), "Each gets a record of its own.")
 
 
 def _run(root: Path, experiment: str, seed: int) -> dict[str, Any]:
-  name, changes = _EXPERIMENTS[experiment]
+  name, changes, _ = _EXPERIMENTS[experiment]
   config, workdir = rl4reason.load_config(name), root / experiment / f"seed-{seed}"
   settings.override(config, changes | {"seed": seed, "logging.tensorboard": False})
   results = rl4reason.train(config, workdir)
@@ -38,10 +42,9 @@ def _run(root: Path, experiment: str, seed: int) -> dict[str, Any]:
 
 
 def main(_: list[str]) -> None:
-  jobs = [(Path(_WORKDIR.value), name, seed) for name in _CHOSEN.value for seed in _SEEDS]
-  found = iter(runs.on_every_core(_run, jobs))
-  for name in _CHOSEN.value:
-    seeds = [next(found) for _ in _SEEDS]
+  for name in _CHOSEN.value:  # Each is recorded before the next begins.
+    jobs = [(Path(_WORKDIR.value), name, seed + 1) for seed in range(_EXPERIMENTS[name][2])]
+    seeds = runs.on_every_core(_run, jobs)
     record(
       f"matwm_{name}", "make bench-matwm", {"median": runs.median_scores(seeds), "runs": seeds}
     )

@@ -68,6 +68,16 @@ def test_the_value_bins_widen_to_hold_an_environments_returns():
   assert kept == pytest.approx(-22, rel=1e-3)
 
 
+def test_a_follower_that_copies_a_clear_glimpse_wins():
+  def push_what_is_seen(game, _):
+    return game.outcome.observations[:, :4].argmax(1)
+
+  _, turns, _ = played("toy:following", 60, push_what_is_seen, noise=0)
+  assert turns.won[turns.over].tolist() == [True] * 10
+  assert not turns.step.observations[::6, 1, :4].any()
+  assert not played("toy:following", 60, push_what_is_seen, noise=1)[1].won[5::6].all()
+
+
 def test_a_reward_that_is_no_number_is_named():
   with pytest.raises(UserError, match=r"rewards \[nan"):
     played(teams.Relay, 1, reward=np.nan)

@@ -7,14 +7,14 @@ import math
 from collections.abc import Mapping
 
 WEIGHTS = {
-  "bias": -2.0,
-  "answer_agreement": 4.9,
+  "bias": -1.8,
+  "answer_agreement": 5.0,
   "structure": 0.6,
-  "unreadable": -1.1,
-  "false_arithmetic": -0.5,
-  "unused_result": -0.9,
-  "untraced_number": -0.4,
-  "ignored_givens": -1.4,
+  "unreadable": -0.6,
+  "false_arithmetic": -1.1,
+  "unused_result": -1.7,
+  "untraced_number": -0.8,
+  "ignored_givens": -2.1,
 }
 # For a step that sympy or the checker refutes. No stored solutions have those, so it is a choice.
 _REFUTED = -3.0

@@ -7,9 +7,9 @@ from rl4reason.world_model.config import EnvConfig
 from rl4reason.world_model.envs.interface import Env
 
 _MARL = "Install it with: pip install 'rl4reason[marl]'"
-# The module and class of each family, and how to get what it imports.
+# The module and the maker of each family, and how to get what it imports.
 _FAMILIES = {
-  "toy": ("meeting", "Meeting", ""),
+  "toy": ("toys", "make_toy", ""),
   "smax": ("jax_marl", "Smax", _MARL),
   "mpe": ("jax_marl", "Particles", _MARL),
   "pettingzoo": ("petting_zoo", "PettingZoo", _MARL),

@@ -6,8 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rl4reason.runtime.errors import UserError
-from rl4reason.world_model.config import EnvConfig
 from rl4reason.world_model.envs import drawing
 from rl4reason.world_model.envs.interface import Env, Outcome, Spec
 
@@ -22,10 +20,8 @@ class Meeting(Env):
 
   compiles = True
 
-  def __init__(self, name: str, config: EnvConfig) -> None:
-    if name != "meeting":
-      raise UserError(f"There is no toy:{name}, only toy:meeting.")
-    self.spec = _spec(**config.options)
+  def __init__(self, agents: int = 2) -> None:
+    self.spec = _spec(agents)
 
   def reset(self, key: jax.Array) -> tuple[Any, Outcome]:
     drawn = jax.random.randint(key, (self.spec.size + 1,), 0, _CELLS)
@@ -46,7 +42,7 @@ class Meeting(Env):
     return drawing.draw(-0.5, _CELLS - 0.5, marks + agents)
 
 
-def _spec(agents: int = 2) -> Spec:
+def _spec(agents: int) -> Spec:
   if not isinstance(agents, int) or agents < 1:
     raise ValueError("agents must be a whole number, at least 1.")
   return Spec(tuple(f"agent_{i}" for i in range(agents)), (2 * _CELLS,), (3,) * agents, True)
