@@ -16,6 +16,8 @@ _BLOCK = re.compile(r"^(`{3,9}) *(\w*)[^\n]*\n(.*?)^\1 *$", re.DOTALL | re.MULTI
 
 
 class Proposal(NamedTuple):
+  """A coder's plan and script."""
+
   plan: str
   code: str  # Empty if no reply had any.
   tokens: int = 0  # Generated, over all tries.
@@ -25,6 +27,8 @@ Coder = Callable[[Brief, int], Proposal]  # The number is a seed.
 
 
 class ModelCoder:
+  """Asks a local or served model for a plan and a script."""
+
   def __init__(self, config: EvalConfig, description: str, preview: str, in_thought: bool) -> None:
     self._task = (description, preview)
     self._in_thought = in_thought
@@ -52,7 +56,7 @@ class ModelCoder:
 
 
 def parsed(reply: str) -> tuple[str, str] | None:
-  """The plan, and the longest block of Python after any thought."""
+  """Returns a reply's plan and its longest block of Python, or None if it lacks either."""
   text = reply[-_LONGEST_REPLY:].rpartition("</think>")[2].replace("\r\n", "\n")
   blocks = [x for x in _BLOCK.finditer(text) if x[2].lower() in ("", "py", "python", "python3")]
   if "<think>" in text or not (blocks := [x for x in blocks if x[3].strip()]):

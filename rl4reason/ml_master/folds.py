@@ -26,6 +26,8 @@ class Judged(NamedTuple):
 
 
 class Fold(Protocol):
+  """The files for one run of a script, and the way to score it."""
+
   @property
   def inputs(self) -> dict[str, Path]:
     """What the script finds under ./input."""
@@ -44,6 +46,7 @@ class Whole:
   sample: Sample
 
   def judge(self, submission: bytes, output: str) -> Judged:
+    """Returns the score that the script printed, with its submission."""
     final, printed = self.final(submission), tables.numbers(np.array(_PRINTED.findall(output)[-1:]))
     if printed is None or not len(printed):
       raise Invalid("came without a line `Validation score: X` in the output")
@@ -64,6 +67,7 @@ class HeldOut:
   metric: Metric
 
   def judge(self, submission: bytes, output: str) -> Judged:
+    """Returns the score on the held-out rows, with the submission for the others."""
     table = self.sample.conform(tables.parse(submission, list(self.sample.table)))
     count = tables.length(self.truths)
     held = tables.rows_of(table, slice(-count, None))

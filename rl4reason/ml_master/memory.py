@@ -23,6 +23,8 @@ _REPLY = (
 
 @dataclasses.dataclass(frozen=True)
 class Brief:
+  """What a coder is told before it writes one script."""
+
   action: Action
   parent: Result
   siblings: Sequence[Result]  # Without their code and output.
@@ -33,6 +35,7 @@ class Brief:
 
   @classmethod
   def of(cls, parent: Node, left: str = "") -> "Brief":
+    """Returns the brief for a new child of `parent`."""
     siblings = [] if parent.is_buggy else parent.children[-_SIBLINGS:]
     known = [dataclasses.replace(x.result, code="", output="") for x in siblings]
     place = len(parent.children) + max(0, parent.reserved - 1)
@@ -41,7 +44,7 @@ class Brief:
     return cls(parent.next_action, parent.result, known, left, place, better)
 
   def prompt(self, description: str, preview: str, *, in_thought: bool) -> tuple[str, str]:
-    """The user's turn, and the start of the model's."""
+    """Returns the user's message, and the text with which the model's turn starts."""
     known = [f"# Data\n{clipped(preview, OUTPUT)}"]
     if self.action != "draft":
       known += [f"# The script\n{_fenced(clipped(self.parent.code, _CODE), 'python')}"]
@@ -59,6 +62,7 @@ class Brief:
 
 
 def clipped(text: str, most: int) -> str:
+  """Returns a text, with its middle left out if it has over `most` characters."""
   return text if len(text) <= most else f"{text[: most // 2]}\n[...]\n{text[-most // 2 :]}"
 
 

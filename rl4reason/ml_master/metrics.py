@@ -40,7 +40,7 @@ METRICS = {
 
 
 def medal_ranks(teams: int) -> tuple[int, ...]:
-  """The last places that win gold, silver and bronze, by Kaggle's rules."""
+  """Returns the last places that win gold, silver and bronze, by Kaggle's rules."""
   if teams < 250:
     ranks = teams // 10 if teams < 100 else 10, teams // 5, 2 * teams // 5
   else:
@@ -49,7 +49,10 @@ def medal_ranks(teams: int) -> tuple[int, ...]:
 
 
 def standing(score: float | None, leaderboard: Sequence[float]) -> dict[str, Any]:
-  """`leaderboard` has the best score first. To equal a threshold wins its medal."""
+  """Returns the medals' thresholds, and any medal that a score reaches.
+
+  `leaderboard` has the best score first. To equal a threshold wins its medal.
+  """
   places = zip(("gold", "silver", "bronze"), medal_ranks(len(leaderboard)), strict=True)
   thresholds = {name: leaderboard[rank - 1] for name, rank in places}
   if score is None:

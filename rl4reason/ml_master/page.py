@@ -40,6 +40,7 @@ _PAGE = """<title>rl4reason search</title>
 
 
 def write_page(path: Path, tree: Tree, rows: Sequence[dict[str, Any]]) -> None:
+  """Writes a search's tree, with each node's diff, as one HTML file."""
   write_html(path, _PAGE, nodes=_depth_first(tree), best=tree.best, picture=_picture(tree, rows))
 
 

@@ -13,18 +13,23 @@ Choices = dict[str, Any]
 
 
 class Grammar(Protocol):
+  """A space of scripts: families of models, each with options."""
+
   @property
   def families(self) -> Sequence[str]: ...
 
   def options(self, family: str) -> Mapping[str, Sequence[Any]]:
-    """What may be chosen in a family. The first of each is its default."""
+    """Returns what may be chosen in a family. The first value of each is its default."""
     ...
 
   def script(self, choices: Choices) -> str: ...
 
 
 class Proposer:
-  """A plan ends in its choices, which is how it recognises them again."""
+  """Drafts each family in turn, and improves a script by changing one option.
+
+  A plan ends in its choices as JSON, so that they can be read back from the journal.
+  """
 
   def __init__(self, grammar: Grammar) -> None:
     self._grammar = grammar

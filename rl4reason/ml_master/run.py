@@ -52,6 +52,8 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(slots=True)
 class MlMasterConfig:
+  """The settings of an ML-Master search. docs/methods/ml-master.md explains each."""
+
   task: PathLike  # A folder, a table with `target`, or "grpo_tiny".
   _: dataclasses.KW_ONLY
   target: str | None = None

@@ -38,6 +38,8 @@ class Budget:
 
 
 class Search:
+  """Grows a tree with several workers, and writes each node to the journal."""
+
   def __init__(self, tree: Tree, budget: Budget, workdir: SearchWorkdir, seed: int) -> None:
     self.tree, self._budget, self._workdir, self._seed = tree, budget, workdir, seed
     self._journal, self._changed = Log(workdir.journal), threading.Condition()
@@ -55,7 +57,7 @@ class Search:
     return sum(row["tokens"] for row in self.rows)
 
   def run(self, coder: Coder, execute: Execute, workers: int) -> None:
-    """After an error, the other workers finish their nodes before it is raised."""
+    """Searches until the budget is spent. An error is raised once the other workers finish."""
     threads = [
       threading.Thread(target=self._work, args=(coder, execute), daemon=True)
       for _ in range(workers)

@@ -39,6 +39,8 @@ _log = logging.getLogger(__name__)
 
 
 class Task(Protocol):
+  """What a search needs of a task: its text, its folds, and a final report."""
+
   description: str
   preview: str
   lower_is_better: bool

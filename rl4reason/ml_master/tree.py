@@ -18,6 +18,8 @@ _FIRST_C, _LAST_C, _C_STEP = 1.414, 0.5, 0.01
 
 @dataclasses.dataclass(slots=True)
 class TreeConfig:
+  """The shape of the tree, and the rules that end a rollout."""
+
   drafts: Count = 5
   improvements: Count = 3  # Children of a working node. A buggy one has one.
   threshold: NonNegative = 1e-4  # The least gain that counts, in the metric's own units.
@@ -29,6 +31,8 @@ class TreeConfig:
 
 @dataclasses.dataclass(frozen=True)
 class Result:
+  """A script, with what happened when it ran."""
+
   plan: str = ""
   code: str = ""
   output: str = ""
@@ -38,6 +42,8 @@ class Result:
 
 @dataclasses.dataclass(eq=False)
 class Node:
+  """One script in the tree, with the statistics that UCT needs."""
+
   number: int  # The root's is 0.
   parent: "Node | None" = None
   result: Result = Result()
@@ -64,13 +70,14 @@ class Node:
     return next(n for n, x in enumerate(self.path()) if not (x.parent and x.parent.is_buggy))
 
   def path(self) -> Iterator["Node"]:
-    """From this node up to the root."""
+    """Yields this node and its ancestors, up to the root."""
     node: Node | None = self
     while node:
       yield node
       node = node.parent
 
   def uct(self, exploration: float) -> float:
+    """Returns the node's mean reward plus its exploration bonus."""
     if not (self.visits and self.parent):
       return math.inf
     bonus = exploration * math.sqrt(math.log(self.parent.visits) / self.visits)
@@ -78,6 +85,7 @@ class Node:
 
 
 def exploration(nodes: int, budget: int, config: TreeConfig) -> float:
+  """Returns UCT's exploration constant, which decays as the budget is used."""
   start = min(config.drafts * config.improvements**2, round(0.3 * budget))
   if nodes > round(0.7 * budget):
     return _LAST_C
@@ -85,7 +93,7 @@ def exploration(nodes: int, budget: int, config: TreeConfig) -> float:
 
 
 class Tree:
-  """Workers `reserve` a parent, then `add` its child or `release` it. Callers hold a lock."""
+  """The search tree. A worker calls `reserve`, then `add` or `release`, holding a lock."""
 
   def __init__(self, config: TreeConfig, budget: int, *, lower_is_better: bool) -> None:
     self._config, self._budget, self.lower_is_better = config, budget, lower_is_better
@@ -94,16 +102,18 @@ class Tree:
     self._heads: list[Node] = []  # The last nodes of the rollouts that go on.
 
   def reserve(self) -> Node | None:
-    """None if every draft is held or used up."""
+    """Returns the node to expand next, or None if every draft is held or used up."""
     waiting = (head for head in self._heads if not head.reserved)
     if parent := next(waiting, None) or self._select():
       parent.reserved += 1
     return parent
 
   def release(self, parent: Node) -> None:
+    """Gives back a reserved parent for which no child was made."""
     parent.reserved -= 1
 
   def add(self, parent: Node, result: Result) -> Node:
+    """Adds a parent's new child, backs up any reward, and returns the child."""
     node = Node(len(self.nodes), parent, result, baseline=parent.baseline)
     parent.reserved = max(0, parent.reserved - 1)  # A journal's nodes were never reserved.
     parent.children.append(node)
@@ -145,7 +155,7 @@ class Tree:
     return (-1 if self.lower_is_better else 1) * (node.result.metric - other.result.metric)
 
   def _judge(self, node: Node) -> bool:
-    """Whether the rollout ends at this new node."""
+    """Updates a new node's baseline and flags, and returns whether its rollout ends there."""
     config, baseline = self._config, node.baseline
     if node.is_buggy:
       node.is_terminal = node.debug_depth >= config.terminal_debug_depth

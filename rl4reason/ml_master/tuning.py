@@ -64,7 +64,7 @@ class TuningTask:
     return Judged(self._reward(submission, seed=0), submission)
 
   def report(self, final: bytes) -> dict[str, Any]:
-    """The test is a run with another seed."""
+    """Returns the test score, which is that of a run with another seed."""
     return {
       "metric": "reward",
       "validation_scored_by": "rl4reason",

@@ -33,6 +33,7 @@ _STROKES = dict.fromkeys(("so100", "so101", "so_follower"), (100, 0))
 
 
 def list_episodes(root: Path, signals: Signals) -> list[Listed]:
+  """Returns the episodes of a LeRobot folder, each with a function that loads it."""
   info = read_json(root / "meta/info.json")
   if not (version := str(info.get("codebase_version"))).startswith(("v2", "v3")):
     raise UserError(f"{root} is LeRobot {version}, and v2 and v3 are read.")

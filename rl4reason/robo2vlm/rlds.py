@@ -38,6 +38,7 @@ _builder = functools.lru_cache(maxsize=1)(tfds.open_builder)
 
 
 def list_episodes(folder: Path, signals: Signals) -> list[Listed]:
+  """Returns the episodes of an RLDS folder, each with a function that loads it."""
   info = _builder(folder).info
   try:
     observed = info.features["steps"]["observation"]

@@ -38,6 +38,8 @@ _MOST_SHARDS, _NEIGHBOURS, _SHOWN, _ERRORS_SHOWN = 1024, 4, 2, 10
 
 @dataclasses.dataclass(slots=True)
 class Robo2VlmConfig:
+  """Which robot episodes to read, and how to ask about them."""
+
   episodes: str | os.PathLike[str]  # A folder of RLDS, LeRobot or DROID.
   signals: Signals = field(default_factory=Signals)
   calibration: str | os.PathLike[str] | None = None  # A JSON file.
@@ -50,6 +52,7 @@ class Robo2VlmConfig:
 
 
 def run_robo2vlm(config: Robo2VlmConfig, output: PathLike) -> dict[str, Any]:
+  """Writes the questions to `output`, or resumes, and returns what results.json holds."""
   settings.check(config)
   if in_bucket((folder := QuestionsWorkdir(output)).path):
     raise UserError("The output must be a local folder.")

@@ -46,6 +46,8 @@ class PerAgent(nn.Module):
 
 
 class ActorCritic:
+  """The actor's and the critic's modules, with their losses."""
+
   def __init__(self, config: MatwmConfig, spec: Spec) -> None:
     self._config, self._limit = config.actor_critic, config.world.bin_limit
     self._two_hot = self._config.critic == "two_hot"
@@ -53,6 +55,7 @@ class ActorCritic:
     self.critic = PerAgent(self._config, spec.size, config.world.bins if self._two_hot else 1)
 
   def init(self, key: jax.Array, states: jax.Array) -> dict[str, Any]:
+    """Returns new parameters for the actor and the critic."""
     actor_key, critic_key = jax.random.split(key)
     return {
       "actor": self.actor.init(actor_key, states)["params"],
@@ -60,13 +63,14 @@ class ActorCritic:
     }
 
   def log_probs(self, weights: Any, states: jax.Array, legal: jax.Array) -> jax.Array:
+    """Returns the policy's log-probabilities [..., B, A], over the legal actions alone."""
     logits: Any = self.actor.apply({"params": weights["actor"]}, states)
     return dist.legal_log_probs(logits, legal)
 
   def losses(
     self, weights: Any, slow_critic: Any, spread: jax.Array, imagined: ImaginedRollout
   ) -> tuple[jax.Array, tuple[jax.Array, dict[str, jax.Array]]]:
-    """The loss, then each agent's new spread of returns [N] and the metrics."""
+    """Returns the loss, with each agent's new spread of returns [N] and the metrics."""
     config = self._config
     outputs: Any = self.critic.apply({"params": weights["critic"]}, imagined.states)
     values = _stop(self._value(outputs))

@@ -37,12 +37,15 @@ class Agents:
     self.world, self.actor_critic = World(config.world, spec), ActorCritic(config, spec)
 
   def init(self, key: jax.Array) -> Tree:
+    """Returns new weights for all the networks."""
     return unboxed(self._boxed(key))
 
   def abstract_weights(self, mesh: Mesh) -> Tree:
+    """Returns the weights' shapes and shardings on a mesh."""
     return placed(mesh, jax.eval_shape(lambda: self._boxed(jax.random.key(0))))
 
   def no_past(self) -> Past:
+    """Returns the memory of agents that have taken no step yet."""
     world, shape = self.config.world, (self.spec.size, self.config.imagination.context)
     latents = jnp.zeros((*shape, world.latents * world.classes))
     return Past(latents, jnp.zeros(shape, jnp.int32), jnp.zeros(shape, bool))
@@ -50,7 +53,7 @@ class Agents:
   def choose(
     self, weights: Tree, past: Past, first: Any, observations: Any, legal: Any, key: Any
   ) -> tuple[Past, jax.Array]:
-    """The team's actions [N]. Row i depends on agent i's stream alone. No key means greedy."""
+    """Returns the new past and the team's actions [N], which are greedy without a key."""
     call = functools.partial(method_of, self.world, weights["world"])
     latent_key, action_key = (None, None) if key is None else jax.random.split(key)
     known, who = past.known & ~jnp.asarray(first), np.arange(self.spec.size)

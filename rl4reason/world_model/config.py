@@ -31,6 +31,8 @@ _ImageSize = Annotated[int, Rule("a multiple of 16 up to 256", lambda n: n in ra
 
 @dataclasses.dataclass(slots=True)
 class EnvConfig:
+  """Which environment the team plays."""
+
   # "FAMILY:NAME", or a function that makes a PettingZoo parallel environment.
   name: str | Callable[..., Any] = "smax:3m"
   options: dict[str, Any] = field(default_factory=dict)  # For the environment's constructor.
@@ -40,6 +42,8 @@ class EnvConfig:
 
 @dataclasses.dataclass(slots=True)
 class WorldConfig:
+  """The sizes, losses and optimiser of the world model."""
+
   latents: Count = 32
   classes: Several = 32
   width: Count = 512
@@ -63,6 +67,8 @@ class WorldConfig:
 
 @dataclasses.dataclass(slots=True)
 class ReplayConfig:
+  """The replay's size, and the batches that train the world model."""
+
   capacity: Count = 50_000  # In steps of the whole team.
   decay: Share = 0.9998  # A window's weight is this to the power of its age. 1 is uniform replay.
   batch: Count = 16
@@ -71,17 +77,21 @@ class ReplayConfig:
 
 @dataclasses.dataclass(slots=True)
 class ImaginationConfig:
+  """The imagined rollouts that train the agents."""
+
   batch: Count = 512  # Over all agents.
   context: Count = 8
   horizon: Count = 16
 
   def per_agent(self, agents: int) -> int:
-    """A multiple of 8, so that the same batch splits over 1, 2, 4 or 8 data shards."""
+    """Returns each agent's rows: a multiple of 8, so that they split over up to 8 shards."""
     return 8 * -(-self.batch // (8 * agents))
 
 
 @dataclasses.dataclass(slots=True)
 class ActorCriticConfig:
+  """The sizes, losses and optimiser of the actors and the critics."""
+
   width: Count = 512
   layers: Count = 2
   shared: bool = False  # One actor and one critic, which are told whose turn it is.
@@ -98,6 +108,8 @@ class ActorCriticConfig:
 
 @dataclasses.dataclass(slots=True)
 class PlayConfig:
+  """When the team is evaluated, and on how many episodes."""
+
   every: Natural = 10  # 0 evaluates only after training.
   episodes: Count = 50
   final_episodes: Count = 200
@@ -111,6 +123,8 @@ class OutputConfig(BoardConfig):
 
 @dataclasses.dataclass(slots=True)
 class MatwmConfig:
+  """A MATWM experiment, as `train` runs it. docs/methods/matwm.md explains each key."""
+
   steps: Natural = 98
   seed: Seed = 0
   checkpoint_every: Count = 10
@@ -155,6 +169,7 @@ def check(config: MatwmConfig) -> None:
 
 
 def check_for_team(config: MatwmConfig, agents: int) -> None:
+  """Refuses a config whose random play cannot fill the first batch for this many agents."""
   windows = -(-config.replay.batch // agents)
   if config.random_env_steps < (needed := (windows + 1) * config.replay.window):
     raise UserError(

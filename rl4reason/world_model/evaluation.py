@@ -23,6 +23,8 @@ _Z = 1.96
 
 @dataclasses.dataclass(frozen=True)
 class EvalEpisodes:
+  """The record of some evaluation episodes."""
+
   endings: Turn  # The last turn of each episode, stacked.
   steps: Steps  # The first few thousand.
   frames: list[np.ndarray]  # Of the first few episodes, if asked for.
@@ -49,12 +51,13 @@ class Forecast:
 
 
 class Evaluator:
-  """Works on one device, with a copy of the weights."""
+  """Plays and predicts on one device, with a copy of the weights."""
 
   def __init__(self, agents: Agents, runner: EnvRunner) -> None:
     self._agents, self._runner, self._choose = agents, runner, Chooser(agents)
 
   def play(self, weights: Tree, episodes: int, key: jax.Array, film: bool = False) -> EvalEpisodes:
+    """Plays new episodes. With `film`, the first few are also drawn."""
     greedy = self._agents.config.evaluation.greedy
     endings, steps, frames = list[Turn](), list[Steps](), list[Any]()
 
@@ -77,7 +80,7 @@ class Evaluator:
     return EvalEpisodes(games.stacked(endings), games.stacked(steps), pictures)
 
   def forecast(self, weights: Tree, steps: Steps, key: jax.Array) -> Forecast | None:
-    """From evenly spread places in `steps`, if there are enough of them."""
+    """Imagines from evenly spread places in `steps`, or returns None if they are too few."""
     spec, imagination = self._agents.spec, self._agents.config.imagination
     length = imagination.context + 1 + imagination.horizon
     if (places := len(steps.actions) - length + 1) < 1:
@@ -104,7 +107,7 @@ class Evaluator:
 
 
 def scores(endings: Turn, has_wins: bool) -> dict[str, Any]:
-  """Means over the episodes, with 95% intervals."""
+  """Returns the mean return, length and win rate of some episodes, with 95% intervals."""
   returns, count = endings.earned.astype(float), len(endings.earned)
   means = bootstrap(returns[:, None], list(map(str, range(count))), seed=0)
   found = {"episodes": count, "length": float(endings.length.mean()), "return": returns.mean()}
@@ -115,14 +118,14 @@ def scores(endings: Turn, has_wins: bool) -> dict[str, Any]:
 
 
 def wilson(wins: int, games: int) -> list[float]:
-  """Unlike a bootstrap, this has a width at no wins and at all."""
+  """Returns Wilson's 95% interval, which unlike a bootstrap has a width at 0% and 100%."""
   centre = (wins + _Z**2 / 2) / (games + _Z**2)
   half = _Z * math.sqrt(wins * (games - wins) / games + _Z**2 / 4) / (games + _Z**2)
   return [max(0, centre - half), min(1, centre + half)]
 
 
 def prediction_metrics(forecast: Forecast) -> dict[str, Any]:
-  """The model's errors, each beside that of a guess that needs no model."""
+  """Returns the model's errors, each beside that of a guess that needs no model."""
   found: dict[str, Any] = {"prediction_error": forecast.errors()}
   if forecast.guesses is not None:
     taken, who = forecast.windows.teammates[:, 0], forecast.windows.agents

@@ -17,6 +17,8 @@ MAX_EPISODE = 100_000
 
 
 class Game(flax.struct.PyTreeNode):
+  """An episode under way."""
+
   state: Any
   outcome: Outcome
   episode: Any
@@ -42,15 +44,17 @@ Player = Callable[[Game, jax.Array], Any]  # From a game and a key to the team's
 
 
 def begin(env: Env, episode: Any, key: jax.Array) -> Game:
+  """Resets the environment, and returns its new episode."""
   return _typed(env, Game(*env.reset(key), episode, np.int32(0), np.float32(0)))
 
 
 def ongoing(env: Env, game: Game, key: jax.Array) -> Game:
-  """The game, or the next one if it is over. For an environment that compiles."""
+  """Returns the game, or a new one if it is over. The environment must be written in JAX."""
   return jax.lax.cond(game.outcome.over, lambda: begin(env, game.episode + 1, key), lambda: game)
 
 
 def move(env: Env, game: Game, actions: Any, key: jax.Array) -> tuple[Game, Turn]:
+  """Takes one step, and returns the game after it with the step's record."""
   state, outcome = env.step(key, game.state, actions)
   seen, earned = game.outcome, game.earned + outcome.rewards.mean()
   game = _typed(env, Game(state, outcome, game.episode, game.length + 1, earned))
@@ -69,14 +73,14 @@ def _typed(env: Env, game: Game) -> Game:
 
 
 class EnvRunner:
-  """Plays from Python, so it serves every environment."""
+  """Plays episodes in a Python loop, which works for every environment."""
 
   def __init__(self, env: Env) -> None:
     self.env, jit = env, jax.jit if env.compiles else lambda function: function
     self.begin, self.move = (jit(functools.partial(x, env)) for x in (begin, move))
 
   def play(self, player: Player, key: jax.Array, episode: int = 0) -> Iterator[tuple[Game, Turn]]:
-    """Without end. `episode` is the number of the first."""
+    """Yields every step of endless episodes, which are numbered from `episode`."""
     while True:
       key, own, _ = _three_keys(key)
       game = self.begin(np.int32(episode), own)
@@ -95,10 +99,12 @@ class EnvRunner:
 
 
 def at_random(game: Game, key: jax.Array) -> jax.Array:
+  """Returns a random legal action for each agent."""
   return _any_legal(game.outcome.legal, key)
 
 
 def stacked(items: list[Any]) -> Any:
+  """Stacks a list of pytrees along a new leading axis."""
   return jax.tree.map(lambda *xs: np.stack(xs), *items)
 
 

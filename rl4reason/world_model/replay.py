@@ -47,6 +47,8 @@ class Windows(Steps):
 
 
 class Replay(flax.struct.PyTreeNode):
+  """A ring buffer of the team's steps."""
+
   steps: Steps
   count: jax.Array | int  # [], of all steps ever added. Step n is at n mod C.
 
@@ -59,6 +61,7 @@ class Replay(flax.struct.PyTreeNode):
     return jnp.minimum(self.count, self.capacity)
 
   def add(self, steps: Steps) -> "Replay":
+    """Returns the replay with more steps, which overwrite the oldest."""
     places = (self.count + jnp.arange(len(steps.actions))) % self.capacity
     ring = jax.tree.map(lambda ring, x: ring.at[places].set(x), self.steps, steps)
     return Replay(ring, self.count + len(places))
@@ -82,12 +85,13 @@ class Replay(flax.struct.PyTreeNode):
     return self.windows(self.count - ages[tiles[agents, rows // team]] - length, agents, length)
 
   def uniform(self, per_agent: int, length: int, key: jax.Array) -> Windows:
-    """Windows from anywhere. Row i is that of agent i mod N."""
+    """Returns windows from anywhere in the replay. Row i is that of agent i mod N."""
     agents = np.tile(np.arange(self.steps.actions.shape[1]), per_agent)
     ages = jax.random.randint(key, agents.shape, length, self.kept + 1)
     return self.windows(self.count - ages, agents, length)
 
   def windows(self, starts: Any, agents: Any, length: int) -> Windows:
+    """Returns the windows that begin at these steps, each as one agent saw it."""
     places, steps = (starts[:, None] + np.arange(length)) % self.capacity, self.steps
     others = np.arange(steps.actions.shape[1] - 1)
     others = others + (others >= agents[:, None])

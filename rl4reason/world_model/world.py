@@ -46,6 +46,8 @@ class Memory(flax.struct.PyTreeNode):
 
 
 class World(nn.Module):
+  """The world model: an encoder and decoder, a transformer over steps, and prediction heads."""
+
   config: WorldConfig
   spec: Spec
 
@@ -88,30 +90,34 @@ class World(nn.Module):
     return chances.reshape(*chances.shape[:-1], -1, self.spec.actions).argmax(-1)
 
   def scaled(self, observations: jax.Array) -> jax.Array:
-    """Flat observations, as the encoder reads and the decoder writes them."""
+    """Returns flat observations in the shape and scale that the encoder reads."""
     shaped = observations.reshape(*observations.shape[:-1], *self.spec.observation)
     return (shaped - self.centre.value) / self.spread.value
 
   def posterior(self, observations: jax.Array) -> jax.Array:
+    """Returns the latent's probabilities [..., latents, classes], given observations."""
     return dist.latent_probs(self.encoder(self.scaled(observations)), self.config.classes)
 
   def prior(self, hidden: jax.Array) -> jax.Array:
+    """Returns the next latent's probabilities, given the transformer's output."""
     return dist.latent_probs(self.prior_head(hidden), self.config.classes)
 
   def decode(self, latents: jax.Array) -> jax.Array:
+    """Returns the flat observations that sampled latents stand for."""
     observations = self.decoder(latents) * self.spread.value + self.centre.value
     return observations.reshape(*latents.shape[:-1], -1)
 
   def legal(self, latents: jax.Array, agents: jax.Array) -> jax.Array:
+    """Returns the predicted masks of legal actions [B, A]."""
     return dist.predicted_legal(self.legal_head(latents), jnp.asarray(self.spec.exists)[agents])
 
   def outcome(self, hidden: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The expected reward, and the chance that the episode goes on."""
+    """Returns the expected reward, and the chance that the episode goes on."""
     reward = dist.two_hot_mean(self.reward_head(hidden), self.config.bin_limit)
     return reward, nn.sigmoid(self.continuation_head(hidden)[..., 0])
 
   def losses(self, batch: Windows, key: jax.Array) -> tuple[jax.Array, dict[str, jax.Array]]:
-    """The paper's loss, and its terms."""
+    """Returns the paper's loss on a batch of windows, and its terms by name."""
     posterior = self.posterior(batch.observations)
     latents, sees = dist.sample_latent(posterior, key), causal_within(batch.episodes)
     hidden, _ = self.dynamics(self._mixed(latents, batch.actions, batch.agents[:, None]), sees)
@@ -142,7 +148,10 @@ class World(nn.Module):
   def recall(
     self, latents: jax.Array, actions: jax.Array, agents: jax.Array, known: jax.Array, room: int
   ) -> Memory:
-    """The memory of [B, T] real steps. Those that are `known` are of the present episode."""
+    """Returns the memory of [B, T] real steps, with `room` for more.
+
+    Only the steps that are `known` belong to the present episode.
+    """
     sees = causal_within(known)
     hidden, dynamics = self.dynamics(self._mixed(latents, actions, agents[:, None]), sees)
     teammates = self.teammates(latents, sees)[1] if self.predicts_teammates else []
@@ -152,7 +161,10 @@ class World(nn.Module):
     return Memory(dynamics, teammates, slots, known.shape[1], hidden[:, -1] * known[:, -1:])
 
   def perceive(self, memory: Memory, latents: jax.Array) -> tuple[Memory, jax.Array]:
-    """s_t = [z_t, h_{t-1}, the chances of each teammate's actions], for the actor and critic."""
+    """Returns the memory, and the state that the actor and the critic read.
+
+    That is s_t = [z_t, h_{t-1}, the probabilities of each teammate's actions].
+    """
     parts = [latents, memory.hidden]
     if self.predicts_teammates:
       x, cache = self.teammates(latents[:, None], memory.sees(), memory.teammates, memory.length)
@@ -163,6 +175,7 @@ class World(nn.Module):
   def advance(
     self, memory: Memory, latents: jax.Array, actions: jax.Array, agents: jax.Array
   ) -> Memory:
+    """Returns the memory after one more latent and action."""
     inputs = self._mixed(latents, actions, agents)[:, None]
     hidden, cache = self.dynamics(inputs, memory.sees(), memory.dynamics, memory.length)
     return memory.replace(dynamics=cache, length=memory.length + 1, hidden=hidden[:, 0])
@@ -179,7 +192,7 @@ class World(nn.Module):
 
 
 def statistics_of(observations: np.ndarray, spec: Spec, config: WorldConfig) -> dict[str, Any]:
-  """The fixed centre and spread by which observations [..., flat] are scaled."""
+  """Returns the fixed centre and spread by which observations [..., flat] are scaled."""
   centre, spread = (
     np.zeros(spec.observation[-1], np.float32),
     np.float32(255 if spec.is_image else 1),

@@ -108,7 +108,7 @@ def test_a_chain_goes_on_in_the_next_row():
   ("steps", "reason"),
   [
     (["Boxes: 32 * 14 = 448.", "Left: 448 - 57 = 391."], "misquoted_given"),
-    (["She has 28 boxes.", "So 28 * 14 = 392, and 392 - 57 = 335."], "misquoted_given"),
+    (["She has 27 boxes.", "So 27 * 14 = 378, and 378 - 57 = 321."], "misquoted_given"),
     (["Left: 232 - 57 = 175."], "unfounded_number"),
     (["Left: 322 - 57 = 265."], None),
   ],

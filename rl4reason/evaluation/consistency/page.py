@@ -41,6 +41,7 @@ confidence {{ "%.2f" % s.confidence }}{{ ", no step could be read" if not s.step
 
 
 def write_page(path: Path, analyses: Sequence[tuple[str, Analysis]]) -> None:
+  """Writes the page for some questions, each given with its analysis."""
   questions = [(question[: 4 * _LONGEST_TEXT], _solutions(found)) for question, found in analyses]
   write_html(path, _PAGE, questions=questions, row=_ROW)
 

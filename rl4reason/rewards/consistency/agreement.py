@@ -13,6 +13,8 @@ Classes = Sequence[Hashable | None]  # Each solution's answer, up to equivalence
 
 
 class Agreement(NamedTuple):
+  """How much of one solution the others share, each from 0 to 1."""
+
   atomic: float  # Of statements,
   logical: float  # of transitions,
   whole: float  # and of derivations.
@@ -24,6 +26,7 @@ class Agreement(NamedTuple):
 
 
 def agreements(solutions: Sequence[Solution]) -> list[Agreement]:
+  """Returns each solution's agreement with the others."""
   others = max(1, len(solutions) - 1)
   statements = [{step.statement for step in x.steps} - {None} for x in solutions]
   edges = [{(used, step.statement) for step in x.steps for used in step.inputs} for x in solutions]
@@ -45,18 +48,20 @@ def agreements(solutions: Sequence[Solution]) -> list[Agreement]:
 
 
 def answer_agreement(classes: Classes) -> list[float]:
+  """Returns, for each solution, the share of the others that have its answer."""
   counts = collections.Counter(classes)
   return [0.0 if x is None else (counts[x] - 1) / max(1, len(classes) - 1) for x in classes]
 
 
 def entropy(classes: Classes) -> float:
-  """In nats. Each abstention is a class of its own."""
+  """Returns the entropy of the answers in nats. Each abstention is a class of its own."""
   counts = [*collections.Counter(x for x in classes if x is not None).values()]
   shares = [count / len(classes) for count in counts + [1] * classes.count(None)]
   return sum(share * math.log(1 / share) for share in shares)
 
 
 def overall(classes: Classes, found: Sequence[Agreement]) -> float:
+  """Returns the mean of the answers' certainty and the steps' agreement, from 0 to 1."""
   if len(classes) < 2:
     return 0.0
   certainty = 1 - entropy(classes) / math.log(len(classes))

@@ -7,6 +7,7 @@ import math
 import re
 import statistics
 from collections.abc import Hashable, Sequence
+from fractions import Fraction
 from typing import Any, Literal
 
 from rl4reason.data.example import Example
@@ -61,18 +62,21 @@ class Reading:
 
 @dataclasses.dataclass(frozen=True)
 class Analysis:
+  """All of one question's solutions, with the votes that their answers get."""
+
   domain: Domain
   readings: list[Reading]
   votes: dict[Hashable, float]  # By kind of answer, in the order of first appearance.
 
   @property
   def leaders(self) -> list[Hashable]:
+    """The answers that have the most votes."""
     most = max(self.votes.values(), default=0)
     return [kind for kind, x in self.votes.items() if math.isclose(x, most)]
 
   @property
   def best(self) -> int | None:
-    """The most credible solution with the winning answer. A tie goes to the earliest."""
+    """The place of the most credible solution with the winning answer, or the earliest such."""
     leaders = self.leaders[:1]
     places = [n for n, x in enumerate(self.readings) if x.kind in leaders]
     return max(places, key=lambda n: self.readings[n].confidence, default=None)
@@ -126,7 +130,7 @@ class Consistency:
   by_group = True
 
   def __call__(self, example: Example, responses: Sequence[Response]) -> list[float]:
-    """A response with the winning answer gets its confidence, and any other nothing."""
+    """Returns a reward for each response: its confidence if it has the winning answer, or 0."""
     found = self.analyse_responses(example.question, responses)
     return [x.confidence * (x.kind in found.leaders) for x in found.readings]
 
@@ -184,6 +188,8 @@ def weigh(
       rival = max((x for x, kind in zip(shares, kinds, strict=True) if kind != kinds[n]), default=0)
       signs |= {"answer_agreement": share, "structure": found.structure}
       signs |= {"outvoted": max(0, rival - share)}
+      if _is_odd_one_out(kinds[n], kinds):
+        signs["odd_count"] = True
     confidence, vote = {
       "checked": (credibility(signs), checked_vote(signs, len(kinds))),
       "structure": ((share + found.structure) / 2, 1 + found.structure),
@@ -206,6 +212,12 @@ def weigh(
     if kinds[n] is not None:
       votes[kinds[n]] += vote
   return Analysis(domain, readings, dict(votes))
+
+
+def _is_odd_one_out(kind: Hashable | None, kinds: Sequence[Hashable | None]) -> bool:
+  """Returns whether an answer is a fraction or negative, where most answers are whole numbers."""
+  whole = [x for x in kinds if isinstance(x, Fraction) and x.denominator == 1 and x >= 0]
+  return isinstance(kind, Fraction) and kind not in whole and 2 * len(whole) > len(kinds)
 
 
 def _first_suspect(solution: Solution, support: Sequence[float] | None) -> int | None:
@@ -249,7 +261,7 @@ def _value(answer: str | None) -> Any:
 
 
 def _kinds(answers: Sequence[str | None], domain: Domain) -> list[Hashable | None]:
-  """Equivalence is not transitive, so an answer joins the first class whose founder it equals."""
+  """Groups equivalent answers. Each joins the first class whose first answer it equals."""
   founders: dict[Hashable, str] = {}
   kinds: list[Hashable | None] = []
   for answer in answers:

@@ -31,6 +31,8 @@ _SCALE = re.compile(r"(?i)(?:dozen|hundred|thousand|[mb]illion|squared|cubed|tim
 
 
 class Equation(NamedTuple):
+  """One link in a chain of equalities."""
+
   tree: Tree  # The left side.
   value: Fraction  # The right side's value.
   holds: bool | None  # None if the sides differ, but may have been misread.

@@ -145,12 +145,12 @@ class _Tracer:
   ) -> list[Fault]:
     """Returns why the first number that has no source is suspect, if there is such a number."""
     for forms in filter(self._is_new, numbers):
-      is_derivable = is_calculated or self._is_one_step_away(forms)
+      if is_calculated or self._is_one_step_away(forms):
+        continue
       if any(_look_alike(min(forms), x) for x in _numerals(self.ignored)):
         return ["misquoted_given"]
-      if not is_derivable:
-        is_altered = any(_look_alike(min(forms), x) for x in self._unused)
-        return ["miscarried_result" if is_altered else "unfounded_number"]
+      is_altered = any(_look_alike(min(forms), x) for x in self._unused)
+      return ["miscarried_result" if is_altered else "unfounded_number"]
     return []
 
   def _is_new(self, forms: set[Fraction]) -> bool:

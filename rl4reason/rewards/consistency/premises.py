@@ -10,11 +10,12 @@ _VALUE = re.compile(r"#\d+|Step \d+|(\d\d?/\d\d?/\d{4}|\d+)")
 
 
 def cites_premises(text: str) -> bool:
+  """Returns whether any numbered step of a text cites another."""
   return any(head[2] for head in _HEAD.finditer(text))
 
 
 def read_premises(text: str) -> Solution:
-  """Those that cite nothing are the question's givens, and no steps."""
+  """Returns the numbered statements that cite others as steps. The rest are the givens."""
   steps: list[Step] = []
   places: dict[str, int] = {}
   for head, after in itertools.pairwise([*_HEAD.finditer(text), None]):

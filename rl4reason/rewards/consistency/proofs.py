@@ -30,7 +30,7 @@ class _Content(NamedTuple):
 
 
 def read_proofs(question: str, texts: Sequence[str]) -> list[Solution]:
-  """Matching is not transitive, so a statement joins the first class whose founder it matches."""
+  """Returns each proof's sentences as steps, where matching sentences share a statement."""
   founders: dict[tuple[str, ...], list[_Content]] = {}
   free, solutions = {x for x in _TOKEN.findall(question) if len(x) == 1}, []
   for text in texts:

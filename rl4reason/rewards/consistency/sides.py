@@ -22,6 +22,8 @@ _LINKING = re.compile(r"(?i)of|per|at|for|and|by|with|from|to|in|each|over")
 
 
 class Side(NamedTuple):
+  """The arithmetic on one side of an equals sign."""
+
   tokens: list[Token]  # The numbers, names and operators, without their units.
   units: list[str]
   is_certain: bool  # Whether nothing around it could be a part of the same expression.

@@ -19,6 +19,8 @@ _SENTENCE = re.compile(r"\S(?:[^\n.!?]|[.!?](?![ \t]+[A-Z])|(?<=\d)(?<![^\n]\d)\
 
 @dataclasses.dataclass
 class Step:
+  """One claim of a solution."""
+
   start: int  # In the solution's text.
   text: str
   statement: Hashable  # Equal for steps that say the same. None if it is not compared.
@@ -33,6 +35,8 @@ class Step:
 
 @dataclasses.dataclass
 class Solution:
+  """A solution's steps, with the signs for and against it as a whole."""
+
   steps: list[Step] = dataclasses.field(default_factory=list)
   signs: dict[str, float] = dataclasses.field(default_factory=dict)  # See `credibility`.
   values: frozenset[str] = frozenset()  # Every number that the solution uses or concludes.

@@ -11,18 +11,18 @@ _CERTAIN, _WINDOW = 0.95, 5
 
 
 def lead(kinds: Classes, most: int) -> bool:
-  """Ours: the leader is three votes ahead, or the draws that are left cannot catch it."""
+  """Stops when the leader is three votes ahead, or the draws that are left cannot catch it."""
   a, b = _top_two(kinds)
   return a - b >= min(_LEAD, most - len(kinds) + 1)
 
 
 def beta(kinds: Classes, most: int) -> bool:
-  """Adaptive-Consistency (arXiv:2305.11860)."""
+  """Stops when the leader is likely to stay ahead (Adaptive-Consistency, arXiv:2305.11860)."""
   return chance_of_leading(*_top_two(kinds)) >= _CERTAIN
 
 
 def window(kinds: Classes, most: int) -> bool:
-  """ESC (arXiv:2401.10480): the last whole window of five is unanimous, and its answer stands."""
+  """Stops when the last whole window of five is unanimous (ESC, arXiv:2401.10480)."""
   last = set(kinds[-_WINDOW:])
   return len(kinds) % _WINDOW == 0 and len(last) == 1 and None not in last
 
@@ -37,12 +37,12 @@ FEWEST = {"lead": _LEAD, "beta": 4, "window": _WINDOW, "never": None}  # That co
 
 
 def chance_of_leading(a: int, b: int) -> float:
-  """P(X > 1/2) for X from Beta(a + 1, b + 1)."""
+  """Returns P(X > 1/2) for X from Beta(a + 1, b + 1)."""
   return sum(math.comb(a + b + 1, j) for j in range(a + 1)) / 2 ** (a + b + 1)
 
 
 def voters(rule: str, kinds: Classes) -> slice:
-  """Which of the solutions that were drawn decide the answer."""
+  """Returns which of the solutions that were drawn decide the answer."""
   return slice(-_WINDOW if rule == "window" and window(kinds, 0) else 0, None)
 
 

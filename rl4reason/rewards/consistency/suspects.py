@@ -14,14 +14,14 @@ from rl4reason.rewards.consistency.steps import REFUTED, Solution
 FLAW_WEIGHTS = {
   "bias": -0.5,
   "hedged": 2.3,
-  "odd_count": 0.9,  # A fractional or negative answer to "how many", from whole numbers.
+  "odd_count": 1.5,  # A fractional or negative answer, where the question or peers expect a count.
   "ignored_givens": 0.6,
   "ignored_numeral": 0.9,
   "unused_result": 0.7,
-  "question_length": 0.3,
+  "question_length": 0.4,
   "outvoted": 0.3,
   "has_peers": 0.2,
-  "answer_agreement": -1.4,
+  "answer_agreement": -1.3,
 }
 PLACE_WEIGHTS = {
   "hedged": 0.7,
@@ -30,11 +30,11 @@ PLACE_WEIGHTS = {
   "sets_up": 0.9,  # It uses no earlier result, so it is where the question is interpreted.
   "reuses_given": -0.6,
   "returns_a_given": 0.8,
-  "untraced": 1.1,
-  "is_equation": -0.8,
-  "restates": -0.5,
+  "untraced": 0.6,
+  "is_equation": -0.9,
+  "restates": -0.6,
   "first_unsupported": 0.5,  # The first value that under half of the other solutions have,
-  "first_unmatched": 0.4,  # and the first that none of them has.
+  "first_unmatched": 0.5,  # and the first that none of them has.
   "unmatched": 0.3,
 }
 DOUBTS = ("hedged", "odd_count", "ignored_givens", "unused_result", "outvoted")

@@ -49,6 +49,8 @@ _NOT_ASSERTED = re.compile(
 
 
 class Form(NamedTuple):
+  """An expression, known by its values at fixed points."""
+
   text: str
   variables: list[str]
   values: np.ndarray  # At the same points for every expression.
@@ -58,7 +60,7 @@ class Form(NamedTuple):
 
 
 class Algebra:
-  """Gives up on a solution whose expressions keep running out of time."""
+  """Asks sympy in a worker, and gives up on a solution whose expressions keep timing out."""
 
   def __init__(self) -> None:
     self.timeouts = 0
@@ -83,7 +85,7 @@ def _asked(function: str, *texts: str) -> tuple[str, Any]:
 
 
 def formulas(text: str) -> Iterator[tuple[int, str]]:
-  """Each row of mathematics, with its start."""
+  """Yields each row of mathematics in a text, with its start."""
   parts = [(x.start(x.lastindex or 0), x[x.lastindex or 0]) for x in _DELIMITED.finditer(text)]
   for start, part in parts or [(0, _PROSE.sub(lambda x: "\n" * len(x[0]), text))]:
     for row in re.finditer(r"\S[^\n]*", _ROW.sub(lambda x: "\n" * len(x[0]), part)):
@@ -92,7 +94,7 @@ def formulas(text: str) -> Iterator[tuple[int, str]]:
 
 
 def has_algebra(text: str) -> bool:
-  """Whether some formula calculates with a variable."""
+  """Returns whether some formula in a text calculates with a variable."""
   operation = r"(?<![a-zA-Z\\'\u2019])[a-z] ?[-+*^] ?[\d({a-z]|[-+*^] ?\d*[a-z](?![a-zA-Z'])"
   return any(re.search(operation, row) for _, row in formulas(text))
 

@@ -45,6 +45,8 @@ _ABBREVIATED_UNIT = re.compile(r"[kcm]?[gml]s?|mph|oz|lbs?|ft|mins?|hrs?|secs?",
 
 
 class Token(NamedTuple):
+  """One number, operator, name or word of a sentence."""
+
   kind: Kind
   text: str
   is_spaced: bool  # Whether a space, or the start of the sentence, comes before it.

@@ -17,6 +17,8 @@ Tree = Fraction | tuple[str, "Tree", "Tree"]
 
 
 class Parsed(NamedTuple):
+  """An expression's operations, and its exact value."""
+
   tree: Tree
   value: Fraction
 

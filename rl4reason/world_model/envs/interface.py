@@ -141,7 +141,10 @@ class Outcome(flax.struct.PyTreeNode):
 
 
 class Env(abc.ABC):
-  """One that `compiles` is pure JAX. Any other keeps its own state, and gives None for it."""
+  """A multi-agent environment.
+
+  One that `compiles` is pure JAX. Any other keeps its own state, and returns None for it.
+  """
 
   spec: Spec
   compiles = False
@@ -153,7 +156,7 @@ class Env(abc.ABC):
   def step(self, key: jax.Array, state: Any, actions: Any) -> tuple[Any, Outcome]: ...
 
   def render(self, state: Any) -> np.ndarray | None:
-    """A picture [height, width, 3] of the whole game, if there is one."""
+    """Returns a picture [height, width, 3] of the whole game, if there is one."""
     return None
 
   def close(self) -> None:
@@ -172,4 +175,5 @@ def unwrapped(seen: Any) -> tuple[Any, Any]:
 
 
 def seed_of(key: jax.Array) -> int:
+  """Returns an integer seed for an environment that takes no JAX key."""
   return int(jax.random.randint(key, (), 1, 2**31 - 1))
