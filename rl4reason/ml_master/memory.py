@@ -40,7 +40,7 @@ class Brief:
     known = [dataclasses.replace(x.result, code="", output="") for x in siblings]
     place = len(parent.children) + max(0, parent.reserved - 1)
     baseline = None if parent.is_buggy or parent.baseline is parent else parent.baseline
-    better = baseline and dataclasses.replace(baseline.result, code="", output="")
+    better = dataclasses.replace(baseline.result, code="", output="") if baseline else None
     return cls(parent.next_action, parent.result, known, left, place, better)
 
   def prompt(self, description: str, preview: str, *, in_thought: bool) -> tuple[str, str]:
