@@ -121,10 +121,12 @@ def test_a_number_without_a_source_is_the_first_suspect(steps, reason):
   assert [(x["paragraph"], x["reasons"]) for x in suspects[:1]] == [(0, [reason])] * bool(reason)
 
 
-def test_a_result_that_is_carried_forward_wrongly():
+@pytest.mark.parametrize(("between", "start"), [(".\n\n", 16), (", and ", 0)])
+def test_a_result_that_is_carried_forward_wrongly(between, start):
   question = "Ann has 23 boxes of 14 pens, and sells 57 pens. How many are left?"
-  row = Consistency("last-number").check(question, ["23 * 14 = 322.\n\n232 - 57 = 175."])
-  assert [(x["start"], x["reasons"]) for x in row["suspect_steps"]] == [(16, ["miscarried_result"])]
+  row = Consistency("last-number").check(question, [f"23 * 14 = 322{between}232 - 57 = 175."])
+  found = [(x["start"], x["reasons"]) for x in row["suspect_steps"]]
+  assert found == [(start, ["miscarried_result"])]
 
 
 def test_the_step_at_which_a_solution_leaves_its_peers():

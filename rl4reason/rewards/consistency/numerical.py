@@ -91,11 +91,15 @@ class _Tracer:
   def read(self, number: int, sentence: _Sentence) -> None:
     """Adds the sentence's steps."""
     first = len(self.steps)
-    for equation in sentence.equations:
+    for place, equation in enumerate(sentence.equations, start=1):
       self._add_equation(sentence, equation)
+      rest, value = sentence.equations[place:], abs(equation.value)
+      is_carried = any(x.continues or value in map(abs, leaves(x.tree)) for x in rest)
+      if rest and not is_carried and not self._is_used_after(number, value):
+        self._unused.append(value)
     if sentence.equations:
       value = abs(sentence.equations[-1].value)
-      is_used = any(self._last_use.get(x, -1) > number for x in (value, value / 100))
+      is_used = self._is_used_after(number, value)
       if not is_used and number != self._last_calculation and value != self._answer:
         self.steps[-1].faults.append("unused_result")
         self._unused.append(value)
@@ -166,6 +170,9 @@ class _Tracer:
       if any(b in self.known for b in others):
         return True
     return False
+
+  def _is_used_after(self, sentence: int, value: Fraction) -> bool:
+    return any(self._last_use.get(x, -1) > sentence for x in (value, value / 100))
 
   def _is_used_up(self, value: Fraction) -> bool:
     return (
