@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import huggingface_hub
+from huggingface_hub import constants
 from huggingface_hub.errors import LocalEntryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
@@ -27,6 +28,8 @@ def download_config(name: str) -> Path:
     validate_repo_id(repository)
   except ValueError:
     raise UserError(f"There is no model folder {name}, and that is no hub name either.") from None
+  # A user's own program may have imported the hub before `configure_process` could turn this off.
+  constants.HF_HUB_DISABLE_TELEMETRY = True
   with _explain_hub_errors(repository):
     file = huggingface_hub.hf_hub_download(repository, "config.json", revision=revision or None)
   return Path(file).parent
