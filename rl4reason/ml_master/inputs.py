@@ -73,7 +73,7 @@ def public_inputs(folder: Path, description: str, sample: Sample, scratch: Path)
     return bool(is_usual or (is_named and _is_side_table(path, sample)))
 
   inputs = {name: path for name, path in paths.items() if is_public(name, path)}
-  if hidden := paths.keys() - inputs.keys():
+  if hidden := paths.keys() - inputs.keys() - {"private"}:
     _log.info("Scripts do not see %s. They would in prepared/public/.", abridge(sorted(hidden)))
   shown = (_without_test_labels(path, sample, scratch) for path in inputs.values())
   return {path.name: path for path in shown}
