@@ -13,7 +13,7 @@ WEIGHTS = {
   "unreadable": -0.6,
   "false_arithmetic": -1.1,
   "unused_result": -1.7,
-  "untraced_number": -0.8,
+  "untraced_number": -1.9,
   "ignored_givens": -2.1,
 }
 # For a step that sympy or the checker refutes. No stored solutions have those, so it is a choice.
