@@ -27,14 +27,15 @@ def main() -> None:
   config.model.dtype = turns.workload["dtype"]
   write = metrics.Log.write
 
-  def write_and_pause(log: Any, row: Any) -> None:
+  def write_and_pause(log: Any, *rows: Any) -> None:
     """Every release writes a row with a gradient's norm as a step ends."""
-    write(log, row)
-    if "grad_norm" in row:
-      turns.counts.update(grad_norm=row["grad_norm"], loss=row["loss"])
-      turns.pause()
+    write(log, *rows)
+    for row in rows:
+      if "grad_norm" in row:
+        turns.counts.update(grad_norm=row["grad_norm"], loss=row["loss"])
+        turns.pause()
 
-  metrics.Log.write = write_and_pause  # type: ignore[method-assign,assignment]
+  metrics.Log.write = write_and_pause  # type: ignore[assignment]
   turns.pause()
   rl4reason.train(config, turns.workdir)
 
