@@ -56,6 +56,7 @@ setup(
     "cuda": ["jax[cuda13]"],
     "cuda12": ["jax[cuda12]"],  # For NVIDIA's drivers before 580.
     "datasets": ["datasets>=4"],
+    "docs": ["furo", "myst-parser>=4", "sphinx>=8"],  # To build the manual as a site.
     "gym": ["reasoning-gym>=0.1.25"],
     "marl": MARL,
     "robot": ROBOT,

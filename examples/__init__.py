@@ -1,1 +1,1 @@
-"""Short programs that use only the public API. docs/training-loops.md describes them."""
+"""Short programs that use only the public API. docs/guides/training-loops.md describes them."""

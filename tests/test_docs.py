@@ -6,12 +6,15 @@ from pathlib import Path
 import pytest
 
 import rl4reason
+from benchmarks import tables
 from rl4reason.experiments.kinds import check
 from rl4reason.experiments.shipped import shipped_configs
 from rl4reason.runtime import settings
 
 ROOT = Path(__file__).resolve().parent.parent
-PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {
+  path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+}
 CONFIGS = [
   pytest.param(code, id=f"{path.stem}-{number}")
   for path, text in PAGES.items()
@@ -61,6 +64,10 @@ def test_the_table_of_papers_names_real_configs_and_modules():
   modules = [name for name in names if "/" in name]
   assert modules and [x for x in modules if not (ROOT / "rl4reason" / x).exists()] == []
   assert [x for x in shipped_configs() if x not in names and not x.endswith("_tiny")] == []
+
+
+def test_the_results_page_is_what_its_records_give():
+  assert PAGES[tables.PAGE] == tables.render(), "Run `make tables`."
 
 
 def test_links_lead_somewhere():

@@ -1,0 +1,46 @@
+"""Writes docs/results.md from its template and the records in results/."""
+
+import json
+import statistics
+from collections.abc import Iterable
+from typing import Any
+
+import jinja2
+
+from benchmarks.record import RESULTS, ROOT
+
+PAGE = ROOT / "docs/results.md"
+_TEMPLATE = ROOT / "benchmarks/results.md.jinja"
+
+
+def _number(value: Any, places: int = 0, scale: float = 1) -> str:
+  """Returns a number, a list of them, or the `mean` of a figure over seeds, as text."""
+  if isinstance(value, dict):
+    return _number(value["mean"], places, scale)
+  if isinstance(value, Iterable):
+    return ", ".join(_number(x, places, scale) for x in value)
+  return f"{value * scale:z,.{places}f}".replace("-", "\u2212")
+
+
+def _percent(value: Any, places: int = 1) -> str:
+  return _number(value, places, 100)
+
+
+def _interval(values: list[float], places: int = 1, scale: float = 1) -> str:
+  """Returns [mean, low, high] as "mean (low to high)"."""
+  return "{} ({} to {})".format(*(_number(x, places, scale) for x in values))
+
+
+def render() -> str:
+  """Returns the page. A figure that the template names and no record holds is an error."""
+  environment = jinja2.Environment(
+    undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True
+  )
+  environment.filters |= {"n": _number, "pct": _percent, "interval": _interval}
+  environment.filters["mean"] = statistics.fmean
+  records = {path.stem: json.loads(path.read_text()) for path in RESULTS.glob("*.json")}
+  return environment.from_string(_TEMPLATE.read_text("utf-8")).render(records, records=records)
+
+
+if __name__ == "__main__":
+  PAGE.write_text(render(), "utf-8")
