@@ -24,7 +24,7 @@ class Following(Env):
   def __init__(self, noise: float = 0.5) -> None:
     if not 0 <= noise <= 1:
       raise ValueError("noise must be from 0 to 1.")
-    self._noise = noise
+    self._noise = float(noise)
     self.spec = Spec(("leader", "follower"), (_DOORS + 2,), (_DOORS, _DOORS), True)
 
   def reset(self, key: jax.Array) -> tuple[Any, Outcome]:
