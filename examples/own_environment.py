@@ -43,5 +43,7 @@ class Doors(ParallelEnv):
 
 def get_config() -> rl4reason.MatwmConfig:
   config = rl4reason.load_config("matwm_tiny", rl4reason.MatwmConfig)
-  config.env.name = Doors
+  config.env.name, config.random_env_steps = Doors, 512
+  # Rewards are immediate, and the agents must keep trying every door.
+  config.actor_critic.discount, config.actor_critic.entropy = 0.5, 0.1
   return config
