@@ -103,7 +103,6 @@ def test_eval_plays_a_saved_team(run, finished):
   assert "--k has no meaning" in run("eval", f"--model-path={finished}", "--k=2")[2]
 
 
-@pytest.mark.slow
 def test_the_example_environment_is_learned_and_needs_its_config_for_eval(run, tmp_path):
   flags = f"--config={own_environment.__file__}", "--config.mesh.fsdp=1"
   assert run("train", *flags, f"--workdir={tmp_path}")[0] == 0
