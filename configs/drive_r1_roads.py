@@ -6,11 +6,11 @@ import rl4reason
 
 
 def get_config() -> rl4reason.Config:
-  roads = rl4reason.Roads("train", 4096)
+  roads = rl4reason.Roads("train", 4096, exceptions=0.1)
   config = rl4reason.Config(steps=800, checkpoint_every=200, prompts_per_step=16)
   config.samples_per_prompt, config.reward = 8, rl4reason.DrivingReward()
   config.data.train = dataclasses.replace(roads, hidden_history=0.05)  # For the shortcut test.
-  config.data.eval = dataclasses.replace(roads, split="test", count=512)  # Tuned on "dev".
+  config.data.eval = dataclasses.replace(roads, split="test", count=1024)  # Tuned on "dev".
   scratch = config.model.scratch
   scratch.layers, scratch.heads, scratch.rope_theta = 2, 4, 1000.0
   scratch.image_size, scratch.image_mean, scratch.phrases = roads.pixels, 1.0, roads.phrases()

@@ -11,8 +11,9 @@ def get_config() -> rl4reason.Config:
   assert isinstance(config.data.train, rl4reason.Roads) and isinstance(
     config.data.eval, rl4reason.Roads
   )
-  config.data.train = dataclasses.replace(config.data.train, count=256)
-  config.data.eval = dataclasses.replace(config.data.eval, count=16)
+  # So short a run would meet few exceptions, if they were rare.
+  config.data.train = dataclasses.replace(config.data.train, count=256, exceptions=None)
+  config.data.eval = dataclasses.replace(config.data.eval, count=16, exceptions=None)
   config.model.scratch.width, config.model.scratch.heads = 32, 8
   config.stages = [
     rl4reason.Stage("sft", {"method": "sft", "optimizer.learning_rate": 1e-2}),

@@ -7,7 +7,8 @@ import rl4reason
 
 def get_config(size: int = 3, *, draws: bool = True) -> rl4reason.Config:
   """Without `draws`, the model thinks in words alone, and stage 2 keeps every right answer."""
-  mazes = rl4reason.Mazes("train", size, 4096, compact=True, drawn=draws)
+  mazes = rl4reason.Mazes("train", size, 4096, compact=True, held_out="layouts")
+  mazes.drawn, mazes.coordinates = draws, not draws
   # A step without drawings takes a third of the time, so it gets three times as many.
   steps = (900 if size == 3 else 1400) * (1 if draws else 3)
   config = rl4reason.Config(steps, checkpoint_every=200, prompts_per_step=16)

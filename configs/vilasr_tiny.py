@@ -11,8 +11,8 @@ def get_config() -> rl4reason.Config:
   assert isinstance(config.data.train, rl4reason.Mazes) and isinstance(
     config.data.eval, rl4reason.Mazes
   )
-  config.data.train = dataclasses.replace(config.data.train, count=256)
-  config.data.eval = dataclasses.replace(config.data.eval, count=32)
+  config.data.train = dataclasses.replace(config.data.train, count=256, held_out="walks")
+  config.data.eval = dataclasses.replace(config.data.eval, count=32, held_out="walks")
   scratch = config.model.scratch
   scratch.layers, scratch.width, scratch.alphabet = 2, 32, "0123456789 \nABCD"
   # With an answer in one token, even a model that has learnt nothing is sometimes right.

@@ -1,45 +1,41 @@
-"""VILASR's three stages on held-out mazes, beside a model that only thinks in words."""
+"""VILASR's three stages on unseen maze layouts, beside a model that only writes the coordinates."""
 
 from pathlib import Path
-from typing import Any
 
 from absl import app, flags
-from rl4reason.configs.vilasr_mazes import get_config
 
 from benchmarks import runs
 from benchmarks.record import record
+from benchmarks.tuning import Arm, compare
+from configs.vilasr_mazes import get_config
+from rl4reason.runtime.files import read_json
 from rl4reason.runtime.metrics import read_rows
 
 _WORKDIR = flags.DEFINE_string("workdir", "runs/mazes", "Keeps the runs, so that it can resume.")
-_SIZES = flags.DEFINE_list("sizes", "3,4", "Each gets a record of its own.")
-_SEEDS = (1, 2, 3)  # The settings were chosen with seed 0, on the dev split.
-_KINDS = ("drawing", "no_drawing")
+_SEEDS = (1, 2, 3)
+_FIRST_RATES, _LATER_RATES = (5e-4, 1e-3, 2e-3), (2e-5, 1e-4)
 
 
-def _run(root: Path, size: int, kind: str, seed: int) -> runs.Figures:
-  config, workdir = get_config(size, draws=kind == "drawing"), root / f"{size}/{kind}/seed-{seed}"
-  config.seed, config.logging.tensorboard = seed, False
-  stages, rows = runs.results_of(config, workdir)["stages"], read_rows(workdir / "metrics.jsonl")
-  sampled = {
-    name: [x["measure/reflective"] for x in rows if x["stage"] == name]
-    for name in ("rejection", "rl")
-  }
-  # A stage's first samples come from the weights that the stage before left.
-  rates = sampled["rejection"][0], sampled["rl"][0], sampled["rl"][-1]
-  figures: dict[str, Any] = {}
-  for (name, held_out), rate in zip(list(stages.items())[-3:], rates, strict=True):
-    figures[f"{name}/accuracy"] = held_out["accuracy"]
-    figures[f"{name}/reflective_when_greedy"] = held_out["measure/reflective"]
-    figures[f"{name}/reflective_when_sampling"] = rate
-  sums = ("seconds", "generated_tokens", "trained_tokens")
-  return figures | {"steps": len(rows)} | {name: sum(x[name] for x in rows) for name in sums}
+def arms() -> dict[str, Arm]:
+  """Returns the cold start and the two later stages, with drawing and without."""
+  found = {}
+  for name, draws in (("drawing", True), ("words", False)):
+    first, later = get_config(draws=draws), get_config(draws=draws)
+    first.stages, later.stages = first.stages[:1], later.stages[1:]
+    found |= {name: Arm(first, _FIRST_RATES), f"{name}_later": Arm(later, _LATER_RATES, name)}
+  return found
+
+
+def _figures(workdir: Path) -> runs.Figures:
+  results, rows = read_json(workdir / "results.json"), read_rows(workdir / "metrics.jsonl")
+  figures = {name: x["accuracy"] for name, x in results.get("stages", {}).items()}
+  sums = {name: sum(x[name] for x in rows) for name in ("seconds", "trained_tokens")}
+  return figures | {"accuracy": results["accuracy_after"], "steps": len(rows)} | sums
 
 
 def main(_: list[str]) -> None:
-  for size in map(int, _SIZES.value):
-    jobs = [(Path(_WORKDIR.value), size, kind, seed) for kind in _KINDS for seed in _SEEDS]
-    table = runs.over_seeds([job[2] for job in jobs], runs.on_every_core(_run, jobs))
-    record(f"mazes_{size}", "make bench-mazes", table)
+  found = compare(arms(), Path(_WORKDIR.value), _SEEDS, _figures, lambda x: x["accuracy"])
+  record("mazes_3", "make bench-mazes", found)
 
 
 if __name__ == "__main__":

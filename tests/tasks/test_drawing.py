@@ -1,11 +1,13 @@
 import dataclasses
 import itertools
+import re
 from fractions import Fraction
 
 import numpy as np
 import pytest
 from PIL import Image
 
+import rl4reason
 from rl4reason import Drawing, DrawingReward, Example, Mazes, Response, Scenes, Turn
 from rl4reason.data.images import pictures_in
 from rl4reason.evaluation.viewer import Shown, write_rollouts
@@ -168,6 +170,24 @@ def test_no_layout_and_walk_is_in_two_splits():
   assert all(50 < [x.answer for x in test].count(letter) < 100 for letter in "ABCD")
   undrawn = Mazes("test", 3, 300, compact=True, drawn=False)()
   assert [(x.question, x.images) for x in undrawn] == [(x.question, x.images) for x in test]
+
+
+def test_the_maze_recipe_tests_on_layouts_that_no_stage_trains_on():
+  config = rl4reason.load_config("vilasr_mazes")
+  sources = config.data.train, config.stages[0].changes["data.train"], config.data.eval
+  *seen, held_out = (
+    {x.extra["layout"] for x in dataclasses.replace(source, count=400)()} for source in sources
+  )
+  assert len(held_out) > 5 and all(len(x) > 50 and not x & held_out for x in seen)
+
+
+def test_a_trace_in_words_can_hold_the_coordinates_that_drawing_writes():
+  drawn = Mazes("dev", 3, 20, compact=True, slips=0)
+  in_words = dataclasses.replace(drawn, drawn=False, coordinates=True)
+  for with_lines, without in zip(drawn(), in_words(), strict=True):
+    lines = [x for turn in with_lines.earlier_turns for x in operations_in(turn.text)]
+    written = [int(x) for x in re.findall(r"\d+", without.solution)]
+    assert written == [x for line in lines for x in line.points] and not without.earlier_turns
 
 
 @pytest.mark.parametrize("task", [Mazes(count=12), Scenes(count=12), Scenes(frames=4, count=12)])

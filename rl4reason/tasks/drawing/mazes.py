@@ -30,7 +30,7 @@ _COMPACT_CELL = 16
 
 @dataclasses.dataclass(slots=True)
 class Mazes:
-  """Call it for the examples. A layout with a walk in it belongs to one split alone."""
+  """Generates maze problems with scripted traces. Calling it returns the examples."""
 
   split: Split = "train"
   size: Annotated[int, Rule("from 3 to 12", lambda n: 3 <= n <= 12)] = 4
@@ -41,6 +41,10 @@ class Mazes:
   hidden_letters: Probability = 0.0  # The chance that each wrong letter is left out.
   finished: bool = False  # Shows the walk already drawn, so that only the letter is left to read.
   seed: Seed = 0
+  # What belongs to one split alone: a layout of walls, or only a layout with one walk through it.
+  held_out: Literal["walks", "layouts"] = "walks"
+  # Whether traces that do not draw still write each line's coordinates, as those that draw must.
+  coordinates: bool = False
 
   def __call__(self) -> list[Example]:
     rng = random.Random(f"{self.split} {self.size} {self.seed}")
@@ -48,12 +52,13 @@ class Mazes:
     return [self._example(n, *found, rng) for n, found in enumerate(walks, 1)]
 
   def centre(self, cell: Cell) -> tuple[float, float]:
+    """Returns the x and y of a cell's centre, in pixels."""
     left, top, right, bottom = self._box
     row, column = ((x + 0.5) / self.size for x in cell)
     return left + column * (right - left), top + row * (bottom - top)
 
   def phrases(self) -> list[str]:
-    """Tokens for a model from scratch: what recurs in questions, traces and replies."""
+    """Returns the text that recurs in these examples, as tokens for a model from scratch."""
     points = {str(round(x)) for n in range(self.size) for x in self.centre((n, n))}
     return [
       *(_ASK, _END, _CONCLUSION, teacher.CORRECTION, GO_ON, ANSWER_NOW, *_MOVES.values()),
@@ -66,7 +71,7 @@ class Mazes:
 
   @property
   def stroke(self) -> int:
-    """A width of line that suits these images."""
+    """The width of a drawn line, in pixels, that suits these images."""
     return 2 if self.compact else 4
 
   @property
@@ -78,7 +83,7 @@ class Mazes:
     return (0, 0, self._side, self._side) if self.compact else (77, 73, 555, 549)
 
   def _walks(self, rng: random.Random) -> Iterator[tuple[Passages, list[Cell]]]:
-    """Of 2 to 2 x size moves that never turn back."""
+    """Yields this split's layouts, each with a walk of 2 to 2 x size moves and no way back."""
     while True:
       passages, length = _carved(self.size, rng), rng.randint(2, 2 * self.size)
       walk = [(rng.randrange(self.size), rng.randrange(self.size))]
@@ -87,7 +92,8 @@ class Mazes:
         if not (ways := [x for x in ways if x not in walk]):
           break
         walk.append(rng.choice(ways))
-      home = {0: "dev", 1: "test"}.get(key_of(sorted(passages), walk) % 8, "train")
+      key = key_of(sorted(passages), walk) if self.held_out == "walks" else key_of(sorted(passages))
+      home = {0: "dev", 1: "test"}.get(key % 8, "train")
       if len(walk) > 2 and home == self.split:
         yield passages, walk
 
@@ -122,7 +128,7 @@ class Mazes:
     if self.finished:
       return teacher.last_turn(example, steps, conclusion, Drawing(10**3, 10**3, None, self.stroke))
     if not self.drawn:
-      return teacher.taught_in_words(example, steps, conclusion)
+      return teacher.taught_in_words(example, steps, conclusion, coordinates=self.coordinates)
     return teacher.taught(example, steps, conclusion, self.slips, slips_rng)
 
   def _line(self, *cells: Cell) -> tuple[int, ...]:
@@ -160,7 +166,7 @@ def _around(cell: Cell, size: int) -> list[Cell]:
 
 
 def _carved(size: int, rng: random.Random) -> Passages:
-  """By depth-first search."""
+  """Returns the open passages of a random maze, carved by depth-first search."""
   stack = [(rng.randrange(size), rng.randrange(size))]
   seen, passages = set(stack), set()
   while stack:

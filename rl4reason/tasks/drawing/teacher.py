@@ -13,6 +13,8 @@ CORRECTION = "That mark is wrong. "
 
 
 class Step(NamedTuple):
+  """One step of a scripted trace: a thought, and the mark that goes with it."""
+
   thought: str
   operation: Operation  # Its index is that of one of the question's images.
   slip: tuple[float, ...]  # Wrong points, that it may be drawn with first.
@@ -21,7 +23,7 @@ class Step(NamedTuple):
 def taught(
   example: Example, steps: Sequence[Step], conclusion: str, slips: float, rng: random.Random
 ) -> Example:
-  """A turn for each step, on the newest copy of its image.
+  """Returns the example with a trace that draws each step in a turn, on its image's newest copy.
 
   With the chance `slips`, one step is drawn wrongly, then again on the copy from before the slip.
   """
@@ -39,7 +41,7 @@ def taught(
 
 
 def last_turn(example: Example, steps: Sequence[Step], conclusion: str, pad: Drawing) -> Example:
-  """The answer's turn alone, with what `pad` shows after the last step as its question."""
+  """Returns an example whose question is the finished drawing, and whose trace only answers."""
   whole, shown = taught(example, steps, conclusion, 0, random.Random()), pad.reset(example)
   for turn in whole.earlier_turns:
     shown = pad.step(turn.text) or ()
@@ -48,7 +50,16 @@ def last_turn(example: Example, steps: Sequence[Step], conclusion: str, pad: Dra
   return dataclasses.replace(whole, question=question, images=images, earlier_turns=())
 
 
-def taught_in_words(example: Example, steps: Sequence[Step], conclusion: str) -> Example:
-  """The same thoughts in one turn, without drawing."""
-  thought = "".join(f"{step.thought} " for step in steps) + conclusion
+def taught_in_words(
+  example: Example, steps: Sequence[Step], conclusion: str, *, coordinates: bool = False
+) -> Example:
+  """Returns the example with a trace that has all the steps' thoughts in one turn, and no drawing.
+
+  With `coordinates`, each thought is followed by the points that its drawing would have had.
+  """
+  thought = ""
+  for step in steps:
+    points = "".join(f", {x}" for x in step.operation.points) if coordinates else ""
+    thought += f"{step.thought}{points} "
+  thought += conclusion
   return dataclasses.replace(example, solution=answer_turn(thought, example.answer))

@@ -1,4 +1,4 @@
-"""Rendered roads from above. The car has always gone straight, so only the image tells the plan."""
+"""Rendered roads from above. The car has gone straight, and only the image shows if it goes on."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 
 from rl4reason.data.example import Example
 from rl4reason.data.images import Picture, key_of
-from rl4reason.runtime.settings import Rule, Seed
+from rl4reason.runtime.settings import Probability, Rule, Seed
 from rl4reason.tasks.driving import actions, wording
 from rl4reason.tasks.driving.frames import STEP_SECONDS, STEPS, Frame, Notes, agents_of
 from rl4reason.tasks.driving.metrics import corners
@@ -26,6 +26,7 @@ _KINDS = {
   "left": ("Follow the lane.", "A left bend.", "My lane leads left."),
   "right": ("Follow the lane.", "A right bend.", "My lane leads right."),
 }
+_ORDINARY = ("clear", "green")  # In these the car keeps its speed and its direction.
 _TARGETS = ("It is ahead by metres: ", "Its radius in metres: ", "None")
 
 
@@ -37,7 +38,7 @@ class _Road(NamedTuple):
   parked: tuple[tuple[float, float], ...]  # Along the lane, and to its right.
 
   def at(self, along: float, aside: float = 0) -> tuple[float, float, float]:
-    """x, y and the heading from the x axis."""
+    """Returns x, y and the heading from the x axis, at a point along the lane and to its right."""
     turned = along * self.curvature
     chord = along * np.sinc(turned / (2 * math.pi))
     x, y = chord * math.sin(turned / 2), chord * math.cos(turned / 2)
@@ -50,20 +51,23 @@ class _Road(NamedTuple):
 
 @dataclasses.dataclass(slots=True)
 class Roads(wording.Wording):
-  """Call it for the examples."""
+  """Generates driving scenes with scripted traces. Calling it returns the examples."""
 
   split: Literal["train", "dev", "test"] = "train"
   count: Annotated[int, Rule("from 1 to a million", lambda n: 1 <= n <= 10**6)] = 1000
   pixels: Annotated[int, Rule("from 32 to 1024", lambda n: 32 <= n <= 1024)] = 64
   seed: Seed = 0
+  # The share of scenes in which the car must brake or turn, which its history does not foretell.
+  # With None, all six kinds of scene are equally common, and so two thirds are exceptions.
+  exceptions: Probability | None = None
 
   def __call__(self) -> list[Example]:
     rng = random.Random(f"roads {self.split} {self.seed}")
-    frames = [self._frame(_road(rng)) for _ in range(self.count)]
+    frames = [self._frame(_road(self._kind(rng), rng)) for _ in range(self.count)]
     return self._examples(frames, f"roads:{self.split}")
 
   def phrases(self) -> list[str]:
-    """Tokens for a model from scratch. A coordinate is two: its metres and its tenths."""
+    """Returns tokens for a model from scratch. A coordinate takes two, for metres and tenths."""
     ends = (",", "),(", ")]")
     return [
       *(wording.ASK, f"{wording.HISTORY}[(", *wording.STATUS, ".00", ". ", "<think>", *_TARGETS),
@@ -72,6 +76,12 @@ class Roads(wording.Wording):
       *("</think><trajectory>[(", "</trajectory>", "-0", *map(str, range(-20, 100))),
       *(f".{tenths}0{end}" for tenths in range(10) for end in ends),
     ]
+
+  def _kind(self, rng: random.Random) -> str:
+    if self.exceptions is None:
+      return rng.choice(list(_KINDS))
+    is_exception = rng.random() < self.exceptions
+    return rng.choice([kind for kind in _KINDS if (kind not in _ORDINARY) == is_exception])
 
   def _frame(self, road: _Road) -> Frame:
     times = STEP_SECONDS * np.arange(1, STEPS + 1)
@@ -95,8 +105,8 @@ class Roads(wording.Wording):
     )
 
 
-def _road(rng: random.Random) -> _Road:
-  kind, speed = rng.choice(list(_KINDS)), rng.randint(5, 10)
+def _road(kind: str, rng: random.Random) -> _Road:
+  speed = rng.randint(5, 10)
   curvature = {"left": -1, "right": 1}.get(kind, 0) * rng.uniform(1 / 80, 1 / 30)
   distance = _GAP.get(kind, _GAP["red"]) + speed * rng.uniform(1, 2.5)
   parked = tuple((rng.uniform(5, 34), side * (_LANE + 1)) for side in (-1, 1, rng.choice((-1, 1))))

@@ -20,6 +20,7 @@ from rl4reason.tasks.driving.plot import plot_plans
 from rl4reason.tasks.driving.wording import ASK, plan_in, thought_in
 
 _TURNING = 2.0  # Metres to either side after 3 s.
+_EXCEPTION = 1.0  # Metres from where constant velocity would be after 3 s.
 
 
 def agrees(frame: Frame, text: str) -> bool:
@@ -85,6 +86,8 @@ def _figures(
     for x in (plans, unaltered)
   )
   turns = np.array([abs(frames[i].future[-1, 0]) >= _TURNING for i in whole], bool)
+  misses = [distances(frames[i], frames[i].constant_velocity())[-1] for i in whole]
+  exceptions = np.array(misses) >= _EXCEPTION
   changes, interval = errors - before, None
   if len(changes) > 1:
     margin = 1.96 * changes.std(ddof=1) / len(changes) ** 0.5
@@ -92,6 +95,8 @@ def _figures(
   return {protocol: scores(frames, plans, protocol) for protocol in PROTOCOLS} | {
     "st_p3_l2_straight": _mean(errors[~turns]),
     "st_p3_l2_turning": _mean(errors[turns]),
+    "st_p3_l2_ordinary": _mean(errors[~exceptions]),
+    "st_p3_l2_exceptions": _mean(errors[exceptions]),
     "st_p3_l2_change": {"mean": _mean(changes), "interval": interval},
   }
 

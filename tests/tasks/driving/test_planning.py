@@ -107,6 +107,21 @@ def test_a_roads_trace_is_right_and_its_text_tells_nothing():
   assert not {x.fingerprint() for x in examples} & {x.fingerprint() for x in Roads("test", 200)()}
 
 
+def test_history_predicts_every_road_but_the_exceptions():
+  examples = Roads("dev", 400, exceptions=0.1)()
+  frames = list(map(frame_of, examples))
+  unusual = [not np.array_equal(x.future, x.constant_velocity()) for x in frames]
+  assert 25 < sum(unusual) < 55 and [x.extra["thought"] == "long" for x in examples] == unusual
+
+  def extrapolate(asked):
+    plans = (wording.written(frame_of(x).constant_velocity()) for x in asked)
+    return [Response(f"<trajectory>{plan}</trajectory>") for plan in plans]
+
+  figures = DrivingReward().report(examples, extrapolate(examples), extrapolate)[0]["all_inputs"]
+  assert figures["st_p3_l2_ordinary"] == 0
+  assert figures["st_p3_l2_exceptions"] * np.mean(unusual) == pytest.approx(figures["st_p3"]["l2"])
+
+
 def test_hard_frames_get_the_long_thought(tmp_path):
   examples = Roads("train", 60)()
   long = [x.solution.count("Traffic graph:") == 1 for x in examples]
