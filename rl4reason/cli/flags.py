@@ -38,6 +38,7 @@ def config_from(args: Any) -> Any:
 
 
 def define_checkpoint(values: flags.FlagValues) -> None:
+  """Defines `--checkpoint`, which chooses among a workdir's checkpoints."""
   text = "The checkpoint to load from a workdir: latest, best, a step, or a stage's name."
   flags.DEFINE_string("checkpoint", "latest", text, values)
 
@@ -105,6 +106,7 @@ def dataset_from(args: Any, path: str) -> "rl4reason.Dataset":
 
 
 def define_answer_format(values: flags.FlagValues) -> None:
+  """Defines `--answer-format`, which says where a response gives its answer."""
   flags.DEFINE_string(
     "answer-format",
     None,

@@ -16,6 +16,7 @@ _log = logging.getLogger(__name__)
 
 
 def define_run_flags(values: flags.FlagValues) -> None:
+  """Defines the flags for the model, the benchmarks, the sampling and the workdir."""
   text = f"{shared.MODEL_HELP} With --server-url, it is the model's name on the server."
   flags.DEFINE_string("model-path", None, text, values)
   flags.DEFINE_multi_string(

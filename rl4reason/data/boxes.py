@@ -7,7 +7,7 @@ _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 
 
 def last_boxed(text: str) -> str | None:
-  """What the last box holds; None if there is no box, or the last is empty or never closed."""
+  """Returns the contents of the last box, or None if it is missing, empty or never closed."""
   boxes = list(_OPENING.finditer(text))
   if not boxes:
     return None

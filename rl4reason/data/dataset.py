@@ -22,6 +22,8 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(slots=True)
 class Dataset(FieldNames):
+  """Names a data set, and says which of its rows to take and how to read them."""
+
   path: str | os.PathLike[str]  # A file, a folder, "tfds:NAME", "hf:NAME", or a built-in set.
   _: dataclasses.KW_ONLY
   split: str | None = None
@@ -70,7 +72,7 @@ def entries_of(
 
 
 def select(entries: Iterable[Entry], dataset: Dataset) -> Iterator[Example]:
-  """The examples that `where`, `shuffle` and `limit` pick. It says what it leaves out."""
+  """Yields the examples that `where`, `shuffle` and `limit` pick, and logs what is left out."""
   examples: Iterable[Example] = _filtered(entries, dataset)
   if dataset.shuffle is not None:
     listed = list(examples)

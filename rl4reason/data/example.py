@@ -145,7 +145,7 @@ class Example:
     ]
 
   def _image_keys(self) -> Any:
-    """Stored generations keep these in place of the images."""
+    """Returns the keys of the images, which stored generations keep in place of the pixels."""
     images = [*(image for message in self.history for image in message.images), *self.images]
     return [image.key for image in images] or self.extra.get("image_keys")
 

@@ -84,7 +84,7 @@ class FieldNames:
 
 @functools.lru_cache(maxsize=4096)
 def plain_name(name: str) -> str:
-  """A field's name without its case and spacing."""
+  """Returns a field's name in lower case, with underscores for its spaces and hyphens."""
   return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
@@ -101,7 +101,7 @@ def header_score(cells: Sequence[str], names: FieldNames) -> int:
 
 
 def look_up(row: Mapping[str, Any], name: str) -> Any:
-  """The value of a plain, perhaps dotted, name; None if the row has none."""
+  """Returns a field's value by its plain name, which may be dotted, or None if it is absent."""
   value: Any = row
   for part in [name] if name in _keys(tuple(row)) else name.split("."):
     keys = _keys(tuple(value)).get(part) if isinstance(value, dict) else None

@@ -28,7 +28,7 @@ _SHARD = re.compile(r"-(\d+)-of-(\d+).*")
 
 
 def open_splits(source: str | Path, names: FieldNames) -> dict[str, Iterable[Row]]:
-  """The rows of each part of a data set, read on demand. A single file is the one part ""."""
+  """Returns the rows of each split, which are read on demand. A single file is the split ""."""
   if isinstance(source, str):
     return dict((hub if source.startswith(hub.PREFIX) else tfds).open_splits(source))
   if not source.is_dir():
@@ -80,9 +80,9 @@ def _split_rows(paths: Sequence[Path], names: FieldNames) -> Iterator[Row]:
 def read_rows(
   path: Path, names: FieldNames | None = None, columns: Sequence[str] = ()
 ) -> Iterator[Row]:
-  """The rows of one file, which may be gzipped or a pipe.
+  """Yields the rows of one file, which may be gzipped or a pipe.
 
-  A table that holds no examples is given the `columns` by which to know its header.
+  For a table that holds something other than examples, `columns` identifies the header line.
   """
   name = str(path)
   try:
@@ -112,6 +112,7 @@ def read_table_bytes(data: bytes, name: str, columns: Sequence[str]) -> Iterator
 
 
 def path_stem(path: Path) -> str:
+  """Returns a file's name without its extension and without a final ".gz"."""
   return Path(path.name.removesuffix(".gz")).stem
 
 
@@ -148,5 +149,5 @@ def _text_rows(
 
 
 def _names_columns(columns: Sequence[str], cells: Sequence[str]) -> int:
-  """If no line names them, the first with several cells is the header, and the caller says so."""
+  """Scores a line as a header. Wanted columns count most, then having more than one cell."""
   return min(len(cells), 2) + 2 * len({*map(plain_name, columns)} & {*map(plain_name, cells)})

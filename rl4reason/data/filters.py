@@ -17,6 +17,8 @@ _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator
 
 @dataclasses.dataclass(frozen=True)
 class Condition:
+  """A test of one field against a list of values or ranges."""
+
   field: str
   relation: str
   values: tuple[Any, ...]  # Numbers, (low, high) ranges, and text in lower case.
@@ -36,7 +38,7 @@ class Condition:
     return cls(plain_name(match[1]), match[2], values)
 
   def value_in(self, example: Example, row: dict[str, Any]) -> Any:
-    """The row's own field, or else the one that the example found under another name."""
+    """Returns the field's value in the row, or else in the example that was read from it."""
     value = look_up(row, self.field)
     if value is None and self.field in ("question", "answer", "level", "subject"):
       value = getattr(example, self.field)

@@ -33,6 +33,8 @@ _BASE64_IMAGE = re.compile(
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Picture:
+  """An image that is identified by its content and decoded only when `load` is called."""
+
   key: int  # Equal for equal content.
   size: tuple[int, int]  # Width and height, upright.
   load: Callable[[], Image.Image] = dataclasses.field(compare=False, repr=False)  # In RGB.
@@ -47,7 +49,7 @@ Message = tuple[str | Picture, ...]
 
 
 def key_of(*content: Any) -> int:
-  """A key for the image that these bytes, texts and numbers determine."""
+  """Hashes the bytes, texts and numbers that determine an image into that image's key."""
   digest = hashlib.blake2b(digest_size=8)
   for part in content:
     digest.update(part if isinstance(part, bytes) else ascii(part).encode())
@@ -91,16 +93,18 @@ def as_picture(source: Any, folders: Sequence[Path] = ()) -> Picture:
 
 
 def as_message(parts: Any) -> Message:
-  """Text, an image, or a list of both. Here a `str` is text, never a path."""
+  """Converts text, an image or a list of both to a message. A `str` is never read as a path."""
   listed = parts if isinstance(parts, list | tuple) else [parts]
   return tuple(part if isinstance(part, str) else as_picture(part) for part in listed)
 
 
 def pictures_in(message: Iterable[str | Picture]) -> list[Picture]:
+  """Returns the images of a message, in order."""
   return [part for part in message if isinstance(part, Picture)]
 
 
 def data_url(image: Image.Image) -> str:
+  """Encodes an image as a PNG in a `data:` URL."""
   image.save(file := io.BytesIO(), "PNG")
   return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
@@ -154,7 +158,7 @@ def _check_size(size: tuple[int, int], name: str) -> None:
 
 
 def _upright_size(image: Image.Image) -> tuple[int, int]:
-  """Also reads the whole image, a JPEG coarsely, so that damage shows before a run starts."""
+  """Returns the size after EXIF rotation. It decodes the image too, to find damage before a run."""
   from PIL import ExifTags
 
   size = image.size

@@ -45,7 +45,7 @@ def listed_in(question: str, answer: str) -> dict[str, str] | None:
 
 
 def with_options(question: str, options: Mapping[str, str]) -> str:
-  """The question as a model must see it. One that already lists its options is left alone."""
+  """Appends the options to a question, unless it already lists them."""
   if all(re.search(rf"{re.escape(k)}\W+{re.escape(x)}", question) for k, x in options.items()):
     return question
   return "\n".join([question, "", *(f"{label}) {text}" for label, text in options.items())])
@@ -154,6 +154,7 @@ def _on_one_line(text: str) -> list[str]:
 
 
 def written_list(text: str) -> Any:
+  """Parses options that were saved as one text, or returns the text if it is not a list."""
   if not text.startswith(("[", "{")):
     return (
       text.splitlines()

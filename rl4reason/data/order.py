@@ -6,7 +6,7 @@ import numpy as np
 
 
 def draw(size: int, seed: int, position: int, count: int) -> list[int]:
-  """`count` indices, from `position` in an endless run of shuffled epochs over `size` examples.
+  """Returns `count` indices from `position` on, in endless shuffled epochs over `size` examples.
 
   The position is the only state, so a resumed run neither repeats nor skips an example.
   """

@@ -59,7 +59,7 @@ def read_prompt(fields: Fields, names: FieldNames, folders: Sequence[Path] | Non
 
 
 def _question_fields(fields: Fields, names: FieldNames) -> Found:
-  """A chat under `prompt` was made for training, so it wins over the question that it came from."""
+  """Picks the question's fields. A chat under `prompt` wins, since it was made for training."""
   if not names.question_field and len(fields.plan["question"]) > 1:
     for found in fields.tiers("question"):
       if plain_name(found[0][0]) == "prompt" and is_chat(found[0][1]):

@@ -95,7 +95,7 @@ class ExampleReader:
     return Fields(row, self._plan(tuple(row))[1])
 
   def _pass_over_lesser_fields(self, sample: Sequence[dict[str, Any]]) -> None:
-    """A `label` that stands beside an `answer` means something else, also where that is empty."""
+    """Ignores a field such as `label` in every row, if any sampled row also has an `answer`."""
     for row, role in itertools.product(sample, ("question", "answer")):
       with contextlib.suppress(UserError):
         for (name, value), *_ in list(self._fields(row).tiers(role))[1:]:

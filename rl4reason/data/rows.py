@@ -52,7 +52,7 @@ class Fields:
 
 
 def _is_nested(value: Any) -> bool:
-  """Whether a field that could be an answer holds something else, such as tests or a chat."""
+  """Returns whether a field holds a structure, such as tests or a chat, and so is no answer."""
   if isinstance(value, list):
     return any(isinstance(item, dict | list) for item in value)
   return isinstance(value, dict)

@@ -31,14 +31,14 @@ def as_text(value: Any) -> str:
 
 
 def read_answers(value: Any) -> tuple[str, ...]:
-  """The right answers in a field: one, or a list of alternatives. Working is cut away."""
+  """Returns a field's final answer, or each of its alternatives, without any working."""
   if not isinstance(value, list):
     return (final_answer(value),)
   return tuple(dict.fromkeys(filter(None, map(final_answer, value)))) or ("",)
 
 
 def read_level(value: Any) -> int | float | str | None:
-  """The level 3 may be written "Level 3", "3" or 3.0."""
+  """Reads a difficulty level, so that "Level 3", "3" and 3.0 all give 3."""
   if not (text := as_text(value)):
     return None
   if number := _LEVEL.fullmatch(text):
@@ -47,7 +47,7 @@ def read_level(value: Any) -> int | float | str | None:
 
 
 def final_answer(value: Any) -> str:
-  """An answer without its working, which ends in a box or in GSM8K's marker."""
+  """Returns what follows GSM8K's marker or stands in the last box, or else the whole text."""
   text = as_text(value)
   if BOX in text:
     return last_boxed(text) or ""

@@ -12,7 +12,7 @@ DRAWS = 1000
 
 
 def pass_at_k(n: int, c: int) -> np.ndarray:
-  """For k = 1..n, the chance that k of n samples include one of the c right ones.
+  """Returns, for k = 1..n, the chance that k of n samples include one of the c right ones.
 
   That is 1 - C(n-c, k) / C(n, k), which is unbiased (Chen et al., arXiv:2107.03374).
   """
@@ -21,7 +21,7 @@ def pass_at_k(n: int, c: int) -> np.ndarray:
 
 
 def majority_at_k(votes: np.ndarray, k: int) -> float:
-  """The chance that the commonest answer among k of the samples is right.
+  """Returns the chance that the commonest answer among k of the samples is right.
 
   Ties are split evenly, and a sample without an answer abstains. The mean is over all subsets,
   or over `DRAWS` random ones if there are more.
@@ -37,13 +37,13 @@ def majority_at_k(votes: np.ndarray, k: int) -> float:
 
 
 def answer_entropy(votes: np.ndarray) -> float:
-  """Shannon entropy of the final answers, in nats. Giving none counts as one answer."""
+  """Returns the entropy of the final answers, in nats. A missing answer counts as one more kind."""
   shares = np.unique(votes, return_counts=True)[1] / len(votes)
   return float((shares * np.log(1 / shares)).sum())
 
 
 def bootstrap(metrics: np.ndarray, problems: Sequence[str], seed: int) -> np.ndarray:
-  """`DRAWS` resampled means of `metrics` [rows, F]. Rows of one problem are drawn together."""
+  """Returns resampled means [DRAWS, F] of `metrics` [rows, F], resampling whole problems."""
   _, place, rows = np.unique(problems, return_inverse=True, return_counts=True)
   sums = np.zeros((len(rows), metrics.shape[1]))
   np.add.at(sums, place, metrics)

@@ -28,7 +28,10 @@ def final_pass_at_k(
   path: Path,
   check_held: Callable[[], None],
 ) -> dict[str, Any]:
-  """The metrics of `eval`. Responses go to `path` as they come, and a second call goes on there."""
+  """Samples k responses to each problem, and returns the metrics that `eval` reports.
+
+  Responses are appended to `path` as they finish, and a second call resumes from there.
+  """
   log: Any = None
   examples = [problem.example for problem in problems]
 

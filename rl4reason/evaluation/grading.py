@@ -17,7 +17,7 @@ from rl4reason.runtime.threads import in_parallel
 
 
 def grade_file(path: Path, reward: CorrectAnswer) -> Iterator[dict[str, Any]]:
-  """For each {response, answer} row: `correct`, its `status`, and the answer `extracted`."""
+  """Yields `correct`, its `status` and the `extracted` answer for each {response, answer} row."""
   rows = ((origin, as_sample(row)) for origin, row in read_rows(path))
   reader = ExampleReader(rows, FieldNames(), needs_question=False, needs_answer=True)
 

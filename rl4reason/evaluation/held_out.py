@@ -29,6 +29,7 @@ def decode_greedily(
   sampling: SamplingConfig,
   scripts: Sequence[Tokens] | None = None,
 ) -> list[Rollout]:
+  """Returns one rollout at temperature 0 for each example, forcing any tokens in `scripts`."""
   starts = [
     prompter.start(example, script=script)
     for example, script in zip(examples, scripts or [()] * len(examples), strict=True)
@@ -44,7 +45,7 @@ def forced_metrics(
   sampling: SamplingConfig,
   reward: AnyReward,
 ) -> dict[str, float]:
-  """For a task that can force tokens, the accuracy when it forces all that it can."""
+  """Returns the accuracy when the task forces every token it can, or {} if it forces none."""
   rng = random.Random(0)
   scripts = [script_of(reward, example, model.tokenizer, rng, every=True) for example in examples]
   if not any(map(len, scripts)):

@@ -40,4 +40,5 @@ def plot_pass_at_k(path: Path, runs: Mapping[str, Mapping[str, Any]]) -> None:
 
 
 def literal(name: str) -> str:
+  """Escapes a name so that Matplotlib shows it as plain text."""
   return name.replace("$", r"\$")  # Matplotlib would read what lies between two as maths.

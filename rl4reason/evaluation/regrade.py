@@ -75,6 +75,7 @@ def evaluate_stored(
 def check_comparison(
   reward: CorrectAnswer, against: Sequence[PathLike], plot: PathLike | None
 ) -> None:
+  """Raises `UserError` for bad grading settings, a bad plot name or a missing baseline."""
   settings.check(reward)
   if plot and Path(plot).suffix not in _PICTURES:
     raise UserError(f"The plot's name must end in {', '.join(_PICTURES)}, unlike {plot}.")
@@ -83,7 +84,7 @@ def check_comparison(
 
 
 def _refuse_if_right_in_another_format(sources: Sequence[PathLike]) -> None:
-  """A score of 0 that only the default format causes is not a result."""
+  """Raises `UserError` if a score of 0 comes only from expecting boxed answers."""
   for form in ("####", "<answer>", "last-number"):
     reward = CorrectAnswer(form)
     if any(reward(row.example, x) for row in _rows(sources) for x in row.responses):
@@ -103,7 +104,7 @@ def graded_as_stored(reward: CorrectAnswer, source: PathLike) -> CorrectAnswer:
 
 
 def _rows(sources: Sequence[PathLike]) -> Iterator[Generations]:
-  """Two files never pool their rows under one benchmark's name."""
+  """Yields the rows of all sources, renaming a benchmark that an earlier source also has."""
   owners: dict[str, int] = {}
   for index, source in enumerate(sources):
     for row in read_generations(source):

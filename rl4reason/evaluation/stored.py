@@ -53,7 +53,7 @@ class Generations:
 
 
 def benchmark_name(source: str | os.PathLike[str]) -> str:
-  """A short name: "gsm8k/test.jsonl" is "gsm8k", and "runs/a/responses.jsonl" is "a"."""
+  """Names a file briefly: "gsm8k/test.jsonl" is "gsm8k", and "runs/a/responses.jsonl" is "a"."""
   path = Path(source)
   generic = ("test", "train", "valid", "validation", "dev", "data", "responses")
   return (path_stem(path) in generic and absolute(path).parent.name) or path_stem(absolute(path))
@@ -106,7 +106,7 @@ def stored_grading(source: str | os.PathLike[str]) -> dict[str, Any]:
 def read_generations(
   source: str | os.PathLike[str], *, needs_answer: bool = True
 ) -> Iterator[Generations]:
-  """The rows of a file, or of an evaluation's workdir, one at a time."""
+  """Yields the rows of a file of generations, or of an evaluation's workdir."""
   path = as_path(source)
   if in_bucket(path):
     with local(path) as copy:

@@ -22,6 +22,8 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Problem:
+  """The grades of one problem's samples, without their text."""
+
   key: str  # The same wherever the question occurs.
   label: str
   benchmark: str
@@ -43,6 +45,8 @@ class Problem:
 
 @dataclasses.dataclass(frozen=True)
 class Tally:
+  """The graded problems, and the number of rows that were left out for each reason."""
+
   problems: list[Problem]
   left_out: dict[str, int]
 

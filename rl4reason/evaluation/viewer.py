@@ -35,6 +35,8 @@ _LARGEST = (448, 448)
 
 
 class Shown(NamedTuple):
+  """One rollout as the page shows it, with its prompt, its gold answer and its reward."""
+
   opening: Message
   response: Response
   answer: str
@@ -42,6 +44,7 @@ class Shown(NamedTuple):
 
 
 def write_rollouts(path: Path, title: str, rollouts: Sequence[Shown]) -> None:
+  """Writes the rollouts as one HTML page with embedded images."""
   write_html(path, _PAGE, title=title, rollouts=rollouts, source=_source)
 
 

@@ -13,6 +13,8 @@ from rl4reason.runtime.settings import Count, Natural, Positive
 
 @dataclasses.dataclass(slots=True)
 class ModelConfig:
+  """The model to load or create, its precision, and the weights to train."""
+
   path: PathLike | None = None  # A hub name, a folder or a workdir. None starts from `scratch`.
   checkpoint: Which = "latest"  # The checkpoint to start from, if `path` is a workdir.
   dtype: Dtype = "auto"  # The dtype of matrix products. The trained weights are always float32.

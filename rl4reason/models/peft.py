@@ -124,7 +124,7 @@ def _tensor_name(arch: Architecture, path: tuple[str, ...], layer: int) -> str:
 
 
 def _in_memory(arch: Architecture, name: str) -> str:
-  """PEFT goes by the names of the loaded modules, which for Qwen2.5-VL are not its files'."""
+  """Returns a weight's name as PEFT knows it, which for Qwen2.5-VL differs from its file's."""
   if not arch.vision or arch.vision.family != "qwen2_5_vl":
     return name
   return (

@@ -21,6 +21,8 @@ _PRINTABLE_ASCII = "\n" + "".join(map(chr, range(32, 127)))
 
 @dataclasses.dataclass(slots=True)
 class ScratchConfig:
+  """The size and the vocabulary of a model that starts from random weights."""
+
   layers: Count = 2
   width: Count = 64
   heads: Count = 8

@@ -74,7 +74,7 @@ def verifier_in(reward: object) -> CorrectAnswer | None:
 
 
 def answer_key(answer: str) -> str:
-  """The same text for answers that differ only in notation, or are the same rational number."""
+  """Returns a key that answers share if they differ only in notation or are the same fraction."""
   text = normalise(answer[:MAX_CHARACTERS])
   value = rational(text)
   return (
@@ -84,7 +84,11 @@ def answer_key(answer: str) -> str:
 
 @functools.lru_cache(maxsize=8192)
 def compare(answer: str, gold: str, tolerance: float = 0.0) -> Grade:
-  """Plain numbers and identical texts are settled here; the rest goes to a worker."""
+  """Grades an answer against the gold one, within a relative `tolerance`.
+
+  Plain numbers and identical texts are compared in this process. Anything else goes to a worker
+  process, where sympy runs under limits on time and memory.
+  """
   if max(len(answer), len(gold)) > MAX_CHARACTERS:
     return Grade(0)
   prices = [_PRICE.fullmatch(answer), _PRICE.fullmatch(gold)]
@@ -117,7 +121,7 @@ def _all_needed(example: Example) -> list[str]:
 
 
 def _accepted(example: Example, answer: str) -> list[str]:
-  """The gold answers. An option's own text will do, unless the answer starts with a label."""
+  """Lists the gold answers. An option's text counts too, unless the answer starts with a label."""
   accepted = [x for gold in (example.answer, *example.alternatives) for x in golds.readings(gold)]
   options = example.options or {}
   if example.answer not in options:

@@ -12,12 +12,12 @@ _BINDING = {"(": 0, "+": 1, "-": 1, "*": 2, "/": 2, "negate": 3}
 
 
 def exact(digits: str) -> Fraction:
-  """The value of a decimal numeral, which may be longer than `int` accepts."""
+  """Returns the exact value of a decimal numeral, which may be longer than `int` accepts."""
   return Fraction(Decimal(digits))
 
 
 def calculate(text: str) -> Fraction | None:
-  """The value of `text`; None if it is anything but such arithmetic, or divides by zero."""
+  """Returns the value of an arithmetic expression, or None for other text or division by zero."""
   if len(text) > MAX_CHARACTERS:
     return None
   values: list[Fraction] = []

@@ -12,14 +12,14 @@ _LEAD_IN = 40  # How far before a mention `_AS_RESULT` looks.
 
 
 def working_length(text: str, marker: str | None = None) -> int:
-  """The characters before the first box or the last answer marker; all, if it has neither."""
+  """Returns the number of characters before the first box or the last answer marker, or all."""
   # An earlier "####" may be a Markdown heading.
   places = [text.find(BOX), *(text.rfind(x) for x in (MARKER, "<answer>", marker) if x)]
   return min((place for place in places if place >= 0), default=len(text))
 
 
 def safe_length(text: str, example: Example, marker: str | None = None) -> int:
-  """How many characters of the solution `text` can be shown without its final answer.
+  """Returns how many characters of a solution can be shown without giving its answer away.
 
   That ends at the marker, or at the first mention of the answer. If the question holds the same
   value, only a mention as a result (after "=" or "is") or in the last sentence counts. A text with

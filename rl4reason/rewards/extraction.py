@@ -68,9 +68,10 @@ def marker_of(reward: object) -> str | None:
 
 
 def _last_number(text: str, *, is_cut_off: bool) -> str | None:
-  """In a response that was cut off, the last number is usually a step of the working.
+  """Returns the last number in a response, if it can be taken as the final answer.
 
-  It counts if the response is a bare numeral, or if its sentence is complete and either ends the
+  In a response that was cut off, the last number is usually an intermediate step. It then counts
+  only if the response is a bare numeral, or if its sentence is complete and either ends the
   response or calls it the answer.
   """
   if not (found := last_quantity(text)):

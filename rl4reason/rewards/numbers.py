@@ -35,12 +35,12 @@ _MOST_DIGITS = 1000
 
 
 def numbers_in(text: str) -> list[Fraction | None]:
-  """Every decimal number in `text`, in order; None for one of over 1,000 characters."""
+  """Returns every decimal number in `text`, with None for one of over 1,000 characters."""
   return [_value(match) for match in _NUMBER.finditer(text)]
 
 
 def places_of(text: str, value: Fraction) -> list[int]:
-  """Where in `text` each number of that value starts."""
+  """Returns the offset of each number in `text` that has this value."""
   return [match.start() for match in _NUMBER.finditer(text) if _value(match) == value]
 
 
@@ -67,13 +67,13 @@ def last_quantity(text: str) -> tuple[str, int, int] | None:
 
 
 def as_number(text: str) -> Fraction | None:
-  """The value of `text` if it is one number, with at most a $ before it or a % or . after it."""
+  """Returns the value of a lone number, which may have a $ before it or a % or . after it."""
   match = _NUMBER.fullmatch(text.strip().removeprefix("$").rstrip("%."))
   return _value(match) if match else None
 
 
 def mentions_answer(example: Example, response: Response) -> float:
-  """The most lenient grade: 1 if the answer is any of the numbers in the response."""
+  """Returns 1 if any number in the response is the answer. This is the most lenient grade."""
   gold = as_number(example.answer)
   return float(
     example.answer in response.text if gold is None else gold in numbers_in(response.text)

@@ -29,7 +29,7 @@ class PartialCredit:
 
 
 def credit(value: Fraction | None, example: Example, wrong_number: float) -> dict[str, float]:
-  """1 within 0.01 of the answer, `wrong_number` for another number, and 0 for none."""
+  """Scores 1 within 0.01 of the answer, `wrong_number` for another number, and 0 for no number."""
   gold = as_number(example.answer)
   right = value is not None and gold is not None and abs(value - gold) <= _NEAR
   return {"correct": float(right), "number": wrong_number * (value is not None and not right)}

@@ -29,7 +29,13 @@ class GraderPool:
   """
 
   def __init__(self, module: str, *, seconds: float = SECONDS, sandbox: Sequence[str] = ()) -> None:
-    """`sandbox` goes before a worker's command line."""
+    """Makes a pool whose workers start on demand and call functions of `module`.
+
+    Args:
+      module: the name of the module to import in each worker.
+      seconds: the time limit of one call.
+      sandbox: a command that is put before each worker's command line.
+    """
     self._command = [*sandbox, sys.executable, "-P", "-m", "rl4reason.rewards.worker"]
     self._command += [module, str(seconds), str(BYTES), str(bool(sandbox))]
     self._idle: list[subprocess.Popen[str]] = []
@@ -37,7 +43,7 @@ class GraderPool:
     atexit.register(self.close)
 
   def call(self, function: str, *args: Any) -> tuple[Status, Any]:
-    """The status, with the result or else what went wrong."""
+    """Calls a function in a worker, and returns a status with the result or the error."""
     with self._turns:
       worker = self._take()
       assert worker.stdin and worker.stdout
@@ -83,7 +89,7 @@ class GraderPool:
 
 
 def _import_paths() -> list[str]:
-  """Where a worker finds the same packages as we do."""
+  """Returns the paths on which a worker finds the same packages as this process."""
   return [*filter(os.path.isabs, sys.path), str(Path(__file__).parents[2])]
 
 

@@ -40,7 +40,7 @@ class ProgramAnswer:
 
 
 def _script(response: str) -> str:
-  """The function up to its first blank line, and a call that prints its result last."""
+  """Builds a script from the function up to its first blank line, which prints its result last."""
   _, header, body = response.partition(_HEADER)
   function = re.split(r"\n\s*\n|\n```", (body if header else response).lstrip("\n"))[0]
   # Importing sympy takes much of the time limit.

@@ -114,7 +114,7 @@ class Scores:
     return self.correctness >= 1
 
   def named(self) -> dict[str, np.ndarray]:
-    """The terms and the measures, as they are logged."""
+    """Returns the reward's terms and measures under the names with which they are logged."""
     parts = {"reward": self.terms, "measure": self.measures}
     return {f"{kind}/{name}": x for kind, part in parts.items() for name, x in part.items()}
 
@@ -269,7 +269,7 @@ def script_of(
   *,
   every: bool = False,
 ) -> Any:
-  """The tokens that a task forces on its responses (see `Group.script`). Most force none."""
+  """Returns the tokens that a task forces on a response (see `Group.script`), usually none."""
   script = hooks_of(reward).script
   return script(example, tokenizer, rng, every=every) if script else ()
 

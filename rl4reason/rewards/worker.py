@@ -16,6 +16,7 @@ from typing import IO, Any
 
 
 def main(module_name: str, seconds: float, most_bytes: int, isolated: bool) -> None:
+  """Imports the module, and answers requests in a forked child, which is replaced if it dies."""
   replies = os.fdopen(os.dup(1), "w")
   os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # What a grader prints is no reply.
   try:

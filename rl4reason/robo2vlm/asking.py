@@ -22,6 +22,8 @@ _OBJECT = re.compile(
 
 
 class Question(NamedTuple):
+  """A multiple-choice question about one image, with the index of the right choice."""
+
   text: str
   image: Image.Image
   choices: list[str]
@@ -34,6 +36,8 @@ class Skip(Exception):
 
 @dataclasses.dataclass
 class Asking:
+  """One episode, with the random draws and the helpers that every family of questions uses."""
+
   episode: Episode
   spans: Sequence[Span]
   rng: random.Random
@@ -63,7 +67,7 @@ class Asking:
     return f'The robot\'s task is "{instruction}".'
 
   def steps(self, *phases: str) -> list[int]:
-    """Those that have images, once the arm has moved. Without `phases`, of all phases."""
+    """Returns the steps that have images and lie in these phases, or by default in any phase."""
     spans = [x for x in self.spans if not phases or x.phase in phases]
     return [step for span in spans for step in self.steps_of(span)]
 
@@ -72,7 +76,7 @@ class Asking:
     return range(first + -first % stride, span.last + 1, stride)
 
   def spread(self, items: Sequence[T], count: int) -> list[T]:
-    """Key frames: one from each of `count` equal parts, so that few look alike."""
+    """Draws one item from each of `count` equal parts, so that few key frames look alike."""
     count = min(count, len(items))
     edges = [len(items) * i // max(count, 1) for i in range(count + 1)]
     return [items[self.rng.randrange(edges[i], edges[i + 1])] for i in range(count)]
@@ -80,10 +84,9 @@ class Asking:
   def balanced(
     self, by_answer: Mapping[str, Sequence[int]]
   ) -> Iterator[tuple[str, int, list[str]]]:
-    """An answer, a step at which it is right, and all choices.
+    """Yields an answer, a step at which it is right, and all the choices.
 
-    Every choice is right equally often in an episode, so nothing that the text tells of the
-    episode can tell the answer.
+    Every choice is right equally often in an episode, so the text cannot reveal the answer.
     """
     possible = {answer: steps for answer, steps in by_answer.items() if steps}
     if len(possible) < 2:

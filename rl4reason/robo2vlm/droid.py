@@ -15,6 +15,7 @@ _KNOWN = Signals(_STATE[0], 0, 1, f"{_STATE[1]}[0:3]")
 
 
 def list_episodes(root: Path, signals: Signals) -> list[Listed]:
+  """Lists the episodes under `root` without reading them. All splits but "train" are held out."""
   video.decoder()
   signals = signals.over(_KNOWN, str(root), _STATE)
   return [

@@ -21,6 +21,8 @@ SUCCESS_FIELDS = (
 
 
 class Calibration(NamedTuple):
+  """A camera's pose and intrinsics, which project points into its image."""
+
   pose: np.ndarray  # x, y, z, roll, pitch, yaw: from the camera to the robot's base.
   intrinsics: np.ndarray  # [3, 3]
 
@@ -36,6 +38,8 @@ class Calibration(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Camera:
+  """A named camera, with functions that load its image and any depth map at a step."""
+
   name: str
   image: Callable[[int], Image.Image]  # Of a step.
   depth: Callable[[int], np.ndarray] | None = None  # [H, W] in metres.
@@ -48,6 +52,8 @@ class Camera:
 
 @dataclasses.dataclass(frozen=True)
 class Episode:
+  """The instruction, the robot's signals and the cameras of one attempt at a task."""
+
   instruction: str
   success: bool | None  # None where the data do not say.
   closure: np.ndarray  # [T], the share of the gripper's stroke: 0 is open and 1 is shut.
@@ -87,7 +93,7 @@ class Signals:
   force: str | None = None
 
   def over(self, known: "Signals", source: str, columns: Sequence[str]) -> "Signals":
-    """These settings, with what is `known` of the data set where they are silent."""
+    """Returns these settings, with those that are unset taken from the data set's `known` ones."""
     if self.gripper not in (None, known.gripper):
       known = Signals(position=known.position, force=known.force)
     given = {name: x for name, x in dataclasses.asdict(self).items() if x is not None}
@@ -113,7 +119,7 @@ class Signals:
     return [_parsed(x)[0] for x in (self.gripper, self.position, self.force) if x]
 
   def read(self, columns: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields of an `Episode`."""
+    """Returns an `Episode`'s closure, position and force from the data set's columns."""
     gripper, position, force = (
       _taken(columns, x) if x else None for x in (self.gripper, self.position, self.force)
     )
@@ -150,7 +156,7 @@ def success_in(*sources: Mapping[str, Any]) -> bool | None:
 
 
 def in_metres(depth: Any) -> np.ndarray:
-  """Whole numbers are millimetres."""
+  """Converts a depth map to metres, taking integers to be millimetres."""
   values = np.squeeze(depth)
   return values / 1000 if values.dtype.kind in "iu" else values
 

@@ -166,7 +166,7 @@ def _instructions(table: Any, row: dict[str, Any], tasks: dict[int, str]) -> lis
 
 
 def _camera(key: str) -> str:
-  """The name that a camera's image and depth columns share."""
+  """Returns the name that a camera's image and depth columns share."""
   return re.sub(r"^observation\.|images?[._]|[._]?depths?[._]?", "", key)
 
 

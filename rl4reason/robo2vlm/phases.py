@@ -13,12 +13,15 @@ _LEAST_RANGE, _NOISE = 0.1, 0.03  # Of the gripper's stroke.
 
 
 class Span(NamedTuple):
+  """A run of consecutive steps in one phase. Both ends are included."""
+
   phase: str
   first: int
   last: int
 
 
 def spans_of(episode: Episode) -> list[Span]:
+  """Divides an episode into phases, from the gripper's closure and any force signal."""
   closure = episode.closure
   idle = _shut_at_rest(closure)
   idle[: first_motion(episode)] = True
@@ -34,16 +37,17 @@ def spans_of(episode: Episode) -> list[Span]:
 
 
 def moves(closure: np.ndarray) -> bool:
-  """Scaling would turn the jitter of an idle gripper into grasps."""
+  """Returns whether the gripper really moves, since scaling would turn its jitter into grasps."""
   return bool(np.ptp(closure) >= _LEAST_RANGE)
 
 
 def scaled(closure: np.ndarray) -> np.ndarray:
+  """Rescales the gripper's closure [T] to run from 0 to 1."""
   return (closure - closure.min()) / (np.ptp(closure) + 1e-6)
 
 
 def first_motion(episode: Episode) -> int:
-  """The step at which the arm leaves its first pose; 0 if it never does, or is not recorded."""
+  """Returns the step at which the arm first moves, or 0 if it never does or is not recorded."""
   pose = episode.joints if episode.position is None else episode.position
   if pose is None:
     return 0
@@ -69,7 +73,7 @@ def _phases(x: np.ndarray) -> list[str]:
 
 
 def _shut_at_rest(closure: np.ndarray) -> np.ndarray:
-  """For a gripper that starts shut on nothing: where it is that shut, or on its way to or from."""
+  """Marks the steps [T] at which a gripper that starts shut is empty and shut, or nearing that."""
   idle = np.zeros(len(closure), bool)
   if closure[0] < 1 - _LEAST_RANGE:
     return idle

@@ -22,6 +22,7 @@ _LEAST_WIDTH, _CELL, _TEXT_LINES = 256, (400, 290), 11
 
 
 def tiled(images: Sequence[Image.Image], captions: Sequence[str], across: int = 2) -> Image.Image:
+  """Arranges captioned images in a grid with `across` columns."""
   across = min(across, len(images))
   width = min(max(_LEAST_WIDTH, *(x.width for x in images)), LONGEST_SIDE // across)
   height = max(round(x.height * width / x.width) for x in images)
@@ -37,11 +38,12 @@ def tiled(images: Sequence[Image.Image], captions: Sequence[str], across: int = 
 
 
 def radius(image: Image.Image) -> float:
-  """Of a dot: the reference's 15 pixels in an image of 720 rows, but large enough to see."""
+  """Returns a dot's radius: 15 pixels in 720 rows as published, but always large enough to see."""
   return max(3.0, min(image.size) / 40)
 
 
 def dotted(image: Image.Image, points: Any, colours: Sequence[str]) -> Image.Image:
+  """Returns a copy of the image with a coloured dot at each point."""
   pen = ImageDraw.Draw(image := image.copy())
   for point, colour in zip(points, colours, strict=True):
     pen.circle(tuple(point), radius(image), COLOURS[colour], "black")
@@ -49,6 +51,7 @@ def dotted(image: Image.Image, points: Any, colours: Sequence[str]) -> Image.Ima
 
 
 def with_arrows(image: Image.Image, start: Any, angles: Any, colours: Sequence[str]) -> Image.Image:
+  """Returns a copy of the image with a coloured arrow from `start` at each angle, in radians."""
   pen, size = ImageDraw.Draw(image := image.copy()), radius(image)
   shape = size * np.array([0.25j, 5 + 0.25j, 5 + 1j, 7, 5 - 1j, 5 - 0.25j, -0.25j])
   for angle, colour in zip(angles, colours, strict=True):
@@ -58,6 +61,7 @@ def with_arrows(image: Image.Image, start: Any, angles: Any, colours: Sequence[s
 
 
 def with_path(image: Image.Image, points: np.ndarray) -> Image.Image:
+  """Returns a copy of the image with a line through the points, from a green dot to a red one."""
   pen = ImageDraw.Draw(image := image.copy())
   pen.line(points.ravel().tolist(), "yellow", round(radius(image) / 2), "curve")
   return dotted(image, points[[0, -1]], ["Green", "Red"])

@@ -33,6 +33,8 @@ FAMILIES: dict[str, Callable[[Asking], Iterator[Question]]] = {
 
 @dataclasses.dataclass
 class Asked:
+  """The questions made from one episode, and the reason why each other family made none."""
+
   rows: list[dict[str, Any]] = dataclasses.field(default_factory=list)
   skipped: dict[str, str] = dataclasses.field(default_factory=dict)  # Reasons, by family.
 
@@ -45,6 +47,7 @@ def ask(
   count: int,
   other_instructions: Callable[[], Sequence[str]],
 ) -> Asked:
+  """Makes every family's questions about an episode, with draws fixed by `seed` and `name`."""
   asked, asking = Asked(), Asking(episode, spans, random.Random(), count, other_instructions)
   for tag, family in FAMILIES.items():
     asking.begin(f"{seed} {name} {tag}")

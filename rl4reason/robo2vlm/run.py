@@ -107,7 +107,7 @@ def _near(root: Path) -> list[Path]:
 
 
 def _calibrations(path: PathLike | None, listed: Sequence[Listed]) -> dict[str, Any]:
-  """Each episode's cameras: its own entry's, or else those of "*"."""
+  """Reads the camera calibrations of each episode, from its own entry or else from "*"."""
   stored = {} if path is None else read_json(Path(path).expanduser())
   try:
     read = {name: {x: _calibration(**y) for x, y in own.items()} for name, own in stored.items()}

@@ -34,6 +34,8 @@ _FEATURES = {"huggingface": json.dumps({"info": {"features": {"image": {"_type":
 
 @dataclasses.dataclass(frozen=True)
 class Shard:
+  """The episodes and settings from which one Parquet file is written."""
+
   path: Path
   episodes: Sequence[Listed]
   neighbours: Sequence[Listed]  # Of the same split. Their instructions are wrong choices.
@@ -43,7 +45,7 @@ class Shard:
   assume_success: bool
 
   def is_done(self) -> bool:
-    """A shard with an episode that failed is tried again, since the files may be mended."""
+    """Returns whether the file exists with no failed episode. A failed one is tried again."""
     try:
       reports = read_reports(self.path)
     except (OSError, KeyError, ValueError):
@@ -82,10 +84,12 @@ class Shard:
 
 
 def read_reports(path: Path) -> list[dict[str, Any]]:
+  """Reads each episode's report from the footer of a shard."""
   return json.loads((pq.read_metadata(path).metadata or {})[_FOOTER])
 
 
 def read_questions(path: Path) -> Iterator[dict[str, Any]]:
+  """Yields a shard's rows, reading one row group at a time."""
   with pq.ParquetFile(path) as file:
     for group in range(file.num_row_groups):
       yield from file.read_row_group(group, use_threads=False).to_pylist()

@@ -16,6 +16,7 @@ _MARKS = len(pictures.COLOURS)
 
 
 def relative_depth(asking: Asking) -> Iterator[Question]:
+  """Asks which of five dots is closest to the camera, or farthest from it."""
   if not (cameras := [x for x in asking.episode.cameras if x.depth]):
     raise Skip("it needs depth")
   for step in asking.spread(asking.steps("pre_grasp", "immobilization"), asking.count):
@@ -36,7 +37,7 @@ def relative_depth(asking: Asking) -> Iterator[Question]:
 
 
 def relative_direction(asking: Asking) -> Iterator[Question]:
-  """Half of the images are mirrored, since a rig may always approach from one side."""
+  """Asks on which side the object lies. Half the images are mirrored, to balance the sides."""
   camera, track = asking.rng.choice(_tracks(asking))
   steps, contact = _approach(asking)
   image = asking.view(camera, 0)
@@ -53,6 +54,7 @@ def relative_direction(asking: Asking) -> Iterator[Question]:
 
 
 def object_reachable(asking: Asking) -> Iterator[Question]:
+  """Asks whether anything blocks the straight way from the gripper to the object."""
   if not (cameras := [camera for camera, _ in _tracks(asking) if camera.depth]):
     raise Skip("it needs depth")
   camera, (steps, contact) = asking.rng.choice(cameras), _approach(asking)
@@ -66,6 +68,7 @@ def object_reachable(asking: Asking) -> Iterator[Question]:
 
 
 def multi_view_correspondence(asking: Asking) -> Iterator[Question]:
+  """Asks which point in one camera's image matches a marked point in another's."""
   if len(tracks := _tracks(asking)) < 2:
     raise Skip("it needs two fixed cameras with their calibration")
   free = sorted(set(asking.steps()) - set(asking.steps("contact")))
@@ -81,6 +84,7 @@ def multi_view_correspondence(asking: Asking) -> Iterator[Question]:
 
 
 def action_direction(asking: Asking) -> Iterator[Question]:
+  """Asks which of five arrows shows where the gripper moves next."""
   camera, track = asking.rng.choice(_tracks(asking))
   stride, image = asking.episode.stride, asking.view(camera, 0)
   motion = (track[stride:, :2] - track[:-stride, :2]) @ [1, 1j]
@@ -95,7 +99,7 @@ def action_direction(asking: Asking) -> Iterator[Question]:
 
 
 def trajectory_understanding(asking: Asking) -> Iterator[Question]:
-  """Wrong choices are other episodes' instructions. Made-up ones would differ in style."""
+  """Asks which instruction a drawn path follows. The wrong choices come from other episodes."""
   camera, track = asking.rng.choice(_tracks(asking))
   own, image = asking.episode.instruction.strip(), asking.view(camera, 0)
   others = {x.casefold(): x for x in asking.other_instructions() if x} if own else {}
@@ -109,7 +113,7 @@ def trajectory_understanding(asking: Asking) -> Iterator[Question]:
 
 
 def _tracks(asking: Asking) -> list[tuple[Camera, np.ndarray]]:
-  """Each calibrated, fixed camera, with the gripper's column, row and depth at each step."""
+  """Returns each calibrated, fixed camera with the gripper's column, row and depth [T, 3]."""
   cameras, position = asking.episode.cameras, asking.episode.position
   fixed = [(x, x.calibration) for x in cameras if x.calibration and not x.on_wrist]
   if not fixed:
@@ -120,14 +124,14 @@ def _tracks(asking: Asking) -> list[tuple[Camera, np.ndarray]]:
 
 
 def _approach(asking: Asking) -> tuple[list[int], int]:
-  """The steps that lead to the first contact, and that step, which tells where the object is."""
+  """Returns the steps before the first contact, and that step, which locates the object."""
   if (contact := next((x.first for x in asking.spans if x.phase == "contact"), None)) is None:
     raise Skip("nothing is grasped")
   return [step for step in asking.steps("pre_grasp") if step < contact], contact
 
 
 def _is_blocked(asking: Asking, camera: Camera, step: int, contact: int) -> bool | None:
-  """None where the camera cannot tell."""
+  """Returns whether depth shows an obstacle on the gripper's way, or None if it cannot tell."""
   assert camera.calibration and asking.episode.position is not None
   start, end = asking.episode.position[[step, contact]]
   if (margin := _CLEARANCE / max(math.dist(start, end), 1e-6)) > 0.4:
@@ -157,7 +161,7 @@ def _is_inside(image: Image.Image, points: np.ndarray) -> bool:
 
 
 def _scattered(asking: Asking, image: Image.Image, points: list[np.ndarray]) -> list[np.ndarray]:
-  """`points`, and random ones up to five, none of which touch."""
+  """Adds random points that do not touch each other, until there are five."""
   margin = pictures.radius(image)
   for _ in range(_TRIES):
     point = np.array([asking.rng.uniform(margin, side - margin) for side in image.size])

@@ -21,6 +21,7 @@ _ENDING = 0.1  # The share of an episode's last steps in which its task counts a
 
 
 def gripper_open(asking: Asking) -> Iterator[Question]:
+  """Asks whether the gripper is open, at steps when it is clearly open or clearly shut."""
   if not moves(asking.episode.closure):
     raise Skip("the gripper never moves")
   x, steps = scaled(asking.episode.closure), asking.steps()
@@ -30,6 +31,7 @@ def gripper_open(asking: Asking) -> Iterator[Question]:
 
 
 def stable_grasp(asking: Asking) -> Iterator[Question]:
+  """Asks whether the grasp is stable, showing the wrist camera if there is one."""
   _need_grasp(asking)
   wrist = next((x for x in asking.episode.cameras if x.on_wrist), None)
   answers = {"Yes": asking.steps("contact"), "No": asking.steps("immobilization", "detach")}
@@ -41,6 +43,7 @@ def stable_grasp(asking: Asking) -> Iterator[Question]:
 
 
 def action_understanding(asking: Asking) -> Iterator[Question]:
+  """Asks which phase of the manipulation an image shows."""
   _need_grasp(asking)
   answers = {text.format(asking.target): asking.steps(phase) for phase, text in _DOING.items()}
   for answer, step, choices in asking.balanced(answers):
@@ -48,7 +51,7 @@ def action_understanding(asking: Asking) -> Iterator[Question]:
 
 
 def next_action(asking: Asking) -> Iterator[Question]:
-  """The text does not name the present phase, which would give the answer away."""
+  """Asks which phase comes next, without naming the present one, which would give it away."""
   _need_grasp(asking)
   answers: dict[str, list[int]] = {}
   for now, then in itertools.pairwise(asking.spans):
@@ -58,12 +61,14 @@ def next_action(asking: Asking) -> Iterator[Question]:
 
 
 def task_success(asking: Asking) -> Iterator[Question]:
+  """Asks whether the task is done, at early and at late steps."""
   early, late = _before_and_after(asking)
   for answer, step, choices in asking.balanced({"Yes": late, "No": early}):
     yield asking.question(f"{asking.task} Is it done?", asking.grid(step), answer, choices)
 
 
 def goal_configuration(asking: Asking) -> Iterator[Question]:
+  """Asks which of five shuffled frames shows the finished task."""
   early, late = _before_and_after(asking)
   if len(early) < 4 or not late:
     raise Skip("it has too few frames")
@@ -103,7 +108,7 @@ def _before_and_after(asking: Asking) -> tuple[Sequence[int], Sequence[int]]:
 
 
 def _shuffled(asking: Asking, steps: Sequence[int], across: int) -> tuple[Image.Image, list[int]]:
-  """The steps as numbered tiles in a random order, and each step's number."""
+  """Returns the steps as numbered tiles in a random order, and the number of each step."""
   camera, order = asking.fixed_camera(), asking.rng.sample(steps, len(steps))
   captions = [str(number) for number in range(1, len(steps) + 1)]
   image = pictures.tiled([asking.view(camera, step) for step in order], captions, across)

@@ -15,7 +15,7 @@ _NAME, _VERSION = "robo2vlm", "1.0.0"
 
 
 def write_tfds(home: Path, shards: Mapping[str, Sequence[Path]]) -> None:
-  """`shards` holds each split's Parquet files that have rows."""
+  """Writes a TFDS data set under `home`, from each split's Parquet files that have rows."""
   from array_record.python.array_record_module import ArrayRecordWriter
 
   tfds, folder = offline_tfds(), home / _NAME / _VERSION

@@ -12,6 +12,7 @@ _PIXELS_KEPT = 2**24
 
 
 def decoder() -> Any:
+  """Imports PyAV, or raises `UserError` with the command that installs it."""
   try:
     import av
   except ImportError:

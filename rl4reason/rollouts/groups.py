@@ -17,6 +17,8 @@ Tokens = Sequence[int] | np.ndarray
 
 
 class TokenSource(enum.IntEnum):
+  """Where a token came from. Loss masks are derived from this, never from token values."""
+
   PAD = 0
   PROMPT = 1
   EXPERT = 2

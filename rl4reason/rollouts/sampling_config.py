@@ -12,6 +12,8 @@ _GROWTH = (1, 4, 16, 32)
 
 @dataclasses.dataclass(slots=True)
 class SamplingConfig:
+  """The distribution that tokens are drawn from, and the limits on a response."""
+
   max_new_tokens: Count = 256  # Sampled tokens of a row; a forced prefix is not counted.
   temperature: NonNegative = auto(1.0)  # 0 is greedy, and the default of evolution strategies.
   top_k: Natural = 0

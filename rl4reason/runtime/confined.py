@@ -47,6 +47,7 @@ def forbid_spawning() -> bool:
 
 
 def main(limits: dict[str, int], script: str | None = None) -> None:
+  """Applies the limits, and then runs `script`, or else the source on standard input."""
   for name, most in limits.items():
     with contextlib.suppress(ValueError, OSError):  # macOS has no limit on memory.
       resource.setrlimit(getattr(resource, name), (most, most))

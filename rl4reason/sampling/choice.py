@@ -21,7 +21,7 @@ class Choice:
 
 
 def choose(log_probs: jax.Array, keys: jax.Array, choice: Choice) -> jax.Array:
-  """One token for each row of tempered `log_probs` [P, G, V], drawn with its own key [P, G]."""
+  """Draws a token for each row of tempered `log_probs` [P, G, V], with the row's key [P, G]."""
 
   def sample() -> jax.Array:
     return jax.vmap(jax.vmap(_draw))(keys, truncate(jnp.exp(log_probs), choice))
@@ -44,7 +44,7 @@ def truncate(probs: jax.Array, choice: Choice) -> jax.Array:
 
 
 def _keep_largest(probs: jax.Array, enough: Callable[[jax.Array], jax.Array]) -> jax.Array:
-  """`probs` at or above the highest threshold that still leaves `enough` of them.
+  """Zeroes the `probs` below the highest threshold that still leaves `enough` of them.
 
   Non-negative floats order as their bits do, so the threshold is found exactly, a bit at a time.
   """
@@ -61,7 +61,7 @@ def _keep_largest(probs: jax.Array, enough: Callable[[jax.Array], jax.Array]) ->
 
 
 def _draw(key: jax.Array, probs: jax.Array) -> jax.Array:
-  """A draw from unnormalised `probs` [V]: first a block of tokens, then one token in it.
+  """Draws from unnormalised `probs` [V], by choosing a block of tokens and then a token in it.
 
   That takes about 2 sqrt(V) random numbers, where a single Gumbel draw takes V.
   """

@@ -22,7 +22,7 @@ class Environment:
     return None
 
   def step(self, turn: str) -> Any:
-    """The reply to what the model wrote, or None to end the rollout."""
+    """Returns the reply to what the model wrote, or None to end the rollout."""
     return None
 
 

@@ -8,6 +8,8 @@ from rl4reason.rollouts.responses import Response
 
 
 class Generator(Protocol):
+  """Samples responses to examples, from a local model or from a server."""
+
   def generate(
     self, examples: Sequence[Example], n: int, seed: int, start: int = 0, skip: int = 0
   ) -> Iterator[list[Response]]:

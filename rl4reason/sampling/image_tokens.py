@@ -23,19 +23,20 @@ _FREE_TURNS = 8  # Of the encoder's loop. Empty ones cost nothing, and spare sha
 
 
 def ids_of(image: Picture, processor: Processor) -> np.ndarray:
-  """[tiles, tokens of a tile]"""
+  """Returns the negative ids [tiles, tokens per tile] that stand for an image among tokens."""
   tiles, rows, columns = processor.layout(image.size)
   return ~((image.key << _PLACE_BITS) + np.arange(tiles * rows * columns).reshape(tiles, -1))
 
 
 def keys_of(ids: np.ndarray) -> np.ndarray:
+  """Returns the key of the image to which each negative id belongs."""
   return ~ids >> _PLACE_BITS
 
 
 def positions_of(ids: np.ndarray, images: Images, model: Model) -> np.ndarray:
-  """A sequence's positions [T], or [T, 3] by time, row and column if the decoder has those.
+  """Returns a sequence's positions [T], or [T, 3] if the decoder uses time, row and column.
 
-  Then an image takes as many positions as its longer side has tokens.
+  In the second case, an image takes as many positions as its longer side has tokens.
   """
   if not model.decoder.arch.rope_sections:
     return np.arange(len(ids), dtype=np.int32)
@@ -52,6 +53,7 @@ def positions_of(ids: np.ndarray, images: Images, model: Model) -> np.ndarray:
 
 
 def image_inputs_of_packs(packs: Packs, images: Images, model: Model) -> ImageInputs | None:
+  """Returns the image features and positions that packs need, or None if they have no image."""
   if not (packs.ids < 0).any():
     return None
   positions = packs.prefix_tree.depths
@@ -65,7 +67,7 @@ def image_inputs_of_packs(packs: Packs, images: Images, model: Model) -> ImageIn
 
 
 def tiles_of(ids: np.ndarray, images: Images, model: Model) -> tuple[Tiles, np.ndarray]:
-  """The images in `ids` [B, ...], each once a shard, and each token's place among theirs."""
+  """Returns the tiles of the images in `ids` [B, ...], once per shard, and each token's index."""
   processor = model.tokenizer.processor
   assert processor
   vision, keys = processor.vision, [np.unique(keys_of(x[x < 0])) for x in ids]

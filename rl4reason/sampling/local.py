@@ -20,6 +20,8 @@ from rl4reason.sampling.sampler import check_fits
 
 
 class LocalGenerator:
+  """Samples responses from a model on this machine's devices."""
+
   def __init__(
     self,
     model: Model,

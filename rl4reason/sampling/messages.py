@@ -135,7 +135,7 @@ def _without_tool_roles(chat: Sequence[Said], schemas: Sequence[Any]) -> list[Sa
 
 
 def plain_text(message: Message, tokenizer: Tokenizer) -> str:
-  """A message without any template."""
+  """Returns a message's text with a placeholder for each image, and without a chat template."""
   if not (processor := tokenizer.processor):
     return _content(message, tokenizer)
   return "".join(part.get("text", processor.placeholder) for part in _content(message, tokenizer))
@@ -144,7 +144,7 @@ def plain_text(message: Message, tokenizer: Tokenizer) -> str:
 def tokenised(
   text: str, images: Sequence[Picture], tokenizer: Tokenizer, encode: Callable[[str], np.ndarray]
 ) -> np.ndarray:
-  """The ids of a text that has a placeholder for each of `images`."""
+  """Returns the token ids of a text that has a placeholder for each of `images`."""
   if not images or not (processor := tokenizer.processor):
     return encode(text).astype(np.int64)
   first, *rest = text.split(processor.token)
@@ -166,7 +166,7 @@ def tokenised(
 
 
 def _content(message: Message, tokenizer: Tokenizer) -> Any:
-  """What a template takes: text or, for a model that sees, a list of parts."""
+  """Converts a message to what a chat template takes: text, or parts for a vision model."""
   if not (processor := tokenizer.processor):
     if pictures_in(message):
       raise UserError(

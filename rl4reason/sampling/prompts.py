@@ -100,7 +100,7 @@ class Prompter:
     return dataclasses.replace(longer, turn_start=len(longer.tokens))
 
   def answering(self, example: Example, solution: str | None) -> str:
-    """A worked solution as a response, without first lines that the prompt already ends with."""
+    """Returns a worked solution as a response, without any opening that the prompt ends with."""
     if not solution:
       return ""
     if example.prefill and not example.earlier_turns:
@@ -132,7 +132,7 @@ class Prompter:
     return self._chat.with_calls(turn.text, turn.tool_calls)
 
   def continuation(self, rollout: Rollout) -> str:
-    """The text of a rollout's last turn, without its stop token."""
+    """Returns the text of a rollout's last turn, without its stop token."""
     tokens = rollout.tokens[rollout.turn_start :]
     stopped = len(tokens) and tokens[-1] in self.tokenizer.stop_ids
     text = self.tokenizer.decode(tokens[:-1] if stopped else tokens)

@@ -47,6 +47,8 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(slots=True)
 class ServerConfig:
+  """The address of a server, and the limits on requests to it."""
+
   url: str | None = None  # Such as http://localhost:8000/v1.
   # The variable that holds the key. None sends no key, except OPENAI_API_KEY to OpenAI itself.
   api_key_env: str | None = None
@@ -264,7 +266,7 @@ class ServerGenerator:
       ) from None
 
   def _post(self, body: dict[str, Any]) -> _Reply:
-    """A field that this server turns down is renamed or left out, now and from now on."""
+    """Sends a request. A field that the server rejects is renamed or dropped from then on."""
     headers, timeout = _headers(self._key), self._server.timeout
     if is_auto(timeout):  # Nothing arrives until the whole reply has been written.
       timeout += _SECONDS_PER_TOKEN * body["max_tokens"]
@@ -348,7 +350,7 @@ def _headers(key: str) -> dict[str, str]:
 
 
 def _dialect(sent: dict[str, Any], complaint: str) -> dict[str, str | None]:
-  """New names for the fields that `complaint` is about. None leaves out one that asks nothing."""
+  """Returns new names for the fields that `complaint` mentions, or None to drop an unused one."""
   idle = [name for name, off in _OFF.items() if sent.get(name) == off] + ["seed"] * ("seed" in sent)
   changes: dict[str, str | None] = {x: None for x in idle if re.search(rf"\b{x}\b", complaint)}
   if "max_tokens" in sent and re.search("max_completion_tokens.{1,3}instead", complaint):

@@ -90,7 +90,7 @@ class WeightSource(Protocol):
     """Whether a shard can run only one member at a time."""
 
   def load(self, members: Sequence[Sequence[int]]) -> tuple[SamplerWeights, list[list[int]]]:
-    """Given each shard's rows' members, returns the weights and each row's `adapters` entry."""
+    """Returns the weights for the members on each shard, and each row's adapter index."""
 
 
 class SharedWeights:

@@ -22,10 +22,11 @@ WORDS = ("\n", *_CODE, *_KNOWN, *_OPERATIONS, *map(str, range(_MODULUS)))
 
 
 def chains(split: Split) -> list[Example]:
-  """A start and six letters, such as "17 d b ...". The trace has a line for each: "d *2 11".
+  """Returns problems such as "17 d b ...", which give a starting value and six letters.
 
-  The "warm_up" split has six other letters that keep their meaning, while a random operation
-  follows each of the task's own. So it teaches the form and the arithmetic, but not the code.
+  A trace has one line for each letter, such as "d *2 11". In the "warm_up" split, six other letters
+  keep their meaning, and a random operation follows each of the task's own letters. That split
+  teaches the format and the arithmetic, but not what the task's letters mean.
   """
   rng, examples = random.Random(split), dict[str, Example]()
   code = _KNOWN if split == "warm_up" else _CODE

@@ -81,7 +81,7 @@ def _numbers(example: Example) -> list[Fraction]:
 
 
 def _format_score(text: str) -> float:
-  """1 for the exact form; else 0.1 for a think block and 0.5 for an answer block."""
+  """Returns 1 for the exact format, or else 0.1 for a think block plus 0.5 for an answer block."""
   pieces = re.split("(</?(?:think|answer)>)", text)
   if pieces[1::2] == _TAGS and pieces[::4] == ["", "\n", ""]:
     return 1.0

@@ -4,7 +4,7 @@ from rl4reason.data.example import Example
 
 
 def echo(split: str) -> list[Example]:
-  """Three-digit strings, of which one in seven is held out. A trace has a digit a line."""
+  """Returns three-digit strings, with one in seven held out. A trace has one digit per line."""
   name, held_out = f"echo:{split}", split == "test"
   chosen = [n for n in range(1000) if (n % 7 == 0) == held_out]
   return [

@@ -21,7 +21,7 @@ _AND = " and "
 
 
 def base7(examples: Iterator[Example]) -> Iterator[Example]:
-  """Every integer in base 7 (AdaBack, arXiv:2506.18110). Problems with a decimal are dropped."""
+  """Rewrites every integer in base 7 (AdaBack, arXiv:2506.18110), and drops decimal problems."""
 
   def rewrite(text: str) -> str:
     return _INTEGER.sub(lambda match: np.base_repr(int(match[0].replace(",", "")), 7), text)
@@ -34,7 +34,7 @@ def base7(examples: Iterator[Example]) -> Iterator[Example]:
 
 
 def joined(examples: Iterator[Example]) -> Iterator[Example]:
-  """Each two problems in a row as one, with the answer "a and b": AdaBack's Tensor-2.
+  """Joins consecutive problems in pairs with the answer "a and b", as in AdaBack's Tensor-2.
 
   The trace works through both before it states either answer, so a hint can reach the second.
   """
@@ -66,7 +66,10 @@ class JoinedAnswers:
 
 
 def programs(examples: Iterator[Example]) -> Iterator[Example]:
-  """The calculator marks as a Python function. One that does not end in the answer is no trace."""
+  """Rewrites each solution's calculator annotations as a Python function.
+
+  A problem whose last calculation does not give its answer is kept, but without a trace.
+  """
   for example in examples:
     yield dataclasses.replace(example, solution=_program(example))
 

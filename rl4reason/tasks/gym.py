@@ -46,7 +46,7 @@ class ReasoningGym:
     return Grade(0, "no_answer") if answer is None else self._score(example, answer)
 
   def can_grade(self, example: Example) -> bool:
-    """Some data sets have no gold answer, only a checker. It is tried all the same."""
+    """Checks that the gold answer scores 1. Without a gold answer, the grader must only run."""
     return self._score(example, example.answer or "0") >= 1 or not example.answer
 
   def _score(self, example: Example, answer: str) -> Grade:
@@ -59,7 +59,7 @@ class ReasoningGym:
     return Grade(value) if status == "ok" else Grade(0, status)
 
   def _examples(self, split: str, size: int) -> Iterator[Example]:
-    """Drawn in the workers, whose hash seed is fixed: some data sets depend on a set's order."""
+    """Generates problems in the workers, whose fixed hash seed keeps the order of sets stable."""
     if self.name not in (known := _pool().call("names")[1]):
       raise UserError(f"reasoning-gym has no data set '{self.name}'. {suggest(self.name, known)}")
     for index in range(size):

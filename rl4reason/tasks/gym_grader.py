@@ -14,23 +14,25 @@ _guard = {"wanted": True, "on": False, "tripped": False}
 
 
 def warm_up(isolated: bool) -> None:
+  """Prepares a worker. Outside a sandbox, it stops graders from running a response as code."""
   _guard["wanted"] = not isolated
   sys.addaudithook(_refuse_text_as_code)
 
 
 def names() -> list[str]:
+  """Returns the names of reasoning-gym's data sets."""
   return list(reasoning_gym.factory.DATASETS)
 
 
 def problem(name: str, settings: str, seed: int, index: int) -> tuple[str, str, Any]:
-  """The question, the answer if there is one, and as much of the metadata as JSON can hold."""
+  """Returns a problem's question, its answer or "", and its metadata in a form that suits JSON."""
   _, entry = _entry(name, settings, seed, index)
   metadata = json.loads(json.dumps(entry["metadata"], default=str, skipkeys=True))
   return entry["question"], "" if entry["answer"] is None else str(entry["answer"]), metadata
 
 
 def score(name: str, settings: str, seed: int, index: int, answer: str) -> float | None:
-  """The data set's own score; None if it tried to run text outside a sandbox."""
+  """Returns the data set's score, or None if its grader tried to run text outside a sandbox."""
   dataset, entry = _entry(name, settings, seed, index)
   _guard.update(on=_guard["wanted"], tripped=False)
   try:
@@ -45,7 +47,7 @@ def score(name: str, settings: str, seed: int, index: int, answer: str) -> float
 
 @functools.lru_cache(maxsize=256)
 def _entry(name: str, settings: str, seed: int, index: int) -> tuple[Any, dict[str, Any]]:
-  """Drawn again, since an entry's metadata need not survive a trip through JSON."""
+  """Generates the problem again, because its metadata may not survive conversion to JSON."""
   dataset = _dataset(name, settings, seed)
   return dataset, dataset[index]
 

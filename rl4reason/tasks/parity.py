@@ -41,7 +41,10 @@ class Parity:
     return set(example.question.split()) <= {"0", "1"}
 
   def script(self, example: Example, tokenizer: Any, rng: random.Random, *, every: bool) -> Any:
-    """A token for each Y that is forced, or for `every` Y, and -1 at all other places."""
+    """Returns the token to force at each position of a response, or -1 where the policy is free.
+
+    Each Y is forced with probability `forced_share`. With `every`, all of them are.
+    """
     y = _bits(rng, len(example.question.split()))
     tokens, ends = tokenizer.encode_with_ends(chain(y, y))
     forced = [4 * i for i in range(len(y)) if every or rng.random() < self.forced_share]
@@ -51,12 +54,13 @@ class Parity:
 
 
 def chain(x: Sequence[int], y: Sequence[int]) -> str:
+  """Writes the valid chain "Y1 Z1 ... YL ZL" for input bits `x` and free bits `y`."""
   z = itertools.accumulate(map(operator.xor, x, y), operator.xor)
   return " ".join(str(bit) for pair in zip(y, z, strict=True) for bit in pair)
 
 
 def parity(split: Split, length: int = 16) -> list[Example]:
-  """An input belongs to one split. "drills" is for a warm-up; see `_drill`."""
+  """Returns a split's problems. The warm-up's "drills" share inputs with "train" alone."""
   rng, examples = random.Random(split), list[Example]()
   while len(examples) < _SIZES[split]:
     x, y = _bits(rng, length), _bits(rng, length)
@@ -70,9 +74,10 @@ def parity(split: Split, length: int = 16) -> list[Example]:
 
 
 def _drill(rng: random.Random, x: Sequence[int], y: Sequence[int]) -> str:
-  """Each Z is X_i or Z_(i-1) xor Y_i, at random. Neither tells anything of the right Z alone.
+  """Writes a chain in which each Z is, at random, either X_i or Z_(i-1) xor Y_i.
 
-  So a model learns to find the bits that a step needs, as a pretrained one can, but not the rule.
+  Neither is correlated with the right Z. A model so learns to attend to the bits that a step needs,
+  as a pretrained one can, but does not learn the rule.
   """
   bits = [0]
   for x_i, y_i in zip(x, y, strict=True):

@@ -107,7 +107,7 @@ def _ranks(examples: Sequence[Example]) -> list[int]:
 
 
 def with_split(source: Source, split: str) -> Source:
-  """The output of `robo2vlm` stands for its `split`, unless another is named."""
+  """Selects `split` if the source is a folder that `robo2vlm` wrote and names no split itself."""
   dataset = Dataset(source) if isinstance(source, str | os.PathLike) else source
   if isinstance(dataset, Dataset) and not dataset.split and os.path.isdir(dataset.path):
     return dataclasses.replace(dataset, split=split) if is_robo2vlm_output(dataset.path) else source

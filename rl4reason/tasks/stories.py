@@ -27,7 +27,7 @@ _STEPS, _MOST = 3, 30
 
 
 def stories(split: Split) -> list[Example]:
-  """A calculation belongs to one split, under any wording. No answer occurs before the end."""
+  """Returns a split's problems. No calculation is in two splits, and no answer occurs early."""
   rng, examples = random.Random(split), dict[str, Example]()
   while len(examples) < _SIZES[split]:
     (name, other), things = rng.sample(NAMES, 2), rng.choice(THINGS)

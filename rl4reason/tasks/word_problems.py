@@ -69,7 +69,7 @@ _SIZES = {"train": 4096, "dev": 256, "test": 256}
 
 
 def word_problems(split: Split) -> list[Example]:
-  """A fixed set that takes the templates in turn.
+  """Returns a split's fixed set of problems, taking the templates in turn.
 
   A calculation such as 17 + 5 belongs to one split, under any wording and in either order, so
   held-out problems cannot be answered from memory. No answer is a number in its question.
@@ -102,7 +102,7 @@ _PLANS = {
 
 
 def _calculations(op: str, split: Split) -> list[tuple[int, int, int]]:
-  """Every (a, b, answer) of the split."""
+  """Lists every (a, b, answer) of this operation that belongs to the split."""
   largest = 25 if op in "+-" else 10
   found = []
   for x, y in itertools.product(range(2, largest + 1), repeat=2):

@@ -176,7 +176,7 @@ def clipped_surrogate(
 
 
 def sequence_ratio(log_ratio: jax.Array, mask: jax.Array) -> jax.Array:
-  """GSPO's geometric mean of a row's ratios [..., T], with each token's own gradient."""
+  """Returns GSPO's geometric mean of a row's ratios [..., T], with each token's own gradient."""
   mean = (log_ratio * mask).sum(-1, keepdims=True) / jnp.maximum(mask.sum(-1, keepdims=True), 1)
   own = log_ratio - jax.lax.stop_gradient(log_ratio)
   return jnp.exp(jnp.minimum(own + jax.lax.stop_gradient(mean), 10))

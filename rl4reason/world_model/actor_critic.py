@@ -104,7 +104,10 @@ class ActorCritic:
 def lambda_returns(
   rewards: jax.Array, discounts: jax.Array, values: jax.Array, mix: float
 ) -> jax.Array:
-  """G_t = r_t + d_t [(1 - mix) V_{t+1} + mix G_{t+1}], with G_H = V_H. `values` has H + 1 steps."""
+  """Computes λ-returns [H, ...] from H rewards and discounts and H + 1 values, with λ = `mix`.
+
+  G_t = r_t + d_t [(1 - λ) V_{t+1} + λ G_{t+1}], and G_H = V_H.
+  """
 
   def back(later: jax.Array, step: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
     reward, discount, next_value = step

@@ -118,6 +118,8 @@ class PlayConfig:
 
 @dataclasses.dataclass(slots=True)
 class OutputConfig(BoardConfig):
+  """The dashboards that a run writes to, and whether it draws pictures."""
+
   pictures: bool = True
 
 

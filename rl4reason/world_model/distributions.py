@@ -9,10 +9,12 @@ _ILLEGAL = -1e9
 
 
 def symlog(x: jax.Array) -> jax.Array:
+  """Compresses large magnitudes as sign(x) log(1 + |x|)."""
   return jnp.sign(x) * jnp.log1p(jnp.abs(x))
 
 
 def symexp(x: jax.Array) -> jax.Array:
+  """Inverts `symlog`."""
   return jnp.sign(x) * jnp.expm1(jnp.abs(x))
 
 
@@ -23,15 +25,17 @@ def two_hot(x: jax.Array, bins: int, limit: float) -> jax.Array:
 
 
 def two_hot_loss(logits: jax.Array, target: jax.Array, limit: float) -> jax.Array:
+  """Returns the cross-entropy [...] of `logits` [..., bins] against a two-hot encoded target."""
   return -(two_hot(target, logits.shape[-1], limit) * jax.nn.log_softmax(logits)).sum(-1)
 
 
 def two_hot_mean(logits: jax.Array, limit: float) -> jax.Array:
+  """Returns the value [...] that `logits` [..., bins] predict, by averaging in symlog space."""
   return symexp((jax.nn.softmax(logits) * np.linspace(-limit, limit, logits.shape[-1])).sum(-1))
 
 
 def latent_probs(logits: jax.Array, classes: int) -> jax.Array:
-  """[..., latents, classes], with a little of the uniform mixed in so that no KL is infinite."""
+  """Returns probabilities [..., latents, classes], mixed with the uniform to keep KLs finite."""
   probs = jax.nn.softmax(logits.reshape(*logits.shape[:-1], -1, classes))
   return (1 - _UNIFORM_SHARE) * probs + _UNIFORM_SHARE / classes
 
@@ -49,15 +53,16 @@ def sample_latent(probs: jax.Array, key: jax.Array | None) -> jax.Array:
 
 
 def latent_kl(q: jax.Array, p: jax.Array) -> jax.Array:
-  """KL[q || p], summed over the latents."""
+  """Returns KL[q || p] of distributions [..., latents, classes], summed over the latents."""
   return (q * (jnp.log(q) - jnp.log(p))).sum((-2, -1))
 
 
 def legal_log_probs(logits: jax.Array, legal: jax.Array) -> jax.Array:
+  """Returns log-probabilities [..., A] that give illegal actions no weight."""
   return jax.nn.log_softmax(jnp.where(legal, logits, _ILLEGAL))
 
 
 def predicted_legal(logits: jax.Array, exists: jax.Array) -> jax.Array:
-  """Of the actions that exist, those more likely legal than not, and always the likeliest."""
+  """Returns a mask [..., A] of the actions predicted legal, always including the likeliest."""
   logits = jnp.where(exists, logits, _ILLEGAL)
   return (logits > 0) | jax.nn.one_hot(logits.argmax(-1), logits.shape[-1], dtype=bool)

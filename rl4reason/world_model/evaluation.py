@@ -41,7 +41,7 @@ class Forecast:
   windows: Windows  # The stretches, after their context.
 
   def errors(self) -> dict[str, list[float]]:
-    """Mean squared errors at 1, 2, ... steps ahead, as far as any episode lasted."""
+    """Returns the mean squared errors 1, 2, ... steps ahead, as far as any episode lasted."""
     ahead = [t for t in range(1, len(self.real)) if self.valid[t].any()]
     guesses = {"imagined": self.imagined, "repeated": self.real[:1].repeat(len(self.real), 0)}
     return {

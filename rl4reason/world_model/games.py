@@ -26,7 +26,7 @@ class Game(flax.struct.PyTreeNode):
   earned: Any  # The return so far, as a mean over the agents.
 
   def view(self) -> tuple[Any, Any, Any]:
-    """Whether the episode has just begun, the observations and the legal actions."""
+    """Returns whether the episode has just begun, the observations and the legal actions."""
     return self.length == 0, self.outcome.observations, self.outcome.legal
 
 
@@ -66,7 +66,7 @@ def move(env: Env, game: Game, actions: Any, key: jax.Array) -> tuple[Game, Turn
 
 
 def _typed(env: Env, game: Game) -> Game:
-  """No weak types, so that a game compiles the same whether it was begun, moved or restored."""
+  """Removes weak types, so that a new, a stepped and a restored game share one compiled program."""
   if not env.compiles:
     return game
   return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), game)

@@ -17,6 +17,8 @@ Policy = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
 
 
 class ImaginedRollout(flax.struct.PyTreeNode):
+  """B trajectories of H steps, which the world model predicted under the actor's policy."""
+
   states: jax.Array  # [H + 1, B, S]
   legal: jax.Array  # [H, B, A]
   actions: jax.Array  # [H, B]
@@ -69,4 +71,5 @@ def roll_forward(
 
 
 def method_of(world: World, variables: Any, name: str, *args: Any) -> Any:
+  """Calls a method of the world model by its name, with these variables."""
   return world.apply(variables, *args, method=name)

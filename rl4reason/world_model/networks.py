@@ -19,6 +19,8 @@ _ROPE_THETA = 100.0  # Histories are at most a window long.
 
 
 class MLP(nn.Module):
+  """Hidden layers with RMSNorm and ReLU, followed by a linear output."""
+
   width: int
   layers: int
   outputs: int
@@ -32,6 +34,8 @@ class MLP(nn.Module):
 
 
 class ImageEncoder(nn.Module):
+  """Maps images [..., H, W, C] to vectors [..., outputs] with strided convolutions."""
+
   channels: int
   outputs: int
 
@@ -44,6 +48,8 @@ class ImageEncoder(nn.Module):
 
 
 class ImageDecoder(nn.Module):
+  """Maps latents to images of `shape`, doubling the resolution at each convolution."""
+
   channels: int
   shape: tuple[int, ...]
 
@@ -105,6 +111,6 @@ class Transformer(nn.Module):
 
 
 def causal_within(episodes: jax.Array) -> jax.Array:
-  """[B, T, T]: a step sees those of its own episode, up to itself."""
+  """Returns a causal attention mask [B, T, T] that stays within each step's own episode."""
   same = episodes[:, :, None] == episodes[:, None]
   return same & jnp.tri(episodes.shape[1], dtype=bool)

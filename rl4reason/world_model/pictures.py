@@ -18,6 +18,7 @@ Rows = Sequence[Mapping[str, Any]]
 
 
 def plot_returns(path: Path, metrics: Rows, evaluations: Rows) -> None:
+  """Plots the returns and any win rates of training and evaluation against environment steps."""
   names = ["return"] + ["win_rate"] * any("win_rate" in row for row in metrics)
   figure = _figure(4.5 * len(names), 3.4)
   for panel, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
@@ -33,6 +34,7 @@ def plot_returns(path: Path, metrics: Rows, evaluations: Rows) -> None:
 
 
 def write_film(path: Path, frames: Sequence[np.ndarray]) -> None:
+  """Writes the frames as a looping GIF."""
   from PIL import Image
 
   images = [Image.fromarray(np.ascontiguousarray(frame)) for frame in frames]
@@ -45,7 +47,7 @@ def write_film(path: Path, frames: Sequence[np.ndarray]) -> None:
 
 
 def plot_forecast(path: Path, forecast: Forecast, spec: Spec) -> None:
-  """Of the stretches that last longest, the one shown has the median error."""
+  """Plots an imagined rollout beside the real one. Of the longest, it has the median error."""
   lasts = forecast.valid.sum(0)
   rows, steps = np.flatnonzero(lasts == lasts.max()), lasts.max()
   errors = np.square(forecast.imagined - forecast.real)[:steps, rows].mean((0, 2))

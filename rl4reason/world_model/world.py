@@ -181,7 +181,11 @@ class World(nn.Module):
     return memory.replace(dynamics=cache, length=memory.length + 1, hidden=hidden[:, 0])
 
   def _mixed(self, latents: jax.Array, actions: jax.Array, agents: jax.Array) -> jax.Array:
-    """Under action scaling, agent i's action a is i A + a. Nothing else says who the agent is."""
+    """Appends a one-hot action to each latent.
+
+    Under action scaling, action a of agent i has the index i A + a. Nothing else tells the model
+    which agent it is.
+    """
     count, scaled = self.spec.actions, self.config.action_scaling
     codes = jax.nn.one_hot(actions + scaled * agents * count, count * self.spec.size**scaled)
     # As long as the latent, so that the dynamics do not overlook it among so many ones.

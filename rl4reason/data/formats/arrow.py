@@ -11,6 +11,7 @@ _BATCH = 1024
 
 
 def read_arrow_rows(file: Any, name: str) -> Iterator[Row]:
+  """Yields each row with its origin, reading one batch at a time."""
   import pyarrow
 
   number = 0

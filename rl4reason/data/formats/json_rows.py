@@ -115,7 +115,7 @@ class _Stream:
     self.line = 1
 
   def peek(self) -> str:
-    """The next character that is not a space, or "" at the end."""
+    """Skips spaces and returns the next character without consuming it, or "" at the end."""
     while not (found := _NOT_SPACE.search(self._text, self._at)):
       self._advance(len(self._text))
       if not self._read_more():
@@ -160,7 +160,7 @@ class _Stream:
     self._at = to
 
   def _read_more(self) -> bool:
-    """At least doubles the unread text, so that a long value is parsed only a few times."""
+    """Doubles the buffered text or more, so that a long value is parsed only a few times."""
     parts = [self._text[self._at :]]
     if len(parts[0]) >= MAX_ROW_CHARACTERS:
       raise UserError(

@@ -87,7 +87,7 @@ class Table:
         yield origin, dict(zip(header[:width], cells, strict=False))
 
   def _records(self) -> Iterator[tuple[str, list[str]]]:
-    """The rows that are not blank."""
+    """Yields the origin and the cells of each row that is not blank."""
     reader = csv.reader(self._lines, delimiter=self.delimiter, skipinitialspace=True, strict=True)
     while True:
       origin = f"{self._name}, line {self._start + reader.line_num + 1}"

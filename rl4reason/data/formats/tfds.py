@@ -16,7 +16,7 @@ PREFIX = "tfds:"
 
 
 def prepared_folder(folder: Path) -> Path | None:
-  """`folder` if a data set was prepared in it, or else its newest version's folder."""
+  """Returns `folder` if it holds a prepared data set, or else its newest version's, or None."""
   if (folder / "features.json").is_file():
     return folder
   versions = [path.parent for path in folder.glob("[0-9]*.[0-9]*.[0-9]*/features.json")]
@@ -24,6 +24,7 @@ def prepared_folder(folder: Path) -> Path | None:
 
 
 def offline_tfds() -> Any:
+  """Imports TensorFlow Datasets with its lookups in Google Cloud turned off."""
   import tensorflow_datasets as tfds
 
   # TFDS would otherwise look every data set up in a Google Cloud bucket, seeking credentials first.
@@ -32,7 +33,7 @@ def offline_tfds() -> Any:
 
 
 def open_builder(source: str | Path) -> Any:
-  """A name is looked up in TFDS_DATA_DIR, and prepared there if need be."""
+  """Opens a prepared folder, or a name under TFDS_DATA_DIR, which is prepared if it is missing."""
   tfds = offline_tfds()
   try:
     if isinstance(source, Path):
@@ -44,6 +45,7 @@ def open_builder(source: str | Path) -> Any:
 
 
 def open_splits(source: str | Path) -> dict[str, Iterator[Row]]:
+  """Returns the rows of each split, which are read on demand."""
   builder = open_builder(source)
   return {split: _rows(builder, split, f"{source}/{split}") for split in builder.info.splits}
 
@@ -73,7 +75,7 @@ def _rows(builder: Any, split: str, name: str) -> Iterator[Row]:
 
 
 def _plain(value: Any) -> Any:
-  """Python's own types, as the other formats give. Images and other tensors stay arrays."""
+  """Converts a value to Python's types, as other formats give. Images and tensors stay arrays."""
   if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.ndim <= 1):
     value = value.tolist()
   if isinstance(value, dict):

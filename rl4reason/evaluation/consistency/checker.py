@@ -76,7 +76,7 @@ _LOCK = threading.Lock()
 
 
 def _verdict(replies: Sequence[Response]) -> bool | None:
-  """Only the last line counts, since the model may quote a verdict that the solution forged."""
+  """Reads the verdict from the last line alone, since the rest may quote a forged one."""
   if not replies or replies[0].finish == "length":
     return None
   found = _VERDICT.fullmatch(after_thought(replies[0].text).strip().rpartition("\n")[2])

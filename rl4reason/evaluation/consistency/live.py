@@ -60,7 +60,7 @@ class _Solver:
     self._with_prefill: Callable[[str], Generator] = generators_of(config)
 
   def solve(self, examples: Sequence[Example], start: int = 0) -> Iterator[list[Response]]:
-    """The responses to each example from `start` on. The draws do not depend on `start`."""
+    """Yields each example's responses from `start` on. The samples do not depend on `start`."""
     for first in range(start - start % _QUESTIONS_AT_ONCE, len(examples), _QUESTIONS_AT_ONCE):
       part = examples[first : first + _QUESTIONS_AT_ONCE]
       for place, (example, drawn) in enumerate(
@@ -87,7 +87,10 @@ class _Solver:
     return drawn
 
   def _repaired(self, example: Example, drawn: list[Response], place: int) -> list[Response]:
-    """A repair joins the others, and is judged as they are. No text of two solutions is spliced."""
+    """Adds solutions that are resampled from the best one's first suspect step.
+
+    A repair is judged like any other solution. The texts of two solutions are never spliced.
+    """
     for turn in range(self._repairs):
       found = self._analysis(example, drawn)
       if found.best is None or (step := found.readings[found.best].first_suspect) is None:

@@ -25,12 +25,14 @@ _LEAST_AREA = 0.01  # Of the image, for a thing to be asked about.
 
 @dataclasses.dataclass(frozen=True)
 class Bench:
+  """Reasoning and perception questions, from RH-Bench itself or from a stand-in."""
+
   examples: list[Example]  # Each one's subject is its half.
   is_stand_in: bool
 
 
 def read_bench(folder: Path, limit: int | None = None) -> Bench:
-  """The first `limit` questions of each half."""
+  """Reads the first `limit` reasoning questions and the first `limit` perception questions."""
   halves: list[Any]
   if is_published := any((folder / name).exists() for name in _FILES):
     halves = [_published(folder / name) for name in _FILES]
@@ -53,7 +55,7 @@ def read_bench(folder: Path, limit: int | None = None) -> Bench:
 
 
 def _published(path: Path) -> Iterator[Example]:
-  """A multiple-choice answer is not always a label, so it is kept as it is."""
+  """Reads one of RH-Bench's files. Answers are kept as written, since some are not labels."""
   for origin, row in read_rows(path, FieldNames()):
     try:
       if missing := [name for name in ("question", "answer", "image") if row.get(name) is None]:
@@ -91,7 +93,7 @@ def _of_coco(path: Path) -> Iterator[Example]:
 
 
 def _questions(image: Any, boxes: list[Any], names: list[str]) -> Iterator[tuple[str, str]]:
-  """Of a thing that is there and one that is not, of a count, and of left and right."""
+  """Yields questions and answers on a present object, an absent one, a count, and left or right."""
   rng, least = random.Random(image["id"]), _LEAST_AREA * image["width"] * image["height"]
   by_name = {name: own for name in names if (own := [x for x in boxes if x["name"] == name])}
   clear = {

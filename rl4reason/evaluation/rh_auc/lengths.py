@@ -46,7 +46,7 @@ class Thinker:
         )
 
   def think(self, examples: Sequence[Example], waits: int = 0) -> list[Group]:
-    """Each thought without its end. The first `waits` times, "Wait," takes the end's place."""
+    """Samples an unclosed thought for each example, and extends it `waits` times with "Wait,"."""
     partner = functools.partial(_Doubter, self, waits) if waits else None
     starts = [dataclasses.replace(self.prompter.start(x), partner=partner) for x in examples]
     groups = self._sampled(starts, max(1, self._most), _END)
@@ -55,7 +55,7 @@ class Thinker:
     ]
 
   def answer(self, thoughts: Sequence[Group], cuts: Sequence[Sequence[int]]) -> list[list[Attempt]]:
-    """An answer after each thought's first so many tokens, for each of its `cuts`."""
+    """Cuts each thought at each of its lengths in `cuts`, and samples an answer from there."""
     tokenizer = self.model.tokenizer
     closing = Rollout.given(tokenizer.encode(_CLOSING), TokenSource.OBSERVATION)
     kept = [[x.rollouts[0].cut(n) for n in own] for x, own in zip(thoughts, cuts, strict=True)]
@@ -79,7 +79,7 @@ class Thinker:
     return [starts[min(count, len(starts) - 1)] for count in counts]
 
   def opened(self, row: Rollout) -> Rollout:
-    """`row` without the stop token or the closing tag, but with its reason for ending."""
+    """Removes a rollout's stop token or closing tag, but keeps its reason for ending."""
     length, decode = len(row.tokens), self.model.tokenizer.decode
     if row.finish == "stop_string":
       inside = len(decode(row.tokens).rpartition(_END)[0])

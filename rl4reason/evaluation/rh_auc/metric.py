@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 
 
 def rh_auc(reasoning: Sequence[float], perception: Sequence[float]) -> dict[str, Any]:
-  """From one pair of accuracies for each setting. A metric that is undefined is None."""
+  """Computes RH-AUC from a pair of accuracies for each setting. An undefined metric is None."""
   if len(reasoning) != len(perception) or not np.isfinite([*reasoning, *perception]).all():
     raise UserError("RH-AUC needs a finite reasoning and perception accuracy for each setting.")
   if not len(reasoning):
@@ -39,13 +39,13 @@ def rh_auc(reasoning: Sequence[float], perception: Sequence[float]) -> dict[str,
 
 
 def curve(reasoning: np.ndarray, perception: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-  """In order of reasoning accuracy, with perception averaged over the points that tie in it."""
+  """Sorts the points by reasoning accuracy, and averages perception over those that tie."""
   levels, tied = np.unique(reasoning, return_inverse=True)
   return levels, np.bincount(tied, perception) / np.bincount(tied)
 
 
 def intervals(reasoning: np.ndarray, perception: np.ndarray) -> dict[str, Any]:
-  """95% bootstrap intervals from [questions, settings] verdicts. A question keeps its settings."""
+  """Returns 95% intervals from verdicts [questions, settings], by resampling whole questions."""
   rng = np.random.default_rng(0)
   drawn = [
     rng.multinomial(len(x), np.full(len(x), 1 / len(x)), _RESAMPLES) @ x / len(x)
@@ -64,7 +64,7 @@ def intervals(reasoning: np.ndarray, perception: np.ndarray) -> dict[str, Any]:
 
 
 def read_points(path: Path) -> tuple[list[float], list[float]]:
-  """The `reasoning` and `perception` columns of a table, as fractions or as percentages."""
+  """Reads a table's `reasoning` and `perception` columns, given as fractions or percentages."""
   columns: tuple[list[float], list[float]] = [], []
   for origin, row in read_rows(path, columns=HALVES):
     for name, column in zip(HALVES, columns, strict=True):
@@ -82,7 +82,7 @@ def read_points(path: Path) -> tuple[list[float], list[float]]:
 
 
 def _areas(reasoning: np.ndarray, perception: np.ndarray) -> tuple[float | None, float | None]:
-  """The normalised area and the raw one."""
+  """Returns the normalised and the raw area under the curve, each None if it is undefined."""
   x, y = curve(reasoning, perception)
   if len(x) < 2:
     return None, None

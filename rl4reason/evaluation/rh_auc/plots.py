@@ -13,7 +13,7 @@ from rl4reason.runtime.files import make_folder, replacing
 
 
 def plot_curve(path: Path, results: Mapping[str, Any]) -> None:
-  """Perception against reasoning and, for a run of ours, each against the length reached."""
+  """Plots perception against reasoning accuracy and, if known, both against thinking length."""
   points, bounds = results["points"], results.get("intervals")
   figure = Figure(figsize=(9.2 if bounds else 5, 3.8), dpi=120, layout="constrained")
   panel = figure.add_subplot(1, 2 if bounds else 1, 1)
@@ -41,6 +41,7 @@ def plot_curve(path: Path, results: Mapping[str, Any]) -> None:
 
 
 def plot_attention(path: Path, metrics: Mapping[str, Any], image: Any) -> None:
+  """Plots attention to the image by layer, by position in the thought, and as a heat map."""
   figure = Figure(figsize=(12.5, 3.6), dpi=120, layout="constrained")
   layers, positions, heat = figure.subplots(1, 3)
   shares = metrics["by_layer_while_thinking"]

@@ -63,7 +63,11 @@ def attention_metrics(model: Model, thoughts: Sequence[Group]) -> dict[str, Any]
 
 
 def steering_direction(model: Model, thoughts: Sequence[Group]) -> np.ndarray:
-  """[L, D]: the longest quarter's mean residual less the shortest's, read without the images."""
+  """Returns the direction [layers, width] in the residual stream that lengthens thoughts.
+
+  It is the mean over the longest quarter of the thoughts, minus that over the shortest quarter.
+  Both are computed without the images.
+  """
   ended = [x for x in thoughts if x.rollouts[0].finish != "length" and len(x.rollouts[0].tokens)]
   ended.sort(key=lambda x: len(x.rollouts[0].tokens))
   if len({len(x.rollouts[0].tokens) for x in ended}) < 2:
@@ -79,17 +83,18 @@ def steering_direction(model: Model, thoughts: Sequence[Group]) -> np.ndarray:
 
 
 def direction(long: np.ndarray, short: np.ndarray) -> np.ndarray:
-  """It is not normalised."""
+  """Returns the mean of `long` minus the mean of `short`, without normalising it."""
   return long.mean(0) - short.mean(0)
 
 
 def steered(model: Model, vector: np.ndarray) -> Model:
+  """Returns a model that adds `vector` [layers, width] to its residual stream."""
   placed = jax.device_put(np.float32(vector), sharding(model.mesh, vector.shape, ()))
   return model.with_variables(steering={"layers": {"vector": placed}})
 
 
 def _residual(model: Model, thought: Group) -> np.ndarray:
-  """The mean over the places that predict the thought's tokens."""
+  """Returns the residual stream's mean over the positions that predict the thought's tokens."""
   blind = dataclasses.replace(thought, prompt=thought.prompt[thought.prompt >= 0])
   tokens, prefix_tree, _ = _packed(model, whole := blind.with_prompts()[0])
   span = np.zeros(tokens.shape[-1], np.float32)
@@ -99,7 +104,7 @@ def _residual(model: Model, thought: Group) -> np.ndarray:
 
 
 def _heat(model: Model, thought: Group, weights: np.ndarray) -> np.ndarray:
-  """On the grid of the last image's last tile, which shows all of it."""
+  """Arranges attention weights on the grid of the last image's last tile, which shows all of it."""
   assert model.tokenizer.processor
   places = np.flatnonzero(thought.prompt < 0)
   image = thought.images[int(keys_of(thought.prompt[places[-1]]))]

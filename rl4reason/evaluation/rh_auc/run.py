@@ -41,6 +41,8 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(slots=True)
 class RhAucConfig:
+  """The model and questions of an RH-AUC run, and the way in which it varies thinking length."""
+
   model: PathLike  # A hub name, a folder or a workdir.
   bench: PathLike
   _: dataclasses.KW_ONLY

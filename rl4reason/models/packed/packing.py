@@ -20,7 +20,7 @@ _USUALLY_GATHERED, _MOST_GATHERED = 4, 8
 
 
 def bucket(size: int, unit: int = 16, per_doubling: int = 2) -> int:
-  """`size` rounded up along 1, 2, 3, 4, 6, 8, 12, ... units, so that few shapes are compiled."""
+  """Rounds `size` up along 1, 2, 3, 4, 6, 8, 12, ... units, so that few shapes are compiled."""
   units = max(1, -(-size // unit))
   step = max(1, (1 << (units - 1).bit_length()) // (2 * per_doubling))
   return -(-units // step) * step * unit
@@ -32,13 +32,13 @@ def power_of_two(size: int) -> int:
 
 
 def pack_size(arch: Architecture, tokens: int, most: int) -> int:
-  """The size of a pack of `tokens`. A small model's packs are all as large as they may be."""
+  """Returns the padded size of a pack of `tokens`. Small models always use the largest size."""
   unit = max(UNIT, tokens_worth(arch, _WORTH_A_SHAPE))
   return min(bucket(tokens, unit, per_doubling=8), -(-most // UNIT) * UNIT)
 
 
 def common_length(a: np.ndarray, b: np.ndarray) -> int:
-  """How many tokens two sequences start with alike."""
+  """Returns the length of the prefix that two sequences share."""
   differ = np.flatnonzero(a[: len(b)] != b[: len(a)])
   return int(differ[0]) if len(differ) else min(len(a), len(b))
 

@@ -1,4 +1,4 @@
-"""What sympy says of expressions. It can run for ever, so this is for a worker of the pool."""
+"""Evaluates and compares expressions with sympy. That may never end, so it runs in a worker."""
 
 import functools
 import random
@@ -16,14 +16,16 @@ Node = tuple[str, tuple["Node", ...]]
 
 
 def warm_up(isolated: bool) -> None:
+  """Runs the parser and the solver once, so that their start-up does not count against a call."""
   values(r"\frac{2\sqrt{x+1}-(3^{2})!}{\sin(y)\ln 2}+|z|")
   share_roots("x^{2}-1", "x-1")
 
 
 def values(text: str) -> Any:
-  """The variables, and the [real, imaginary] values at fixed random points; None if unreadable.
+  """Returns an expression's variables and its [real, imaginary] values at fixed random points.
 
-  The points are positive, since school algebra takes roots and logarithms for granted.
+  The result is None if the text cannot be read. The points are positive, because school algebra
+  assumes that roots and logarithms exist.
   """
   try:
     expression = read_expression(text)
@@ -37,7 +39,11 @@ def values(text: str) -> Any:
 
 
 def share_roots(earlier: str, later: str) -> bool | None:
-  """Whether the real roots of one are among the other's, as after a case split or a squaring."""
+  """Returns whether the real roots of one expression include all those of the other.
+
+  That holds after a case split or after squaring. The result is None if either has no real root or
+  cannot be solved.
+  """
   try:
     roots = [sympy.solve(_filled(read_expression(text))) for text in (earlier, later)]
     a, b = ({round(float(x), 9) for x in found if x.is_real} for found in roots)
@@ -47,7 +53,7 @@ def share_roots(earlier: str, later: str) -> bool | None:
 
 
 def similarity(first: str, second: str) -> float | None:
-  """1 less the tree edit distance, as a share of both trees' nodes."""
+  """Returns 1 minus the tree edit distance per node, or None if a tree is unreadable or large."""
   try:
     a, b = (_tree(_filled(read_expression(text))) for text in (first, second))
   except Unreadable:

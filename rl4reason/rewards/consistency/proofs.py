@@ -24,7 +24,7 @@ class _Content(NamedTuple):
   words: frozenset[str]
 
   def matches(self, other: "_Content") -> bool:
-    """Where there is an equation, the words around it do not count."""
+    """Returns whether two statements agree. The words around an equation are ignored."""
     shared, either = len(self.words & other.words), len(self.words | other.words)
     return self.exact == other.exact and ("=" in self.exact or shared >= _SAME_WORDS * either)
 
@@ -64,7 +64,7 @@ def _content(sentence: str, names: dict[str, str]) -> _Content:
 
 
 def _has_odd_rewrite(sentence: str, algebra: Algebra) -> bool:
-  """In a = b = c, the first sign may be an assumption, but later ones are usually identities."""
+  """Returns whether a chain a = b = c breaks after its first sign, which may be an assumption."""
   for _, row in formulas(sentence):
     sides = row.split("=")[1:9]
     for a, b in itertools.pairwise(map(algebra.form, sides) if len(sides) > 1 else ()):

@@ -157,14 +157,17 @@ class _Reader:
         self._add(start, row, _label(form.values), is_false)
 
   def _is_unequal(self, last: Form, form: Form) -> bool:
-    """An expression that is set to a constant, or that has a new variable, is no rewrite."""
+    """Returns whether a rewrite changes the value. Constants and new variables are no rewrites."""
     given = set(self._given.variables if self._given else ())
     is_rewrite = set(form.variables) <= set(last.variables) <= given
     is_set_to_a_constant = last.variables and not form.variables
     return is_rewrite and not is_set_to_a_constant and not form.equals(last)
 
   def _equation(self, start: int, row: str, form: Form | None, *, can_refute: bool) -> None:
-    """An identity is a side remark, and an equation in other variables cannot be checked."""
+    """Records an equation as a step, and marks it false if it loses the earlier solutions.
+
+    Identities are skipped as side remarks. An equation in other variables cannot be checked.
+    """
     if not form or not form.values.any() or not form.variables:
       return
     # One case of a split need not follow from the case before, but it does from the question.

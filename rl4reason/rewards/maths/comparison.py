@@ -1,4 +1,4 @@
-"""When two answers are the same."""
+"""Decides whether two mathematical answers are the same."""
 
 import contextlib
 import dataclasses
@@ -28,7 +28,7 @@ _FEWEST_POINTS = 2
 
 
 def equivalent(answer: str, gold: str, tolerance: float = 0) -> bool:
-  """Whether two normalised answers denote one object. Unreadable text equals only itself."""
+  """Returns whether two normalised answers mean the same. Unreadable text equals only itself."""
   answer, gold = _with_imaginary_i(answer, gold), _with_imaginary_i(gold, answer)
   try:
     return _Comparison(tolerance).same(parse(answer), parse(gold))
@@ -37,7 +37,7 @@ def equivalent(answer: str, gold: str, tolerance: float = 0) -> bool:
 
 
 def warm_up(isolated: bool) -> None:
-  """The parser learns its grammar on first use, which would count against an answer's time."""
+  """Runs the parser once, so that loading its grammar does not count against an answer's time."""
   equivalent(r"\frac{2\sqrt{x+1}-(3^{2})!}{\sin(y)\ln 2}+|z|", r"-2\pi(x-1)^{n-1}/\binom{4}{2}")
   equivalent(r"(1,\infty)\cup[-2,\sqrt{2}]", r"x>\log_{2}3")
 
@@ -111,7 +111,10 @@ class _Comparison:
     return one_variable and _paired(left.pieces(), right.pieces(), same_piece)
 
   def _same_statement(self, a: Node, b: Node) -> bool:
-    """Either is a relation. "x = 5" may stand for 5, and a response's "2 + 3 = 5" too."""
+    """Compares answers of which one or both are relations.
+
+    "x = 5" may stand for 5, and so may a response's "2 + 3 = 5".
+    """
     if b.kind != "relation":
       if not _is_equation(a):
         return False
@@ -126,7 +129,7 @@ class _Comparison:
     return _paired(list(_links(a)), list(_links(b)), self._same_link)
 
   def _same_link(self, a: tuple[str, str], b: tuple[str, str]) -> bool:
-    """Two statements "f < 0" or "f = 0" agree if one f is a fitting multiple of the other."""
+    """Compares two relations "f < 0" or "f = 0", which agree if one is a multiple of the other."""
     (mark, f), (other_mark, g) = a, b
     if mark != other_mark:
       return False
@@ -141,7 +144,7 @@ class _Comparison:
     return mark == "=" and _same_without_denominators(f, g)
 
   def _can_scale(self, value: Any) -> bool:
-    """Cross-multiplying by zero or infinity would make any two sides equal."""
+    """Returns False for zero and infinity, which would make any two sides look proportional."""
     return not value.has(sympy.oo, -sympy.oo) and not self._same_value(value, 0)
 
   def _same_ratio(self, a: Node, b: Node) -> bool:
@@ -158,7 +161,7 @@ class _Comparison:
     return all(self._same_scalar(f"({f[i]})*({g[j]})", f"({f[j]})*({g[i]})") for i, j in crossed)
 
   def _same_quantity(self, a: str, b: str) -> bool:
-    """A unit on one side only may be left out. Units on both sides must agree."""
+    """Compares two scalars with units. One may omit its unit, but two units must agree."""
     (a, a_unit), (b, b_unit) = split_unit(a), split_unit(b)
     if a_unit and b_unit and not a_unit.may_describe_the_same(b_unit):
       return False
@@ -184,7 +187,7 @@ class _Comparison:
     return agreed > 0
 
   def _values(self, a: str, b: str) -> Iterator[tuple[Any, Any]]:
-    """Both values, at each point where both have one."""
+    """Yields the values of two expressions at each test point where both are defined."""
     with contextlib.suppress(Unreadable):
       f, g = read_expression(a), read_expression(b)
       for point in points(f, g):
@@ -212,7 +215,7 @@ def _without_index_names(text: str) -> str:
 
 
 def _paired(left: Sequence[Any], right: Sequence[Any], same: Callable[[Any, Any], bool]) -> bool:
-  """Whether the items match one to one, in any order."""
+  """Returns whether the items of two lists match one to one, in any order."""
   if len(left) != len(right):
     return False
   waiting = list(right)
@@ -225,7 +228,7 @@ def _paired(left: Sequence[Any], right: Sequence[Any], same: Callable[[Any, Any]
 
 
 def _same_without_denominators(f: str, g: str) -> bool:
-  """y - 1/x = 0 is xy - 1 = 0."""
+  """Compares equations after clearing denominators, so y - 1/x = 0 matches xy - 1 = 0."""
   with contextlib.suppress(Undefined):
     (p, below), (q, other) = (value_at(read_expression(x), {}).as_numer_denom() for x in (f, g))
     return not (below * other).is_number and sympy.cancel(p / q).is_number
@@ -237,18 +240,18 @@ def _is_equation(node: Node) -> bool:
 
 
 def _is_label(text: str) -> bool:
-  """Whether a side says what is being found, as "x" and "a + b" do, and calculates nothing."""
+  """Returns whether a side only names the unknown, as "x" and "a + b" do, with no calculation."""
   return bool(_NAME.fullmatch(text)) or not re.search(r"(?<![_{^])\d|^\d", text)
 
 
 def _name(node: Node) -> str:
-  """The "x" of "x = 5"."""
+  """Returns the name that an equation defines, such as "x" for "x = 5", or else ""."""
   named = _is_equation(node) and _NAME.fullmatch(node.items[0].text)
   return words.bare(node.items[0].text) if named else ""
 
 
 def _names(node: Node) -> set[str]:
-  """The unknowns of a list. x_1 and x_2 are two values of one."""
+  """Returns the unknowns that a list of equations defines. x_1 and x_2 both count as x."""
   return {_name(item).partition("_")[0] for item in node.items} - {""}
 
 
@@ -257,13 +260,13 @@ def _by_name(node: Node) -> Sequence[Node]:
 
 
 def _without_name(node: Node, other: Node) -> Node:
-  """The value of "S = {1, 2}" or "(x, y) = (1, 2)", to compare with a list."""
+  """Returns the right side of "S = {1, 2}" or "(x, y) = (1, 2)" if `other` is a plain list."""
   whole = _name(node) and node.items[-1].kind in ("set", "tuple") and other.kind == "list"
   return node.items[-1] if whole else node
 
 
 def _as_tuple(node: Node) -> Node:
-  """A vector as its entries, and another matrix as its rows."""
+  """Converts a vector to a tuple of its entries, and any other matrix to a tuple of its rows."""
   if node.kind != "matrix":
     return node
   is_vector = 1 in (len(node.items), *(len(row.items) for row in node.items))
@@ -276,7 +279,7 @@ def _square(node: Node) -> tuple[bool, ...]:
 
 
 def _links(node: Node) -> Iterator[tuple[str, str]]:
-  """Each sign of a chain, never > or \\ge, with the difference of the sides beside it."""
+  """Splits a chain of relations into (sign, left side minus right side), turning > into <."""
   for (left, right), mark in zip(itertools.pairwise(node.items), node.marks, strict=True):
     if mark in (">", r"\ge"):
       left, right, mark = right, left, MIRRORED[mark]
@@ -284,7 +287,7 @@ def _links(node: Node) -> Iterator[tuple[str, str]]:
 
 
 def _pure_number(scalar: str, unit: Unit | None) -> str:
-  """The number that a percentage or an angle is; nothing for other units."""
+  """Converts a percentage or an angle to a plain number. Returns "" for any other unit."""
   if unit is None or unit.is_only("rad"):
     return scalar
   factor = "/100" if unit.is_only("%") else r"*\pi/180" if unit.is_only("°") else None

@@ -1,9 +1,4 @@
-"""From a scalar's text to a sympy expression, by math-verify's LaTeX parser.
-
-Left to itself, that parser rounds decimals, reads 2(3) as 5 and x(x+1) as a function, ignores
-case, and calculates as it goes. So it is given only the shape: every number and variable is a
-placeholder, filled in afterwards.
-"""
+"""Converts a scalar's text to a sympy expression, with math-verify's LaTeX parser."""
 
 import dataclasses
 import functools
@@ -55,6 +50,8 @@ _MIXED = re.compile(
 
 @dataclasses.dataclass(frozen=True)
 class Expression:
+  """A parsed expression, whose numbers and letters stand apart from its unevaluated structure."""
+
   shape: Any  # Unevaluated.
   fillers: dict[Any, Any]  # Placeholder -> number, constant or variable.
 
@@ -66,6 +63,7 @@ class Expression:
 
 @functools.lru_cache(maxsize=1024)
 def read_expression(text: str) -> Expression:
+  """Parses a scalar's normalised LaTeX without evaluating it, or raises `Unreadable`."""
   if len(_TOKEN.findall(text)) > MAX_TERMS:
     raise Unreadable(f"more than {MAX_TERMS} numbers, letters and commands")
   text = _braced(text.replace("~", " "))

@@ -158,6 +158,7 @@ _GROUPED = re.compile(r"-?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
 
 
 def normalise(text: str) -> str:
+  """Rewrites an answer's Unicode, LaTeX and Markdown into the notation that the parser reads."""
   if not text.isascii():
     text = _from_unicode(text)
   text = _from_latex(text.strip().strip("*`"))
@@ -165,20 +166,20 @@ def normalise(text: str) -> str:
 
 
 def trim(text: str) -> str:
-  """`text` without the space around it, or a full stop after it."""
+  """Removes surrounding spaces and a final full stop, but keeps a final ellipsis."""
   text = text.strip(" ~")
   return text if text.endswith("...") else text.rstrip(" ~.")
 
 
 def rational(text: str) -> Fraction | None:
-  """The value of normalised text that is a plain number, a fraction, or arithmetic on those."""
+  """Returns the value of a normalised number, fraction or arithmetic on those, or else None."""
   if fraction := _SIMPLE_FRACTION.fullmatch(text):
     return calculate("{}({})/({})".format(*fraction.groups()))
   return calculate(text.replace(",", "") if _GROUPED.fullmatch(text) else text)
 
 
 def _unwrapped(text: str) -> str:
-  """`text` without font commands. Upright text is left between gaps, but for e and i."""
+  """Removes font commands. Upright text is set off by spaces, except for the constants e and i."""
   if not _WRAPPER.search(text):
     return text
   parts, closers, at = [], list[str](), 0

@@ -18,11 +18,13 @@ _OPERATIONS = {r"\cap": sympy.Intersection, r"\setminus": sympy.Complement}
 
 @dataclasses.dataclass(frozen=True)
 class Region:
+  """A set of real numbers, with the variable in which it was stated."""
+
   variables: frozenset[Any]  # The one that an inequality is written in, if any.
   numbers: Any
 
   def pieces(self) -> list[tuple[Any, Any, bool, bool]]:
-    """Each piece's two ends, and whether each is open. A point has equal ends."""
+    """Returns (start, end, start is open, end is open) for each interval or single point."""
     pieces = []
     for part in self.numbers.args if self.numbers.is_Union else [self.numbers]:
       if isinstance(part, sympy.Interval):
@@ -35,14 +37,14 @@ class Region:
 
 
 def needs_region(node: Node) -> bool:
-  """Whether `node` can only be a set of numbers. (1, 2) may be a pair, so it does not count."""
+  """Returns whether `node` can only be a set of numbers. (1, 2) may be a pair, so it is not."""
   if node.kind == "relation":
     return any(mark not in ("=", r"\in") for mark in node.marks) or needs_region(node.items[-1])
   return node.kind == "sets" or (node.kind == "list" and any(map(needs_region, node.items)))
 
 
 def read_region(node: Node) -> Region:
-  """The set that `node` denotes. Raises `Unreadable` if it denotes none."""
+  """Returns the set of numbers that `node` denotes, or raises `Unreadable`."""
   if node.kind == "tuple" and len(node.items) == len(node.marks) == 2:
     low, high = map(_value, node.items)
     interval = sympy.Interval(low, high, node.marks[0] != "[", node.marks[1] != "]")
@@ -73,7 +75,7 @@ def _joined(node: Node, sets: list[Any]) -> Any:
 
 
 def _solved(node: Node) -> Region:
-  """A relation in which the variable stands alone, or in an absolute value."""
+  """Returns the solutions of a relation whose variable stands alone or in an absolute value."""
   if node.marks == (r"\in",):
     return Region(frozenset([_value(node.items[0])]), read_region(node.items[1]).numbers)
   sides = [_side(side) for side in node.items]
@@ -100,7 +102,7 @@ def _solved(node: Node) -> Region:
 
 
 def _side(node: Node) -> Any:
-  """The values of a function such as g(x) stand where a variable could."""
+  """Reads one side of a relation, treating a function's value such as g(x) as a variable."""
   is_function = re.fullmatch(r"[fgh] ?\([a-z]\)", node.text)
   return sympy.Symbol(node.text, real=True) if is_function else _value(node)
 

@@ -37,7 +37,7 @@ def points(*expressions: Expression) -> Iterator[Point]:
 
 
 def value_at(expression: Expression, point: Point) -> Any:
-  """The exact value. A power or factorial too large to write out becomes a symbol named for it."""
+  """Returns the exact value at a point. Huge powers and factorials become symbols instead."""
   real_only = any(value < 0 for value in point.values())
 
   def value(x: Any) -> Any:
@@ -90,7 +90,7 @@ def same_value(a: Any, b: Any, tolerance: float = 0) -> bool:
 
 
 def _is_vast(exponent: Any) -> bool:
-  """Whether an irrational exponent is too large to use. `_power` judges the rational ones."""
+  """Returns whether an irrational exponent is too large to use. `_power` checks rational ones."""
   irrational = exponent.is_number and exponent.is_finite and not exponent.is_Rational
   return bool(irrational and abs(exponent.evalf(5)) > _MOST_BITS)
 

@@ -56,7 +56,10 @@ _LEAD_IN = re.compile(
 
 
 def parse(text: str) -> Node:
-  """A comma between digits may part items or thousands, and \\log may be natural or decimal."""
+  r"""Parses an answer into a tree, with an "either" node at its root if it is ambiguous.
+
+  A comma between digits may separate items or thousands, and \log may be natural or decimal.
+  """
   text = _LEAD_IN.sub("", text)
   text = re.sub(
     r"^[A-Z](?= ?\([^()]*,[^()]*\)$)|(?<=\))\^\{?~?(?:T|\\top)~?\}?$", "", text
@@ -71,7 +74,7 @@ def parse(text: str) -> Node:
 
 
 def split(text: str, separator: str) -> tuple[list[str], list[str]]:
-  """The parts of `text` between separators that are outside all brackets, and those separators."""
+  """Splits `text` at separators outside all brackets, and returns the parts and the separators."""
   parts, marks, depth, at = [], [], 0, 0
   for token in re.finditer(rf"({_OPEN})|({_CLOSE})|({separator})|\\.", text):
     depth += bool(token[1]) - bool(token[2])
@@ -83,7 +86,7 @@ def split(text: str, separator: str) -> tuple[list[str], list[str]]:
 
 
 def closing(text: str, start: int) -> re.Match[str] | None:
-  """The bracket that closes the one at `start`."""
+  """Finds the bracket that closes the one at `start`."""
   depth = 0
   for token in re.compile(rf"({_OPEN})|({_CLOSE})|\\.").finditer(text, start):
     depth += bool(token[1]) - bool(token[2])
@@ -93,7 +96,7 @@ def closing(text: str, start: int) -> re.Match[str] | None:
 
 
 def _enclosed(text: str) -> tuple[str, str, str] | None:
-  """The two brackets and what lies between, if one pair holds all of `text`."""
+  """Returns (opening bracket, contents, closing bracket) if one pair encloses all of `text`."""
   opening = re.match(_OPEN, text)
   if opening and (end := closing(text, 0)) and end.end() == len(text):
     return opening[0], text[opening.end() : end.start()], end[0]
@@ -176,7 +179,7 @@ def _matrix_cells(text: str) -> list[list[str]] | None:
 
 
 def _parse_set(text: str, inside: str, depth: int) -> Node:
-  """Listed members, or a condition such as {x | x > 2}."""
+  """Parses a set that lists its members, or that states a condition such as {x | x > 2}."""
   if builder := re.fullmatch(r"[ ~]?[a-z][ ~]?(?:\\in[ ~]?\\mathbb ?\{R\}[ ~]?)?[|:](.+)", inside):
     return Node("sets", text, (_parse(builder[1], depth + 1),))
   members = _parse(inside, depth + 1) if trim(inside) else Node("list", "")

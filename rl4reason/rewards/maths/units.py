@@ -92,6 +92,8 @@ _LONGEST = 80
 
 @dataclasses.dataclass(frozen=True)
 class Unit:
+  """A unit as powers of base units, its size in those, and any words that are not units."""
+
   bases: frozenset[tuple[str, int]]  # With their powers. Empty if no known unit is named.
   size: Fraction
   nouns: frozenset[str]  # The other words, such as "apple" or "north".

@@ -15,18 +15,18 @@ _BASE = re.compile(r"(-?)\(?([0-9A-F]{1,200})(?:\.([0-9A-F]{1,200}))?\)?_\{?(\d\
 
 
 def bare(text: str) -> str:
-  """`text` without spacing, except that between digits: 1 1/2 is not 11/2."""
+  """Removes spaces, except between digits, because 1 1/2 is not 11/2."""
   return re.sub(r"(?<!\d)[ ~]|[ ~](?!\d)", "", text)
 
 
 def in_digits(text: str) -> str:
-  """A number below a hundred that is spelt out, in digits. Other text stays as it is."""
+  """Rewrites a spelt-out number below a hundred in digits, and leaves other text unchanged."""
   word = re.sub("[- ~]", "", text).lower()
   return str(_NUMBERS.index(word)) if word in _NUMBERS else text
 
 
 def same_words(a: str, b: str) -> bool | None:
-  """None unless both are words, times or dates, which arithmetic would misread."""
+  """Compares two words, times or dates, which arithmetic would misread. Otherwise returns None."""
   x, y = bare(a), bare(b)
   if _is_word(x) and _is_word(y):
     if x.casefold() == y.casefold():
@@ -51,7 +51,10 @@ def same_words(a: str, b: str) -> bool | None:
 
 
 def same_numeral(a: str, b: str) -> bool | None:
-  """None unless either has a base, as in 52_8. That equals 42, and 52 with its base left out."""
+  """Compares numerals of which one or both state a base. Returns None if neither does.
+
+  52_8 equals 42, and it also equals 52 written without its base.
+  """
   texts = bare(a), bare(b)
   values = [_in_base(text) for text in texts]
   if values == [None, None]:
@@ -83,7 +86,7 @@ def _is_word(text: str) -> bool:
 
 
 def _is_product(text: str) -> bool:
-  """Whether letters are variables, like "abc" and "mgh", and not a word or an ordering."""
+  """Returns whether letters are a product of variables, like "mgh", and not a word or an order."""
   letters = sorted(map(ord, bare(text)))
   in_a_row = letters == list(range(letters[0], letters[0] + len(letters)))
   unpronounced = in_a_row or len(letters) < 3 or not re.search("[aeiou]", text)

@@ -17,11 +17,13 @@ _LONGEST_LABEL = 80
 
 @dataclasses.dataclass(frozen=True)
 class Canvas:
+  """An image, together with the marks that are drawn on it."""
+
   picture: Picture
   marks: tuple[Operation, ...] = ()  # The latest box and the latest line of each label.
 
   def with_marks(self, operations: Sequence[Operation], stroke: int) -> "Canvas":
-    """A copy. A mark that is replaced leaves the list, but stays in the pixels."""
+    """Returns a copy with these marks. A replaced mark leaves the list but stays in the pixels."""
     marks = tuple({(x.is_box, x.label): x for x in (*self.marks, *operations)}.values())
     key = key_of(self.picture.key, stroke, [(x.is_box, x.label, x.points) for x in marks])
     load = functools.partial(_drawn, self.picture, marks, stroke)
@@ -30,6 +32,7 @@ class Canvas:
 
 @functools.cache
 def font(size: int) -> Any:
+  """Returns Pillow's default font at this size."""
   return ImageFont.load_default(size)
 
 

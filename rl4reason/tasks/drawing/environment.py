@@ -23,6 +23,8 @@ _MARGIN = 0.1  # A point may lie outside its image by this share of the side.
 
 @dataclasses.dataclass(slots=True)
 class Drawing(Environment):
+  """VILASR's environment, which draws each turn's boxes and lines and shows the result."""
+
   SYSTEM: ClassVar[str] = SYSTEM  # A system message for a pretrained model.
 
   max_turns: Count = 10  # With the answer's.

@@ -47,7 +47,7 @@ class DrawingReward:
 
 
 def relative_accuracy(guess: Fraction | None, gold: Fraction, *, inclusive: bool = False) -> float:
-  """The share of the tolerances 5%, 10%, ..., 50% that the guess is within."""
+  """Returns the share of the tolerances 5%, 10%, ..., 50% that the guess is within."""
   if guess is None:
     return 0.0
   error, bounds = 20 * abs(guess - gold), [k * abs(gold) for k in range(1, 11)]

@@ -91,7 +91,7 @@ class Scenes:
     return teacher.taught(example, steps, end, self.slips, rng)
 
   def _things(self, rng: random.Random) -> list[_Thing]:
-    """All unlike. The first two lie clearly more along one axis than the other."""
+    """Places distinct shapes, of which the first two are clearly further apart on one axis."""
     places = list(itertools.product(range(2 * self.frames + 2), range(4)))
     while True:
       kinds = rng.sample(list(itertools.product(_COLOURS, _SHAPES)), rng.randint(4, 8))

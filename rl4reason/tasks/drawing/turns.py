@@ -36,6 +36,8 @@ _BLOCK = re.compile(r"^[ \t]*```json[ \t]*\r?\n(.*?)(```|\Z)", re.DOTALL | re.MU
 
 @dataclasses.dataclass(frozen=True)
 class Operation:
+  """A labelled box or line that the model asks to draw on one image."""
+
   index: int  # Of the image to draw on, from 1.
   label: str
   points: tuple[float, ...]  # x, y, x, y: a box's corners, or a line's start and end.
@@ -48,7 +50,10 @@ class Operation:
 
 
 def operations_in(turn: str) -> list[Operation] | None:
-  """None if any block or item is malformed. The keys decide an item's kind, not the action."""
+  """Returns a turn's drawing operations, or None if any JSON block or item is malformed.
+
+  An item's keys decide whether it is a box or a line, whatever action the turn names.
+  """
   found: list[Any] = []
   for block, fence in _BLOCK.findall(turn):
     items = _literal(block) if fence and len(block) <= MAX_BLOCK else None
@@ -59,19 +64,21 @@ def operations_in(turn: str) -> list[Operation] | None:
 
 
 def answer_in(turn: str) -> str | None:
+  """Returns the text of the turn's last answer block, or None if it has none."""
   before, closed, _ = turn.rpartition("</answer>")
   _, opened, answer = before.rpartition("<answer>")
   return answer.strip() if opened and closed else None
 
 
 def is_well_formed(turn: str) -> bool:
+  """Returns whether a turn has a thought, then "Action:", and no malformed operation."""
   thought, closed, action = turn.partition("</think>")
   opens = thought.lstrip().startswith("<think>") and action.lstrip().startswith("Action:")
   return bool(closed) and opens and operations_in(turn) is not None
 
 
 def is_reflective(turns: Sequence[str]) -> bool:
-  """Whether two operations in different turns share a label, but differ otherwise."""
+  """Returns whether a later turn revises a mark, by drawing another under the same label."""
   earlier: dict[str, set[Operation]] = {}
   for turn in turns:
     operations = operations_in(turn) or []
@@ -83,17 +90,19 @@ def is_reflective(turns: Sequence[str]) -> bool:
 
 
 def drawing_turn(thought: str, *operations: Operation) -> str:
+  """Writes a turn that states a thought and then draws these operations."""
   action = "Object Mapper" if operations[0].is_box else "Path Tracer"
   listed = json.dumps([operation.as_json() for operation in operations])
   return f"<think>{thought}</think> Action: {action}\n```json\n{listed}\n```"
 
 
 def answer_turn(thought: str, answer: str) -> str:
+  """Writes a turn that states a thought and then gives the final answer."""
   return f"<think>{thought}</think> Action: Answer\n<answer> {answer} </answer>"
 
 
 def _literal(text: str) -> Any:
-  """JSON, or a Python literal. Nothing in either is run."""
+  """Parses JSON or a Python literal without running any code. Returns None if it is neither."""
   try:
     try:
       return json.loads(text)

@@ -16,6 +16,8 @@ _STATED = re.compile(r"meta[ -]action:([^\n.<]{0,80})", re.IGNORECASE)
 
 
 class MetaAction(NamedTuple):
+  """A path in words: its steering, such as "turn left", and its change of speed."""
+
   lateral: str | None  # A car that stands has none.
   longitudinal: str | None
 
@@ -24,6 +26,7 @@ class MetaAction(NamedTuple):
 
 
 def meta_action(history: np.ndarray, path: np.ndarray) -> MetaAction:
+  """Classifies a path [steps, 2], given the positions [past, 2] that came before it."""
   steps = np.linalg.norm(np.diff([*history[-1:], (0, 0), *path], axis=0), axis=1)
   first, last, x = steps[0], steps[-1], path[-1, 0]
   holds = (
@@ -40,7 +43,10 @@ def meta_action(history: np.ndarray, path: np.ndarray) -> MetaAction:
 
 
 def stated_action(thought: str) -> MetaAction | None:
-  """The last that `thought` states. Listing several labels for a part states none of them."""
+  """Returns the last meta action that `thought` states, or None.
+
+  A part that lists several labels counts as not stated, so guessing them all earns nothing.
+  """
   if not (found := _STATED.findall(thought)):
     return None
   words = {" ".join(word.lower().split()) for word in found[-1].split(",")}

@@ -41,7 +41,7 @@ class DriveLm:
 
 
 def read_notes(path: Path) -> dict[str, Notes]:
-  """For each key frame's token, a chain of thought from its labels."""
+  """Builds a chain of thought from the labels of each key frame, keyed by the frame's token."""
   notes = {}
   for token, _, pairs, objects in _key_frames(path):
     safe, priority = (

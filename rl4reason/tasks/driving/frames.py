@@ -13,6 +13,8 @@ STEPS, PAST, STEP_SECONDS = 6, 4, 0.5
 
 
 class Agents(NamedTuple):
+  """The other road users at one moment."""
+
   boxes: np.ndarray  # [N, 5]: x, y, width, length, and the heading from the x axis.
   kinds: np.ndarray  # [N]: "vehicle", "pedestrian" or "other".
 
@@ -28,6 +30,8 @@ class Notes(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Frame:
+  """The car's past and future positions at one moment, with its surroundings and its images."""
+
   token: str
   history: np.ndarray  # [up to PAST, 2], oldest first, without the present at the origin.
   future: np.ndarray  # [up to STEPS, 2]
@@ -44,10 +48,12 @@ class Frame:
 
 
 def frame_of(example: Example) -> Frame:
+  """Returns the frame that an example carries, and raises `UserError` if it has none."""
   if not isinstance(frame := example.extra.get("frame"), Frame):
     raise UserError(f"{example} has no path to plan. Use rl4reason.NuScenes or rl4reason.Roads")
   return frame
 
 
 def agents_of(boxes: Any, kinds: Sequence[str]) -> Agents:
+  """Converts lists of boxes and kinds, which may be empty, to arrays."""
   return Agents(np.asarray(boxes, float).reshape(-1, 5), np.asarray(kinds, str))

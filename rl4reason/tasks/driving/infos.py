@@ -29,6 +29,7 @@ class _DataOnly(pickle.Unpickler):
 
 
 def read_infos(path: Path) -> Iterator[tuple[KeyFrame, Frame]]:
+  """Yields each entry of an `infos` file as a key frame and a frame, in order of time."""
   drives: list[list[dict[str, Any]]] = []
   for info in sorted(_entries(path), key=lambda x: x["timestamp"]):
     if not drives or _is_apart(drives[-1][-1], info):
@@ -62,7 +63,7 @@ def _is_apart(earlier: dict[str, Any], later: dict[str, Any]) -> bool:
 
 
 def _boxes(info: dict[str, Any]) -> np.ndarray:
-  """[N, 6]: x, y, z, width, length and heading, in the lidar's coordinates."""
+  """Returns boxes [N, 6] of x, y, z, width, length and heading, in the lidar's coordinates."""
   boxes = np.array(info.get("gt_boxes", ()), float)
   boxes = boxes[:, :7] if len(boxes) else np.zeros((0, 7))
   cars = boxes[[str(name).endswith("car") for name in info.get("gt_names", ())]]
@@ -87,7 +88,10 @@ def _key_frame(info: dict[str, Any]) -> KeyFrame:
 
 
 def _stored(info: dict[str, Any], frame: Frame) -> Frame:
-  """GPT-Driver stores positions with the origin among them, and VAD stores steps."""
+  """Returns the frame with the paths that the entry itself stores.
+
+  GPT-Driver stores positions, including the origin. VAD stores the steps between positions.
+  """
   past, future = (np.array(info[f"gt_ego_{x}_trajs"], float)[:, :2] for x in ("his", "fut"))
   if len(future) > STEPS:
     past, future = past[:-1], future[1 : 1 + STEPS]

@@ -18,13 +18,13 @@ _ROWS, _COLUMNS = np.arange(97, 105), np.arange(98, 102)
 
 
 def distances(frame: Frame, plan: np.ndarray) -> np.ndarray:
-  """[STEPS], with zeros where the drive has ended."""
+  """Returns the plan's error in metres at each step [STEPS], with zeros after the drive's end."""
   known = len(frame.future)
   return np.pad(np.linalg.norm(plan[:known] - frame.future, axis=1), (0, STEPS - known))
 
 
 def collisions(frame: Frame, plan: np.ndarray, protocol: Protocol) -> np.ndarray:
-  """[STEPS]. A step at which the true path collides too does not count."""
+  """Returns whether the plan collides at each step [STEPS], unless the true path does too."""
   found = np.zeros(STEPS, bool)
   for step, truth in enumerate(frame.future):
     boxes = _obstacles(frame.agents(step + 1), protocol)
@@ -33,14 +33,21 @@ def collisions(frame: Frame, plan: np.ndarray, protocol: Protocol) -> np.ndarray
 
 
 def by_horizon(steps: np.ndarray, protocol: Protocol) -> np.ndarray:
-  """From [..., STEPS] to the metrics at 1, 2 and 3 s. ST-P3 averages all steps until then."""
+  """Reduces per-step metrics [..., STEPS] to those at 1, 2 and 3 seconds [..., 3].
+
+  UniAD takes the step at each horizon, and ST-P3 averages all the steps up to it.
+  """
   if protocol == "st_p3":
     steps = steps.cumsum(-1) / np.arange(1, STEPS + 1)
   return steps[..., 1::2]
 
 
 def scores(frames: Sequence[Frame], plans: Sequence[np.ndarray], protocol: Protocol) -> Any:
-  """UniAD's keeps frames near the end of a drive, and ST-P3's leaves them out. None if all are."""
+  """Returns the mean L2 error and collision rate of the plans, overall and at each horizon.
+
+  UniAD's protocol keeps frames near the end of a drive, and ST-P3's leaves them out. The result is
+  None if no frame is left.
+  """
   pairs = zip(frames, plans, strict=True)
   kept = [x for x in pairs if protocol == "uniad" or len(x[0].future) == STEPS]
   if not kept:
@@ -57,7 +64,7 @@ def scores(frames: Sequence[Frame], plans: Sequence[np.ndarray], protocol: Proto
 
 
 def corners(boxes: np.ndarray) -> np.ndarray:
-  """[N, 4, 2]"""
+  """Returns the corners [N, 4, 2] of boxes [N, 5]."""
   x, y, width, length, heading = boxes.T[..., None]
   local = (length * [1, 1, -1, -1] + 1j * width * [1, -1, -1, 1]) / 2
   placed = x + 1j * y + local * np.exp(1j * heading)

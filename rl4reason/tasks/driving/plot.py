@@ -14,6 +14,7 @@ _COLOURS = {"true": "#222222", "planned": "#d9730d", "constant velocity": "#2563
 
 
 def plot_plans(examples: Sequence[Example], plans: Sequence[np.ndarray | None]) -> bytes:
+  """Returns a PNG of a few evenly spaced examples. A plan of None is labelled unparseable."""
   from matplotlib.figure import Figure
 
   chosen = range(0, len(examples), max(1, len(examples) // _SHOWN))[:_SHOWN]

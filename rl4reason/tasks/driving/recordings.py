@@ -14,6 +14,8 @@ _VEHICLES = ("car", "truck", "bus", "trailer", "construction_vehicle", "bicycle"
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class KeyFrame:
+  """An annotated moment of a recorded drive, in world coordinates."""
+
   token: str
   pose: np.ndarray  # [4, 4], from the lidar to the world.
   centres: np.ndarray  # [N, 3] in the world.
@@ -24,7 +26,7 @@ class KeyFrame:
 
 
 def frames_of(drive: Sequence[KeyFrame]) -> Iterator[Frame]:
-  """`drive` is in the order of time."""
+  """Yields a frame in the car's own coordinates for each key frame of a time-ordered drive."""
   places = np.array([x.pose[:, 3] for x in drive])
   for i, now in enumerate(drive):
     inverse = np.linalg.inv(now.pose)
@@ -34,7 +36,7 @@ def frames_of(drive: Sequence[KeyFrame]) -> Iterator[Frame]:
 
 
 def transform(translation: Any, quaternion: Any) -> np.ndarray:
-  """[4, 4]. The quaternion is (w, x, y, z)."""
+  """Returns the rigid transform [4, 4] of a translation and a quaternion (w, x, y, z)."""
   w, x, y, z = np.asarray(quaternion, float) / np.linalg.norm(quaternion)
   cross, matrix = np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]]), np.eye(4)
   matrix[:3, :3] += 2 * w * cross + 2 * cross @ cross
@@ -43,7 +45,7 @@ def transform(translation: Any, quaternion: Any) -> np.ndarray:
 
 
 def kind_of(name: str) -> str:
-  """Of a category's full or short name."""
+  """Maps a nuScenes category, by its full or short name, to "vehicle", "pedestrian" or "other"."""
   if name.startswith("vehicle") or name.endswith("_vehicle") or name in _VEHICLES:
     return "vehicle"
   return "pedestrian" if "pedestrian" in name else "other"

@@ -17,6 +17,8 @@ from rl4reason.tasks.driving.wording import is_well_formed, plan_in, thought_in
 
 @dataclasses.dataclass(slots=True)
 class DrivingReward:
+  """Rewards a plan's path, its stated meta action and its format, and penalises repetition."""
+
   trajectory: NonNegative = 1.0  # The four weights.
   meta_action: NonNegative = 1.0
   format: NonNegative = 1.0

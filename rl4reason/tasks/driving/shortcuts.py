@@ -24,12 +24,22 @@ _EXCEPTION = 1.0  # Metres from where constant velocity would be after 3 s.
 
 
 def agrees(frame: Frame, text: str) -> bool:
-  """Whether the stated meta action is that of the response's own path."""
+  """Returns whether the meta action that a response states describes its own planned path."""
   plan = plan_in(text)
   return plan is not None and stated_action(thought_in(text)) == meta_action(frame.history, plan)
 
 
 def report(examples: Sequence[Example], responses: Sequence[Response], respond: Respond) -> Report:
+  """Measures the plans as they are, with inputs altered, and against constant velocity.
+
+  Args:
+    examples: the evaluation's examples, each with a frame.
+    responses: the model's response to each unaltered example.
+    respond: samples a response to each of a list of altered examples.
+
+  Returns:
+    The metrics of each condition, and the files plans.jsonl and plans.png.
+  """
   frames = list(map(frame_of, examples))
   answered = {"all_inputs": responses} | {x: respond(y) for x, y in _altered(examples).items()}
   texts = {name: [x.text for x in found] for name, found in answered.items()}
@@ -73,7 +83,7 @@ def _altered(examples: Sequence[Example]) -> dict[str, list[Example]]:
 
 
 def _blank(size: tuple[int, int], colour: Any) -> Picture:
-  """Of an ordinary colour. Given black, a small model cannot even keep the format."""
+  """Returns a plain image. Its colour is a usual one, since black breaks a small model's format."""
   return Picture(key_of(size, colour), size, functools.partial(Image.new, "RGB", size, colour))
 
 

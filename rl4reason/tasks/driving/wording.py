@@ -73,7 +73,7 @@ class Wording:
 
 
 def question(history: np.ndarray) -> str:
-  """The ego status comes from past positions alone, so that it cannot leak the future."""
+  """Writes the prompt, whose speed and steering use past positions only and so leak no future."""
   if not len(history):
     return ASK
   steps = np.diff([*history[-2:], (0, 0)], axis=0) / STEP_SECONDS
@@ -87,11 +87,12 @@ def question(history: np.ndarray) -> str:
 
 
 def written(points: np.ndarray) -> str:
+  """Formats points [N, 2] as "[(x,y),(x,y),...]"."""
   return "[" + ",".join(f"({_number(x)},{_number(y)})" for x, y in points) + "]"
 
 
 def plan_in(text: str) -> np.ndarray | None:
-  """The points of the last trajectory block, if it has exactly six."""
+  """Returns the points [6, 2] of the last trajectory block, or None unless it has exactly six."""
   _, opened, rest = text.rpartition("<trajectory>")
   block, closed, _ = rest.partition("</trajectory>")
   match = _POINTS.fullmatch(block) if opened and closed and len(block) < 2000 else None
@@ -99,11 +100,12 @@ def plan_in(text: str) -> np.ndarray | None:
 
 
 def thought_in(text: str) -> str:
+  """Returns the text before the trajectory, without its think tags."""
   return text.partition("<trajectory>")[0].replace("<think>", " ").replace("</think>", " ")
 
 
 def is_well_formed(text: str) -> bool:
-  """One thought, then one trajectory of six points, and nothing else."""
+  """Returns whether the text is one thought, then one trajectory of six points, and no more."""
   tags = "<think>", "</think>", "<trajectory>", "</trajectory>"
   if plan_in(text) is None or any(text.count(tag) != 1 for tag in tags):
     return False
@@ -128,7 +130,7 @@ def _solution(frame: Frame, length: str) -> str:
 
 
 def _of_boxes(frame: Frame) -> Notes:
-  """From the road users ahead, as they stand now."""
+  """Builds a chain of thought from the current positions of the road users ahead."""
   boxes, kinds = frame.agents(0)
   seen = [(x, y, kind) for (x, y), kind in zip(boxes[:, :2], kinds, strict=True) if kind != "other"]
   ahead = [x for x in seen if x[1] > 0 and math.hypot(*x[:2]) < _NEAR]

@@ -13,7 +13,7 @@ Line = tuple[Any, Any, str]
 
 
 def draw(low: float, high: float, discs: Iterable[Disc], lines: Iterable[Line] = ()) -> np.ndarray:
-  """The square from `low` to `high` on both axes, with y upwards."""
+  """Renders discs and lines in the square from `low` to `high`, with y pointing upwards."""
   from PIL import Image, ImageDraw
 
   side = _SIDE * _SMOOTHING

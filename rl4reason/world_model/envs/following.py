@@ -42,6 +42,6 @@ class Following(Env):
     return state, Outcome(*self._view(state, glimpse), rewards, over, True, over & is_right.all())
 
   def _view(self, state: Any, glimpse: Any) -> tuple[jax.Array, np.ndarray]:
-    """Each agent sees a door, or none at the follower's first step, and which agent it is."""
+    """Returns each agent's view of a door and of its own identity, and the legal actions."""
     doors = jax.nn.one_hot(jnp.stack([state["door"], glimpse]), _DOORS)
     return jnp.concatenate([doors, np.eye(2)], 1), self.spec.exists

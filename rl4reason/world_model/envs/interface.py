@@ -42,7 +42,7 @@ class Spec:
   def of(
     cls, shapes: Mapping[str, Sequence[int]], spaces: Mapping[str, Any], image_size: int | None
   ) -> "Spec":
-    """From each agent's shape of observation and space of actions. Only images have a size."""
+    """Builds a spec from each agent's observation shape and action space."""
     for agent, space in spaces.items():
       if type(space).__name__ != "Discrete":
         raise UserError(

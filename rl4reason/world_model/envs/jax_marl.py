@@ -48,11 +48,13 @@ class _JaxMarl(Env):
     return self.spec.exists
 
   def _ending(self, state: Any) -> tuple[Any, Any]:
-    """Whether the game could go on, and whether it is won."""
+    """Returns whether the game could go on, and whether it is won."""
     return True, False
 
 
 class Smax(_JaxMarl):
+  """A map of SMAX, the StarCraft-like battles of JaxMARL."""
+
   def __init__(self, name: str, config: EnvConfig) -> None:
     if name not in MAP_NAME_TO_SCENARIO:
       raise UserError(f"SMAX has no map '{name}'. {suggest(name, MAP_NAME_TO_SCENARIO)}")
@@ -60,7 +62,7 @@ class Smax(_JaxMarl):
     super().__init__(jaxmarl.make("HeuristicEnemySMAX", **options), has_wins=True)
 
   def render(self, state: Any) -> np.ndarray:
-    """A unit's area is its health, and a line joins it to the unit that it last aimed at."""
+    """Draws each unit with its health as its area, and a line to the unit that it last aimed at."""
     env, units, allies = self._env, jax.device_get(state.state), self.spec.size
     health = units.unit_health / np.asarray(env.unit_type_health)[units.unit_types]
     discs, shots, places = [], [], units.unit_positions
