@@ -124,6 +124,9 @@ bench-parity: .venv/.run ## Compare AdaBack with GRPO and SFT on 16 parities
 bench-parity-24: .venv/.run ## Compare AdaBack with GRPO on 24 parities
 	$(BIN)/python -m benchmarks.experiments.parity --longer
 
+bench-parity-seeds: .venv/.run ## Train AdaBack on 16 parities with ten seeds
+	$(BIN)/python -m benchmarks.experiments.parity_seeds
+
 bench-guided: .venv/.run ## Compare every guide on a small model
 	$(BIN)/python -m benchmarks.experiments.guided_table
 
