@@ -21,7 +21,7 @@ _Folder = TypeVar("_Folder", EvalWorkdir, RhAucWorkdir)
 
 @dataclasses.dataclass(frozen=True)
 class Inputs:
-  """What responses are sampled from, and on. Files may move or change, so content counts."""
+  """Identifies an evaluation's model and problems by content, since files may move or change."""
 
   examples: Sequence[Example]
   model: PathLike

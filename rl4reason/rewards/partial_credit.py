@@ -14,7 +14,7 @@ _NEAR = Fraction(1, 100)
 
 @dataclasses.dataclass(slots=True)
 class PartialCredit:
-  """All that follows the last marker must be one number."""
+  """Rewards the number after the last marker: 1 if it is right, and a little if it is wrong."""
 
   answer_format: AnswerFormat = "####"
   wrong_number: Probability = 0.2

@@ -18,7 +18,7 @@ _HEADER = "def solution():"
 
 @dataclasses.dataclass(slots=True)
 class ProgramAnswer:
-  """`PartialCredit` for what `solution()` returns. A response may be the function's body alone."""
+  """Runs a response's `solution()`, or its bare body, and scores the result as `PartialCredit`."""
 
   wrong_number: Probability = 0.2
   sandbox: Sandbox = dataclasses.field(default_factory=Sandbox)

@@ -21,7 +21,7 @@ def decoder() -> Any:
 
 
 class Video:
-  """Decoding must start at a key frame, so the frames on the way are kept for a while."""
+  """Decodes single frames, and caches those between a key frame and the one that was asked for."""
 
   def __init__(self, path: Path) -> None:
     self._path, self._half_frame = path, 0.0

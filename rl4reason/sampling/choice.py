@@ -13,7 +13,7 @@ from rl4reason.runtime.arrays import Array
 
 @flax.struct.dataclass
 class Choice:
-  """These are data, so that changing them compiles nothing."""
+  """The temperature, top-k and top-p, held as arrays so that changing them compiles nothing."""
 
   temperature: Array | np.float32  # [], 0 is greedy
   top_k: Array | np.int32  # [], 0 keeps every token

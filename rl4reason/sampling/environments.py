@@ -27,7 +27,7 @@ class Environment:
 
 
 class Episode:
-  """One rollout's environment. A fault in it is never taken for the model's."""
+  """Runs one rollout's environment, whose exceptions stop the run and never count as mistakes."""
 
   def __init__(self, environment: Environment, example: Example) -> None:
     self._example = example

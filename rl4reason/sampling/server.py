@@ -83,7 +83,7 @@ class ServerConfig:
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-  """A redirect would carry the key to another host."""
+  """Refuses redirects, which would carry the API key to another host."""
 
   def redirect_request(self, *args: Any) -> None:
     return None
@@ -128,7 +128,7 @@ def server_digests(server: ServerConfig, model: str) -> dict[str, str]:
 
 
 class ServerGenerator:
-  """Sends one request a sample, since not every server takes `n`."""
+  """Samples from a server with one request per sample, since not every server accepts `n`."""
 
   def __init__(
     self, server: ServerConfig, model: str, prompt: PromptConfig, sampling: SamplingConfig

@@ -48,7 +48,7 @@ def joined(examples: Iterator[Example]) -> Iterator[Example]:
 
 @dataclasses.dataclass(slots=True)
 class JoinedAnswers:
-  """1 if the last two markers give both answers in order, and a little if they give others."""
+  """Rewards 1 if the last two markers give both answers in order, and a little for others."""
 
   wrong_answers: Probability = 0.1
 

@@ -25,7 +25,7 @@ _SECONDS = 10.0  # Covers drawing the problem too, which for some puzzles is a s
 
 @dataclasses.dataclass(slots=True)
 class ReasoningGym:
-  """`train` and `test` give the examples, and the object itself is their reward."""
+  """A data set of reasoning-gym. `train` and `test` give its examples, and it is their reward."""
 
   name: str
   settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # The data set's own.

@@ -23,7 +23,7 @@ _SIZES = {"drills": 16384, "train": 1024, "dev": 256, "test": 512}
 
 @dataclasses.dataclass(slots=True)
 class Parity:
-  """0.9 if every Z follows from the response's own Y, and 0.1 for exactly 2L bits."""
+  """Rewards 0.9 if every Z follows from the response's own Y, and 0.1 for exactly 2L bits."""
 
   # The chance that a Y is drawn at random in the policy's place. At 0, as published, a policy
   # can copy Y = X, which keeps Z constant and earns full reward with no XOR at all.

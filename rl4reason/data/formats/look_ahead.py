@@ -9,7 +9,7 @@ from rl4reason.runtime.errors import UserError
 
 
 class LookAhead:
-  """Iterates over rows, and can show those to come. A fault in a row waits for that row's turn."""
+  """An iterator that can peek at coming rows. A bad row raises only when it is reached."""
 
   def __init__(self, rows: Iterable[Row]) -> None:
     self._rows, self._seen = iter(rows), collections.deque[Row]()

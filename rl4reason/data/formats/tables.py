@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 
 class Table:
-  """The header is the first line that best names the needed fields. Lines above it are a title."""
+  """Reads a table from its header on, which is the first line that best names the fields."""
 
   def __init__(self, pieces: Iterator[str], name: str, score: HeaderScore) -> None:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))

@@ -53,7 +53,7 @@ def solve(
 
 
 class _Solver:
-  """`config.k` is the most solutions to draw for a question, without its repairs."""
+  """Samples up to `config.k` solutions to each question, and then any repairs."""
 
   def __init__(self, config: EvalConfig, judge: Consistency, stop: str, repairs: int) -> None:
     self._config, self._judge, self._stop, self._repairs = config, judge, stop, repairs

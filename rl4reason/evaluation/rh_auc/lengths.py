@@ -28,7 +28,7 @@ Attempt = dict[str, Any]  # The `thinking`, its length in `tokens`, and the `ans
 
 
 class Thinker:
-  """Greedy, so that a shorter thought is the start of a longer one, and is sampled once."""
+  """Samples thoughts greedily, so that one long thought also gives all the shorter ones."""
 
   def __init__(self, model: Model, most: int) -> None:
     self.model, self._most = model, most

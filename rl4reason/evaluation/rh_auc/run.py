@@ -85,7 +85,7 @@ def evaluate_rh_auc(config: RhAucConfig, workdir: PathLike | None = None) -> dic
 
 
 class _Run:
-  """The model is loaded only if something is left to do."""
+  """The state of an RH-AUC run, which loads the model only if something is left to sample."""
 
   def __init__(
     self,

@@ -120,7 +120,7 @@ def read_derivation(question: str, text: str) -> Solution:
 
 
 class _Reader:
-  """Starts from the question's longest formula. If that is an equation, so are the steps.
+  """Checks a derivation from the question's longest formula, as equations if that is one.
 
   A step can be false only if the task is to rewrite or solve that formula, and nothing else is
   given. In any other task, a step may rest on a condition that is not followed here.

@@ -44,7 +44,7 @@ def warm_up(isolated: bool) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class _Comparison:
-  """In every method, `a` is from the response and `b` from the gold answer."""
+  """Compares parsed answers. In every method, `a` is the response's and `b` is the gold one."""
 
   tolerance: float
 

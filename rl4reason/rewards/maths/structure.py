@@ -16,7 +16,7 @@ class Unreadable(ValueError):
 
 @dataclasses.dataclass(frozen=True)
 class Node:
-  """`kind` says what `items` and `marks` hold.
+  """A part of a parsed answer, whose `kind` says what `items` and `marks` hold.
 
   scalar    nothing
   list      items in any order; marks are the words between them ("", "or", "and")

@@ -12,7 +12,7 @@ from rl4reason.tasks.drawing.turns import answer_in, is_reflective, is_well_form
 
 @dataclasses.dataclass(slots=True)
 class DrawingReward:
-  """A rollout that ends without an answer gets nothing, whatever ended it."""
+  """Rewards a right answer, and then its format too. A rollout with no answer gets nothing."""
 
   rules: Literal["training", "evaluation"] = "training"
   reflective_only: bool = False  # For rejection sampling: right, well formed and reflective, or 0.

@@ -43,7 +43,7 @@ class _Thing(NamedTuple):
 
 @dataclasses.dataclass(slots=True)
 class Scenes:
-  """Call it for the examples, which ask in turn for a direction, a distance and a count."""
+  """Generates questions on directions, distances and counts. Calling it returns the examples."""
 
   split: Literal["train", "dev", "test"] = "train"
   frames: Annotated[int, Rule("from 1 to 16", lambda n: 1 <= n <= 16)] = 1

@@ -20,7 +20,7 @@ CAMERAS = (
 
 @dataclasses.dataclass(slots=True)
 class DriveLm:
-  """Call it for the examples. An answer is its own trace, for SFT."""
+  """Reads DriveLM's questions for SFT when it is called. Each answer is also its trace."""
 
   path: str | os.PathLike[str]
   cameras: Sequence[str] = CAMERAS  # A question about an object in another's view is left out.

@@ -83,7 +83,7 @@ class Smax(_JaxMarl):
 
 
 class Particles(_JaxMarl):
-  """These end only when time runs out."""
+  """JaxMARL's particle environments, whose episodes end only at their time limit."""
 
   def __init__(self, name: str, config: EnvConfig) -> None:
     names = [x.removeprefix("MPE_") for x in jaxmarl.registered_envs if x.startswith("MPE_")]

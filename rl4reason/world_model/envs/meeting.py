@@ -13,7 +13,7 @@ _CELLS, _TIME_LIMIT = 5, 6
 
 
 class Meeting(Env):
-  """An agent sees its cell and the mark, and goes left, stays or goes right, but not off the row.
+  """A toy in which agents walk along a row of cells to meet at a mark that they all see.
 
   Each step costs the team a tenth of its mean distance from the mark, and a win earns 1.
   """

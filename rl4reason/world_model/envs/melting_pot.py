@@ -12,7 +12,7 @@ from rl4reason.world_model.envs.interface import Env, Outcome, Spec
 
 
 class MeltingPot(Env):
-  """Melting Pot takes no seed, so its episodes differ from run to run. They end only on a timer."""
+  """Wraps a Melting Pot substrate. It takes no seed, and its episodes end only on a timer."""
 
   def __init__(self, name: str, config: EnvConfig) -> None:
     if name not in substrate.SUBSTRATES:

@@ -19,7 +19,11 @@ _WIN_KEYS = ("won", "battle_won", "is_success")  # In the infos of an episode's 
 
 
 class PettingZoo(Env):
-  """The episode is over when no agent is left. It continues if any of the last was cut short."""
+  """Wraps a PettingZoo parallel environment.
+
+  An episode ends when no agent is left. The critic bootstraps if any of the last agents was
+  truncated rather than terminated.
+  """
 
   def __init__(self, name: str, config: EnvConfig) -> None:
     self._config, self._name = config, name

@@ -11,7 +11,7 @@ from rl4reason.world_model.envs.interface import Env, Outcome, Spec
 
 
 class StarCraft(Env):
-  """The game takes its seed once, from `env.options`."""
+  """Wraps a StarCraft II map of SMAC, which takes its seed once, from `env.options`."""
 
   def __init__(self, name: str, config: EnvConfig) -> None:
     # Only a continuing episode says whether it ended because time ran out.
