@@ -10,7 +10,7 @@ def get_config(size: int = 3, *, draws: bool = True) -> rl4reason.Config:
   mazes = rl4reason.Mazes("train", size, 4096, compact=True, held_out="layouts")
   mazes.drawn, mazes.coordinates = draws, not draws
   # A step without drawings takes a third of the time, so it gets three times as many.
-  steps = (900 if size == 3 else 1400) * (1 if draws else 3)
+  steps = (700 if size == 3 else 1400) * (1 if draws else 3)
   config = rl4reason.Config(steps, checkpoint_every=200, prompts_per_step=16)
   config.data.train = mazes
   config.data.eval = dataclasses.replace(mazes, split="test", count=512)  # Tuned on "dev".
@@ -27,8 +27,10 @@ def get_config(size: int = 3, *, draws: bool = True) -> rl4reason.Config:
   config.optimizer.learning_rate, config.optimizer.b2 = 2e-5, 0.95
   config.evaluation.every = 0
 
+  # With 1,536 traces, the cold start alone solves 99% of 3 x 3 mazes and leaves RL nothing to do.
+  count = 384 if size == 3 else 8192
   # If every image has all four letters, a first, unfocused look teaches the model nothing.
-  traces = dataclasses.replace(mazes, count=8192, hidden_letters=0.5, seed=1)
+  traces = dataclasses.replace(mazes, count=count, hidden_letters=0.5, seed=1)
   cold_start = {"method": "sft", "data.train": traces}
   # At three times this rate, the model learns to trace but not to read the letters.
   cold_start |= {"optimizer.learning_rate": 1e-3, "optimizer.warmup_steps": 30}
@@ -38,7 +40,7 @@ def get_config(size: int = 3, *, draws: bool = True) -> rl4reason.Config:
   stages = [
     rl4reason.Stage("cold_start", cold_start),
     rl4reason.Stage("rejection", rejection, steps=8),
-    rl4reason.Stage("rl", rl, steps=16),
+    rl4reason.Stage("rl", rl, steps=32),
   ]
   if size > 3:
     # A pretrained model can read. On larger mazes, this one would never learn to from the traces.

@@ -13,7 +13,7 @@ from rl4reason.runtime.metrics import read_rows
 
 _WORKDIR = flags.DEFINE_string("workdir", "runs/mazes", "Keeps the runs, so that it can resume.")
 _SEEDS = (1, 2, 3)
-_FIRST_RATES, _LATER_RATES = (5e-4, 1e-3, 2e-3), (2e-5, 1e-4)
+_FIRST_RATES, _LATER_RATES = (5e-4, 1e-3, 2e-3), (2e-5, 5e-5)
 
 
 def arms() -> dict[str, Arm]:
