@@ -20,7 +20,7 @@ def get_config() -> rl4reason.Config:
   config.optimizer.learning_rate, config.optimizer.b2 = 1.5e-4, 0.95
   config.evaluation.every = 0
 
-  sft = {"method": "sft", "optimizer.learning_rate": 3e-3, "optimizer.warmup_steps": 30}
+  sft = {"method": "sft", "optimizer.learning_rate": 1.5e-3, "optimizer.warmup_steps": 30}
   sft |= {"optimizer.schedule": "linear", "optimizer.decay_steps": 800}
   rl = {"data.train": dataclasses.replace(roads, seed=1), "prompts_per_step": 24}
   rl |= {"optimizer.schedule": "linear", "optimizer.decay_steps": 120, "optimizer.warmup_steps": 10}
