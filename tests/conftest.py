@@ -4,36 +4,20 @@ import os
 import sys
 
 # Before JAX is imported. Tiny models spend their time compiling, so LLVM is told not to optimise.
-if "RL4REASON_TEST_ON_GPU" in os.environ:  # As `make test-gpu` sets it.
-  os.environ["JAX_PLATFORMS"] = "cuda,cpu"
-  os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The workers share the card.
-else:
-  os.environ["JAX_PLATFORMS"] = "cpu"
-  os.environ["JAX_NUM_CPU_DEVICES"] = "8"
-  os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
-  if importlib.metadata.version("jaxlib").startswith("0.10."):  # An unknown flag would abort.
-    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"  # Compiles a third sooner.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # An unknown flag would abort.
+  os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"  # Compiles a third sooner.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import jax
 import pytest
 
 from rl4reason.cli import main as cli
-from rl4reason.runtime.errors import UserError
 from tests import tiny
 
 ISOLATED = "RL4REASON_TEST_ISOLATED" in os.environ  # See test_isolated.py.
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
-  """On GPUs, skips a test whose mesh needs more of them than the machine has."""
-  try:
-    return (yield)
-  except UserError as error:
-    if jax.default_backend() == "gpu" and "device(s) here" in str(error):
-      pytest.skip("It needs more devices.")
-    raise
 
 
 @pytest.fixture(scope="session", autouse=True)
