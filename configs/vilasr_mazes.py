@@ -23,8 +23,8 @@ def get_config(size: int = 3, *, draws: bool = True) -> rl4reason.Config:
   config.sampling.max_new_tokens, config.sampling.max_rows = 20 * (2 * size + 4), 256
   config.sampling.max_turn_tokens = 24 if draws else None
   config.mini_batches, config.micro_batch_tokens = 1, 1024
-  # At ten times this rate, a few steps on the few reflective samples undo the cold start.
-  config.optimizer.learning_rate, config.optimizer.b2 = 2e-5, 0.95
+  # At 1e-4, a few steps on the few reflective samples undo the cold start.
+  config.optimizer.learning_rate, config.optimizer.b2 = 5e-5 if size == 3 else 2e-5, 0.95
   config.evaluation.every = 0
 
   # With 1,536 traces, the cold start alone solves 99% of 3 x 3 mazes and leaves RL nothing to do.
@@ -32,8 +32,8 @@ def get_config(size: int = 3, *, draws: bool = True) -> rl4reason.Config:
   # If every image has all four letters, a first, unfocused look teaches the model nothing.
   traces = dataclasses.replace(mazes, count=count, hidden_letters=0.5, seed=1)
   cold_start = {"method": "sft", "data.train": traces}
-  # At three times this rate, the model learns to trace but not to read the letters.
-  cold_start |= {"optimizer.learning_rate": 1e-3, "optimizer.warmup_steps": 30}
+  rate = (2e-3 if draws else 5e-4) if size == 3 else 1e-3  # `make bench-mazes` chose the first two.
+  cold_start |= {"optimizer.learning_rate": rate, "optimizer.warmup_steps": 30}
   cold_start |= {"optimizer.schedule": "linear", "optimizer.decay_steps": steps}
   rejection = {"objective": "rejection", "reward.reflective_only": draws}
   rl = {"objective.clip_high": 0.3}

@@ -8,6 +8,7 @@ import rl4reason
 def get_config() -> rl4reason.Config:
   config = rl4reason.load_config("vilasr_mazes")
   config.steps, config.checkpoint_every, config.prompts_per_step = 80, 20, 8
+  config.optimizer.learning_rate = 2e-5
   assert isinstance(config.data.train, rl4reason.Mazes) and isinstance(
     config.data.eval, rl4reason.Mazes
   )
