@@ -18,7 +18,7 @@ _FIRST_RATES, _LATER_RATES = (5e-4, 1e-3, 2e-3), (2e-5, 5e-5)
 
 def arms() -> dict[str, Arm]:
   """Returns the cold start and the two later stages, with drawing and without."""
-  found = {}
+  found: dict[str, Arm] = {}
   for name, draws in (("drawing", True), ("words", False)):
     first, later = get_config(draws=draws), get_config(draws=draws)
     first.stages, later.stages = first.stages[:1], later.stages[1:]
