@@ -9,8 +9,15 @@ def get_config(size: int = 3, *, draws: bool = True) -> rl4reason.Config:
   """Without `draws`, the model thinks in words alone, and stage 2 keeps every right answer."""
   mazes = rl4reason.Mazes("train", size, 4096, compact=True, held_out="layouts")
   mazes.drawn, mazes.coordinates = draws, not draws
-  # A step without drawings takes a third of the time, so it gets three times as many.
-  steps = (700 if size == 3 else 1400) * (1 if draws else 3)
+  if size == 3:
+    # With 1,536 traces, the cold start alone solves 99% of the mazes and leaves RL nothing to do.
+    steps, trace_count = 700, 384
+    first_rate, later_rate = 2e-3 if draws else 5e-4, 5e-5  # `make bench-mazes` chose these.
+  else:
+    steps, trace_count = 1400, 8192
+    first_rate, later_rate = 1e-3, 2e-5
+  if not draws:
+    steps *= 3  # Its steps are cheaper, and it must get no less compute than the model that draws.
   config = rl4reason.Config(steps, checkpoint_every=200, prompts_per_step=16)
   config.data.train = mazes
   config.data.eval = dataclasses.replace(mazes, split="test", count=512)  # Tuned on "dev".
@@ -24,16 +31,13 @@ def get_config(size: int = 3, *, draws: bool = True) -> rl4reason.Config:
   config.sampling.max_turn_tokens = 24 if draws else None
   config.mini_batches, config.micro_batch_tokens = 1, 1024
   # At 1e-4, a few steps on the few reflective samples undo the cold start.
-  config.optimizer.learning_rate, config.optimizer.b2 = 5e-5 if size == 3 else 2e-5, 0.95
+  config.optimizer.learning_rate, config.optimizer.b2 = later_rate, 0.95
   config.evaluation.every = 0
 
-  # With 1,536 traces, the cold start alone solves 99% of 3 x 3 mazes and leaves RL nothing to do.
-  count = 384 if size == 3 else 8192
   # If every image has all four letters, a first, unfocused look teaches the model nothing.
-  traces = dataclasses.replace(mazes, count=count, hidden_letters=0.5, seed=1)
+  traces = dataclasses.replace(mazes, count=trace_count, hidden_letters=0.5, seed=1)
   cold_start = {"method": "sft", "data.train": traces}
-  rate = (2e-3 if draws else 5e-4) if size == 3 else 1e-3  # `make bench-mazes` chose the first two.
-  cold_start |= {"optimizer.learning_rate": rate, "optimizer.warmup_steps": 30}
+  cold_start |= {"optimizer.learning_rate": first_rate, "optimizer.warmup_steps": 30}
   cold_start |= {"optimizer.schedule": "linear", "optimizer.decay_steps": steps}
   rejection = {"objective": "rejection", "reward.reflective_only": draws}
   rl = {"objective.clip_high": 0.3}
