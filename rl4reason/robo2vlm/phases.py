@@ -73,7 +73,11 @@ def _phases(x: np.ndarray) -> list[str]:
 
 
 def _shut_at_rest(closure: np.ndarray) -> np.ndarray:
-  """Marks the steps [T] at which a gripper that starts shut is empty and shut, or nearing that."""
+  """Returns a mask [T] of the steps at which the gripper is shut without holding anything.
+
+  This applies only to a gripper that starts the episode shut. The mask also covers its moves into
+  and out of that resting position.
+  """
   idle = np.zeros(len(closure), bool)
   if closure[0] < 1 - _LEAST_RANGE:
     return idle

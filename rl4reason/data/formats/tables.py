@@ -21,7 +21,10 @@ _log = logging.getLogger(__name__)
 
 
 class Table:
-  """Reads a table from its header on, which is the first line that best names the fields."""
+  """Reads the rows of a CSV or TSV file.
+
+  The header is the first line that best names the needed fields. Lines above it are skipped.
+  """
 
   def __init__(self, pieces: Iterator[str], name: str, score: HeaderScore) -> None:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))

@@ -120,10 +120,10 @@ def read_derivation(question: str, text: str) -> Solution:
 
 
 class _Reader:
-  """Checks a derivation from the question's longest formula, as equations if that is one.
+  """Checks the steps of a derivation, starting from the longest formula in the question.
 
-  A step can be false only if the task is to rewrite or solve that formula, and nothing else is
-  given. In any other task, a step may rest on a condition that is not followed here.
+  If that formula is an equation, each step must keep its solutions. Otherwise each step must keep
+  its value.
   """
 
   def __init__(self, question: str) -> None:
@@ -157,7 +157,10 @@ class _Reader:
         self._add(start, row, _label(form.values), is_false)
 
   def _is_unequal(self, last: Form, form: Form) -> bool:
-    """Returns whether a rewrite changes the value. Constants and new variables are no rewrites."""
+    """Returns whether `form` is meant as a rewrite of `last` but has another value.
+
+    Setting an expression to a constant, or bringing in a new variable, is not a rewrite.
+    """
     given = set(self._given.variables if self._given else ())
     is_rewrite = set(form.variables) <= set(last.variables) <= given
     is_set_to_a_constant = last.variables and not form.variables
