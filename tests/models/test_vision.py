@@ -64,10 +64,11 @@ def test_images_of_any_shape_are_cut_as_transformers_cuts_them(folder):
 
 
 @pytest.mark.slow
-def test_a_long_tile_is_attended_in_turns(folder, monkeypatch):
+@pytest.mark.parametrize("limit", ["_PATCHES_AT_ONCE", "_MOST_QUERIES", "_MOST_SCORES_ON_CPU"])
+def test_large_images_are_encoded_in_parts_with_the_same_result(folder, monkeypatch, limit):
   model = rl4reason.load_model(folder, tiny.mesh())
   expected = ours(model)[1]
-  monkeypatch.setattr(encoder, "_PATCHES_AT_ONCE", 8)
+  monkeypatch.setattr(encoder, limit, 8)
   jax.clear_caches()
   np.testing.assert_allclose(ours(model)[1], expected, atol=1e-4)
   jax.clear_caches()

@@ -23,7 +23,10 @@ from rl4reason.models.rounding import round_weight
 from rl4reason.runtime.arrays import Array
 from rl4reason.runtime.mesh import constrain
 
-_PATCHES_AT_ONCE, _TILES_AT_ONCE = 2048, 32
+# A batch of tiles is padded to its full size, so SmolVLM's tiles of 1,024 patches go one by one.
+_PATCHES_AT_ONCE, _TILES_AT_ONCE = 1024, 32
+_MOST_QUERIES = 2048  # A larger tile attends in chunks of queries.
+_MOST_SCORES_ON_CPU = 2**22  # More do not fit in a CPU's cache, so it then takes a head at a time.
 _ROPE_THETA = 10_000.0
 
 
@@ -169,18 +172,36 @@ def _attend(q: jax.Array, k: jax.Array, v: jax.Array, windows: jax.Array) -> jax
   """
 
   def attend_chunk(q: jax.Array, query_windows: jax.Array) -> jax.Array:
-    scores = matmul(q.swapaxes(1, 2), k.swapaxes(1, 2), transpose_b=True) * q.shape[-1] ** -0.5
-    mask = query_windows[:, None, :, None] == windows[:, None, None]
-    weights = jax.nn.softmax(jnp.where(mask, scores, MASKED))
-    return matmul(weights, v.swapaxes(1, 2)).swapaxes(1, 2).astype(v.dtype)
+    by_head = [x.swapaxes(1, 2) for x in (q, k, v)]
 
-  if (length := q.shape[1]) <= _PATCHES_AT_ONCE:
+    def all_heads() -> jax.Array:
+      return _softmax_attention(*by_head, query_windows[:, None], windows[:, None])
+
+    def head_by_head() -> jax.Array:
+      heads = [x.swapaxes(0, 1) for x in by_head]
+      outputs = jax.lax.map(lambda x: _softmax_attention(*x, query_windows, windows), heads)
+      return outputs.swapaxes(0, 1)
+
+    if math.prod(q.shape[:3]) * k.shape[1] <= _MOST_SCORES_ON_CPU:
+      return all_heads().swapaxes(1, 2)
+    return jax.lax.platform_dependent(cpu=head_by_head, default=all_heads).swapaxes(1, 2)
+
+  if (length := q.shape[1]) <= _MOST_QUERIES:
     return attend_chunk(q, windows)
   size = math.gcd(length, 256)
   chunks = [x.reshape(len(x), -1, size, *x.shape[2:]).swapaxes(0, 1) for x in (q, windows)]
   return (
     jax.lax.map(lambda x: jax.checkpoint(attend_chunk)(*x), chunks).swapaxes(0, 1).reshape(q.shape)
   )
+
+
+def _softmax_attention(
+  q: jax.Array, k: jax.Array, v: jax.Array, query_windows: jax.Array, key_windows: jax.Array
+) -> jax.Array:
+  """Attends from queries [..., T, H] to the keys [..., S, H] that share their window id."""
+  scores = matmul(q, k, transpose_b=True) * q.shape[-1] ** -0.5
+  mask = query_windows[..., :, None] == key_windows[..., None, :]
+  return matmul(jax.nn.softmax(jnp.where(mask, scores, MASKED)), v).astype(v.dtype)
 
 
 def _patch_coordinates(grids: jax.Array, tokens: int, merge: int) -> tuple[jax.Array, ...]:
