@@ -162,6 +162,9 @@ bench-consistency: .venv/.run ## Measure self-consistency on stored solutions
 bench-mazes: .venv/.run ## Train VILASR on mazes
 	$(BIN)/python -m benchmarks.experiments.mazes
 
+bench-scenes: .venv/.run ## Teach SmolVLM directions by SFT and GRPO, and swap its images
+	$(BIN)/python -m benchmarks.experiments.scenes
+
 bench-vision-real: .venv/.run ## Take a few steps with SmolVLM, and measure its RH-AUC
 	$(BIN)/python -m benchmarks.experiments.vision_real --data=$(DATA)
 

@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageColor
 
 import rl4reason
 from rl4reason import Drawing, DrawingReward, Example, Mazes, Response, Scenes, Turn
@@ -87,6 +87,22 @@ def test_the_answer_gates_the_format():
 def test_training_and_evaluation_have_their_own_rules(gold, kind, answer, scores):
   inputs = Example("?", gold, extra={"problem_type": kind}), response(answer_turn("", answer))
   assert tuple(DrawingReward(x)(*inputs)["correct"] for x in ("training", "evaluation")) == scores
+
+
+@pytest.mark.parametrize(
+  ("gold", "written", "score"),
+  [
+    ("B", "It is above: (B)", 1),
+    ("B", "B or A", 0),
+    ("5", "5.", 1),
+    ("5", "4.4", 0.8),
+    ("5", "", 0),
+  ],
+)
+def test_the_last_word_can_be_the_answer(gold, written, score):
+  reward, example = DrawingReward(last_word=True), Example("?", gold)
+  assert reward(example, response(written)) == {"correct": score}
+  assert reward(example, response(written, finish="length")) == {"correct": 0}
 
 
 def test_each_target_gives_a_new_image_and_a_repeat_ends_the_rollout():
@@ -209,6 +225,21 @@ def test_a_scenes_boxes_lie_on_the_things_that_they_name():
       centre = np.reshape(mark.points, (2, 2)).mean(0).astype(int).tolist()
       colour = Image.new("RGB", (1, 1), mark.label.split()[0]).getpixel((0, 0))
       assert example.images[frame - 1].load().getpixel(centre) == colour
+
+
+def test_questions_share_a_scene_and_a_brief_trace_reads_its_picture():
+  examples = Scenes(count=30, kind="direction", questions_per_scene=3, brief=True)()
+  assert len({x.images[0].key for x in examples}) == 10
+  assert len({x.question for x in examples}) == 30
+  for example in examples:
+    found = re.findall(r"The (\w+) \w+ is at (\d),(\d)", example.solution)
+    places = np.array([place for _, *place in found], int)
+    for (colour, *_), centre in zip(found, (places * 56 - 28).tolist(), strict=True):
+      assert example.images[0].load().getpixel(centre) == ImageColor.getrgb(colour)
+    across, down = places[0] - places[1]
+    holds = {"to the left": -across, "to the right": across, "above": -down, "below": down}
+    assert holds[example.options[example.answer]] == max(holds.values())
+    assert DrawingReward(last_word=True)(example, response(example.solution)) == {"correct": 1}
 
 
 def test_the_viewer_shows_drawings_and_keeps_text_as_text(tmp_path):

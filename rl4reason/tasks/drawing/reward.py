@@ -16,8 +16,13 @@ class DrawingReward:
 
   rules: Literal["training", "evaluation"] = "training"
   reflective_only: bool = False  # For rejection sampling: right, well formed and reflective, or 0.
+  # For a model that does not draw: a response's last word is its answer, and it has no format.
+  last_word: bool = False
 
   def __call__(self, example: Example, response: Response) -> dict[str, float]:
+    if self.last_word:
+      words = response.text.split() if response.finish != "length" else []
+      return {"correct": self._score(words[-1].strip("().,"), example) if words else 0.0}
     turns = _turns(response)
     answer = answer_in(turns[-1]) if response.finish != "length" else None
     correct = 0.0 if answer is None else self._score(answer, example)
@@ -27,6 +32,8 @@ class DrawingReward:
     return {"correct": correct, "format": float(form)}
 
   def measure(self, example: Example, response: Response) -> dict[str, float]:
+    if self.last_word:
+      return {}
     turns = _turns(response)
     answered = answer_in(turns[-1]) is not None
     return {"reflective": is_reflective(turns), "answered": answered, "turns": len(turns)}

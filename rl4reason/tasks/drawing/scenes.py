@@ -13,11 +13,12 @@ from PIL import Image, ImageDraw
 from rl4reason.data.example import Example
 from rl4reason.data.images import Picture, key_of
 from rl4reason.data.options import with_options
-from rl4reason.runtime.settings import Probability, Rule, Seed
+from rl4reason.runtime.settings import Count, Probability, Rule, Seed
 from rl4reason.tasks.drawing import teacher
 from rl4reason.tasks.drawing.turns import Operation
 
 _COLOURS, _SHAPES = ("red", "green", "blue", "orange", "purple"), ("circle", "square", "triangle")
+_KINDS = ("direction", "distance", "count")
 _DIRECTIONS = ("to the left", "to the right", "above", "below")
 # A frame has 4 x 4 places for a thing, and overlaps the next one by half.
 _SIDE, _PLACE, _RADIUS = 224, 56, 18
@@ -37,6 +38,11 @@ class _Thing(NamedTuple):
     return x - _RADIUS, self.y - _RADIUS, x + _RADIUS, self.y + _RADIUS
 
   @property
+  def place(self) -> str:
+    """Its column and row in the whole scene, counted from 1."""
+    return f"{self.x // _PLACE + 1},{self.y // _PLACE + 1}"
+
+  @property
   def first_frame(self) -> int:
     return max(0, self.x // (_SIDE // 2) - 1)
 
@@ -51,14 +57,22 @@ class Scenes:
   drawn: bool = True  # Whether the traces draw, or only think.
   slips: Probability = 0.25  # The share of the traces that mend a wrong box.
   seed: Seed = 0
+  kind: Literal["direction", "distance", "count"] | None = None  # None takes them in turn.
+  questions_per_scene: Count = 1
+  brief: bool = False  # Whether a trace is one line of places that ends in the answer, untagged.
 
   def __call__(self) -> list[Example]:
     return list(map(self._example, range(self.count)))
 
   def _example(self, number: int) -> Example:
-    rng = random.Random(f"{self.split} {self.frames} {self.seed} {number}")
-    things, kind = self._things(rng), ("direction", "distance", "count")[number % 3]
-    a, b = marked = things[:2]
+    scene, asked_before = divmod(number, self.questions_per_scene)
+    rng = random.Random(f"{self.split} {self.frames} {self.seed} {scene}")
+    things, kind = self._things(rng), self.kind or _KINDS[number % 3]
+    marked = things[:2]
+    if asked_before:
+      rng = random.Random(f"{rng.random()} {asked_before}")
+      marked = list(rng.choice([x for x in itertools.permutations(things, 2) if _is_clear(*x)]))
+    a, b = marked
     options, across, down = None, a.x - b.x, a.y - b.y
     if kind == "direction":
       options = dict(zip("ABCD", rng.sample(_DIRECTIONS, 4), strict=True))
@@ -85,13 +99,16 @@ class Scenes:
       extra={"question_type": "multiple choice" if options else "regression"},
       origin=f"scenes:{self.split}, problem {number + 1}",
     )
+    if self.brief:
+      places = "".join(f" The {x} is at {x.place}." for x in marked)
+      return dataclasses.replace(example, solution=f"{places} {end} Answer: {answer}")
     steps = [_marking(thing, rng) for thing in marked]
     if not self.drawn:
       return teacher.taught_in_words(example, steps, end)
     return teacher.taught(example, steps, end, self.slips, rng)
 
   def _things(self, rng: random.Random) -> list[_Thing]:
-    """Places distinct shapes, of which the first two are clearly further apart on one axis."""
+    """Places distinct shapes, of which the first two lie in a clear direction from each other."""
     places = list(itertools.product(range(2 * self.frames + 2), range(4)))
     while True:
       kinds = rng.sample(list(itertools.product(_COLOURS, _SHAPES)), rng.randint(4, 8))
@@ -99,9 +116,14 @@ class Scenes:
         _Thing(*kind, *(x * _PLACE + _PLACE // 2 + rng.randint(-8, 8) for x in place))
         for kind, place in zip(kinds, rng.sample(places, len(kinds)), strict=True)
       ]
-      short, long = sorted([abs(things[0].x - things[1].x), abs(things[0].y - things[1].y)])
-      if long > 1.5 * short:
+      if _is_clear(*things[:2]):
         return things
+
+
+def _is_clear(a: _Thing, b: _Thing) -> bool:
+  """Returns whether two things are clearly further apart on one axis than on the other."""
+  short, long = sorted([abs(a.x - b.x), abs(a.y - b.y)])
+  return long > 1.5 * short
 
 
 def _marking(thing: _Thing, rng: random.Random) -> teacher.Step:
