@@ -12,7 +12,7 @@ import numpy as np
 
 from rl4reason.models.architecture import Architecture
 from rl4reason.models.bits import saved
-from rl4reason.models.products import precision_of, project
+from rl4reason.models.products import project
 from rl4reason.models.rounding import round_weight
 from rl4reason.runtime.arrays import Array
 
@@ -52,7 +52,7 @@ class Linear(nn.Module):
 def _matvec(matrix: jax.Array, x: jax.Array) -> jax.Array:
   """Multiplies each x [..., in] by one shared matrix [out, in], or by its own [..., out, in]."""
   if matrix.ndim == 2:
-    return jnp.einsum("...i,oi->...o", x, matrix, precision=precision_of(x.dtype))
+    return project(x, matrix)
   return (matrix * x[..., None, :]).sum(-1)
 
 
