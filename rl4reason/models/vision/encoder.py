@@ -172,15 +172,17 @@ def _attend(q: jax.Array, k: jax.Array, v: jax.Array, windows: jax.Array) -> jax
   """
 
   def attend_chunk(q: jax.Array, query_windows: jax.Array) -> jax.Array:
-    by_head = [x.swapaxes(1, 2) for x in (q, k, v)]
+    by_head = q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2)
 
     def all_heads() -> jax.Array:
       return _softmax_attention(*by_head, query_windows[:, None], windows[:, None])
 
     def head_by_head() -> jax.Array:
       heads = [x.swapaxes(0, 1) for x in by_head]
-      outputs = jax.lax.map(lambda x: _softmax_attention(*x, query_windows, windows), heads)
-      return outputs.swapaxes(0, 1)
+      attend = functools.partial(
+        _softmax_attention, query_windows=query_windows, key_windows=windows
+      )
+      return jax.lax.map(lambda x: attend(*x), heads).swapaxes(0, 1)
 
     if math.prod(q.shape[:3]) * k.shape[1] <= _MOST_SCORES_ON_CPU:
       return all_heads().swapaxes(1, 2)
