@@ -103,6 +103,8 @@ def test_the_last_word_can_be_the_answer(gold, written, score):
   reward, example = DrawingReward(last_word=True), Example("?", gold)
   assert reward(example, response(written)) == {"correct": score}
   assert reward(example, response(written, finish="length")) == {"correct": 0}
+  reward.reflective_only = True
+  assert reward(example, response(written)) == {"correct": 0}
 
 
 def test_each_target_gives_a_new_image_and_a_repeat_ends_the_rollout():
@@ -234,8 +236,9 @@ def test_questions_share_a_scene_and_a_brief_trace_reads_its_picture():
   for example in examples:
     found = re.findall(r"The (\w+) \w+ is at (\d),(\d)", example.solution)
     places = np.array([place for _, *place in found], int)
-    for (colour, *_), centre in zip(found, (places * 56 - 28).tolist(), strict=True):
-      assert example.images[0].load().getpixel(centre) == ImageColor.getrgb(colour)
+    for (colour, *_), (right, bottom) in zip(found, (places * 56).tolist(), strict=True):
+      cell = example.images[0].load().crop((right - 56, bottom - 56, right, bottom))
+      assert {x for _, x in cell.getcolors()} == set(map(ImageColor.getrgb, [colour, "whitesmoke"]))
     across, down = places[0] - places[1]
     holds = {"to the left": -across, "to the right": across, "above": -down, "below": down}
     assert holds[example.options[example.answer]] == max(holds.values())

@@ -20,16 +20,13 @@ class DrawingReward:
   last_word: bool = False
 
   def __call__(self, example: Example, response: Response) -> dict[str, float]:
-    if self.last_word:
-      words = response.text.split() if response.finish != "length" else []
-      return {"correct": self._score(words[-1].strip("().,"), example) if words else 0.0}
-    turns = _turns(response)
-    answer = answer_in(turns[-1]) if response.finish != "length" else None
+    turns, read_answer = _turns(response), _last_word if self.last_word else answer_in
+    answer = read_answer(turns[-1]) if response.finish != "length" else None
     correct = 0.0 if answer is None else self._score(answer, example)
     form = correct > 0 and all(map(is_well_formed, turns))
     if self.reflective_only:
       return {"correct": float(correct == 1 and form and is_reflective(turns))}
-    return {"correct": correct, "format": float(form)}
+    return {"correct": correct} if self.last_word else {"correct": correct, "format": float(form)}
 
   def measure(self, example: Example, response: Response) -> dict[str, float]:
     if self.last_word:
@@ -59,6 +56,11 @@ def relative_accuracy(guess: Fraction | None, gold: Fraction, *, inclusive: bool
     return 0.0
   error, bounds = 20 * abs(guess - gold), [k * abs(gold) for k in range(1, 11)]
   return sum(error < x or (error == x and (inclusive or not x)) for x in bounds) / 10
+
+
+def _last_word(text: str) -> str | None:
+  words = text.split()
+  return words[-1].strip("().,") if words else None
 
 
 def _turns(response: Response) -> list[str]:
