@@ -1,3 +1,4 @@
+import gc
 import importlib.metadata
 import logging
 import os
@@ -19,6 +20,8 @@ from tests import tiny
 
 ISOLATED = "RL4REASON_TEST_ISOLATED" in os.environ  # See test_isolated.py.
 
+gc.set_threshold(50_000)  # Imports and tracing make millions of objects that are not garbage.
+
 
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache(tmp_path_factory):
@@ -34,6 +37,13 @@ def compilation_cache(tmp_path_factory):
   for name, value in options.items():
     jax.config.update(name, value)
     os.environ[name.upper()] = str(value)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+  """Keeps what earlier modules left, such as JAX's traces, out of later garbage collections."""
+  gc.collect()
+  gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -46,6 +46,7 @@ def config(**changes):
   """A few steps of grpo_tiny on one device. In keys, "__" stands for a dot."""
   result = rl4reason.load_config("grpo_tiny")
   changes = {"steps": 4, "mesh__fsdp": 1, "evaluation__problems": 16, **_LONGER_ROWS, **changes}
+  result.logging.pictures = False  # Drawing the curve would take longer than the steps.
   settings.override(result, {key.replace("__", "."): value for key, value in changes.items()})
   return result
 

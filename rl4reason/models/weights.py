@@ -1,6 +1,7 @@
 """Shapes, shardings and initial values of a model's weights and of their LoRA adapters."""
 
 import functools
+from collections.abc import Callable
 
 import flax.linen as nn
 import jax
@@ -37,8 +38,13 @@ def unboxed(boxed: Tree) -> Tree:
 
 def init_params(arch: Architecture, mesh: Mesh, key: jax.Array) -> Tree:
   """Returns random weights, which are created already sharded and are the same on any mesh."""
+  return _jitted_init(arch, mesh)(key)
+
+
+@functools.lru_cache(maxsize=16)
+def _jitted_init(arch: Architecture, mesh: Mesh) -> Callable[[jax.Array], Tree]:
   layout = shardings_of(abstract_params(arch, mesh))
-  return jax.jit(lambda key: unboxed(_init(arch, key)), out_shardings=layout)(key)
+  return jax.jit(lambda key: unboxed(_init(arch, key)), out_shardings=layout)
 
 
 def abstract_lora(arch: Architecture, mesh: Mesh, rank: int, *, encoder: bool = True) -> Tree:

@@ -1,8 +1,8 @@
 """`jax.jit` with the compiler settings that suit a decoder."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import jax
 from jax.sharding import Mesh, NamedSharding
@@ -18,6 +18,9 @@ _CPU_OPTIONS = {
 _FUSED_SUMS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
 # A GPU would join the weights of products that share an input, copying them for every token.
 _GPU_OPTIONS = {"xla_gpu_dot_merger_threshold_mb": 0}
+_SHARED_STEPS = 16  # How many results each `shared_by_shapes` cache keeps.
+
+_Steps = TypeVar("_Steps")
 
 
 class Compiled:
@@ -87,6 +90,24 @@ class AotCompiler:
       program.out_info,
       program.output_shardings,
     )
+
+
+def shared_by_shapes(build: Callable[..., _Steps]) -> Callable[..., _Steps]:
+  """Caches a function that builds jitted steps from a tree of shapes and hashable settings.
+
+  Later runs in the process, as in a sweep or a notebook, then neither trace nor compile them again.
+  The settings must hold none of a user's functions, whose globals may change between runs.
+  """
+
+  @functools.lru_cache(maxsize=_SHARED_STEPS)
+  def cached(structure: Any, leaves: tuple[Any, ...], *settings: Hashable) -> _Steps:
+    return build(jax.tree.unflatten(structure, leaves), *settings)
+
+  def shared(shapes: Any, *settings: Hashable) -> _Steps:
+    leaves, structure = jax.tree.flatten(shapes)
+    return cached(structure, tuple(leaves), *settings)
+
+  return shared
 
 
 def compiled(**options: Any) -> Callable[[Callable[..., Any]], Compiled]:

@@ -1,5 +1,6 @@
 """Applies any optax transformation to sharded weights whose layers are stacked."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,10 +11,11 @@ import optax
 from jax.sharding import Mesh, NamedSharding
 
 from rl4reason.models.decoder import Variables
+from rl4reason.runtime.compiling import shared_by_shapes
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.mesh import Tree, of_one_layer, sharding, shardings_of
 from rl4reason.runtime.user_code import UserCode
-from rl4reason.training.optimizer import AdamW, ConfiguredOptimizer
+from rl4reason.training.optimizer import AdamW, ConfiguredOptimizer, OptimizerConfig, make_optimizer
 
 
 class OptimizerStep:
@@ -75,6 +77,20 @@ class OptimizerStep:
 
   def _as_seen(self, tree: Tree) -> Tree:
     return tree if self._is_stacked else _unstack_layers(tree)
+
+
+def make_optimizer_step(
+  optimizer: optax.GradientTransformation, shapes: Variables, mesh: Mesh
+) -> OptimizerStep:
+  """Returns the optimiser's jitted steps. Built-in AdamWs with equal settings share theirs."""
+  if isinstance(optimizer, AdamW):
+    return _adamw_step(shapes, dataclasses.astuple(optimizer.config), mesh)
+  return OptimizerStep(optimizer, shapes, mesh)
+
+
+@shared_by_shapes
+def _adamw_step(shapes: Variables, settings: tuple[Any, ...], mesh: Mesh) -> OptimizerStep:
+  return OptimizerStep(make_optimizer(OptimizerConfig(*settings)), shapes, mesh)
 
 
 def _unstack_layers(tree: Tree) -> Tree:

@@ -12,12 +12,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.sharding import Mesh
 
 from rl4reason.models.cpu_ops import logit_chunks, trim_heap_between_shapes
 from rl4reason.models.decoder import Variables, cast
 from rl4reason.models.model import Model
 from rl4reason.rollouts.groups import Group
-from rl4reason.runtime.compiling import Compiled
+from rl4reason.runtime.compiling import Compiled, shared_by_shapes
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.mesh import (
   Tree,
@@ -28,7 +29,7 @@ from rl4reason.runtime.mesh import (
   shardings_of,
 )
 from rl4reason.training import critic
-from rl4reason.training.apply_step import OptimizerStep
+from rl4reason.training.apply_step import make_optimizer_step
 from rl4reason.training.batch import TrainBatch, make_batch
 from rl4reason.training.guide import Imitation
 from rl4reason.training.logprobs import check_can_read, sequence_logprobs
@@ -93,15 +94,11 @@ class Learner:
     self._shapes = jax.tree.map(lambda x: x.update(dtype=jnp.float32), shapes)
     if objective.has_critic:
       self._shapes["critic"] = critic.head_shapes(model.decoder.arch.width, model.mesh)
-    self._optimizer = OptimizerStep(optimizer, self._shapes, model.mesh)
+    self._optimizer = make_optimizer_step(optimizer, self._shapes, model.mesh)
 
-    layout, whole = shardings_of(self._shapes), sharding(model.mesh, (), ())
     spec = LossSpec(model.decoder, logit_chunks(model.mesh), objective, imitation)
-    self._grad_step = Compiled(
-      functools.partial(grad_step, spec=spec), fused_sums=True, out_shardings=(layout, whole)
-    )
-    self._add = jax.jit(optax.tree.add, donate_argnums=0, out_shardings=layout)
-    self._norm = jax.jit(optax.tree.norm, out_shardings=whole)
+    jit_steps = _shared_gradient_steps if spec.is_built_in else _gradient_steps
+    self._grad_step, self._add, self._norm = jit_steps(self._shapes, spec, model.mesh)
 
   def init(self, model: Model) -> TrainState:
     """Returns the state before any update, with a float32 copy of the model's trained weights.
@@ -322,6 +319,20 @@ def merge_metrics(updates: Iterable[Mapping[str, float]]) -> Metrics:
     total = sum(weight * row.get(name, 0) for weight, row in zip(weights, rows, strict=True))
     merged[name] = total / (sum(weights) or 1)
   return merged
+
+
+def _gradient_steps(shapes: Variables, spec: LossSpec, mesh: Mesh) -> tuple[Compiled, Any, Any]:
+  """Returns the jitted functions that compute a gradient, add two of them, and give one's norm."""
+  layout, whole = shardings_of(shapes), sharding(mesh, (), ())
+  gradient = functools.partial(grad_step, spec=spec)
+  return (
+    Compiled(gradient, fused_sums=True, out_shardings=(layout, whole)),
+    jax.jit(optax.tree.add, donate_argnums=0, out_shardings=layout),
+    jax.jit(optax.tree.norm, out_shardings=whole),
+  )
+
+
+_shared_gradient_steps = shared_by_shapes(_gradient_steps)
 
 
 def _zeros(shapes: Tree) -> Tree:

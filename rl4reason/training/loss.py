@@ -26,6 +26,13 @@ class LossSpec:
   objective: Objective
   imitation: Imitation | None
 
+  @property
+  def is_built_in(self) -> bool:
+    """Whether this is a named objective, alone or with SFT, and so holds none of a user's code."""
+    if callable(self.objective.loss) or callable(self.objective.advantage):
+      return False
+    return self.imitation is None or self.imitation.gain is jnp.positive
+
 
 def loss_fn(
   params: Variables,

@@ -25,9 +25,8 @@ def short_leases(monkeypatch):
 def test_a_run_resumes_exports_and_is_evaluated_there(bucket, tmp_path):
   expected = rl4reason.train(tiny.config(), tmp_path / "local")
   rl4reason.train(tiny.config(steps=2), "gs://bucket/run")
-  assert (
-    rl4reason.train(tiny.config(), "gs://bucket/run")["samples_after"] == expected["samples_after"]
-  )
+  resumed = rl4reason.train(tiny.config(logging__pictures=True), "gs://bucket/run")
+  assert resumed["samples_after"] == expected["samples_after"]
   assert tiny.metrics(as_path("gs://bucket/run")) == tiny.metrics(tmp_path / "local")
   assert bucket["run/metrics.jsonl"][0].count(b"\n") == 4
   assert bucket["run/reward.png"][0].startswith(b"\x89PNG")

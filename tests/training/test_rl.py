@@ -61,7 +61,7 @@ ROWS = 16 * 8
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
   workdir = tmp_path_factory.mktemp("finished")
-  rl4reason.train(tiny.config(), workdir)
+  rl4reason.train(tiny.config(logging__pictures=True), workdir)
   return workdir
 
 
