@@ -73,6 +73,7 @@ setup(
       "scipy>=1.13",
       "torch==2.13.0",
       "wandb>=0.19",
+      "zstandard>=0.23",  # JAX then compresses its compilation cache faster than with zlib.
       *MARL,
       *ROBOT,
       *SEARCH,

@@ -3,6 +3,7 @@ import importlib.metadata
 import logging
 import os
 import sys
+from pathlib import Path
 
 # Before JAX is imported. Tiny models spend their time compiling, so LLVM is told not to optimise.
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -10,6 +11,8 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # An unknown flag would abort.
   os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"  # Compiles a third sooner.
+  os.environ["XLA_FLAGS"] += " --xla_cpu_parallel_codegen_split_count=1"  # Other cores are busy.
+  os.environ["XLA_FLAGS"] += " --xla_llvm_disable_expensive_passes=true"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import jax
@@ -21,6 +24,17 @@ from tests import tiny
 ISOLATED = "RL4REASON_TEST_ISOLATED" in os.environ  # See test_isolated.py.
 
 gc.set_threshold(50_000)  # Imports and tracing make millions of objects that are not garbage.
+
+
+def pytest_collection_modifyitems(items):
+  """Starts MATWM's long files early, so that no worker is left to finish one alone."""
+  items.sort(key=lambda item: item.path.parent.name != "world_model")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_subprocesses():
+  folders = [str(Path(__file__).parent / "subprocesses"), os.environ.get("PYTHONPATH")]
+  os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
 
 
 @pytest.fixture(scope="session", autouse=True)

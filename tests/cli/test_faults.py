@@ -1,4 +1,4 @@
-"""Real processes and real signals. They run with torch made unimportable."""
+"""Training in real processes, which get real signals."""
 
 import json
 import os
@@ -16,7 +16,6 @@ from tests import tiny
 # the moments at which a crash could leave files that disagree.
 LAUNCHER = """
 import os, sys
-sys.modules["torch"] = None
 left = int(os.environ.get("DIE_AT", 0))
 
 def count(event, args):

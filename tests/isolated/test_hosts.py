@@ -219,7 +219,8 @@ def test_es_takes_the_same_steps_on_two_hosts(start, alone, tmp_path, rank):
 
 def test_a_launcher_starts_inspects_and_stops_two_hosts_whose_second_port_is_taken(tmp_path):
   port = next(ports)
-  env = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "PYTHONPATH": str(Path(__file__).parents[2])}
+  env = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
+  env["PYTHONPATH"] += f":{Path(__file__).parents[2]}"
 
   def launch(*args):
     command = [sys.executable, "-m", "launch.local", "--hosts=2", f"--port={port}", *args]

@@ -59,7 +59,8 @@ def launch(tmp_path):
   for name, text in STAND_INS.items():
     (folder / name).write_text(f"#!/usr/bin/env bash\n{text}\n")
     (folder / name).chmod(0o755)
-  env = os.environ | {"PYTHONPATH": str(ROOT), "REMOTE": str(remote), "BIN": str(folder)}
+  env = os.environ | {"REMOTE": str(remote), "BIN": str(folder)}
+  env["PYTHONPATH"] += f":{ROOT}"
   env |= {"PATH": f"{folder}:{env['PATH']}", "PYTHON": sys.executable, "HF_TOKEN": "hf_secret"}
 
   def launch(name, *args):
