@@ -271,3 +271,25 @@ def test_logprobs_are_those_of_whole_sequences_on_any_mesh(model):
   flat = np.concatenate([x for group in found for x in group])
   np.testing.assert_allclose(flat, wanted[sampled[:, 1:]], atol=1e-4)
   assert sharded.version == model.version != tiny.model(seed=1).version
+
+
+def test_a_second_learner_with_equal_settings_traces_nothing(model):
+  def step(rate):
+    learner, state = start(model, rate=rate)
+    batch = learner.make_batch(scored(*tiny.ragged_groups()))
+    return learner.train_step(state, batch)[0].params
+
+  first = step(1e-3)
+  with jax.no_tracing():
+    again = step(1e-3)
+  jax.tree.map(np.testing.assert_array_equal, again, first)
+  assert not np.allclose(step(2e-3)["params"]["head"], first["params"]["head"])
+
+
+def test_a_new_learner_sees_a_change_in_what_a_users_loss_reads(model):
+  scale = 1
+  objective = Objective(loss=lambda x: -scale * x.advantages * x.logprobs)
+  single = gradient(model, *tiny.ragged_groups(), objective)
+  scale = 2
+  double = gradient(model, *tiny.ragged_groups(), objective)
+  tiny.assert_trees_close(double, jax.tree.map(lambda x: 2 * x, single))
