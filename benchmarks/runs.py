@@ -61,6 +61,16 @@ def costs(workdir: Path) -> Figures:
   }
 
 
+def stage_costs(workdir: Path, stage: str) -> Figures:
+  """Returns the steps and the minutes of one stage of a run, without its evaluations."""
+  rows = [row for row in read_rows(workdir / "metrics.jsonl") if row["stage"] == stage]
+  return {
+    "steps": len(rows),
+    "steps_with_gradient": sum(row["grad_norm"] > 0 for row in rows),
+    "minutes": round(sum(row["seconds"] for row in rows) / 60, 1),
+  }
+
+
 def over_seeds(names: Sequence[str], figures: Sequence[Figures]) -> dict[str, Any]:
   """For each name and figure, the mean and every seed's value."""
   table = {}

@@ -4,7 +4,7 @@ import rl4reason
 
 
 def _training_scenes(questions: int, seed: int) -> rl4reason.Scenes:
-  """Returns questions of which three share a picture, so that fewer pictures are encoded."""
+  """Returns direction questions. Three share each picture, which saves time in the encoder."""
   return rl4reason.Scenes(
     "train", count=questions, seed=seed, kind="direction", questions_per_scene=3, brief=True
   )

@@ -12,7 +12,7 @@ import numpy as np
 
 import rl4reason
 from benchmarks.record import record
-from benchmarks.runs import results_of
+from benchmarks.runs import results_of, stage_costs
 from rl4reason.evaluation.paired import paired_difference
 from rl4reason.runtime.metrics import read_rows
 from rl4reason.runtime.process import configure_process
@@ -32,15 +32,6 @@ def _verdicts(run: Path, step: int) -> dict[str, np.ndarray]:
   rows = read_rows(run / "held_out" / f"{step}.jsonl")
   own, swapped = np.reshape([row["scores"]["correct"][0] for row in rows], (2, 1, -1))
   return {"own": own.astype(float), "swapped": swapped.astype(float)}
-
-
-def _costs(run: Path, stage: str) -> dict[str, Any]:
-  rows = [row for row in read_rows(run / "metrics.jsonl") if row["stage"] == stage]
-  return {
-    "steps": len(rows),
-    "steps_with_gradient": sum(row["grad_norm"] > 0 for row in rows),
-    "minutes": round(sum(row["seconds"] for row in rows) / 60, 1),
-  }
 
 
 def _record(verdicts: dict[str, dict[str, np.ndarray]], figures: dict[str, Any]) -> None:
@@ -69,7 +60,7 @@ def main() -> None:
   results_of(config, recipe := args.workdir / "recipe")
   ends = {"untrained": 0, "sft": config.steps, "rl": last_step}
   verdicts = {name: _verdicts(recipe, step) for name, step in ends.items()}
-  costs = {stage.name: _costs(recipe, stage.name) for stage in config.stages}
+  costs = {stage.name: stage_costs(recipe, stage.name) for stage in config.stages}
   figures = {"seed": config.seed, "problems": len(test), "costs": costs}
   _record(verdicts, figures)
 
@@ -77,7 +68,7 @@ def main() -> None:
   config.stages = [sft, rl4reason.Stage("more_sft", changes, steps=rl.steps)]
   rl4reason.train(config, control := args.workdir / "control", fork=f"{recipe}:sft")
   verdicts["more_sft"] = _verdicts(control, last_step)
-  costs["more_sft"] = _costs(control, "more_sft")
+  costs["more_sft"] = stage_costs(control, "more_sft")
   _record(verdicts, figures)
 
 

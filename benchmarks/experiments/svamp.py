@@ -8,6 +8,7 @@ import numpy as np
 
 import rl4reason
 from benchmarks.record import record
+from benchmarks.runs import stage_costs
 from rl4reason.evaluation.paired import paired_difference
 from rl4reason.runtime.metrics import read_rows
 from rl4reason.runtime.process import configure_process
@@ -38,12 +39,10 @@ def main() -> None:
     config.stages, run = stages[:count], args.workdir / stage.name
     results, parent = rl4reason.train(config, run, fork=parent), run
     verdicts, tuned = _verdicts(config, run), results["eval_problems"]
-    steps = [row for row in read_rows(run / "metrics.jsonl") if row["stage"] == stage.name]
     untouched[stage.name] = verdicts[None, tuned:]
     figures["untrained_tuning"] = results["accuracy_before"]
     figures[stage.name] = {
-      "steps": len(steps),
-      "minutes": round(sum(row["seconds"] for row in steps) / 60, 1),
+      **stage_costs(run, stage.name),
       "tuning": verdicts[:tuned].mean(),
       "untouched": verdicts[tuned:].mean(),
       "all": verdicts.mean(),

@@ -26,7 +26,8 @@ from rl4reason.runtime.mesh import constrain
 # A batch of tiles is padded to its full size, so SmolVLM's tiles of 1,024 patches go one by one.
 _PATCHES_AT_ONCE, _TILES_AT_ONCE = 1024, 32
 _MOST_QUERIES = 2048  # A larger tile attends in chunks of queries.
-_MOST_SCORES_ON_CPU = 2**22  # More do not fit in a CPU's cache, so it then takes a head at a time.
+# Above this many attention scores, a CPU computes one head at a time, so that they fit its cache.
+_MOST_SCORES_ON_CPU = 2**22
 _ROPE_THETA = 10_000.0
 
 
