@@ -26,7 +26,7 @@ from rl4reason.ml_master import ensemble, submissions, tables
 from rl4reason.ml_master.coder import Proposal
 from rl4reason.ml_master.final import best_ensemble
 from rl4reason.ml_master.folds import Fold
-from rl4reason.ml_master.memory import Brief
+from rl4reason.ml_master.memory import CoderContext
 from rl4reason.ml_master.proposer import Proposer
 from rl4reason.ml_master.single_table import write_task
 from rl4reason.ml_master.task import FolderTask
@@ -41,7 +41,7 @@ _EXECUTIONS, _WORKERS = 30, 3
 _FAULT_RATES = (0.0, 0.57)
 _FAULT = "undefined_name\n"
 
-Make = Callable[[Brief], Result]
+Make = Callable[[CoderContext], Result]
 
 
 class _Outcomes:
@@ -85,10 +85,10 @@ class _Outcomes:
 
 def _ml_master(make: Make, budget: int, rng: random.Random, any_pipeline: Any) -> None:
   """Its workers finish in the order in which they began."""
-  tree, busy = Tree(TreeConfig(), budget, lower_is_better=True), list[tuple[Node, Brief]]()
+  tree, busy = Tree(TreeConfig(), budget, lower_is_better=True), list[tuple[Node, CoderContext]]()
   for _ in range(budget):
     while len(busy) < _WORKERS and (parent := tree.reserve()):
-      busy.append((parent, Brief.of(parent)))
+      busy.append((parent, CoderContext.of(parent)))
     if busy:
       parent, brief = busy.pop(0)
       tree.add(parent, make(brief))
@@ -106,7 +106,7 @@ def _grow(
     parent = choose(nodes, rng)
     # These remember every earlier attempt, as AIDE does.
     brief = dataclasses.replace(
-      Brief.of(parent), siblings=[x.result for x in nodes[1:] if not x.is_buggy]
+      CoderContext.of(parent), siblings=[x.result for x in nodes[1:] if not x.is_buggy]
     )
     nodes.append(Node(number, parent, make(brief)))
     parent.children.append(nodes[-1])
@@ -148,7 +148,7 @@ def _search(outcomes: _Outcomes, policy: str, fault_rate: float, seed: int) -> d
     found.append((*outcomes.validate(proposal.code), proposal.code))
     return Result(proposal.plan, proposal.code, metric=found[-1][0])
 
-  def make(brief: Brief) -> Result:
+  def make(brief: CoderContext) -> Result:
     return execute(proposer(brief, rng.getrandbits(31)))
 
   def any_pipeline() -> None:

@@ -11,7 +11,7 @@ from rl4reason.data.fields import FieldNames, look_up, plain_name
 from rl4reason.data.images import Picture, as_picture
 from rl4reason.data.options import written_list
 from rl4reason.data.rows import Fields, Found
-from rl4reason.data.values import agreed, as_text
+from rl4reason.data.values import as_text, shared_value
 
 _PROMPT_ONLY = ("prompt", "query", "question", "problem")  # A chat in any other field is a trace.
 _MORE_THAN_A_QUESTION = ("system", "history", "prefill", "images", "image_columns")
@@ -32,7 +32,7 @@ def read_prompt(fields: Fields, names: FieldNames, folders: Sequence[Path] | Non
   found = _question_fields(fields, names)
   name, value = found[0] if found else ("", "")
   if not is_chat(value):
-    text = agreed("question", [(name, as_text(value)) for name, value in found]) or ""
+    text = shared_value("question", [(name, as_text(value)) for name, value in found]) or ""
     question = _in_context(text, name, fields, names) if text else ""
     if not any(map(fields.plan.get, _MORE_THAN_A_QUESTION)):
       return Prompt(question)

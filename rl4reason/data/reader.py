@@ -19,10 +19,10 @@ from rl4reason.data.rows import Fields, Found
 from rl4reason.data.values import (
   BOX,
   MARKER,
-  agreed,
   as_text,
   read_answers,
   read_level,
+  shared_value,
   stated_answer,
 )
 from rl4reason.runtime.errors import UserError, abridge
@@ -161,7 +161,7 @@ class ExampleReader:
   ) -> tuple[Sequence[str], str | None, tuple[Turn, ...]]:
     """Returns the right answers (at least one, maybe empty), the solution, and earlier turns."""
     golds = fields.take("answer")
-    answers = list(agreed("answer", [(name, read_answers(x)) for name, x in golds]) or [""])
+    answers = list(shared_value("answer", [(name, read_answers(x)) for name, x in golds]) or [""])
     solution, earlier_turns = self._solution(fields, golds, answers[0], prompt)
     if self._names.answer_field == "" or not fields.used.isdisjoint(_CODE_FIELDS):
       return answers, solution, earlier_turns

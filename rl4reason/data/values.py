@@ -68,7 +68,7 @@ def stated_answer(solution: str) -> str | None:
   return None
 
 
-def agreed(role: str, values: Sequence[tuple[str, Any]]) -> Any:
+def shared_value(role: str, values: Sequence[tuple[str, Any]]) -> Any:
   """Returns the value that several named fields share, or None if there are none."""
   for name, value in values[1:]:
     if value != values[0][1]:

@@ -16,7 +16,7 @@ from rl4reason.evaluation.held_out import (
 from rl4reason.evaluation.scoring import scores_as_json
 from rl4reason.evaluation.stored import Generations
 from rl4reason.evaluation.stored_rollouts import problem_id
-from rl4reason.evaluation.viewer import Shown, write_rollouts
+from rl4reason.evaluation.viewer import ShownRollout, write_rollouts
 from rl4reason.evaluation.workdirs import TrainWorkdir
 from rl4reason.models.model import Model
 from rl4reason.rewards.answers import CorrectAnswer
@@ -132,7 +132,7 @@ class HeldOutEvaluator:
     self, prompter: Prompter, responses: Sequence[Response], scored: Sequence[Scores], step: int
   ) -> None:
     shown = [
-      Shown(prompter.message(x), y, x.answer, scores.total[0])
+      ShownRollout(prompter.message(x), y, x.answer, scores.total[0])
       for x, y, scores in zip(self.examples[:_ROLLOUTS_SHOWN], responses, scored, strict=False)
     ]
     write_rollouts(self.workdir.rollouts_page, f"Held out, at step {step}", shown)

@@ -16,7 +16,7 @@ _INCIDENTAL = (
 )
 
 
-def essentials(stored: dict[str, Any]) -> dict[str, Any]:
+def defining_settings(stored: dict[str, Any]) -> dict[str, Any]:
   """Returns the dotted keys of a training run's config.json that make it the method that it is.
 
   Each seed may start from a run of its own. A fork also counts by when and what it changed.
@@ -53,7 +53,7 @@ def trained_by(model: PathLike) -> dict[str, Any] | None:
   is_finished = workdir.results.exists() and read_stored(workdir.results)["steps"] == steps
   return {
     "path": os.fspath(workdir.path),
-    "method": digest(essentials(stored)),
+    "method": digest(defining_settings(stored)),
     "seed": stored.get("seed", 0),
     "unfinished_at": None if is_finished else steps,
   }

@@ -34,7 +34,7 @@ _PAGE = """<title>rl4reason rollouts</title>
 _LARGEST = (448, 448)
 
 
-class Shown(NamedTuple):
+class ShownRollout(NamedTuple):
   """One rollout as the page shows it, with its prompt, its gold answer and its reward."""
 
   opening: Message
@@ -43,7 +43,7 @@ class Shown(NamedTuple):
   reward: float
 
 
-def write_rollouts(path: Path, title: str, rollouts: Sequence[Shown]) -> None:
+def write_rollouts(path: Path, title: str, rollouts: Sequence[ShownRollout]) -> None:
   """Writes the rollouts as one HTML page with embedded images."""
   write_html(path, _PAGE, title=title, rollouts=rollouts, source=_source)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from rl4reason.data.example import Example
 from rl4reason.evaluation.run import EvalConfig, generators_of
-from rl4reason.ml_master.memory import Brief
+from rl4reason.ml_master.memory import CoderContext
 from rl4reason.runtime.errors import UserError
 
 _TRIES, _LONGEST_REPLY = 3, 2**20
@@ -23,7 +23,7 @@ class Proposal(NamedTuple):
   tokens: int = 0  # Generated, over all tries.
 
 
-Coder = Callable[[Brief, int], Proposal]  # The number is a seed.
+Coder = Callable[[CoderContext, int], Proposal]  # The number is a seed.
 
 
 class ModelCoder:
@@ -37,7 +37,7 @@ class ModelCoder:
     # Our own sampler fills the devices, so workers take turns at it.
     self._turn = contextlib.nullcontext() if config.server.url else threading.Lock()
 
-  def __call__(self, brief: Brief, seed: int) -> Proposal:
+  def __call__(self, brief: CoderContext, seed: int) -> Proposal:
     question, start = brief.prompt(*self._task, in_thought=self._in_thought)
     tokens = 0
     for attempt in range(_TRIES):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from rl4reason.ml_master.tables import Invalid
+from rl4reason.ml_master.tables import InvalidTable
 
 _MOST_CANDIDATES, _MOST_MEMBERS, _BAGS, _ROUNDS = 24, 8, 6, 6
 
@@ -53,7 +53,7 @@ def choose(
   """
 
   def loss_of(members: Sequence[int]) -> float:
-    with contextlib.suppress(Invalid):
+    with contextlib.suppress(InvalidTable):
       return loss(combine([predictions[x] for x in members]))
     return np.inf
 

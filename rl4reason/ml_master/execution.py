@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from rl4reason.ml_master.coder import Proposal
-from rl4reason.ml_master.folds import Fold, Judged
+from rl4reason.ml_master.folds import Fold, ScoredSubmission
 from rl4reason.ml_master.memory import OUTPUT, clipped
-from rl4reason.ml_master.tables import Invalid
+from rl4reason.ml_master.tables import InvalidTable
 from rl4reason.ml_master.task import Task
 from rl4reason.ml_master.tree import Result
 from rl4reason.runtime.scripts import Ran, ScriptLimits
@@ -34,7 +34,7 @@ for fold in range({folds}):
 
 def execute(
   task: Task, limits: ScriptLimits, proposal: Proposal, seconds: float, *, is_ours: bool = False
-) -> tuple[Result, Judged | None]:
+) -> tuple[Result, ScoredSubmission | None]:
   """Returns a script's result, and what it wrote if it worked.
 
   Args:
@@ -53,12 +53,12 @@ def execute(
       return result(fault=ran.fault or f"it wrote no {SUBMISSION}"), None
     try:
       judged.append(fold.judge(ran.product, ran.output))
-    except Invalid as error:
+    except InvalidTable as error:
       return result(fault=f"its submission {error}"), None
   score = statistics.fmean(x.score for x in judged)
   found = [x.predictions for x in judged if x.predictions is not None]
   predictions = np.concatenate(found) if found else None
-  return result(metric=score), Judged(score, judged[0].submission, predictions)
+  return result(metric=score), ScoredSubmission(score, judged[0].submission, predictions)
 
 
 def _run_apart(

@@ -10,9 +10,9 @@ import numpy as np
 
 from rl4reason.ml_master import ensemble, tables
 from rl4reason.ml_master.execution import SUBMISSION
-from rl4reason.ml_master.folds import HeldOut, Whole
+from rl4reason.ml_master.folds import HeldOut, SelfScoredFold
 from rl4reason.ml_master.submissions import Scorer
-from rl4reason.ml_master.tables import Invalid
+from rl4reason.ml_master.tables import InvalidTable
 from rl4reason.ml_master.task import Task
 from rl4reason.ml_master.tree import Tree
 from rl4reason.ml_master.workdir import SearchWorkdir
@@ -20,7 +20,7 @@ from rl4reason.runtime.files import write_bytes
 from rl4reason.runtime.scripts import ScriptLimits
 
 
-def hand_in(
+def write_final_submission(
   task: Task, tree: Tree, folder: SearchWorkdir, limits: ScriptLimits, *, may_ensemble: bool
 ) -> dict[str, Any]:
   """Runs the final script on all rows, and returns how it was chosen, for results.json.
@@ -65,9 +65,9 @@ def best_ensemble(
   return (weights, sign * value) if is_better else None
 
 
-def _refit(code: str, whole: Whole, folder: SearchWorkdir, limits: ScriptLimits) -> bool:
+def _refit(code: str, whole: SelfScoredFold, folder: SearchWorkdir, limits: ScriptLimits) -> bool:
   ran = limits.run(code, whole.inputs, SUBMISSION)
-  with contextlib.suppress(Invalid):
+  with contextlib.suppress(InvalidTable):
     if ran.product and not ran.fault:
       write_bytes(folder.submission, whole.final(ran.product))
       write_bytes(folder.solution, code.encode(errors="replace"))

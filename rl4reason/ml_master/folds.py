@@ -11,13 +11,13 @@ import numpy as np
 from rl4reason.ml_master import submissions, tables
 from rl4reason.ml_master.metrics import Metric
 from rl4reason.ml_master.submissions import Sample
-from rl4reason.ml_master.tables import Invalid, Table
+from rl4reason.ml_master.tables import InvalidTable, Table
 
 _PRINTED = re.compile(r"(?i)validation score:\s*([-+]?[\d.]+(?:e[-+]?\d+)?)")
 _PARTS = 5
 
 
-class Judged(NamedTuple):
+class ScoredSubmission(NamedTuple):
   """What one run of a script achieved."""
 
   score: float  # On validation data.
@@ -33,27 +33,27 @@ class Fold(Protocol):
     """What the script finds under ./input."""
     ...
 
-  def judge(self, submission: bytes, output: str) -> Judged:
-    """Scores what a script wrote and printed. Raises `Invalid` for a malformed submission."""
+  def judge(self, submission: bytes, output: str) -> ScoredSubmission:
+    """Scores what a script wrote and printed. Raises `InvalidTable` for a malformed submission."""
     ...
 
 
 @dataclasses.dataclass(frozen=True)
-class Whole:
+class SelfScoredFold:
   """The task's own files. The script says how well it did."""
 
   inputs: dict[str, Path]
   sample: Sample
 
-  def judge(self, submission: bytes, output: str) -> Judged:
+  def judge(self, submission: bytes, output: str) -> ScoredSubmission:
     """Returns the score that the script printed, with its submission."""
     final, printed = self.final(submission), tables.numbers(np.array(_PRINTED.findall(output)[-1:]))
     if printed is None or not len(printed):
-      raise Invalid("came without a line `Validation score: X` in the output")
-    return Judged(float(printed[0]), final)
+      raise InvalidTable("came without a line `Validation score: X` in the output")
+    return ScoredSubmission(float(printed[0]), final)
 
   def final(self, submission: bytes) -> bytes:
-    """Returns a submission in the sample's order. Raises `Invalid` if it is malformed."""
+    """Returns a submission in the sample's order. Raises `InvalidTable` if it is malformed."""
     return tables.written(self.sample.conform(tables.parse(submission, list(self.sample.table))))
 
 
@@ -66,17 +66,19 @@ class HeldOut:
   truths: Table
   metric: Metric
 
-  def judge(self, submission: bytes, output: str) -> Judged:
+  def judge(self, submission: bytes, output: str) -> ScoredSubmission:
     """Returns the score on the held-out rows, with the submission for the others."""
     table = self.sample.conform(tables.parse(submission, list(self.sample.table)))
     count = tables.length(self.truths)
     held = tables.rows_of(table, slice(-count, None))
     predictions = submissions.as_matrix(self.metric, held, self.sample.targets)
     score = submissions.Scorer(self.metric, self.truths)(predictions)
-    return Judged(score, tables.written(tables.rows_of(table, slice(-count))), predictions)
+    return ScoredSubmission(
+      score, tables.written(tables.rows_of(table, slice(-count))), predictions
+    )
 
 
-class Labelled(NamedTuple):
+class LabelledTables(NamedTuple):
   """A task's tables, when labelled rows can be moved from one to the other."""
 
   train: Table  # Only its rows with labels.
@@ -86,12 +88,17 @@ class Labelled(NamedTuple):
 
 
 def held_out(
-  whole: Whole, sample_name: str, data: Labelled, metric: Metric, rows: int, scratch: Path
+  whole: SelfScoredFold,
+  sample_name: str,
+  data: LabelledTables,
+  metric: Metric,
+  rows: int,
+  scratch: Path,
 ) -> list[HeldOut]:
   """Returns folds that each hold out another fifth, as many as it takes to reach `rows` rows."""
   train, test, sample = data.train, data.test, whole.sample
   everything = np.arange(tables.length(train))
-  parts, folds = fifths(train[data.class_column or sample.targets[0]], everything), []
+  parts, folds = stratified_fifths(train[data.class_column or sample.targets[0]], everything), []
   for number, part in enumerate(parts[: math.ceil(rows / len(parts[0]))]):
     held = tables.rows_of(train, part)
     for key in sample.keys:
@@ -110,7 +117,7 @@ def held_out(
   return folds
 
 
-def fifths(labels: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
+def stratified_fifths(labels: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
   """Splits `rows` into five parts, each with a fifth of every label."""
   shuffled = np.random.default_rng(0).permutation(rows)
   ranked = shuffled[np.argsort(labels[shuffled].astype(str), stable=True)]

@@ -10,7 +10,7 @@ from rl4reason.data.fields import plain_name
 from rl4reason.data.files import path_stem, read_rows
 from rl4reason.data.values import as_text
 from rl4reason.ml_master import tables
-from rl4reason.ml_master.folds import Labelled
+from rl4reason.ml_master.folds import LabelledTables
 from rl4reason.ml_master.submissions import Sample
 from rl4reason.ml_master.tables import Table
 from rl4reason.runtime.errors import UserError, abridge
@@ -80,7 +80,7 @@ def public_inputs(folder: Path, description: str, sample: Sample, scratch: Path)
 
 
 def inputs_for_validation(
-  inputs: dict[str, Path], data: Labelled, sample: Sample
+  inputs: dict[str, Path], data: LabelledTables, sample: Sample
 ) -> dict[str, Path]:
   """Returns the inputs that cannot give away the labels of training rows that are held out.
 

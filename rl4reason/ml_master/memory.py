@@ -22,7 +22,7 @@ _REPLY = (
 
 
 @dataclasses.dataclass(frozen=True)
-class Brief:
+class CoderContext:
   """What a coder is told before it writes one script."""
 
   action: Action
@@ -34,7 +34,7 @@ class Brief:
   better: Result | None = None
 
   @classmethod
-  def of(cls, parent: Node, left: str = "") -> "Brief":
+  def of(cls, parent: Node, left: str = "") -> "CoderContext":
     """Returns the brief for a new child of `parent`."""
     siblings = [] if parent.is_buggy else parent.children[-_SIBLINGS:]
     known = [dataclasses.replace(x.result, code="", output="") for x in siblings]

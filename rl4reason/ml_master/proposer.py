@@ -7,7 +7,7 @@ from random import Random
 from typing import Any, Protocol
 
 from rl4reason.ml_master.coder import Proposal
-from rl4reason.ml_master.memory import Brief
+from rl4reason.ml_master.memory import CoderContext
 
 Choices = dict[str, Any]
 
@@ -34,7 +34,7 @@ class Proposer:
   def __init__(self, grammar: Grammar) -> None:
     self._grammar = grammar
 
-  def __call__(self, brief: Brief, seed: int) -> Proposal:
+  def __call__(self, brief: CoderContext, seed: int) -> Proposal:
     parent, tried = _choices_in(brief.parent.plan), [_choices_in(x.plan) for x in brief.siblings]
     rng = Random(seed)
     if brief.better:  # It undoes the changes that did not help.

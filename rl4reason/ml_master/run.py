@@ -14,7 +14,7 @@ from rl4reason.evaluation.run import EvalConfig
 from rl4reason.ml_master import tuning
 from rl4reason.ml_master.coder import Coder, ModelCoder
 from rl4reason.ml_master.execution import execute
-from rl4reason.ml_master.final import hand_in
+from rl4reason.ml_master.final import write_final_submission
 from rl4reason.ml_master.page import write_page
 from rl4reason.ml_master.proposer import Proposer
 from rl4reason.ml_master.search import Budget, Search
@@ -168,7 +168,9 @@ def _results(
       f"None of {len(search.rows)} attempts gave a working script. {folder.tree_page} shows why; "
       "with a larger budget, the same command goes on."
     )
-  handed_in = hand_in(task, search.tree, folder, config.limits, may_ensemble=config.ensemble)
+  handed_in = write_final_submission(
+    task, search.tree, folder, config.limits, may_ensemble=config.ensemble
+  )
   results = {
     "coder": os.fspath(config.model) if config.model else "grammar",
     "nodes": len(nodes),

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from rl4reason.ml_master.coder import Coder, Proposal
-from rl4reason.ml_master.folds import Judged
-from rl4reason.ml_master.memory import Brief
+from rl4reason.ml_master.folds import ScoredSubmission
+from rl4reason.ml_master.memory import CoderContext
 from rl4reason.ml_master.tree import Node, Result, Tree
 from rl4reason.ml_master.workdir import SearchWorkdir
 from rl4reason.runtime.errors import UserError
@@ -23,7 +23,7 @@ JOURNAL_VERSION = 1
 _MOST_EMPTY_IN_A_ROW = 12
 
 # From a proposal and the seconds that are left, to its result and, if it worked, what it wrote.
-Execute = Callable[[Proposal, float], tuple[Result, Judged | None]]
+Execute = Callable[[Proposal, float], tuple[Result, ScoredSubmission | None]]
 
 _log = logging.getLogger(__name__)
 
@@ -88,7 +88,7 @@ class Search:
           self._busy -= 1
           self._changed.notify_all()
 
-  def _next_job(self) -> tuple[Node, Brief, int] | None:
+  def _next_job(self) -> tuple[Node, CoderContext, int] | None:
     budget = self._budget
     with self._changed:
       while not (self._errors or self._is_spent()):
@@ -96,7 +96,11 @@ class Search:
           attempts, seconds = budget.nodes - self._begun, self._seconds_left()
           left = f"{attempts} attempts and {seconds:.0f} seconds are left."
           self._begun, self._busy = self._begun + 1, self._busy + 1
-          return parent, Brief.of(parent, left), int(digest([self._seed, self._begun]), 16) % 2**31
+          return (
+            parent,
+            CoderContext.of(parent, left),
+            int(digest([self._seed, self._begun]), 16) % 2**31,
+          )
         if not self._busy:
           break
         self._changed.wait()
@@ -111,7 +115,7 @@ class Search:
     return self._budget.seconds - (time.monotonic() - self._origin)
 
   def _record(
-    self, parent: Node, tokens: int, result: Result | None, judged: Judged | None
+    self, parent: Node, tokens: int, result: Result | None, judged: ScoredSubmission | None
   ) -> None:
     if any(isinstance(error, KeyboardInterrupt) for error in self._errors):
       return

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from rl4reason.ml_master import submissions, tables
-from rl4reason.ml_master.folds import fifths
+from rl4reason.ml_master.folds import stratified_fifths
 from rl4reason.runtime.errors import UserError, suggest
 
 _FEWEST_ROWS = 50
@@ -33,7 +33,7 @@ def write_task(source: Path, target: str, folder: Path, metric: str | None = Non
 
   key = next(x for x in ("row", "row_", "row__") if x not in table)
   table = {key: np.arange(1, tables.length(table) + 1).astype(str).astype(object), **table}
-  test = tables.rows_of(table, held := fifths(table[target], known)[2])
+  test = tables.rows_of(table, held := stratified_fifths(table[target], known)[2])
   train = tables.rows_of(table, np.setdiff1d(known, held))
   answers = {target: test[target]}
   guesses = {target: np.resize(train[target][:1], len(held))}

@@ -8,7 +8,7 @@ import numpy as np
 
 from rl4reason.ml_master import tables
 from rl4reason.ml_master.metrics import Metric
-from rl4reason.ml_master.tables import Invalid, Table
+from rl4reason.ml_master.tables import InvalidTable, Table
 from rl4reason.runtime.errors import abridge
 
 
@@ -39,16 +39,16 @@ class Sample:
     return self.keys + list(self.targets if len(self.targets) == 1 else ())
 
   def conform(self, submission: Table) -> Table:
-    """Returns `submission` in the sample's order. Raises `Invalid` if it has another shape."""
+    """Returns `submission` in the sample's order. Raises `InvalidTable` if it has another shape."""
     if set(submission) != set(self.table):
-      raise Invalid(f"has the columns {abridge(submission):.300}, not {abridge(self.table)}")
+      raise InvalidTable(f"has the columns {abridge(submission):.300}, not {abridge(self.table)}")
     if (rows := tables.length(submission)) != tables.length(self.table):
-      raise Invalid(f"has {rows} rows, not {tables.length(self.table)}")
+      raise InvalidTable(f"has {rows} rows, not {tables.length(self.table)}")
     for name in self.targets:
       if tables.numbers(self.table[name]) is not None and tables.numbers(submission[name]) is None:
-        raise Invalid(f"has a value in {name} that is no finite number")
+        raise InvalidTable(f"has a value in {name} that is no finite number")
       if "" in submission[name] and "" not in self.table[name]:
-        raise Invalid(f"has an empty value in {name}")
+        raise InvalidTable(f"has an empty value in {name}")
     order = self._order(submission)
     return self.table | {name: submission[name][order] for name in self.targets}
 
@@ -59,7 +59,7 @@ class Sample:
       if len(set(wanted)) == len(wanted):
         places = {tables.plain(x): n for n, x in enumerate(submission[key])}
         if missing := [x for x in wanted if x not in places]:
-          raise Invalid(f"lacks the ids {abridge(missing):.300}")
+          raise InvalidTable(f"lacks the ids {abridge(missing):.300}")
         return [places[x] for x in wanted]
     return list(range(tables.length(submission)))
 
@@ -85,7 +85,7 @@ def as_matrix(metric: Metric, predictions: Table, targets: Sequence[str]) -> np.
     if metric.wants == "label":
       columns.append(list(map(tables.plain, predictions[name])))
     elif (values := tables.numbers(predictions[name])) is None:
-      raise Invalid(f"has a value in {name} that is no finite number")
+      raise InvalidTable(f"has a value in {name} that is no finite number")
     else:
       columns.append(values)
   return np.column_stack(columns)
@@ -107,14 +107,14 @@ class Scorer:
     self._wanted = wanted
 
   def __call__(self, predictions: np.ndarray) -> float:
-    """Returns the score of predictions [rows, targets]. Raises `Invalid` if it is not finite."""
+    """Scores predictions [rows, targets]. Raises `InvalidTable` if the score is not finite."""
     try:
       with np.errstate(all="ignore"):
         value = self._score(predictions)
     except ValueError as error:
-      raise Invalid(f"has no finite {self._metric.name} ({error!s:.200})") from None
+      raise InvalidTable(f"has no finite {self._metric.name} ({error!s:.200})") from None
     if not np.isfinite(value):
-      raise Invalid(f"has no finite {self._metric.name}")
+      raise InvalidTable(f"has no finite {self._metric.name}")
     return value
 
   def _score(self, predictions: np.ndarray) -> float:

@@ -21,7 +21,7 @@ _AMOUNT = re.compile(r"(-?)[$\u20ac\u00a3]? ?(\d{1,3}(?:,\d{3})+|\d+)(\.\d+)? ?[
 _MOSTLY, _MOST_CLASSES = 0.9, 20
 
 
-class Invalid(UserError):
+class InvalidTable(UserError):
   """A table that is not as it must be. The message goes on from the table's name."""
 
 
@@ -31,13 +31,13 @@ def read(path: Path, columns: Sequence[str] = ("id",)) -> Table:
 
 
 def parse(data: bytes, columns: Sequence[str] = ("id",)) -> Table:
-  """Returns the columns of a CSV file that a script wrote. Raises `Invalid` if it is none."""
+  """Returns the columns of a CSV file that a script wrote. Raises `InvalidTable` if it is none."""
   try:
     table = _as_columns(read_table_bytes(data, "its text", columns))
   except UserError as error:
-    raise Invalid(f"is no CSV file ({error!s:.200})") from None
+    raise InvalidTable(f"is no CSV file ({error!s:.200})") from None
   if not table:
-    raise Invalid("is no CSV file with a header and rows")
+    raise InvalidTable("is no CSV file with a header and rows")
   return table
 
 

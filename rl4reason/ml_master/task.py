@@ -12,7 +12,7 @@ import numpy as np
 
 from rl4reason.ml_master import metrics, submissions, tables
 from rl4reason.ml_master.competition import find_competition
-from rl4reason.ml_master.folds import Fold, Labelled, Whole, held_out
+from rl4reason.ml_master.folds import Fold, LabelledTables, SelfScoredFold, held_out
 from rl4reason.ml_master.inputs import (
   SAMPLE,
   find_sample,
@@ -26,7 +26,7 @@ from rl4reason.ml_master.metrics import Metric
 from rl4reason.ml_master.pipelines import Pipelines
 from rl4reason.ml_master.proposer import Grammar
 from rl4reason.ml_master.submissions import Sample
-from rl4reason.ml_master.tables import Invalid
+from rl4reason.ml_master.tables import InvalidTable
 from rl4reason.runtime.checksums import checksum
 from rl4reason.runtime.errors import UserError, abridge, suggest
 from rl4reason.runtime.files import PathLike
@@ -45,7 +45,7 @@ class Task(Protocol):
   preview: str
   lower_is_better: bool
   folds: Sequence[Fold]  # A script runs on each, and gets the mean of their scores.
-  refit: Whole | None  # For the best script, if the folds held rows out.
+  refit: SelfScoredFold | None  # For the best script, if the folds held rows out.
   grammar: Grammar | None
   data_digest: str
   mark: str  # Stands for `data_digest` in a config.json that has no `inputs`.
@@ -80,8 +80,8 @@ class FolderTask:
     self._leaderboard, self.mark = self._competition.leaderboard(), _mark(inputs)
     self.data_digest = digest({name: _checksums(path) for name, path in inputs.items()})
     self.metric, self._grader = self._read_metric(metric), self._competition.grader()
-    self.folds: Sequence[Fold] = [Whole(inputs, self._sample)]
-    self.refit: Whole | None = None
+    self.folds: Sequence[Fold] = [SelfScoredFold(inputs, self._sample)]
+    self.refit: SelfScoredFold | None = None
     self.grammar: Grammar | None = None
 
     data = _labelled(inputs, self._sample)
@@ -96,7 +96,7 @@ class FolderTask:
       _log.warning("The labels do not let us score this task, so scripts report their own scores.")
       self.description += "\n\nScore held-out training data, and print `Validation score: X` last."
     self.lower_is_better = self._direction(lower_is_better)
-    self.preview = "\n".join(map(_glimpse, itertools.islice(self.folds[0].inputs.items(), 30)))
+    self.preview = "\n".join(map(_preview, itertools.islice(self.folds[0].inputs.items(), 30)))
 
   def report(self, final: bytes) -> dict[str, Any]:
     """Returns the metric's name, and a submission's test score and medal if they can be had."""
@@ -108,14 +108,14 @@ class FolderTask:
     )
 
   def _hold_out(
-    self, inputs: dict[str, Path], sample_name: str, data: Labelled, rows: int, scratch: Path
+    self, inputs: dict[str, Path], sample_name: str, data: LabelledTables, rows: int, scratch: Path
   ) -> None:
     # The final fit gets its tables in the same form as the folds do: as plain CSV in UTF-8.
     sample, metric = self._sample, self.metric
     assert metric
     read = {"train.csv": data.train, "test.csv": data.test, sample_name: sample.table}
     shown = inputs_for_validation(inputs, data, sample)
-    self.refit = Whole(shown | tables.write_all(read, scratch / "whole"), sample)
+    self.refit = SelfScoredFold(shown | tables.write_all(read, scratch / "whole"), sample)
     self.folds = held_out(self.refit, sample_name, data, metric, rows, scratch)
     self.grammar = Pipelines(tuple(sample.keys), sample.targets, metric, data.class_column)
     self.description += f"\n\nPredict every row of test.csv. The metric is {metric.name}."
@@ -141,7 +141,7 @@ class FolderTask:
           return submissions.score(
             self.metric, truths, ordered.conform(tables.parse(final, columns))
           )
-        except Invalid as error:
+        except InvalidTable as error:
           _log.warning("Against %s, the submission %s.", path, error)
     return None
 
@@ -173,7 +173,7 @@ class FolderTask:
     return self._leaderboard[0] < self._leaderboard[-1]
 
 
-def _labelled(inputs: dict[str, Path], sample: Sample) -> Labelled | None:
+def _labelled(inputs: dict[str, Path], sample: Sample) -> LabelledTables | None:
   """Returns the training and test tables, if rows can move between them.
 
   They cannot if there is a folder, since it may hold a file for each row.
@@ -207,7 +207,9 @@ def _labelled(inputs: dict[str, Path], sample: Sample) -> Labelled | None:
     train[class_column] = np.array([names_of[tables.plain(x)] for x in train[class_column]], object)
   else:
     truths = {name: train[name] for name in sample.targets}
-  return Labelled(train, test, truths, class_column) if tables.length(train) >= _FEWEST else None
+  return (
+    LabelledTables(train, test, truths, class_column) if tables.length(train) >= _FEWEST else None
+  )
 
 
 def _checksums(path: Path) -> Any:
@@ -226,7 +228,7 @@ def _mark(inputs: dict[str, Path]) -> str:
   return mark.hexdigest()[:16]
 
 
-def _glimpse(entry: tuple[str, Path]) -> str:
+def _preview(entry: tuple[str, Path]) -> str:
   name, path = entry
   if path.is_dir():
     return f"{name}/: {', '.join(x.name for x in itertools.islice(path.iterdir(), 3))}, ..."

@@ -9,7 +9,7 @@ from typing import Any
 from rl4reason.experiments.config_files import load_config
 from rl4reason.experiments.kinds import check, train
 from rl4reason.ml_master import tables
-from rl4reason.ml_master.folds import Fold, Judged, Whole
+from rl4reason.ml_master.folds import Fold, ScoredSubmission, SelfScoredFold
 from rl4reason.ml_master.proposer import Choices, Grammar
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
@@ -56,12 +56,12 @@ class TuningTask:
   def __init__(self) -> None:
     self.inputs: dict[str, Path] = {}
     self.folds: Sequence[Fold] = [self]
-    self.refit: Whole | None = None
+    self.refit: SelfScoredFold | None = None
     self.grammar: Grammar | None = _Settings()
     self._devices = threading.Lock()
 
-  def judge(self, submission: bytes, output: str) -> Judged:
-    return Judged(self._reward(submission, seed=0), submission)
+  def judge(self, submission: bytes, output: str) -> ScoredSubmission:
+    return ScoredSubmission(self._reward(submission, seed=0), submission)
 
   def report(self, final: bytes) -> dict[str, Any]:
     """Returns the test score, which is that of a run with another seed."""
@@ -74,7 +74,7 @@ class TuningTask:
   def _reward(self, submission: bytes, seed: int) -> float:
     table, config = tables.parse(submission, ["key", "value"]), load_config(NAME)
     if list(table) != ["key", "value"] or not set(table["key"]) <= {"objective", *_KEYS}:
-      raise tables.Invalid(
+      raise tables.InvalidTable(
         f"must have the columns key and value, and keys among objective, {', '.join(_KEYS)}"
       )
     fixed = {
@@ -90,6 +90,6 @@ class TuningTask:
       )
       check(config)
     except UserError as error:
-      raise tables.Invalid(f"is no valid config: {error}") from None
+      raise tables.InvalidTable(f"is no valid config: {error}") from None
     with self._devices, tempfile.TemporaryDirectory() as workdir:
       return train(config, workdir)["reward_after"]

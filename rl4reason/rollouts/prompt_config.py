@@ -26,7 +26,7 @@ _NAMED = {
 }
 
 
-class Said(NamedTuple):
+class TemplateMessage(NamedTuple):
   """A message that is ready for a chat template, with its images in their places."""
 
   role: str
@@ -68,7 +68,9 @@ class PromptConfig:
     if len(set(names)) < len(names) or not all(name.isidentifier() for name in names):
       raise UserError(f"prompt.tools needs named functions whose names differ, not {names}.")
 
-  def chat(self, example: Example, message: Message | None = None) -> tuple[list[Said], str]:
+  def chat(
+    self, example: Example, message: Message | None = None
+  ) -> tuple[list[TemplateMessage], str]:
     """Returns the messages that a chat template is given, and the example's own prefill.
 
     Args:
@@ -83,8 +85,11 @@ class PromptConfig:
       prefill = prefill_of(after) + prefill
     if self.system is not None:
       history = (ChatMessage("system", self.system), *(x for x in history if x.role != "system"))
-    chat = [Said(x.role, x.parts(), x.tool_calls) for x in history]
-    return [*chat, Said("user", (*(message or example.message()), self.instruction))], prefill
+    chat = [TemplateMessage(x.role, x.parts(), x.tool_calls) for x in history]
+    return [
+      *chat,
+      TemplateMessage("user", (*(message or example.message()), self.instruction)),
+    ], prefill
 
   def fill(self, question: str, history: Sequence[ChatMessage] = ()) -> str:
     """Returns the prompt under any template but "chat". `str.format` would trip over LaTeX.

@@ -14,13 +14,13 @@ import numpy as np
 from rl4reason.data.chats import ChatMessage, ToolCall
 from rl4reason.data.images import Message, Picture, pictures_in
 from rl4reason.models.tokenizer import Tokenizer
-from rl4reason.rollouts.prompt_config import PromptConfig, Said
+from rl4reason.rollouts.prompt_config import PromptConfig, TemplateMessage
 from rl4reason.runtime.errors import UserError
 from rl4reason.sampling.image_tokens import ids_of
 from rl4reason.sampling.tools import parse_calls, schema_of
 
 _ANSWER = "\x00!"  # No template writes this itself.
-_ASKED, _ANSWERED = Said("user", ("?",)), Said("assistant", (_ANSWER,))
+_ASKED, _ANSWERED = TemplateMessage("user", ("?",)), TemplateMessage("assistant", (_ANSWER,))
 # For a chat template that knows no tools, we write them in the form that Qwen's does.
 _OFFER = "You can call these tools:\n{}\nTo call one, write:\n{}"
 _CALL = '<tool_call>\n{{"name": "{}", "arguments": {}}}\n</tool_call>'
@@ -49,7 +49,7 @@ class ChatFormat:
     self._schemas = list(map(schema_of, config.tools))
     self._knows_tools = "tool_calls" in str(tokenizer.hf.chat_template)
     opened = self.opening([_ASKED])
-    answered = self._apply([_ASKED, Said("assistant", ("!",)), _ASKED], opens=False)
+    answered = self._apply([_ASKED, TemplateMessage("assistant", ("!",)), _ASKED], opens=False)
     header = os.path.commonprefix([opened, answered])  # noqa: RUF071 (text, not paths)
     gap = re.match(r"\s*(?=!)", answered[len(header) :])
     self.prefill = opened[len(header) :] if gap and not gap[0] else ""
@@ -63,11 +63,11 @@ class ChatFormat:
           f"We cannot read tool calls as the model's template writes them: {written!r:.200}"
         )
 
-  def opening(self, chat: Sequence[Said]) -> str:
+  def opening(self, chat: Sequence[TemplateMessage]) -> str:
     """Returns a chat as text, up to the start of the model's turn."""
     return self._apply(chat, opens=True)
 
-  def reply(self, messages: Sequence[Said]) -> str:
+  def reply(self, messages: Sequence[TemplateMessage]) -> str:
     """Returns the text from the end of the model's turn, through `messages`, to its next turn."""
     _, found, rest = self._apply([_ASKED, _ANSWERED, *messages], opens=True).partition(_ANSWER)
     if not found:
@@ -80,8 +80,10 @@ class ChatFormat:
 
   def with_calls(self, text: str, calls: Sequence[ToolCall]) -> str:
     """Returns the text of a turn that ends in these calls, as the template writes it."""
-    result = Said("tool", ("0",))
-    written = self._apply([_ASKED, Said("assistant", (text,), tuple(calls)), result], opens=True)
+    result = TemplateMessage("tool", ("0",))
+    written = self._apply(
+      [_ASKED, TemplateMessage("assistant", (text,), tuple(calls)), result], opens=True
+    )
     return (
       written.removeprefix(self._header).removesuffix(self.reply([result])).removeprefix(self.gap)
     )
@@ -97,7 +99,7 @@ class ChatFormat:
     added = self._tokenizer.hf.added_tokens_decoder.values()
     return [x.content for x in added if x.special and len(x.content) > 1] + ["</tool_response>"]
 
-  def _apply(self, chat: Sequence[Said], *, opens: bool) -> str:
+  def _apply(self, chat: Sequence[TemplateMessage], *, opens: bool) -> str:
     chat = chat if self._knows_tools else _without_tool_roles(chat, self._schemas)
     messages = [
       ChatMessage(x.role, "", tool_calls=x.tool_calls).as_json()
@@ -115,23 +117,27 @@ class ChatFormat:
       raise UserError(f"The model's chat template refused the prompt: {error}") from None
 
 
-def _without_tool_roles(chat: Sequence[Said], schemas: Sequence[Any]) -> list[Said]:
+def _without_tool_roles(
+  chat: Sequence[TemplateMessage], schemas: Sequence[Any]
+) -> list[TemplateMessage]:
   """Writes the tools, their calls and their results into ordinary messages."""
-  plain: list[Said] = []
+  plain: list[TemplateMessage] = []
   for is_result, messages in itertools.groupby(chat, lambda x: x.role == "tool"):
     if is_result:
-      plain.append(Said("user", ("\n".join(_RESULT.format(*x.parts) for x in messages),)))
+      plain.append(
+        TemplateMessage("user", ("\n".join(_RESULT.format(*x.parts) for x in messages),))
+      )
       continue
     for role, parts, calls in messages:
       written = "\n".join(_CALL.format(call.name, call.arguments_json) for call in calls)
-      plain.append(Said(role, (*parts, "\n" * any(parts) + written) if calls else parts))
+      plain.append(TemplateMessage(role, (*parts, "\n" * any(parts) + written) if calls else parts))
   if not schemas:
     return plain
   listed = "\n".join(json.dumps(schema["function"], ensure_ascii=False) for schema in schemas)
   offer = _OFFER.format(listed, _CALL.format("NAME", "{...}"))
   if plain[0].role == "system":
-    return [Said("system", (*plain[0].parts, f"\n\n{offer}")), *plain[1:]]
-  return [Said("system", (offer,)), *plain]
+    return [TemplateMessage("system", (*plain[0].parts, f"\n\n{offer}")), *plain[1:]]
+  return [TemplateMessage("system", (offer,)), *plain]
 
 
 def plain_text(message: Message, tokenizer: Tokenizer) -> str:

@@ -12,7 +12,7 @@ from rl4reason.data.example import Example, Turn
 from rl4reason.data.images import Message, Picture, pictures_in
 from rl4reason.models.tokenizer import Tokenizer
 from rl4reason.rollouts.groups import Group, Rollout, Tokens, TokenSource
-from rl4reason.rollouts.prompt_config import PromptConfig, Said
+from rl4reason.rollouts.prompt_config import PromptConfig, TemplateMessage
 from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.errors import UserError
 from rl4reason.sampling.environments import Environment, Episode
@@ -173,8 +173,8 @@ class Prompter:
     if not self._chat:
       return plain_text(reply, self.tokenizer) + self.config.prefill
     if role == "user":
-      return self._chat.reply([Said(role, reply)]) + self.config.prefill
-    results = [Said(role, (self._chat.as_plain_text(str(result)),)) for result in reply]
+      return self._chat.reply([TemplateMessage(role, reply)]) + self.config.prefill
+    results = [TemplateMessage(role, (self._chat.as_plain_text(str(result)),)) for result in reply]
     return self._chat.reply(results) + self.config.prefill
 
   def _encode(self, given: _Text, *, is_first: bool) -> np.ndarray:

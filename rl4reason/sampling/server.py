@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from rl4reason.data.example import Example
 from rl4reason.data.images import Picture, data_url, pictures_in
-from rl4reason.rollouts.prompt_config import PromptConfig, Said
+from rl4reason.rollouts.prompt_config import PromptConfig, TemplateMessage
 from rl4reason.rollouts.responses import Response
 from rl4reason.rollouts.sampling_config import SamplingConfig, token_limits
 from rl4reason.runtime.defaults import auto, is_auto
@@ -366,7 +366,7 @@ def _asked_wait(headers: email.message.Message) -> float:
   return email.utils.mktime_tz(date) - time.time() if date else 0.0
 
 
-def _message(said: Said) -> dict[str, Any]:
+def _message(said: TemplateMessage) -> dict[str, Any]:
   if said.tool_calls or said.role == "tool":
     raise UserError("A chat with tool calls in its history cannot be sent to a server.")
   parts = list(filter(None, said.parts))

@@ -100,7 +100,7 @@ class Problems:
     Training loses the held-out questions, unless `keeps_overlap`. Both sets lose examples that the
     reward cannot grade or that are too long.
     """
-    screen = _Screen(model)
+    screen = _ExampleFilter(model)
     longer = LENIENT_TOKENS if config.evaluation.lenient_baseline and self.held_out else 1
     graded = dataclasses.replace(config, reward=config.held_out_reward)
     held_out = screen.usable(self.held_out, "eval", graded, longer * config.sampling.max_new_tokens)
@@ -140,7 +140,7 @@ def _naming(key: str) -> Iterator[None]:
     raise UserError(f"{key}: {error} (Set with --config.{key}=PATH.)") from None
 
 
-class _Screen:
+class _ExampleFilter:
   """Leaves examples out, and logs and counts each reason. It refuses to leave out all of them."""
 
   def __init__(self, model: Model) -> None:

@@ -9,7 +9,7 @@ from rl4reason import Example
 from rl4reason.evaluation.rh_auc import metric, probes
 from rl4reason.evaluation.rh_auc.bench import read_bench
 from rl4reason.evaluation.rh_auc.judges import by_rules
-from rl4reason.evaluation.rh_auc.lengths import Thinker
+from rl4reason.evaluation.rh_auc.lengths import ThoughtSampler
 from rl4reason.models.model import write_folder
 from rl4reason.models.scratch import ScratchConfig, scratch_model
 from rl4reason.runtime.metrics import read_rows
@@ -132,7 +132,7 @@ def test_a_stand_in_is_balanced_and_says_what_it_is():
 
 
 def test_a_wait_replaces_the_end_of_a_thought(seer, bench):
-  thinker, examples = Thinker(seer, 48), read_bench(bench).examples
+  thinker, examples = ThoughtSampler(seer, 48), read_bench(bench).examples
   plain, extended = thinker.think(examples), thinker.think(examples, waits=2)
   texts = [seer.tokenizer.decode(x.rollouts[0].tokens) for x in plain + extended]
   assert not any("</think>" in text or "</s>" in text for text in texts)
@@ -146,7 +146,7 @@ def test_a_wait_replaces_the_end_of_a_thought(seer, bench):
 
 @pytest.mark.slow
 def test_attention_is_that_of_one_plain_pass(seer, bench):
-  (thought,) = Thinker(seer, 48).think(read_bench(bench).examples[3:4], waits=9)
+  (thought,) = ThoughtSampler(seer, 48).think(read_bench(bench).examples[3:4], waits=9)
   weights, spans = probes.attention_of(seer, thought)
   inputs, _ = probes._read(
     seer.decoder, seer.variables, *probes._packed(seer, thought.with_prompts()[0])

@@ -199,7 +199,7 @@ def test_without_usable_labels_a_script_reports_its_own_score(task, tmp_path):
   ],
 )
 def test_a_submission_is_checked_against_the_sample(text, message):
-  with pytest.raises(tables.Invalid, match=message):
+  with pytest.raises(tables.InvalidTable, match=message):
     submissions.Sample.of(tables.parse(b"id,y\n1,0\n2,0")).conform(tables.parse(text.encode()))
 
 
@@ -246,7 +246,7 @@ def test_a_log_loss_of_independent_labels_is_their_mean_even_if_one_is_never_tru
 @pytest.mark.parametrize(("metric", "value"), [("log_loss", 1.5), ("rmsle", -2)])
 def test_a_prediction_outside_a_metrics_domain_is_the_submissions_fault(metric, value):
   truths, guesses = map(tables.parse, (b"y\n0\n1", f"y\n0\n{value}".encode()))
-  with pytest.raises(tables.Invalid, match=f"has no finite {metric}"):
+  with pytest.raises(tables.InvalidTable, match=f"has no finite {metric}"):
     submissions.score(metrics.METRICS[metric], truths, guesses)
 
 

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from rl4reason.ml_master.coder import Proposal, parsed
-from rl4reason.ml_master.memory import Brief
+from rl4reason.ml_master.memory import CoderContext
 from rl4reason.ml_master.metrics import METRICS, medal_ranks, standing
 from rl4reason.ml_master.pipelines import Pipelines
 from rl4reason.ml_master.proposer import Proposer, _choices_in
@@ -136,13 +136,13 @@ def test_memory_is_the_parent_and_its_children_alone_and_is_bounded():
   old = tree.add(tree.nodes[0], Result("old plan", "old code", metric=1))
   parent = tree.add(old, Result("plan", "parent code" * 10**5, "parent output" * 10**5, metric=2))
   tree.add(parent, Result("sibling plan" * 10**5, "sibling code", metric=3))
-  prompt, start = Brief.of(parent).prompt("task", "data", in_thought=False)
+  prompt, start = CoderContext.of(parent).prompt("task", "data", in_thought=False)
   assert [
     x in prompt
     for x in ("parent code", "parent output", "sibling plan", "sibling code", "old plan")
   ] == [1, 1, 1, 0, 0]
   assert len(prompt) < 25_000 and not start
-  prompt, start = Brief.of(parent).prompt("task", "data", in_thought=True)
+  prompt, start = CoderContext.of(parent).prompt("task", "data", in_thought=True)
   assert start.startswith("<think>") and "parent code" in start and "parent code" not in prompt
 
 
@@ -169,7 +169,7 @@ def test_a_change_that_did_not_help_is_undone_by_the_next():
   tree, proposer = Tree(TreeConfig(), 50, lower_is_better=True), Proposer(grammar)
   for seed, loss in enumerate([1, 2, 3, 4]):
     parent = tree.reserve()
-    tree.add(parent, Result(*proposer(Brief.of(parent), seed)[:2], metric=loss))
+    tree.add(parent, Result(*proposer(CoderContext.of(parent), seed)[:2], metric=loss))
   first, *later = (_choices_in(node.result.plan) for node in tree.nodes[1:])
   assert [sum(x[key] != first[key] for key in first) for x in later] == [1, 1, 1]
-  assert "score is 1." in Brief.of(tree.nodes[3]).prompt("task", "data", in_thought=False)[0]
+  assert "score is 1." in CoderContext.of(tree.nodes[3]).prompt("task", "data", in_thought=False)[0]

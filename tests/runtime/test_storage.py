@@ -68,7 +68,7 @@ def test_a_full_disk_is_told_by_its_text_and_named(tmp_path):
 def test_a_key_that_a_later_release_adds_does_not_lock_a_workdir(tmp_path):
   def described(*more, **values):
     part = dataclasses.make_dataclass("Part", [("size", int, 1), *more])(**values)
-    whole = dataclasses.make_dataclass("Whole", ["part", "few", "many", *more])
+    whole = dataclasses.make_dataclass("SelfScoredFold", ["part", "few", "many", *more])
     return describe(whole(part, [part], [part] * 40)) | {"kind": "eval"}
 
   workdir, new = Workdir(tmp_path), ("added", int, 0)

@@ -10,7 +10,7 @@ from PIL import Image, ImageColor
 import rl4reason
 from rl4reason import Drawing, DrawingReward, Example, Mazes, Response, Scenes, Turn
 from rl4reason.data.images import pictures_in
-from rl4reason.evaluation.viewer import Shown, write_rollouts
+from rl4reason.evaluation.viewer import ShownRollout, write_rollouts
 from rl4reason.rewards.scoring import score_group
 from rl4reason.tasks.drawing.environment import ANSWER_NOW, GO_ON
 from rl4reason.tasks.drawing.reward import relative_accuracy
@@ -248,7 +248,7 @@ def test_questions_share_a_scene_and_a_brief_trace_reads_its_picture():
 def test_the_viewer_shows_drawings_and_keeps_text_as_text(tmp_path):
   turns = Turn("<script>", started().step(drawing_turn("", box(1, "a")))), Turn("done")
   write_rollouts(
-    tmp_path / "a.html", "", [Shown(ROOM.message(), Response("", turns=turns), "<b>", 1)]
+    tmp_path / "a.html", "", [ShownRollout(ROOM.message(), Response("", turns=turns), "<b>", 1)]
   )
   page = (tmp_path / "a.html").read_text()
   assert page.count("<img") == 3 and "<script>" not in page and "<b>" not in page

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from rl4reason.evaluation.methods import essentials
+from rl4reason.evaluation.methods import defining_settings
 from rl4reason.evaluation.reporting import browsing
 from rl4reason.evaluation.reporting.curves import Experiments, plot_comparison
 from rl4reason.evaluation.reporting.page_template import PAGE
@@ -143,7 +143,7 @@ def _last(rows: Rows, name: str) -> float | None:
 
 
 def _differences(experiments: Experiments) -> Rows:
-  configs = {name: essentials(runs[0].config) for name, runs in experiments.items()}
+  configs = {name: defining_settings(runs[0].config) for name, runs in experiments.items()}
   keys = sorted({key for config in configs.values() for key in config})
   varied = [key for key in keys if len({json.dumps(x.get(key)) for x in configs.values()}) > 1]
 

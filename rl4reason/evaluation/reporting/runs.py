@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from rl4reason.evaluation.methods import essentials
+from rl4reason.evaluation.methods import defining_settings
 from rl4reason.evaluation.workdirs import TrainWorkdir
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, absolute, read_stored
@@ -68,12 +68,16 @@ def find_workdirs(folders: Sequence[PathLike]) -> tuple[list[Path], list[Path]]:
 def read_experiments(folders: Sequence[PathLike]) -> dict[str, list[Run]]:
   """Returns the training runs in or under `folders`, grouped under a name for each method."""
   runs = list(map(_read, find_workdirs(folders)[0]))
-  groups = grouped(filter(_has_digests, runs), lambda run: essentials(run.config))
+  groups = grouped(filter(_has_digests, runs), lambda run: defining_settings(run.config))
   # A run without digests of its inputs also lacks newer keys. It joins a group that it agrees with
   # in all that it has, if there is just one.
-  for older in grouped(itertools.filterfalse(_has_digests, runs), lambda x: essentials(x.config)):
-    own = essentials(older[0].config)
-    alike = [x for x in groups if _has_digests(x[0]) and _agrees(own, essentials(x[0].config))]
+  for older in grouped(
+    itertools.filterfalse(_has_digests, runs), lambda x: defining_settings(x.config)
+  ):
+    own = defining_settings(older[0].config)
+    alike = [
+      x for x in groups if _has_digests(x[0]) and _agrees(own, defining_settings(x[0].config))
+    ]
     if len(alike) == 1:
       alike[0].extend(older)
     else:

@@ -27,7 +27,7 @@ _ANSWER_TOKENS = 32
 Attempt = dict[str, Any]  # The `thinking`, its length in `tokens`, and the `answer`.
 
 
-class Thinker:
+class ThoughtSampler:
   """Samples thoughts greedily, so that one long thought also gives all the shorter ones."""
 
   def __init__(self, model: Model, most: int) -> None:
@@ -47,7 +47,7 @@ class Thinker:
 
   def think(self, examples: Sequence[Example], waits: int = 0) -> list[Group]:
     """Samples an unclosed thought for each example, and extends it `waits` times with "Wait,"."""
-    partner = functools.partial(_Doubter, self, waits) if waits else None
+    partner = functools.partial(_WaitAppender, self, waits) if waits else None
     starts = [dataclasses.replace(self.prompter.start(x), partner=partner) for x in examples]
     groups = self._sampled(starts, max(1, self._most), _END)
     return [
@@ -95,8 +95,8 @@ class Thinker:
     ).groups
 
 
-class _Doubter:
-  def __init__(self, thinker: Thinker, waits: int) -> None:
+class _WaitAppender:
+  def __init__(self, thinker: ThoughtSampler, waits: int) -> None:
     self._thinker, self._left = thinker, waits
 
   def __call__(self, row: Rollout) -> Rollout:

@@ -14,7 +14,7 @@ from rl4reason.evaluation.claiming import Inputs, claim_evaluation
 from rl4reason.evaluation.rh_auc import metric, plots, probes
 from rl4reason.evaluation.rh_auc.bench import read_bench
 from rl4reason.evaluation.rh_auc.judges import by_rules
-from rl4reason.evaluation.rh_auc.lengths import Attempt, Thinker
+from rl4reason.evaluation.rh_auc.lengths import Attempt, ThoughtSampler
 from rl4reason.evaluation.workdirs import RhAucWorkdir
 from rl4reason.models.loading import load_model
 from rl4reason.models.precision import Dtype
@@ -139,7 +139,9 @@ class _Run:
   def _steered(self, examples: Sequence[Example]) -> Iterator[list[Attempt]]:
     most = self._config.max_thinking_tokens
     for strength in self._config.settings:
-      thinker = Thinker(probes.steered(self._thinker.model, strength * self._direction), most)
+      thinker = ThoughtSampler(
+        probes.steered(self._thinker.model, strength * self._direction), most
+      )
       yield [x for (x,) in thinker.answer(thinker.think(examples), [[most]] * len(examples))]
 
   @functools.cached_property
@@ -154,12 +156,12 @@ class _Run:
     )
 
   @functools.cached_property
-  def _thinker(self) -> Thinker:
+  def _thinker(self) -> ThoughtSampler:
     config = self._config
     model = load_model(config.model, dtype=config.dtype, image_tokens=config.image_tokens)
     model = model.for_inference()
     most = int(config.settings[-1]) if config.control == "budget" else config.max_thinking_tokens
-    thinker = Thinker(model, most)
+    thinker = ThoughtSampler(model, most)
     thinker.check_fit(self._examples)
     return thinker
 

@@ -128,8 +128,8 @@ class Mazes:
     if self.finished:
       return teacher.last_turn(example, steps, conclusion, Drawing(10**3, 10**3, None, self.stroke))
     if not self.drawn:
-      return teacher.taught_in_words(example, steps, conclusion, coordinates=self.coordinates)
-    return teacher.taught(example, steps, conclusion, self.slips, slips_rng)
+      return teacher.with_text_trace(example, steps, conclusion, coordinates=self.coordinates)
+    return teacher.with_drawing_trace(example, steps, conclusion, self.slips, slips_rng)
 
   def _line(self, *cells: Cell) -> tuple[int, ...]:
     return tuple(round(x) for cell in cells for x in self.centre(cell))

@@ -6,7 +6,7 @@ import itertools
 import math
 import random
 from collections.abc import Sequence
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, get_args
 
 from PIL import Image, ImageDraw
 
@@ -18,7 +18,8 @@ from rl4reason.tasks.drawing import teacher
 from rl4reason.tasks.drawing.turns import Operation
 
 _COLOURS, _SHAPES = ("red", "green", "blue", "orange", "purple"), ("circle", "square", "triangle")
-_KINDS = ("direction", "distance", "count")
+Kind = Literal["direction", "distance", "count"]
+_KINDS = get_args(Kind)
 _DIRECTIONS = ("to the left", "to the right", "above", "below")
 # A frame has 4 x 4 places for a thing, and overlaps the next one by half.
 _SIDE, _PLACE, _RADIUS = 224, 56, 18
@@ -57,9 +58,11 @@ class Scenes:
   drawn: bool = True  # Whether the traces draw, or only think.
   slips: Probability = 0.25  # The share of the traces that mend a wrong box.
   seed: Seed = 0
-  kind: Literal["direction", "distance", "count"] | None = None  # None takes them in turn.
+  kind: Kind | None = None  # The one kind of question to ask. None asks each kind in turn.
   questions_per_scene: Count = 1
-  brief: bool = False  # Whether a trace is one line of places that ends in the answer, untagged.
+  # Whether each trace is one line without tags, which gives the things' columns and rows and then
+  # the answer. Such a trace never draws, so `drawn` and `slips` do not apply to it.
+  brief: bool = False
 
   def __call__(self) -> list[Example]:
     return list(map(self._example, range(self.count)))
@@ -104,8 +107,8 @@ class Scenes:
       return dataclasses.replace(example, solution=f"{places} {end} Answer: {answer}")
     steps = [_marking(thing, rng) for thing in marked]
     if not self.drawn:
-      return teacher.taught_in_words(example, steps, end)
-    return teacher.taught(example, steps, end, self.slips, rng)
+      return teacher.with_text_trace(example, steps, end)
+    return teacher.with_drawing_trace(example, steps, end, self.slips, rng)
 
   def _things(self, rng: random.Random) -> list[_Thing]:
     """Places distinct shapes, of which the first two lie in a clear direction from each other."""

@@ -20,7 +20,7 @@ class Step(NamedTuple):
   slip: tuple[float, ...]  # Wrong points, that it may be drawn with first.
 
 
-def taught(
+def with_drawing_trace(
   example: Example, steps: Sequence[Step], conclusion: str, slips: float, rng: random.Random
 ) -> Example:
   """Returns the example with a trace that draws each step in a turn, on its image's newest copy.
@@ -42,7 +42,10 @@ def taught(
 
 def last_turn(example: Example, steps: Sequence[Step], conclusion: str, pad: Drawing) -> Example:
   """Returns an example whose question is the finished drawing, and whose trace only answers."""
-  whole, shown = taught(example, steps, conclusion, 0, random.Random()), pad.reset(example)
+  whole, shown = (
+    with_drawing_trace(example, steps, conclusion, 0, random.Random()),
+    pad.reset(example),
+  )
   for turn in whole.earlier_turns:
     shown = pad.step(turn.text) or ()
   question = "".join(x for x in shown if isinstance(x, str))
@@ -50,7 +53,7 @@ def last_turn(example: Example, steps: Sequence[Step], conclusion: str, pad: Dra
   return dataclasses.replace(whole, question=question, images=images, earlier_turns=())
 
 
-def taught_in_words(
+def with_text_trace(
   example: Example, steps: Sequence[Step], conclusion: str, *, coordinates: bool = False
 ) -> Example:
   """Returns the example with a trace that has all the steps' thoughts in one turn, and no drawing.
