@@ -46,7 +46,7 @@ setup(
     "scipy>=1.13",
     "sympy>=1.13",
     "tensorboardX>=2.6.4",
-    "tensorflow-datasets>=4.9.10",
+    'tensorflow-datasets>=4.9.10; python_version < "3.15"',  # array-record has no newer wheels.
     "tokenizers>=0.22",
     "tqdm>=4.66",
     "transformers>=5.27,<6",

@@ -25,7 +25,13 @@ def prepared_folder(folder: Path) -> Path | None:
 
 def offline_tfds() -> Any:
   """Imports TensorFlow Datasets with its lookups in Google Cloud turned off."""
-  import tensorflow_datasets as tfds
+  try:
+    import tensorflow_datasets as tfds
+  except ModuleNotFoundError as error:
+    raise UserError(
+      "This data needs TensorFlow Datasets, which comes with rl4reason on Python 3.11 to 3.14. "
+      "Use one of those, or run: pip install tensorflow-datasets"
+    ) from error
 
   # TFDS would otherwise look every data set up in a Google Cloud bucket, seeking credentials first.
   importlib.import_module("tensorflow_datasets.core.utils.gcs_utils")._is_gcs_disabled = True  # type: ignore[attr-defined]
