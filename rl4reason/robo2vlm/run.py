@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from rl4reason.data.formats.tfds import prepared_folder
+from rl4reason.data.formats.tfds import offline_tfds, prepared_folder
 from rl4reason.robo2vlm import droid, lerobot, rlds
 from rl4reason.robo2vlm.episode import Calibration, Listed, Signals
 from rl4reason.robo2vlm.pictures import contact_sheet
@@ -56,6 +56,7 @@ def run_robo2vlm(config: Robo2VlmConfig, output: PathLike) -> dict[str, Any]:
   settings.check(config)
   if in_bucket((folder := QuestionsWorkdir(output)).path):
     raise UserError("The output must be a local folder.")
+  offline_tfds()  # The last step writes a TFDS copy, so a missing package is reported now.
   listed = _limited(_listed(Path(config.episodes).expanduser(), config.signals), config.limit)
   calibrations = _calibrations(config.calibration, listed)
   splits = {

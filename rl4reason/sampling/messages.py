@@ -3,7 +3,6 @@
 import functools
 import itertools
 import json
-import os
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -50,7 +49,7 @@ class ChatFormat:
     self._knows_tools = "tool_calls" in str(tokenizer.hf.chat_template)
     opened = self.opening([_ASKED])
     answered = self._apply([_ASKED, TemplateMessage("assistant", ("!",)), _ASKED], opens=False)
-    header = os.path.commonprefix([opened, answered])  # noqa: RUF071 (text, not paths)
+    header = _common_prefix(opened, answered)
     gap = re.match(r"\s*(?=!)", answered[len(header) :])
     self.prefill = opened[len(header) :] if gap and not gap[0] else ""
     self.gap = gap[0] if gap and header == opened else ""
@@ -115,6 +114,11 @@ class ChatFormat:
       )
     except jinja2.TemplateError as error:
       raise UserError(f"The model's chat template refused the prompt: {error}") from None
+
+
+def _common_prefix(a: str, b: str) -> str:
+  differences = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
+  return a[: next(differences, len(b))]
 
 
 def _without_tool_roles(

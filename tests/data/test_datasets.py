@@ -1,5 +1,6 @@
 import collections
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -149,6 +150,12 @@ def test_a_folders_training_split_is_never_mixed_with_the_rest(tmp_path):
     load_examples(tmp_path)
   with pytest.raises(UserError, match="Did you mean 'test'"):
     load_examples(Dataset(tmp_path, split="tests"))
+
+
+def test_a_missing_tfds_is_named(monkeypatch):
+  monkeypatch.setitem(sys.modules, "tensorflow_datasets", None)
+  with pytest.raises(UserError, match="pip install tensorflow-datasets"):
+    load_examples("tfds:gsm8k")
 
 
 @pytest.mark.parametrize("file_format", ["array_record", "tfrecord"])
