@@ -32,7 +32,10 @@ _FOR_DISTANCES: Options = {"scaler": _SCALERS, "features": ("plain", "whitened",
 _SCALED_TARGET = (
   "compose.TransformedTargetRegressor({}, transformer=preprocessing.StandardScaler())"
 )
-_NETWORK = "({width}, alpha={decay}, learning_rate_init=0.01, max_iter=150, random_state=0)"
+_NETWORK = (
+  "(hidden_layer_sizes={width}, alpha={decay}, learning_rate_init=0.01, max_iter=150, "
+  "random_state=0)"
+)
 _TREES = "(random_state=0, min_samples_leaf={min_samples_leaf}, max_features={max_features!r})"
 _BOOSTING = (
   "(random_state=0, learning_rate={learning_rate}, max_iter={rounds}, max_depth={max_depth}, "

@@ -288,8 +288,9 @@ def test_a_spreadsheet_and_no_model(run, table, tmp_path):
   )
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("target", "metric"), [("Is big", "auc"), ("size", "rmsle")])
+@pytest.mark.parametrize(
+  ("target", "metric"), [pytest.param("Is big", "auc", marks=pytest.mark.slow), ("size", "rmsle")]
+)
 def test_every_family_of_the_grammar_runs(table, tmp_path, target, metric):
   write_task(table, target, tmp_path / "task")
   found = FolderTask(tmp_path / "task", tmp_path / "task/private", metric, None)
