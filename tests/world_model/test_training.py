@@ -159,7 +159,10 @@ def test_eight_devices_resume_one_and_give_its_metrics(finished, tmp_path, mesh)
   alone = rl4reason.train(teams.config(**WRAPS, steps=1), tmp_path)
   config = teams.config(**WRAPS, **{f"mesh__{axis}": size for axis, size in mesh.items()})
   results = rl4reason.train(config, tmp_path)
-  assert results["param_bytes_per_device"] < alone["param_bytes_per_device"] / 2
+  # The first layers of the actors and critics read 67 numbers, so no axis can split their inputs.
+  unsplit = 2 * 4 * (2 * 32 * 67)
+  sizes = [x["param_bytes_per_device"] - unsplit for x in (results, alone)]
+  assert sizes[0] < sizes[1] / 2
   assert tiny.metrics(tmp_path) == [pytest.approx(x, rel=2e-3) for x in tiny.metrics(finished)]
 
 
