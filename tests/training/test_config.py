@@ -96,8 +96,10 @@ def test_a_shipped_config_runs_in_a_shrunken_form(tmp_path, name):
     row["answer"] = (getattr(config.reward, "after", None) or "") + row["answer"]
     (tmp_path / f"{key}.jsonl").write_text(f"{json.dumps(row)}\n" * 2)
     source = getattr(config.data, key)
-    if "/" in getattr(source, "path", str(source)) and not callable(source):
+    path = getattr(source, "path", str(source))
+    if ("/" in path or path.startswith("tfds:")) and not callable(source):
       settings.override(config, {f"data.{key}.path": str(tmp_path / f"{key}.jsonl")})
+      getattr(config.data, key).split = None
   assert rl4reason.train(config, tmp_path / "run")["steps"] == max(1, len(config.stages))
 
 

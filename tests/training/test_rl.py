@@ -70,6 +70,8 @@ def finished(tmp_path_factory):
 def test_each_objective_learns(tmp_path, objective):
   config = rl4reason.load_config("grpo_tiny")
   config.objective, config.mesh.fsdp = rl4reason.Objective.named(objective), 1
+  if objective in ("dapo", "gspo"):  # With 4 updates a step, the config's rate upsets GRPO too.
+    config.optimizer.learning_rate /= 2
   results = rl4reason.train(config, tmp_path)
   rewards = [row["reward"] for row in tiny.metrics(tmp_path)]
   assert np.mean(rewards[-5:]) > np.mean(rewards[:5]) + 0.3
@@ -180,18 +182,24 @@ def test_the_best_checkpoint_is_kept_beside_the_latest(tmp_path):
 
 @pytest.mark.slow
 def test_the_lenient_baseline_gets_four_times_the_tokens(tmp_path):
-  def results(tokens, **changes):
+  def results(name, tokens, **changes):
     config = tiny.config(
       steps=0, sampling__max_new_tokens=tokens, evaluation__problems=None, **changes
     )
-    return rl4reason.train(config, tmp_path / f"{tokens}{len(changes)}")
+    return rl4reason.train(config, tmp_path / name)
 
   def anywhere(example, response):
     return int(example.answer) in map(int, re.findall(r"\d+", response.text))
 
-  both = results(2, evaluation__lenient_baseline=True)
-  assert both["accuracy_before_lenient"] == results(8, reward=anywhere)["accuracy_before"] > 0
-  assert both | {"accuracy_before_lenient": None} == results(2)
+  both = results("both", 2, evaluation__lenient_baseline=True)
+  assert both | {"accuracy_before_lenient": None} == results("strict", 2)
+  results("longer", 8, reward=anywhere)
+  strict, longer = (
+    np.array([row["scores"]["correct"][0] for row in read_rows(tmp_path / x / "held_out/0.jsonl")])
+    for x in ("strict", "longer")
+  )
+  # A response that is right within the usual limit counts, whatever it goes on to write.
+  assert both["accuracy_before_lenient"] == np.maximum(strict, longer).mean() > strict.mean()
 
 
 def test_a_reward_that_raises_names_the_example_and_loses_no_step(finished, tmp_path):

@@ -166,7 +166,10 @@ def test_the_encoder_changes_unless_it_is_frozen(tmp_path, family, rank, frozen)
   ids=str,
 )
 def test_every_method_trains_on_conversations_with_images(tmp_path, changes):
-  rl4reason.train(mazes(**{"stages": (), "data.eval": None} | changes), tmp_path)
+  config = mazes(**{"stages": (), "data.eval": None} | changes)
+  if config.method == "es":  # An untrained model's greedy answers are seldom right.
+    config.reward = lambda example, response: len(response.text) / 100
+  rl4reason.train(config, tmp_path)
   rows = tiny.metrics(tmp_path)
   assert max(row.get("grad_norm", row.get("fitness_std")) for row in rows) > 0
   assert max(row.get("logprob_gap", 0) for row in rows) < 1e-4
