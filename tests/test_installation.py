@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -20,10 +19,13 @@ def call(*command, cwd):
   return done.stdout
 
 
+@pytest.mark.parametrize("python", ["python3.11", "python3.15"])  # The oldest and the newest.
 @pytest.mark.parametrize("way", ["wheel", "git"])
-def test_the_committed_package_trains_the_quick_start(way, tmp_path):
+def test_the_committed_package_trains_the_quick_start(way, python, tmp_path):
+  if not shutil.which(python):
+    pytest.skip(f"{python} is not installed.")
   source, scripts = f"git+{ROOT.as_uri()}", tmp_path / "env/bin"
-  call(sys.executable, "-m", "venv", "env", cwd=tmp_path)
+  call(python, "-m", "venv", "env", cwd=tmp_path)
   if way == "wheel":
     call(scripts / "pip", "wheel", "--no-deps", source, cwd=tmp_path)
     (source,) = tmp_path.glob("rl4reason-*.whl")
