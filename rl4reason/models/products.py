@@ -18,6 +18,8 @@ _FEW_ROWS = 64
 _SMALLEST_BFLOAT16_SIDE = 2  # XLA's CPU backend rewrites a thinner product into one that it lacks.
 
 _fence = jax.lax.optimization_barrier
+# Each product traces one branch per platform. An inlined jit does so once for each shape.
+_traced_once = functools.partial(jax.jit, inline=True)
 
 
 def precision_of(dtype: DTypeLike) -> str | None:
@@ -28,6 +30,7 @@ def precision_of(dtype: DTypeLike) -> str | None:
   return "highest" if dtype == jnp.float32 else None
 
 
+@_traced_once(static_argnames="transpose_b")
 def matmul(a: jax.Array, b: jax.Array, *, transpose_b: bool = False) -> jax.Array:
   """Multiplies stacks of matrices in the dtype of `b`.
 
@@ -50,6 +53,7 @@ def matmul(a: jax.Array, b: jax.Array, *, transpose_b: bool = False) -> jax.Arra
   return jax.lax.platform_dependent(a, b, cpu=on_cpu, default=plain)
 
 
+@_traced_once
 def outer_sum(a: jax.Array, b: jax.Array) -> jax.Array:
   """Returns the float32 sums [..., m, n] of the outer products of [..., t, m] and [..., t, n]."""
 
@@ -71,6 +75,7 @@ def outer_sum(a: jax.Array, b: jax.Array) -> jax.Array:
   return jax.lax.platform_dependent(a.astype(b.dtype), b, cpu=on_cpu, default=plain)
 
 
+@_traced_once(static_argnames="dtype")
 def project(x: jax.Array, weight: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
   """Multiplies activations by the transpose of a weight, in the dtype of the activations.
 
