@@ -38,14 +38,12 @@ def quick_subprocesses():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def compilation_cache(tmp_path_factory):
-  """Shared by all workers and subprocesses of one test run."""
+def compilation_cache(pytestconfig):
+  """Keeps compiled programs for all workers, subprocesses and later runs, until `--cache-clear`."""
   if ISOLATED and "JAX_COMPILATION_CACHE_DIR" in os.environ:
     return
-  base = tmp_path_factory.getbasetemp()
-  folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled"
   options = {
-    "jax_compilation_cache_dir": str(folder),
+    "jax_compilation_cache_dir": str(pytestconfig.cache.mkdir("compiled")),
     "jax_persistent_cache_min_compile_time_secs": 0,
   }
   for name, value in options.items():
@@ -56,7 +54,6 @@ def compilation_cache(tmp_path_factory):
 @pytest.fixture(scope="module", autouse=True)
 def frozen_heap():
   """Keeps what earlier modules left, such as JAX's traces, out of later garbage collections."""
-  gc.collect()
   gc.freeze()
 
 

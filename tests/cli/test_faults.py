@@ -45,6 +45,8 @@ def start():
       f"--workdir={workdir}",
     ]
     command += ["--config.steps=12", "--config.checkpoint_every=2", "--config.evaluation.every=3"]
+    command += ["--config.prompts_per_step=4", "--config.evaluation.problems=16"]
+    command += ["--config.logging.pictures=false"]
     env = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "DIE_AT": str(die_at), "WORKDIR": str(workdir)}
     processes.append(
       subprocess.Popen([*command, *flags], env=env, stderr=subprocess.PIPE, text=True)

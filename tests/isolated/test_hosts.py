@@ -34,7 +34,7 @@ def get_config():
   config = rl4reason.load_config("grpo_tiny")
   config.steps, config.checkpoint_every, config.prompts_per_step = 4, 2, 8
   config.evaluation.problems, config.objective.sampling_rounds = 16, 3
-  config.reward = reward
+  config.reward, config.logging.pictures = reward, False
   return config
 """
 OWN_LOOP = """
