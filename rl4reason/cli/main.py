@@ -155,6 +155,10 @@ def _parse(args: list[str], values: flags.FlagValues, *, takes_paths: bool) -> l
     name, known = f"--{error.flagname}", (f"--{x}" for x in values)
     raise UserError(f"There is no flag '{name}'. {suggest(name, known)}") from None
   except (flags.Error, ValueError) as error:
+    if missing := re.findall(r"--(\S+) must have a value other than None", str(error)):
+      # absl adds a second line to the help of a flag that may be repeated.
+      lines = [f"--{x} is required. " + values[x].help.split(";\n")[0] for x in missing]
+      raise UserError("\n".join(lines)) from None
     raise UserError(str(error).removeprefix("ERROR:: ")) from None
 
 
