@@ -13,7 +13,8 @@ pytestmark = pytest.mark.install
 
 
 def call(*command, cwd):
-  env = {name: x for name, x in os.environ.items() if not name.startswith(("PYTHON", "JAX_NUM"))}
+  ours = ("PYTHON", "JAX_NUM", "XLA_FLAGS")  # Another jaxlib may not know the tests' flags.
+  env = {name: x for name, x in os.environ.items() if not name.startswith(ours)}
   done = subprocess.run(list(map(str, command)), cwd=cwd, env=env, capture_output=True, text=True)
   assert done.returncode == 0, done.stderr[-3000:]
   return done.stdout
@@ -69,7 +70,6 @@ def test_a_notebook_installs_itself_beside_colabs_packages(colab, path, tmp_path
   monkeypatch.setenv("SHORT", "1")
   monkeypatch.setenv("RL4REASON_SOURCE", f"git+{ROOT.as_uri()}")
   monkeypatch.setenv("PATH", f"{colab}:{os.environ['PATH']}")
-  monkeypatch.delenv("XLA_FLAGS")  # They suit the tests' own jaxlib.
   call(colab / "pip", "uninstall", "--yes", "rl4reason", cwd=tmp_path)
   call(colab / "python", "-c", RUN_NOTEBOOK, path, cwd=tmp_path)
   shown = (tmp_path / "executed.ipynb").read_text()
