@@ -18,7 +18,7 @@ _FEW_ROWS = 64
 _SMALLEST_BFLOAT16_SIDE = 2  # XLA's CPU backend rewrites a thinner product into one that it lacks.
 
 _fence = jax.lax.optimization_barrier
-# Each product traces one branch per platform. An inlined jit does so once for each shape.
+# An inlined jit caches a product's trace by shape, and leaves the compiled program unchanged.
 _traced_once = functools.partial(jax.jit, inline=True)
 
 
