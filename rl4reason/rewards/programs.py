@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import re
 from fractions import Fraction
+from typing import Any
 
 from rl4reason.data.example import Example
 from rl4reason.rewards.numbers import as_number
@@ -14,6 +16,7 @@ from rl4reason.runtime.sandbox import Sandbox
 from rl4reason.runtime.settings import Probability
 
 _HEADER = "def solution():"
+_RESULTS_KEPT = 4096
 
 
 @dataclasses.dataclass(slots=True)
@@ -26,17 +29,32 @@ class ProgramAnswer:
   concurrent = True
 
   def __call__(self, example: Example, response: Response) -> dict[str, float]:
-    # The program never sees the gold answer, so it gains nothing by writing the output itself.
-    run, value = self.sandbox.run(_script(response.text)), None
-    if run.status == "timeout":
+    try:
+      value = _result(_script(response.text), dataclasses.astuple(self.sandbox))
+    except TimeoutError:
       return {"correct": Grade(0, "timeout")}
-    with contextlib.suppress(ValueError, OverflowError):  # No number, NaN or infinity.
-      value = Fraction(repr(float(run.output.rstrip().rpartition("\n")[2])))
-    return credit(value if run.status == "ok" else None, example, self.wrong_number)
+    return credit(value, example, self.wrong_number)
 
   def can_grade(self, example: Example) -> bool:
     self.sandbox.check()
     return as_number(example.answer) is not None
+
+
+@functools.lru_cache(_RESULTS_KEPT)
+def _result(script: str, sandbox_settings: tuple[Any, ...]) -> Fraction | None:
+  """Runs a script, and returns the number that it prints last, or None if it fails.
+
+  Samples often repeat a program, and starting Python takes longer than sampling a short one, so
+  results are cached. A time-out may be due to a busy machine, so it is raised and not cached.
+  """
+  # The program never sees the gold answer, so it gains nothing by writing the output itself.
+  run = Sandbox(*sandbox_settings).run(script)
+  if run.status == "timeout":
+    raise TimeoutError
+  if run.status == "ok":
+    with contextlib.suppress(ValueError, OverflowError):  # No number, NaN or infinity.
+      return Fraction(repr(float(run.output.rstrip().rpartition("\n")[2])))
+  return None
 
 
 def _script(response: str) -> str:

@@ -101,6 +101,18 @@ def test_a_program_that_times_out_is_counted_apart():
 
 
 @isolated
+def test_a_repeated_program_runs_once_unless_it_timed_out(monkeypatch):
+  runs, run = [], Sandbox.run
+  monkeypatch.setattr(Sandbox, "run", lambda *args: runs.append(args) or run(*args))
+  program = Response("  return 9_000 + 1")
+  hurried, patient = ProgramAnswer(0, Sandbox(1e-4)), ProgramAnswer(0, Sandbox(**PATIENT))
+  for _ in range(2):
+    assert hurried(Example("?", "9001"), program)["correct"].status == "timeout"
+  assert [patient(Example("?", gold), program)["correct"] for gold in ("9001", "9")] == [1, 0]
+  assert len(runs) == 3
+
+
+@isolated
 def test_a_project_around_its_virtual_environment_is_not_mounted(tmp_path):
   venv.create(tmp_path, symlinks=True)
   (tmp_path / ".env").write_text("KEY=1")
