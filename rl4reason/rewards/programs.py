@@ -16,7 +16,7 @@ from rl4reason.runtime.sandbox import Sandbox
 from rl4reason.runtime.settings import Probability
 
 _HEADER = "def solution():"
-_RESULTS_KEPT = 4096
+_RESULTS_KEPT = 2**15
 
 
 @dataclasses.dataclass(slots=True)

@@ -1,6 +1,5 @@
 """Uses bubblewrap to isolate code that a model wrote, or that its output can influence."""
 
-import contextlib
 import dataclasses
 import functools
 import glob
@@ -13,6 +12,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -104,9 +104,11 @@ class Sandbox:
       command, env=bare_environment(), start_new_session=True, **options
     ) as process:
       try:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-          process.wait(self.seconds)
-        return process.poll()
+        # `Popen.wait` polls when it has a time-out, which can double a short program's time.
+        waiter = threading.Thread(target=process.wait, daemon=True)
+        waiter.start()
+        waiter.join(self.seconds)
+        return process.returncode
       finally:
         process.kill()
 
