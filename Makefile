@@ -112,6 +112,9 @@ bench-logging: .venv/.run ## Time the logs of a step
 bench-svamp: .venv/.run ## Train SFT, then GRPO, on SVAMP
 	$(BIN)/python -m benchmarks.experiments.svamp --data=$(DATA)
 
+bench-svamp-methods: .venv/.run ## Compare GRPO, SFT and the guided methods on SVAMP
+	$(BIN)/python -m benchmarks.experiments.svamp_methods --data=$(DATA)
+
 bench-paired-test: .venv/.run ## Simulate the report's paired test
 	$(BIN)/python -m benchmarks.experiments.paired_test
 

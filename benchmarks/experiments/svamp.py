@@ -1,56 +1,68 @@
-"""Trains `svamp_programs`, and evaluates the end of each stage greedily on all of SVAMP."""
+"""Trains `svamp_programs`, and evaluates the end of each stage greedily on all of SVAMP.
 
-import argparse
+A control continues SFT for as many minutes as the recipe spends on GRPO.
+"""
+
+import statistics
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import rl4reason
+from benchmarks.experiments import svamp_setup as svamp
 from benchmarks.record import record
 from benchmarks.runs import stage_costs
-from rl4reason.evaluation.paired import paired_difference
 from rl4reason.runtime.metrics import read_rows
 from rl4reason.runtime.process import configure_process
 
+_CONTROL_RATE = 1e-4
 
-def _verdicts(config: rl4reason.Config, run: Path) -> np.ndarray:
-  """Returns whether a run's last weights solve each test problem."""
-  assert config.data.eval is not None
+
+def _verdicts(config: Any, run: Path) -> np.ndarray:
+  """Returns whether a run's last weights solve each test problem, with shape [1, problems]."""
   evaluation = rl4reason.EvalConfig(run, [config.data.eval], reward=config.reward)
   evaluation.sampling.temperature = 0.0
   rl4reason.evaluate(evaluation, folder := run.with_name(f"{run.name}-eval"))
   rows = read_rows(folder / "responses.jsonl")
-  return np.array([row["scores"]["correct"][0] for row in rows], float)
+  return np.array([[row["scores"]["correct"][0] for row in rows]], float)
+
+
+def _control(sft: rl4reason.Stage, recipe_run: Path) -> rl4reason.Stage:
+  """Returns a stage of further SFT that takes as long as the finished recipe's GRPO did."""
+  rows = read_rows(recipe_run / "metrics.jsonl")
+  seconds = {name: [x["seconds"] for x in rows if x["stage"] == name] for name in ("sft", "rl")}
+  steps = round(sum(seconds["rl"]) / statistics.median(seconds["sft"]))
+  changes = {"optimizer.learning_rate": _CONTROL_RATE, "optimizer.decay_steps": steps}
+  return rl4reason.Stage("more_sft", sft.changes | changes, steps)
 
 
 def main() -> None:
-  parser = argparse.ArgumentParser(description=__doc__)
-  parser.add_argument("--data", type=Path, required=True)
-  parser.add_argument("--workdir", type=Path, default=Path("runs/bench-svamp"))
-  args = parser.parse_args()
+  args = svamp.arguments(__doc__)
   configure_process()
-  config, folder = rl4reason.load_config("svamp_programs"), args.data / "math/svamp_programs"
-  config.data.train, config.data.eval = folder / "train.json", folder / "test.json"
-
+  config, untouched = svamp.recipe(args.data), dict[str, np.ndarray]()
   figures: dict[str, Any] = {"seed": config.seed}
-  stages, parent, untouched = config.stages, None, {}
-  for count, stage in enumerate(stages, 1):  # Each is recorded before the next begins.
-    config.stages, run = stages[:count], args.workdir / stage.name
-    results, parent = rl4reason.train(config, run, fork=parent), run
-    verdicts, tuned = _verdicts(config, run), results["eval_problems"]
-    untouched[stage.name] = verdicts[None, tuned:]
-    figures["untrained_tuning"] = results["accuracy_before"]
-    figures[stage.name] = {
-      **stage_costs(run, stage.name),
-      "tuning": verdicts[:tuned].mean(),
-      "untouched": verdicts[tuned:].mean(),
+
+  def train_and_record(*stages: rl4reason.Stage) -> None:
+    name, config.stages = stages[-1].name, stages
+    run, parent = args.workdir / name, None if name == "sft" else args.workdir / "sft"
+    figures["untrained_tuning"] = rl4reason.train(config, run, fork=parent)["accuracy_before"]
+    verdicts = _verdicts(config, run)
+    figures[name] = stage_costs(run, name) | {
+      "tuning": verdicts[:, svamp.TUNING].mean(),
+      "untouched": verdicts[:, svamp.UNTOUCHED].mean(),
       "all": verdicts.mean(),
     }
-    if stage.name != "sft":
-      found = paired_difference([untouched[stage.name]], [untouched["sft"]])
-      figures[stage.name]["untouched_minus_sft"] = vars(found)
+    untouched[name] = verdicts[:, svamp.UNTOUCHED]
+    for ours, theirs in (("rl", "sft"), ("more_sft", "sft"), ("rl", "more_sft")):
+      if {ours, theirs} <= untouched.keys():
+        figures[f"{ours}_minus_{theirs}"] = svamp.difference(untouched[ours], untouched[theirs])
     record("svamp", "make bench-svamp", figures)
+
+  sft, rl = config.stages
+  train_and_record(sft)
+  train_and_record(sft, rl)
+  train_and_record(sft, _control(sft, args.workdir / "rl"))
 
 
 if __name__ == "__main__":

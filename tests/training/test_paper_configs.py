@@ -36,7 +36,19 @@ def test_svamps_traces_lose_their_docstrings_and_still_run(monkeypatch):
   assert (len(examples), len(problems.held_out)) == (3043, 200)
   assert not any('"""' in x.solution or "def solution" in x.solution for x in examples)
   reward = rl4reason.load_config("svamp_programs").reward
-  assert reward(examples[0], rl4reason.Response(examples[0].solution))["correct"] == 1
+  for example in examples[::150]:
+    assert reward(example, rl4reason.Response(example.solution))["correct"] == 1
+
+
+def test_svamps_examples_are_shortened_and_written_as_its_test_problems_are():
+  program = (
+    'def solution():\n    """Ann\'s pens."""\n    num_pens = 12.0\n    pens = 1.05\n'
+    "    total_pens = num_pens * pens\n    result = total_pens\n    return result"
+  )
+  example = rl4reason.Example("Ann's 12.0 pens cost $1.05, each. Total?", "12.6", solution=program)
+  found = rl4reason.load_config("svamp_programs").data.transform(example)
+  assert found.question == "ann 's 12 pens cost $ 1.05 each . total ?"
+  assert found.solution == "\n    a = 12\n    b = 1.05\n    return a * b"
 
 
 def test_a_transform_rewrites_the_training_examples_alone():

@@ -1,0 +1,150 @@
+"""GRPO, SFT and the four guided methods on SVAMP, from one start and for equal arithmetic.
+
+Every method tries as many learning rates. The best on the tuning problems is tested on the others,
+and GRPO and the two methods that tune best are trained with two more seeds.
+"""
+
+import collections
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import rl4reason
+from benchmarks import runs
+from benchmarks.experiments import svamp_setup as svamp
+from benchmarks.record import record
+from rl4reason.runtime import settings
+from rl4reason.runtime.files import read_json, remove, write_json
+
+FLOPS = 4e13  # For sampling and updates together.
+K = 8
+_SEEDS = (0, 1, 2)
+_TUNING_SAMPLES = 4
+_RL_RATES = (3e-5, 1e-4)
+# Each method's settings, and the learning rates that it tries.
+_METHODS: dict[str, tuple[dict[str, Any], tuple[float, ...]]] = {
+  "grpo": ({}, _RL_RATES),
+  "sft": ({"method": "sft", "prompts_per_step": 32}, (1e-4, 3e-4)),
+  "luffy": ({"guide": "luffy", "objective": "luffy"}, _RL_RATES),
+  "r3": ({"guide": "r3"}, _RL_RATES),
+  "adaback": ({"guide": "adaback"}, _RL_RATES),
+  "bread": ({"guide": "bread", "guide.placement": "answer"}, _RL_RATES),
+}
+
+Trial = tuple[str, float, int]  # A method, its learning rate and a seed.
+
+
+def _train_for_flops(config: Any) -> tuple[rl4reason.Model, runs.Figures]:
+  """Trains until `FLOPS` are spent, as the rate falls to 0, and returns the model and its costs."""
+  config = rl4reason.resolve_config(config)
+  model = rl4reason.init_model(config.model, config.mesh)
+  # Another order than the start's, whose first examples would otherwise come again.
+  stream = rl4reason.ExampleStream(rl4reason.training_examples(config, model), config.seed + 1)
+  optimizer, imitation = rl4reason.make_optimizer(config.optimizer), config.guide.imitation()
+  learner = rl4reason.make_learner(model, config.objective, optimizer, imitation=imitation)
+  state, spent, started = learner.init(model), collections.defaultdict(float), time.perf_counter()
+  while spent["flops"] < FLOPS:
+    step = int(state.step)
+    scored = rl4reason.collect(
+      learner.model(state), stream, None if config.method == "sft" else config.reward,
+      config.objective, n=config.samples_per_prompt, key=rl4reason.step_key(config.seed, step),
+      guide=config.guide, step=step, prompts_per_step=config.prompts_per_step,
+      sampling=config.sampling, prompt=config.prompt,
+    )  # fmt: skip
+    rate = config.optimizer.learning_rate * (1 - spent["flops"] / FLOPS)
+    state, metrics = learner.train_step(state, learner.make_batch(scored), learning_rate=rate)
+    metrics = collections.defaultdict(float, metrics | scored.metrics)
+    for phase in ("sample", "update"):
+      spent["flops"] += metrics[f"flops_per_second_{phase}"] * metrics[f"seconds_{phase}"]
+    for name in ("generated_tokens", "trace_tokens"):
+      spent[name] += metrics[name]
+  minutes = round((time.perf_counter() - started) / 60, 1)
+  return learner.model(state), {"steps": int(state.step), "minutes": minutes, **spent}
+
+
+def _weights(root: Path, trial: Trial) -> Path:
+  return root / "methods/{}-rate-{:g}-seed-{}".format(*trial)
+
+
+def _train(data: Path, root: Path, trial: Trial) -> runs.Figures:
+  """Trains and exports a trial's model, unless that is done, and returns its costs."""
+  (method, rate, seed), weights = trial, _weights(root, trial)
+  stored = weights.with_name(f"{weights.name}-costs.json")
+  if not stored.exists():
+    config = svamp.recipe(data)
+    config.stages, config.seed, config.model.path = (), seed, root / "start"
+    config.prompts_per_step = 16
+    settings.override(config, _METHODS[method][0] | {"optimizer.learning_rate": rate})
+    model, costs = _train_for_flops(config)
+    remove(weights)
+    rl4reason.export(model, weights)
+    write_json(stored, costs)
+  return read_json(stored)
+
+
+def _tuning_score(data: Path, root: Path, trial: Trial) -> float:
+  _train(data, root, trial)
+  found = svamp.sampled_pass_at_k(data, _weights(root, trial), svamp.TUNING, _TUNING_SAMPLES)
+  return float(found[:, 0].mean())
+
+
+def _test(data: Path, root: Path, trial: Trial | None) -> tuple[np.ndarray, runs.Figures]:
+  """Returns pass@k [problems, K] on the untouched problems, and the costs. None is the start."""
+  costs = _train(data, root, trial) if trial else {}
+  weights = _weights(root, trial) if trial else root / "start"
+  return svamp.sampled_pass_at_k(data, weights, svamp.UNTOUCHED, K), costs
+
+
+def _table(passes: dict[str, np.ndarray], is_multi_step: np.ndarray) -> dict[str, Any]:
+  """Summarises each method's pass@k [seeds, problems, K], and pairs it with the baselines'."""
+  scores = {
+    method: {"pass@1": x[..., 0], f"pass@{K}": x[..., -1]}
+    | {"multi_step_pass@1": x[:, is_multi_step, 0], f"multi_step_pass@{K}": x[:, is_multi_step, -1]}
+    for method, x in passes.items()
+  }
+  table: dict[str, Any] = collections.defaultdict(dict)
+  for method, own in scores.items():
+    for name, x in own.items():
+      table[method][name] = {"mean": x.mean(), "seeds": x.mean(1).tolist()}
+      for baseline in sorted({"start", "grpo", "sft"} - {method}):
+        table[method][name][f"minus_{baseline}"] = svamp.difference(x, scores[baseline][name])
+  return table
+
+
+def main() -> None:
+  args = svamp.arguments(__doc__)
+  places = args.data, args.workdir
+  runs.on_every_core(svamp.brief_start, [places])
+
+  trials = [(method, rate, _SEEDS[0]) for method, (_, rates) in _METHODS.items() for rate in rates]
+  found = runs.on_every_core(_tuning_score, [(*places, trial) for trial in trials])
+  tuning: dict[str, dict[float, float]] = collections.defaultdict(dict)
+  for (method, rate, _), score in zip(trials, found, strict=True):
+    tuning[method][rate] = score
+  rates = {method: max(scores, key=scores.__getitem__) for method, scores in tuning.items()}
+  ranked = sorted(rates, key=lambda method: -tuning[method][rates[method]])
+
+  tested = [(method, rates[method], _SEEDS[0]) for method in _METHODS]
+  repeated = dict.fromkeys([*ranked[:2], "grpo"])
+  tested += [(method, rates[method], seed) for seed in _SEEDS[1:] for method in repeated]
+  *results, (start, _) = runs.on_every_core(_test, [(*places, x) for x in [*tested, None]])
+  names, passes = [method for method, _, _ in tested], collections.defaultdict(list)
+  for method, (estimates, _) in zip(names, results, strict=True):
+    passes[method].append(estimates)
+  stacked = {"start": start[None]} | {method: np.stack(x) for method, x in passes.items()}
+  is_multi_step = svamp.is_multi_step(args.data)[svamp.UNTOUCHED]
+  figures = {
+    "start_steps": svamp.START_STEPS,
+    "multi_step_problems": int(is_multi_step.sum()),
+    "tuning": tuning,
+    "rates": rates,
+    "costs": runs.over_seeds(names, [costs for _, costs in results]),
+    "scores": _table(stacked, is_multi_step),
+  }
+  record("svamp_methods", "make bench-svamp-methods", figures)
+
+
+if __name__ == "__main__":
+  main()
