@@ -115,6 +115,9 @@ bench-svamp: .venv/.run ## Train SFT, then GRPO, on SVAMP
 bench-svamp-methods: .venv/.run ## Compare GRPO, SFT and the guided methods on SVAMP
 	$(BIN)/python -m benchmarks.experiments.svamp_methods --data=$(DATA)
 
+bench-svamp-es: .venv/.run ## Compare pass@k after ES and after GRPO on SVAMP
+	$(BIN)/python -m benchmarks.experiments.svamp_evolution --data=$(DATA)
+
 bench-paired-test: .venv/.run ## Simulate the report's paired test
 	$(BIN)/python -m benchmarks.experiments.paired_test
 

@@ -14,7 +14,7 @@ import rl4reason
 _HEADER = re.compile(r'\Adef solution\(\):\s*""".*?"""[ \t]*(?=\n)', re.DOTALL)
 _POINT_ZERO = re.compile(r"(?<=\d)\.0\b")
 _RETURNED_VARIABLE = re.compile(r"\b(\w+) = (.+)\n\s+return \1\s*\Z")
-_SFT_STEPS, _RL_STEPS = 288, 144  # The first is three epochs.
+_SFT_STEPS, _RL_STEPS = 288, 128  # The first is three epochs.
 
 
 def in_test_style(question: str) -> str:
@@ -60,6 +60,7 @@ def get_config() -> rl4reason.Config:
     return {f"optimizer.{key}": value for key, value in schedule.items()}
 
   sft = {"method": "sft", "prompts_per_step": 32, "optimizer.b2": 0.98} | decay(5e-4, _SFT_STEPS)
-  rl = {"prompts_per_step": 16} | decay(3e-5, _RL_STEPS)
+  # After SFT nine samples in ten are right. A higher temperature gives more groups a wrong one.
+  rl = {"prompts_per_step": 16, "sampling.temperature": 1.2} | decay(2e-5, _RL_STEPS)
   config.stages = [rl4reason.Stage("sft", sft), rl4reason.Stage("rl", rl, steps=_RL_STEPS)]
   return config

@@ -41,7 +41,8 @@ def main() -> None:
   args = svamp.arguments(__doc__)
   configure_process()
   config, untouched = svamp.recipe(args.data), dict[str, np.ndarray]()
-  figures: dict[str, Any] = {"seed": config.seed}
+  is_distracting = svamp.kinds(args.data)["distracting"]
+  figures: dict[str, Any] = {"seed": config.seed, "distracting_problems": int(is_distracting.sum())}
 
   def train_and_record(*stages: rl4reason.Stage) -> None:
     name, config.stages = stages[-1].name, stages
@@ -52,6 +53,8 @@ def main() -> None:
       "tuning": verdicts[:, svamp.TUNING].mean(),
       "untouched": verdicts[:, svamp.UNTOUCHED].mean(),
       "all": verdicts.mean(),
+      "distracting": verdicts[:, is_distracting].mean(),
+      "others": verdicts[:, ~is_distracting].mean(),
     }
     untouched[name] = verdicts[:, svamp.UNTOUCHED]
     for ours, theirs in (("rl", "sft"), ("more_sft", "sft"), ("rl", "more_sft")):

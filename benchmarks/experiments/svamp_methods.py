@@ -21,16 +21,15 @@ from rl4reason.runtime.files import read_json, remove, write_json
 FLOPS = 4e13  # For sampling and updates together.
 K = 8
 _SEEDS = (0, 1, 2)
-_TUNING_SAMPLES = 4
-_RL_RATES = (3e-5, 1e-4)
+RL_RATES = (1e-5, 3e-5)
 # Each method's settings, and the learning rates that it tries.
 _METHODS: dict[str, tuple[dict[str, Any], tuple[float, ...]]] = {
-  "grpo": ({}, _RL_RATES),
+  "grpo": ({}, RL_RATES),
   "sft": ({"method": "sft", "prompts_per_step": 32}, (1e-4, 3e-4)),
-  "luffy": ({"guide": "luffy", "objective": "luffy"}, _RL_RATES),
-  "r3": ({"guide": "r3"}, _RL_RATES),
-  "adaback": ({"guide": "adaback"}, _RL_RATES),
-  "bread": ({"guide": "bread", "guide.placement": "answer"}, _RL_RATES),
+  "luffy": ({"guide": "luffy", "objective": "luffy"}, RL_RATES),
+  "r3": ({"guide": "r3"}, RL_RATES),
+  "adaback": ({"guide": "adaback"}, RL_RATES),
+  "bread": ({"guide": "bread", "guide.placement": "answer"}, RL_RATES),
 }
 
 Trial = tuple[str, float, int]  # A method, its learning rate and a seed.
@@ -64,13 +63,14 @@ def _train_for_flops(config: Any) -> tuple[rl4reason.Model, runs.Figures]:
   return learner.model(state), {"steps": int(state.step), "minutes": minutes, **spent}
 
 
-def _weights(root: Path, trial: Trial) -> Path:
+def weights_of(root: Path, trial: Trial) -> Path:
+  """Returns the folder that a trial's model is exported to."""
   return root / "methods/{}-rate-{:g}-seed-{}".format(*trial)
 
 
-def _train(data: Path, root: Path, trial: Trial) -> runs.Figures:
+def train(data: Path, root: Path, trial: Trial) -> runs.Figures:
   """Trains and exports a trial's model, unless that is done, and returns its costs."""
-  (method, rate, seed), weights = trial, _weights(root, trial)
+  (method, rate, seed), weights = trial, weights_of(root, trial)
   stored = weights.with_name(f"{weights.name}-costs.json")
   if not stored.exists():
     config = svamp.recipe(data)
@@ -84,16 +84,16 @@ def _train(data: Path, root: Path, trial: Trial) -> runs.Figures:
   return read_json(stored)
 
 
-def _tuning_score(data: Path, root: Path, trial: Trial) -> float:
-  _train(data, root, trial)
-  found = svamp.sampled_pass_at_k(data, _weights(root, trial), svamp.TUNING, _TUNING_SAMPLES)
-  return float(found[:, 0].mean())
+def tuning_score(data: Path, root: Path, trial: Trial) -> float:
+  """Trains a trial, unless that is done, and returns its pass@1 on the tuning problems."""
+  train(data, root, trial)
+  return svamp.tuning_score(data, weights_of(root, trial))
 
 
 def _test(data: Path, root: Path, trial: Trial | None) -> tuple[np.ndarray, runs.Figures]:
   """Returns pass@k [problems, K] on the untouched problems, and the costs. None is the start."""
-  costs = _train(data, root, trial) if trial else {}
-  weights = _weights(root, trial) if trial else root / "start"
+  costs = train(data, root, trial) if trial else {}
+  weights = weights_of(root, trial) if trial else root / "start"
   return svamp.sampled_pass_at_k(data, weights, svamp.UNTOUCHED, K), costs
 
 
@@ -119,7 +119,7 @@ def main() -> None:
   runs.on_every_core(svamp.brief_start, [places])
 
   trials = [(method, rate, _SEEDS[0]) for method, (_, rates) in _METHODS.items() for rate in rates]
-  found = runs.on_every_core(_tuning_score, [(*places, trial) for trial in trials])
+  found = runs.on_every_core(tuning_score, [(*places, trial) for trial in trials])
   tuning: dict[str, dict[float, float]] = collections.defaultdict(dict)
   for (method, rate, _), score in zip(trials, found, strict=True):
     tuning[method][rate] = score
@@ -134,7 +134,7 @@ def main() -> None:
   for method, (estimates, _) in zip(names, results, strict=True):
     passes[method].append(estimates)
   stacked = {"start": start[None]} | {method: np.stack(x) for method, x in passes.items()}
-  is_multi_step = svamp.is_multi_step(args.data)[svamp.UNTOUCHED]
+  is_multi_step = svamp.kinds(args.data)["multi_step"][svamp.UNTOUCHED]
   figures = {
     "start_steps": svamp.START_STEPS,
     "multi_step_problems": int(is_multi_step.sum()),

@@ -18,6 +18,7 @@ from rl4reason.runtime.files import read_json, write_json
 
 TUNING, UNTOUCHED = slice(0, 200), slice(200, 1000)
 START_STEPS = 16
+_NUMBER = re.compile(r"\d+(?:\.\d+)?")
 
 
 def arguments(description: str | None) -> argparse.Namespace:
@@ -46,21 +47,27 @@ def brief_start(data: Path, root: Path) -> Path:
   return root / "start"
 
 
-def is_multi_step(data: Path) -> np.ndarray:
-  """Returns whether SVAMP's own equation for each test problem has several operations."""
+def kinds(data: Path) -> dict[str, np.ndarray]:
+  """Sorts the test problems by SVAMP's own equations.
+
+  Returns:
+    The masks [problems] `multi_step`, for an equation of several operations, and `distracting`,
+    for a question with more numbers than its equation.
+  """
 
   def words(text: str) -> set[str]:
     return set(re.findall(r"\w+", text.lower()))
 
   rows = json.loads((data / "math/svamp/SVAMP.json").read_bytes())
   originals = [words(f"{row['Body']} {row['Question']}") for row in rows]
-  operations = []
+  given, needed = [], []
   for problem in rl4reason.load_examples(recipe(data).data.eval):
     # ReFT's copy of a question may differ by a few words, so the closest original is taken.
     own = words(problem.question)
     closest = rows[np.argmin([len(own ^ original) for original in originals])]
-    operations.append(len(re.findall("[-+*/]", closest["Equation"])))
-  return np.array(operations) > 1
+    given.append(len(_NUMBER.findall(problem.question)))
+    needed.append(len(_NUMBER.findall(closest["Equation"])))
+  return {"multi_step": np.greater(needed, 2), "distracting": np.greater(given, needed)}
 
 
 def sampled_pass_at_k(
@@ -84,6 +91,11 @@ def sampled_pass_at_k(
     counts = [int(group.scores.right.sum()) for group in rl4reason.score(config.reward, groups)]
     write_json(stored, {"right": counts})
   return np.stack([pass_at_k(k, right) for right in read_json(stored)["right"]])
+
+
+def tuning_score(data: Path, weights: Path) -> float:
+  """Returns pass@1 on the tuning problems, from 4 samples of each."""
+  return float(sampled_pass_at_k(data, weights, TUNING, 4)[:, 0].mean())
 
 
 def difference(ours: np.ndarray, theirs: np.ndarray) -> list[float | None]:
