@@ -1,7 +1,7 @@
 """GRPO, SFT and the four guided methods on SVAMP, from one start and for equal arithmetic.
 
 Every method tries as many learning rates. The best on the tuning problems is tested on the others,
-and GRPO and the two methods that tune best are trained with two more seeds.
+and GRPO and the two other methods that tune best are trained with two more seeds.
 """
 
 import collections
@@ -127,7 +127,7 @@ def main() -> None:
   ranked = sorted(rates, key=lambda method: -tuning[method][rates[method]])
 
   tested = [(method, rates[method], _SEEDS[0]) for method in _METHODS]
-  repeated = dict.fromkeys([*ranked[:2], "grpo"])
+  repeated = ["grpo", *[method for method in ranked if method != "grpo"][:2]]
   tested += [(method, rates[method], seed) for seed in _SEEDS[1:] for method in repeated]
   *results, (start, _) = runs.on_every_core(_test, [(*places, x) for x in [*tested, None]])
   names, passes = [method for method, _, _ in tested], collections.defaultdict(list)
