@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import re
 from fractions import Fraction
-from typing import Any
 
 from rl4reason.data.example import Example
 from rl4reason.rewards.numbers import as_number
@@ -30,7 +29,7 @@ class ProgramAnswer:
 
   def __call__(self, example: Example, response: Response) -> dict[str, float]:
     try:
-      value = _result(_script(response.text), dataclasses.astuple(self.sandbox))
+      value = _result(_Program(_script(response.text), repr(self.sandbox), self.sandbox))
     except TimeoutError:
       return {"correct": Grade(0, "timeout")}
     return credit(value, example, self.wrong_number)
@@ -40,15 +39,24 @@ class ProgramAnswer:
     return as_number(example.answer) is not None
 
 
+@dataclasses.dataclass(frozen=True)
+class _Program:
+  """A script with its sandbox. Two are equal if their scripts and the sandboxes' settings are."""
+
+  script: str
+  settings: str
+  sandbox: Sandbox = dataclasses.field(compare=False)
+
+
 @functools.lru_cache(_RESULTS_KEPT)
-def _result(script: str, sandbox_settings: tuple[Any, ...]) -> Fraction | None:
-  """Runs a script, and returns the number that it prints last, or None if it fails.
+def _result(program: _Program) -> Fraction | None:
+  """Runs a program, and returns the number that it prints last, or None if it fails.
 
   Samples often repeat a program, and starting Python takes longer than sampling a short one, so
   results are cached. A time-out may be due to a busy machine, so it is raised and not cached.
   """
   # The program never sees the gold answer, so it gains nothing by writing the output itself.
-  run = Sandbox(*sandbox_settings).run(script)
+  run = program.sandbox.run(program.script)
   if run.status == "timeout":
     raise TimeoutError
   if run.status == "ok":
