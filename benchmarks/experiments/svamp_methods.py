@@ -43,7 +43,8 @@ def _train_for_flops(config: Any) -> tuple[rl4reason.Model, runs.Figures]:
   stream = rl4reason.ExampleStream(rl4reason.training_examples(config, model), config.seed + 1)
   optimizer, imitation = rl4reason.make_optimizer(config.optimizer), config.guide.imitation()
   learner = rl4reason.make_learner(model, config.objective, optimizer, imitation=imitation)
-  state, spent, started = learner.init(model), collections.defaultdict(float), time.perf_counter()
+  spent = collections.defaultdict[str, float](float)
+  state, started = learner.init(model), time.perf_counter()
   while spent["flops"] < FLOPS:
     step = int(state.step)
     scored = rl4reason.collect(
