@@ -18,7 +18,7 @@ _SFT_STEPS, _RL_STEPS = 288, 128  # The first is three epochs.
 
 
 def in_test_style(question: str) -> str:
-  """Writes a question as the test file does: in lower case, with no commas and spaced stops."""
+  """Writes a question as the test file does: lower case, no commas, a space before . and ?"""
   question = _POINT_ZERO.sub("", question.lower().replace(",", ""))
   question = re.sub(r"([?!]|\.(?!\d)|'s\b)", r" \1", question).replace("$", "$ ")
   return " ".join(question.split())

@@ -30,13 +30,13 @@ def _tuning_score(data: Path, root: Path, step_size: float, tokens: int) -> floa
   config.stages, config.model.path, config.data.eval = (), root / "start", None
   config.method, config.es, config.prompts_per_step = "es", quickstart.es, quickstart.es.teams
   config.es.alpha, config.max_generated_tokens = step_size, tokens
-  config.seed = 1  # The order of examples that GRPO has.
+  config.seed = 1  # ES then draws the examples in the same order as GRPO's first run.
   runs.results_of(config, _workdir(root, step_size))
   return svamp.tuning_score(data, _workdir(root, step_size))
 
 
 def _test(data: Path, weights: Path) -> np.ndarray:
-  """Returns pass@k [1, problems, K], at the published temperature and top-p."""
+  """Returns pass@k [1, problems, K], at the temperature and top-p of arXiv:2608.12679."""
   return svamp.sampled_pass_at_k(data, weights, _PROBLEMS, K, top_p=0.95)[None]
 
 

@@ -1,7 +1,7 @@
-"""GRPO, SFT and the four guided methods on SVAMP, from one start and for equal arithmetic.
+"""GRPO, SFT and the four guided methods on SVAMP, from one start and for equal FLOPs.
 
-Every method tries as many learning rates. The best on the tuning problems is tested on the others,
-and GRPO and the two other methods that tune best are trained with two more seeds.
+Each method tries two learning rates, and the better one on the tuning problems is evaluated on the
+untouched problems. GRPO and the two other methods that tune best are trained with two more seeds.
 """
 
 import collections
@@ -39,7 +39,7 @@ def _train_for_flops(config: Any) -> tuple[rl4reason.Model, runs.Figures]:
   """Trains until `FLOPS` are spent, as the rate falls to 0, and returns the model and its costs."""
   config = rl4reason.resolve_config(config)
   model = rl4reason.init_model(config.model, config.mesh)
-  # Another order than the start's, whose first examples would otherwise come again.
+  # With seed 0, the stream would begin with the very examples that the start was trained on.
   stream = rl4reason.ExampleStream(rl4reason.training_examples(config, model), config.seed + 1)
   optimizer, imitation = rl4reason.make_optimizer(config.optimizer), config.guide.imitation()
   learner = rl4reason.make_learner(model, config.objective, optimizer, imitation=imitation)
