@@ -12,7 +12,7 @@ import numpy as np
 
 from rl4reason.models.architecture import Architecture
 from rl4reason.models.bits import saved
-from rl4reason.models.products import project
+from rl4reason.models.products import for_each_row, project
 from rl4reason.models.rounding import round_weight
 from rl4reason.runtime.arrays import Array
 
@@ -45,7 +45,7 @@ class Linear(nn.Module):
     if self.use_bias:
       zeros = nn.with_partitioning(nn.initializers.zeros, self.axes[:1])
       bias: Any = self.param("bias", zeros, (self.features,))
-      y += round_weight(bias, x.dtype)
+      y += for_each_row(round_weight(bias, x.dtype), y.shape)
     return saved(y, PROJECTED)
 
 
@@ -68,7 +68,8 @@ class RMSNorm(nn.Module):
     x32 = x.astype(jnp.float32)
     normed = x32 * jax.lax.rsqrt(jnp.mean(x32 * x32, -1, keepdims=True) + self.eps)
     dtype = self.dtype or x.dtype
-    return (normed * round_weight(weight, dtype)).astype(dtype)
+    scale = round_weight(weight, dtype).astype(jnp.float32)
+    return (normed * for_each_row(scale, x.shape)).astype(dtype)
 
 
 def rotary_tables(positions: Array, arch: Architecture) -> tuple[jax.Array, jax.Array]:

@@ -128,6 +128,39 @@ def _project_backward(inputs: tuple[jax.Array, jax.Array], d_y: jax.Array) -> tu
 _project_on_cpu.defvjp(lambda *inputs: (_project_on_cpu(*inputs), inputs), _project_backward)
 
 
+@_traced_once(static_argnames="shape")
+def for_each_row(vector: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+  """Broadcasts a bias or a scale [n] to `shape`, which is [..., n].
+
+  Its gradient is a sum over the rows. XLA's CPU backend vectorises only sums over the last axis, so
+  on a CPU this one is written as a product with a vector of ones.
+  """
+  return _broadcast(vector, shape)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _broadcast(vector: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+  return jnp.broadcast_to(vector, shape)
+
+
+@_traced_once
+def _sum_of_rows(x: jax.Array) -> jax.Array:
+  def plain(x: jax.Array) -> jax.Array:
+    return x.sum(range(x.ndim - 1))
+
+  def on_cpu(x: jax.Array) -> jax.Array:
+    rows = _fence(x.reshape(-1, x.shape[-1]).astype(jnp.float32))
+    return (_fence(jnp.ones(len(rows), jnp.float32)) @ rows).astype(x.dtype)
+
+  return jax.lax.platform_dependent(x, cpu=on_cpu, default=plain)
+
+
+_broadcast.defvjp(
+  lambda vector, shape: (_broadcast(vector, shape), None),
+  lambda shape, _, d_y: (_sum_of_rows(d_y),),
+)
+
+
 def _dot(a: jax.Array, b: jax.Array, *, transpose_b: bool = False) -> jax.Array:
   # Not an einsum, which would let XLA transpose a KV cache.
   stack = tuple(range(a.ndim - 2))

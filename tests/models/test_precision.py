@@ -12,7 +12,7 @@ import pytest
 import rl4reason
 from rl4reason.models import precision
 from rl4reason.models.model import write_folder
-from rl4reason.models.products import matmul, outer_sum, project
+from rl4reason.models.products import for_each_row, matmul, outer_sum, project
 from rl4reason.runtime.compiling import Compiled
 from rl4reason.runtime.devices import has_fast_bfloat16
 from rl4reason.runtime.mesh import sharding
@@ -37,6 +37,15 @@ def test_bfloat16_products_of_any_shape_are_exact_in_float32():
   for (a, b), results in zip(pairs, found, strict=True):
     for result in results:
       np.testing.assert_array_equal(result, np.float32(a) @ np.float32(b), strict=True)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("shape", [(3,), (1, 1), (2, 300, 5)])
+def test_the_gradient_of_a_bias_is_the_float32_sum_over_its_rows(shape, dtype):
+  d_y = np.random.default_rng(0).integers(0, 9, shape).astype(dtype)
+  gradient = Compiled(lambda bias, d_y: jax.vjp(lambda x: for_each_row(x, shape), bias)[1](d_y)[0])
+  expected = np.float32(d_y).reshape(-1, shape[-1]).sum(0).astype(dtype)
+  np.testing.assert_array_equal(gradient(np.zeros(shape[-1], dtype), d_y), expected, strict=True)
 
 
 def test_a_cpu_multiplies_in_bfloat16_in_both_passes_and_keeps_the_weights_gradient_float32():
