@@ -60,7 +60,9 @@ class ImageDecoder(nn.Module):
     seed = (*(side >> _CONVOLUTIONS for side in sides), widths[0])
     x = MLP(0, 0, math.prod(seed))(latents).reshape(-1, *seed)
     for width in (*widths[1:], colours):
-      x = _doubled(nn.Conv(4 * width, (2, 2), padding=1)(nn.relu(RMSNorm(_EPS)(x))))
+      # If the convolution pads for itself, a CPU takes ten times as long over its gradient.
+      x = jnp.pad(nn.relu(RMSNorm(_EPS)(x)), [(0, 0), (1, 1), (1, 1), (0, 0)])
+      x = _doubled(nn.Conv(4 * width, (2, 2), padding="VALID")(x))
     return x.reshape(*latents.shape[:-1], *self.shape)
 
 
