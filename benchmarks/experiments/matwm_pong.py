@@ -1,109 +1,110 @@
-"""MATWM on Cooperative Pong's pixels: its losses, and whether its latent holds paddles and ball."""
+"""Trains MATWM on Cooperative Pong, and measures where its imagined frames put the ball."""
 
 import contextlib
 import itertools
 from pathlib import Path
 from typing import Any
 
-import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 from absl import app, flags
 from PIL import Image
 
 import rl4reason
 from benchmarks.record import RESULTS, record
+from rl4reason.evaluation.estimators import bootstrap
 from rl4reason.runtime.metrics import read_rows
 from rl4reason.runtime.process import configure_process
 from rl4reason.world_model import games
-from rl4reason.world_model.distributions import sample_latent
 from rl4reason.world_model.envs import make_env
-from rl4reason.world_model.world import World
 
 _WORKDIR = flags.DEFINE_string("workdir", "runs/pong", "Keeps the run, so that it can resume.")
-_UPDATES = flags.DEFINE_integer("updates", 6000, "Of the encoder and decoder alone, after the run.")
-_FRAMES, _HELD_OUT, _BATCH, _SHOWN = 6000, 500, 16, 8
-# Of the 64 columns. A ball beside a paddle counts as paddle.
-_REGIONS = {"left_paddle": slice(0, 3), "ball": slice(4, 47), "right_paddle": slice(48, 64)}
+_SEED = 1  # Seed 0 was for tuning.
+_TEST_STEPS, _AHEAD, _SHOWN = 3000, 5, 10
+# The columns of each object, out of 64. A ball beside a paddle cannot be told from the paddle.
+_BALL, _PADDLES = slice(4, 47), {"left": slice(0, 3), "right": slice(48, 64)}
+_LIT = 127
 
 
-def _frames(runner: games.EnvRunner, count: int, seed: int) -> np.ndarray:
-  played = itertools.islice(runner.play(games.at_random, jax.random.key(seed)), count)
-  return np.stack([turn.step.observations[0] for _, turn in played])
+def _play(team: rl4reason.Team, config: rl4reason.MatwmConfig) -> tuple[np.ndarray, ...]:
+  """Plays new episodes, and returns what the first agent saw and imagined at each step.
 
-
-def _redrawn(world: World, frames: jax.Array, key: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-  """The frames from their latents, and the latents' entropy."""
-  probs = world.posterior(frames)
-  return world.decode(sample_latent(probs, key)), -(probs * jnp.log(probs)).sum() / len(frames)
-
-
-def _trained_alone(world: World, statistics: Any, frames: np.ndarray) -> Any:
-  """From new weights. Plain squared error spends every latent on the large paddle, for good.
-
-  So a seldom lit pixel counts for more, and a bonus for entropy keeps latents free at first.
+  Returns:
+    The real frames [T, 64, 64], the frames that it imagined 1 to 5 steps after each of them
+    [T, 5, 64, 64], and each step's episode [T].
   """
-  updates, rarity = _UPDATES.value, 1 / (frames.mean(0, np.float32) + 2.55)
-  adam = optax.adam(optax.linear_schedule(1e-3, 0, updates // 3, 2 * updates // 3), b2=0.99)
-  bonus = optax.linear_schedule(3, 0, updates // 2)
+  real, imagined, agent = list[np.ndarray](), list[np.ndarray](), team.agents[0]
 
-  @jax.jit
-  def step(params: Any, moments: Any, batch: jax.Array, number: jax.Array) -> tuple[Any, Any]:
-    def loss(params: Any) -> jax.Array:
-      variables = {"params": params, "statistics": statistics}
-      found: Any = world.apply(variables, batch, jax.random.key(number), method=_redrawn)
-      errors = (1 + batch * rarity) * ((found[0] - batch) / 255) ** 2
-      return errors.sum() / len(batch) - bonus(number) * found[1]
+  def player(game: games.Game, _: jax.Array) -> list[int]:
+    if game.length == 0:
+      team.reset()
+    seen = dict(zip(team.agents, game.outcome.observations.reshape(-1, 64, 64, 3), strict=True))
+    real.append(seen[agent].mean(-1))
+    imagined.append(team.imagine(seen, _AHEAD, seed=len(real)).observations[agent].mean(-1))
+    return list(team.act(seen).values())
 
-    steps, moments = adam.update(jax.grad(loss)(params), moments)
-    return optax.apply_updates(params, steps), moments
-
-  params = nn.meta.unbox(world.init(jax.random.key(0), frames[:1], None, method=_redrawn)["params"])
-  rng, state = np.random.default_rng(0), (params, adam.init(params))
-  for number in range(updates):
-    state = step(*state, rng.choice(frames, _BATCH), number)
-  return {"params": state[0], "statistics": statistics}
+  with contextlib.closing(make_env(config.env)) as env:
+    turns = itertools.islice(games.EnvRunner(env).play(player, jax.random.key(1000)), _TEST_STEPS)
+    episodes = [turn.step.episodes for _, turn in turns]
+  return np.stack(real), np.stack(imagined), np.stack(episodes)
 
 
-def _likeness(real: np.ndarray, drawn: np.ndarray) -> dict[str, float]:
-  """Intersection over union of the pixels that are more than half lit, and the ball's place."""
-  a, b = (x.mean(-1) > 127 for x in (real, drawn))
-  metrics = {name: (a & b)[..., x].sum() / (a | b)[..., x].sum() for name, x in _REGIONS.items()}
-  fields = [x.mean(-1)[..., _REGIONS["ball"]] for x in (real, drawn)]
-  true, found = (np.unravel_index(x.reshape(len(x), -1).argmax(1), x.shape[1:]) for x in fields)
-  is_near = np.abs(np.subtract(true, found)).max(0) <= 2
-  metrics["ball_within_2_pixels"] = is_near[fields[0].max((1, 2)) > 127].mean()
-  return {name: round(float(x), 3) for name, x in metrics.items()}
+def _ball_positions(frames: np.ndarray) -> np.ndarray:
+  """Returns the row and column [T, 2] of each frame's brightest pixel between the paddles."""
+  field = frames[..., _BALL]
+  return np.stack(np.unravel_index(field.reshape(len(field), -1).argmax(1), field.shape[1:]), -1)
 
 
-def _draw(rows: list[np.ndarray]) -> None:
-  shown = np.clip(np.stack(rows)[:, :: _HELD_OUT // _SHOWN][:, :_SHOWN], 0, 255).astype(np.uint8)
-  framed = np.pad(shown, [(0, 0)] * 2 + [(1, 1)] * 2 + [(0, 0)], constant_values=110)
+def _starts(real: np.ndarray, episodes: np.ndarray, ahead: int) -> np.ndarray:
+  """Returns the steps at which the ball shows, as it does `ahead` steps later in that episode."""
+  shows = real[..., _BALL].max((1, 2)) > _LIT
+  return np.flatnonzero(shows[:-ahead] & shows[ahead:] & (episodes[:-ahead] == episodes[ahead:]))
+
+
+def _errors(
+  real: np.ndarray, imagined: np.ndarray, episodes: np.ndarray, ahead: int
+) -> dict[str, Any]:
+  """Compares two guesses of the frame `ahead` steps on: the imagined one, and the present one."""
+  starts = _starts(real, episodes, ahead)
+  later, found, distances = real[starts + ahead], dict[str, Any](frames=len(starts)), {}
+  for name, guess in {"imagined": imagined[starts, ahead - 1], "repeated": real[starts]}.items():
+    distances[name] = np.linalg.norm(_ball_positions(guess) - _ball_positions(later), axis=-1)
+    both, either = (guess > _LIT) & (later > _LIT), (guess > _LIT) | (later > _LIT)
+    found[name] = {
+      "mean_ball_distance": round(distances[name].mean(), 2),
+      "median_ball_distance": round(np.median(distances[name]), 2),
+      "paddle_overlap": {
+        side: round(both[..., x].sum() / either[..., x].sum(), 2) for side, x in _PADDLES.items()
+      },
+    }
+  gains = distances["repeated"] - distances["imagined"]
+  means = bootstrap(gains[:, None], list(map(str, episodes[starts])), seed=0)
+  gain = np.round([gains.mean(), *np.percentile(means, [2.5, 97.5])], 2).tolist()
+  return found | {"pixels_nearer": gain, "share_nearer": round((gains > 0).mean(), 3)}
+
+
+def _draw(real: np.ndarray, imagined: np.ndarray, episodes: np.ndarray) -> None:
+  starts = _starts(real, episodes, _AHEAD)
+  starts = starts[np.linspace(0, len(starts), _SHOWN + 2, dtype=int)[1:-1]]
+  shown = np.stack([real[starts], real[starts + _AHEAD], imagined[starts, -1]]).astype(np.uint8)
+  framed = np.pad(shown, [(0, 0)] * 2 + [(1, 1)] * 2, constant_values=110)
   sheet = np.vstack([np.hstack(list(row)) for row in framed])
   Image.fromarray(sheet.repeat(2, 0).repeat(2, 1)).save(RESULTS / "matwm_pong.png")
 
 
 def main(_: list[str]) -> None:
   configure_process()
-  config: Any = rl4reason.load_config("matwm_pong", rl4reason.MatwmConfig)
-  results = rl4reason.train(config, workdir := Path(_WORKDIR.value))
-  rows = read_rows(workdir / "metrics.jsonl")
-  losses = {name: [x, rows[-1][name]] for name, x in rows[0].items() if name.startswith("loss")}
-
-  with contextlib.closing(make_env(config.env)) as env:
-    frames, held_out = (_frames(games.EnvRunner(env), *x) for x in ((_FRAMES, 0), (_HELD_OUT, 1)))
-  world, variables = World(config.world, env.spec), rl4reason.load_team(workdir).weights["world"]
-  alone = _trained_alone(world, variables["statistics"], frames)
-  guesses: dict[str, Any] = {"mean_frame": np.broadcast_to(frames.mean(0), held_out.shape)}
-  for name, weights in (("after_the_run", variables), ("trained_alone", alone)):
-    guesses[name] = world.apply(weights, held_out, None, method=_redrawn)[0]
-  real, *drawn = (np.reshape(x, (-1, *env.spec.observation)) for x in (held_out, *guesses.values()))
-  _draw([real, *drawn[1:]])
-  overlaps = {name: _likeness(real, x) for name, x in zip(guesses, drawn, strict=True)}
-  metrics = {"first_and_last_step": losses, "overlap": overlaps, "return": results["return"]}
-  record("matwm_pong", "make bench-matwm-pong", metrics)
+  config, workdir = rl4reason.load_config("matwm_pong", rl4reason.MatwmConfig), Path(_WORKDIR.value)
+  config.seed = _SEED
+  results = rl4reason.train(config, workdir)
+  real, imagined, episodes = _play(rl4reason.load_team(workdir, greedy=False), config)
+  _draw(real, imagined, episodes)
+  seconds = sum(row["seconds"] for row in read_rows(workdir / "metrics.jsonl"))
+  figures = {name: results[name] for name in ("env_steps", "episodes", "return", "length")}
+  figures["training_minutes"] = round(seconds / 60, 1)
+  figures["test_episodes"] = len(set(episodes))
+  figures["steps_ahead"] = {x: _errors(real, imagined, episodes, x) for x in (1, _AHEAD)}
+  record("matwm_pong", "make bench-matwm-pong", figures)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,8 @@ from rl4reason.world_model.envs.interface import Spec
 from rl4reason.world_model.imagination import ImaginedRollout
 from rl4reason.world_model.networks import MLP
 
+# The least that advantages are divided by, for each value of `actor_critic.scale_by`.
+_MIN_SCALE = {"returns": 1.0, "advantages": 0.1}
 _stop = jax.lax.stop_gradient
 
 
@@ -68,25 +70,31 @@ class ActorCritic:
     return dist.legal_log_probs(logits, legal)
 
   def losses(
-    self, weights: Any, slow_critic: Any, spread: jax.Array, imagined: ImaginedRollout
+    self, weights: Any, slow_critic: Any, spread: jax.Array, imagined: ImaginedRollout, bonus: Any
   ) -> tuple[jax.Array, tuple[jax.Array, dict[str, jax.Array]]]:
-    """Returns the loss, with each agent's new spread of returns [N] and the metrics."""
+    """Returns the loss, with each agent's new spread [N] and the metrics.
+
+    `spread` is the running scale of advantages, and `bonus` the weight of the policy's entropy.
+    """
     config = self._config
     outputs: Any = self.critic.apply({"params": weights["critic"]}, imagined.states)
     values = _stop(self._value(outputs))
     slow = self._value(self.critic.apply({"params": slow_critic}, imagined.states[:-1]))
     discounts = config.discount * imagined.continues
     returns = lambda_returns(imagined.rewards, discounts, values, config.return_lambda)
-    low, high = jnp.percentile(returns.reshape(-1, len(spread)), np.array([5, 95]), axis=0)
+    advantages = returns - values[:-1]
+    measured = advantages if config.scale_by == "advantages" else returns
+    low, high = jnp.percentile(measured.reshape(-1, len(spread)), np.array([5, 95]), axis=0)
     spread = config.scale_decay * spread + (1 - config.scale_decay) * (high - low)
-    scale = jnp.tile(jnp.maximum(1, spread), returns.shape[1] // len(spread))
+    scale = jnp.maximum(_MIN_SCALE[config.scale_by], spread)
+    scale = jnp.tile(scale, returns.shape[1] // len(spread))
 
     # A step counts as much as the episode is likely to reach it.
     reached = jnp.cumprod(jnp.concatenate([jnp.ones_like(values[:1]), imagined.continues[:-1]]), 0)
     log_probs = self.log_probs(weights, imagined.states[:-1], imagined.legal)
     taken = (log_probs * jax.nn.one_hot(imagined.actions, log_probs.shape[-1])).sum(-1)
     entropy = -(jnp.exp(log_probs) * log_probs).sum(-1)
-    actor = -(returns - values[:-1]) / scale * taken - config.entropy * entropy
+    actor = -advantages / scale * taken - bonus * entropy
     critic = self._error(outputs[:-1], returns) + self._error(outputs[:-1], slow)
     terms = {"loss_actor": (reached * actor).mean(), "loss_critic": (reached * critic).mean()}
     metrics = {"entropy": (reached * entropy).sum() / reached.sum(), "value": values[0].mean()}

@@ -60,6 +60,8 @@ class WorldConfig:
   action_scaling: bool = True
   reconstruction_weight: Positive = 1.0
   standardise: bool = False
+  pixel_loss: Literal["squared", "weighted_cross_entropy"] = "squared"
+  latent_entropy: NonNegative = 0.0  # The weight of a bonus for the posterior's entropy.
   optimizer: OptimizerConfig = field(
     default_factory=lambda: OptimizerConfig(3e-5, max_grad_norm=1000.0)
   )
@@ -99,8 +101,10 @@ class ActorCriticConfig:
   discount: Probability = 0.985
   return_lambda: Probability = 0.95
   entropy: NonNegative = 3e-4
+  anneal_entropy: bool = False  # Whether that bonus follows the learning rate's schedule.
   slow_decay: Decay = 0.98  # Of the critic's moving average.
-  scale_decay: Decay = 0.99  # Of the spread of returns. 0 takes each batch's own.
+  scale_by: Literal["returns", "advantages"] = "returns"  # Their spread divides the advantages.
+  scale_decay: Decay = 0.99  # Of that spread. 0 takes each batch's own.
   optimizer: OptimizerConfig = field(
     default_factory=lambda: OptimizerConfig(3e-4, eps=1e-5, max_grad_norm=100.0)
   )

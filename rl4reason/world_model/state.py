@@ -12,7 +12,7 @@ class TeamState(flax.struct.PyTreeNode):
   Attributes:
     weights: the world model's variables under "world", and under "agents" the parameters of the
       "actor" and the "critic".
-    optimizer: Adam's moments for both, the critic's moving average, and the spread of returns.
+    optimizer: Adam's moments for both, the critic's moving average, and the scale of advantages.
     replay: the team's latest steps.
     play: the episode under way and the agents' memory of it, if the environment is written in JAX.
   """

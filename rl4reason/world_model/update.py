@@ -64,7 +64,10 @@ def actor_critic_step(
     agents.world, state.weights["world"], policy, past, imagination.horizon, imagination_key
   )
   grad_fn = jax.grad(agents.actor_critic.losses, has_aux=True)
-  grads, (spread, metrics) = grad_fn(weights, kept["slow_critic"], kept["spread"], imagined)
+  bonus = config.entropy
+  if config.anneal_entropy and config.optimizer.learning_rate:
+    bonus *= rate / config.optimizer.learning_rate
+  grads, (spread, metrics) = grad_fn(weights, kept["slow_critic"], kept["spread"], imagined, bonus)
   weights, moments, norm = adam_step(
     config.optimizer, weights, kept["agents"], grads, rate, stacked=not config.shared
   )

@@ -16,6 +16,7 @@ import optax
 
 from rl4reason.models.attention import Pair
 from rl4reason.world_model import distributions as dist
+from rl4reason.world_model import pixel_loss
 from rl4reason.world_model.config import WorldConfig
 from rl4reason.world_model.envs.interface import Spec
 from rl4reason.world_model.networks import (
@@ -71,6 +72,9 @@ class World(nn.Module):
     self.teammate_head = mlp(0, (spec.size - 1) * spec.actions)
     self.centre = self.variable("statistics", "centre", jnp.zeros, spec.observation[-1:])
     self.spread = self.variable("statistics", "spread", jnp.ones, spec.observation[-1:])
+    if _weighs_pixels(spec, config):
+      self.mean_frame = self.variable("statistics", "mean_frame", jnp.zeros, spec.observation)
+      self.deviation = self.variable("statistics", "frame_deviation", jnp.zeros, spec.observation)
 
   @property
   def predicts_teammates(self) -> bool:
@@ -104,7 +108,11 @@ class World(nn.Module):
 
   def decode(self, latents: jax.Array) -> jax.Array:
     """Returns the flat observations that sampled latents stand for."""
-    observations = self.decoder(latents) * self.spread.value + self.centre.value
+    decoded = self.decoder(latents)
+    if _weighs_pixels(self.spec, self.config):
+      observations = 255 * nn.sigmoid(pixel_loss.pixel_logits(decoded, self.mean_frame.value))
+    else:
+      observations = decoded * self.spread.value + self.centre.value
     return observations.reshape(*latents.shape[:-1], -1)
 
   def legal(self, latents: jax.Array, agents: jax.Array) -> jax.Array:
@@ -121,7 +129,7 @@ class World(nn.Module):
     posterior = self.posterior(batch.observations)
     latents, sees = dist.sample_latent(posterior, key), causal_within(batch.episodes)
     hidden, _ = self.dynamics(self._mixed(latents, batch.actions, batch.agents[:, None]), sees)
-    errors = self.decoder(latents) - self.scaled(batch.observations)
+    errors = self._reconstruction_errors(latents, batch.observations)
     next_latent, prior = posterior[:, 1:], self.prior(hidden[:, :-1])
     linked = batch.episodes[:, 1:] == batch.episodes[:, :-1]
     binary = optax.sigmoid_binary_cross_entropy
@@ -131,7 +139,7 @@ class World(nn.Module):
       return (jnp.maximum(_FREE_NATS, kl) * linked).sum() / jnp.maximum(1, linked.sum())
 
     terms = {
-      "reconstruction": jnp.square(errors).sum() / batch.actions.size,
+      "reconstruction": errors.sum() / batch.actions.size,
       "reward": reward.mean(),
       "continuation": binary(self.continuation_head(hidden)[..., 0], batch.continues).mean(),
       "legal": binary(self.legal_head(latents), batch.legal).sum(-1).mean(),
@@ -143,6 +151,9 @@ class World(nn.Module):
       wrong = optax.softmax_cross_entropy_with_integer_labels(logits, batch.teammates)
       terms["teammates"] = wrong.sum(-1).mean()
     weights = _WEIGHTS | {"reconstruction": self.config.reconstruction_weight}
+    if bonus := self.config.latent_entropy:
+      terms["latent_entropy"] = -(posterior * jnp.log(posterior)).sum() / batch.actions.size
+      weights["latent_entropy"] = -bonus
     return sum((weights.get(name, 1) * x for name, x in terms.items()), jnp.zeros(())), terms
 
   def recall(
@@ -180,6 +191,14 @@ class World(nn.Module):
     hidden, cache = self.dynamics(inputs, memory.sees(), memory.dynamics, memory.length)
     return memory.replace(dynamics=cache, length=memory.length + 1, hidden=hidden[:, 0])
 
+  def _reconstruction_errors(self, latents: jax.Array, observations: jax.Array) -> jax.Array:
+    decoded = self.decoder(latents)
+    if not _weighs_pixels(self.spec, self.config):
+      return jnp.square(decoded - self.scaled(observations))
+    mean_frame, images = self.mean_frame.value, observations.reshape(decoded.shape) / 255
+    logits = pixel_loss.pixel_logits(decoded, mean_frame)
+    return pixel_loss.weighted_cross_entropy(logits, images, mean_frame, self.deviation.value)
+
   def _mixed(self, latents: jax.Array, actions: jax.Array, agents: jax.Array) -> jax.Array:
     """Appends a one-hot action to each latent.
 
@@ -195,8 +214,12 @@ class World(nn.Module):
     return self.teammate_head(x).reshape(*x.shape[:-1], -1, self.spec.actions)
 
 
+def _weighs_pixels(spec: Spec, config: WorldConfig) -> bool:
+  return spec.is_image and config.pixel_loss == "weighted_cross_entropy"
+
+
 def statistics_of(observations: np.ndarray, spec: Spec, config: WorldConfig) -> dict[str, Any]:
-  """Returns the fixed centre and spread by which observations [..., flat] are scaled."""
+  """Returns the world model's fixed statistics of observations [..., flat], such as their scale."""
   centre, spread = (
     np.zeros(spec.observation[-1], np.float32),
     np.float32(255 if spec.is_image else 1),
@@ -206,4 +229,7 @@ def statistics_of(observations: np.ndarray, spec: Spec, config: WorldConfig) -> 
     # A feature that hardly varies in random play must not be blown up.
     centre, spread = rows.mean(0), np.maximum(rows.std(0), 0.5 * rows.std(0).mean() + 1e-6)
   spreads = np.broadcast_to(spread, centre.shape)
-  return {"centre": centre.astype(np.float32), "spread": spreads.astype(np.float32)}
+  statistics = {"centre": centre.astype(np.float32), "spread": spreads.astype(np.float32)}
+  if _weighs_pixels(spec, config):
+    statistics |= pixel_loss.frame_statistics(observations.reshape(-1, *spec.observation))
+  return statistics

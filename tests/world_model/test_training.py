@@ -192,6 +192,7 @@ def test_a_pettingzoo_game_trains_and_resumes_in_a_new_episode(tmp_path, devices
 def test_a_shipped_config_runs_in_a_shrunken_form(tmp_path, name):
   config, small = rl4reason.load_config(name), teams.config(steps=1, evaluation__final_episodes=1)
   small.env, small.actor_critic.shared = config.env, config.actor_critic.shared
+  small.world.pixel_loss = config.world.pixel_loss
   settings.override(small, {"env.image_size": 16, "world.channels": 2, "imagination.batch": 1})
   assert rl4reason.train(small, tmp_path)["steps"] == 1
   assert tiny.metrics(tmp_path)[0]["grad_norm"] > 0

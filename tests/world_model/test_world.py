@@ -5,11 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from rl4reason.world_model import update
 from rl4reason.world_model.agents import Agents
 from rl4reason.world_model.envs.interface import Spec
 from rl4reason.world_model.imagination import ImaginedRollout, method_of
 from rl4reason.world_model.networks import causal_within
 from rl4reason.world_model.replay import Replay, Steps
+from rl4reason.world_model.state import TeamState
 from rl4reason.world_model.world import statistics_of
 from tests import teams
 
@@ -154,10 +156,35 @@ def test_the_actors_loss_by_hand(critic):
   legal = np.broadcast_to(np.arange(4) < 2, (2, 3, 4))
   imagined = ImaginedRollout(states, legal, np.zeros((2, 3), int), ones * [[9], [8]], ones / 4)
   losses = jax.jit(agents.actor_critic.losses)
-  _, (spread, found) = jax.device_get(losses(weights, weights["critic"], np.zeros(3), imagined))
+  _, (spread, found) = losses(weights, weights["critic"], np.zeros(3), imagined, 0.01)
   # The returns are 9 + 8 / 8 and 8, and the second step is reached one time in four.
   np.testing.assert_allclose(spread, 0.9 * (10 - 8), 1e-4)
   expected = np.log(2) * ((10 / 1.8 - 0.01) + (8 / 1.8 - 0.01) / 4) / 2
   assert found["loss_actor"] == pytest.approx(expected, rel=1e-4)
   errors = (100 + 64 / 4) / 2 if critic == "squared" else 2 * np.log(31) * 1.25 / 2
   assert found["loss_critic"] == pytest.approx(errors, rel=1e-4)
+
+
+@pytest.mark.parametrize(("scale_by", "scale"), [("returns", 1), ("advantages", 0.9 * 0.2)])
+def test_only_their_own_spread_enlarges_small_advantages(scale_by, scale):
+  changes = {"critic": "squared", "scale_decay": 0.0, "discount": 0.0, "scale_by": scale_by}
+  agents = Agents(teams.config(**{f"actor_critic__{k}": x for k, x in changes.items()}), SPEC)
+  states, ones = np.ones((3, 3, 6), "f"), np.ones((2, 3), "f")
+  weights = jax.jit(agents.actor_critic.init)(KEY, states)
+  rewards, legal = ones * [[0.1], [0.3]], np.ones((2, 3, 4), bool)
+  imagined = ImaginedRollout(states, legal, np.zeros((2, 3), int), rewards, ones)
+  losses = jax.jit(agents.actor_critic.losses)
+  _, (_, found) = losses(weights, weights["critic"], np.zeros(3), imagined, 0.0)
+  assert found["loss_actor"] == pytest.approx(np.log(4) * 0.2 / scale, rel=1e-4)
+
+
+def test_an_annealed_entropy_bonus_follows_the_learning_rate():
+  def actor_loss(**changes):
+    agents, weights = made(**{f"actor_critic__{k}": x for k, x in changes.items()})
+    steps = Steps.zeros(SPEC, 8).replace(legal=np.ones((8, 3, 4), bool))
+    state = TeamState(weights, update.init_optimizer(agents, weights), Replay(steps, 8))
+    rate = agents.config.actor_critic.optimizer.learning_rate / 4
+    _, metrics = jax.jit(lambda x: update.actor_critic_step(agents, x, rate, KEY))(state)
+    return float(metrics["loss_actor"])
+
+  assert actor_loss(entropy=40.0, anneal_entropy=True) == pytest.approx(actor_loss(entropy=10.0))
