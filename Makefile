@@ -157,8 +157,12 @@ bench-matwm: .venv/.marl ## Train MATWM's presets and ablations
 bench-matwm-pong: .venv/.marl ## Train MATWM on pixels
 	$(BIN)/python -m benchmarks.experiments.matwm_pong
 
-bench-mappo: .venv/.marl ## Tune MAPPO and IPPO
+bench-matwm-speed: .venv/.marl ## Time MATWM in turns with the last release
+	$(BIN)/python -m benchmarks.speed.matwm_speed
+
+bench-mappo: .venv/.marl ## Tune MAPPO and IPPO, and find the steps that they need to match MATWM
 	$(BIN)/python -m benchmarks.experiments.mappo_search
+	$(BIN)/python -m benchmarks.experiments.mappo_level
 
 bench-consistency: .venv/.run ## Measure self-consistency on stored solutions
 	$(BIN)/python -m benchmarks.experiments.planted

@@ -1,4 +1,4 @@
-"""The CPU preset on JaxMARL's simple_spread: 3 agents cover 3 landmarks."""
+"""MATWM on a CPU, on JaxMARL's simple_spread: 3 agents cover 3 landmarks."""
 
 import rl4reason
 
@@ -6,10 +6,10 @@ import rl4reason
 def get_config() -> rl4reason.MatwmConfig:
   config = rl4reason.load_config("matwm_smax_3m", rl4reason.MatwmConfig)
   config.env.name, config.env.reward_scale = "mpe:simple_spread_v3", 1.0
+  world, agents = config.world, config.actor_critic
   # An action moves an agent only a little, so the latent must hold positions finely.
-  world = config.world
-  world.latents, world.classes, world.coder_layers, world.reconstruction_weight = 64, 4, 1, 30.0
-  world.bin_limit = 3.5
-  config.env_steps_per_update, config.imagination.batch = 5, 120
-  config.actor_critic.entropy, config.actor_critic.return_lambda = 2e-3, 0.7
+  world.standardise, world.reconstruction_weight, world.bin_limit = False, 30.0, 3.5
+  config.imagination.batch = 120
+  agents.scale_by, agents.entropy, agents.anneal_entropy = "returns", 2e-3, False
+  agents.discount, agents.return_lambda, agents.optimizer.decay_steps = 0.9, 0.7, 110
   return config

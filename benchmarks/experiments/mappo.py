@@ -48,17 +48,16 @@ class _Network(nn.Module):
 class Ppo:
   """Only `centralised` and `rollout` are compiled in, so a search over the rest is quick."""
 
-  def __init__(self, env: Env, centralised: bool, rollout: int, env_steps: int) -> None:
-    self._env, self._centralised = env, centralised
-    self._length, self._updates = rollout // _ENVS, env_steps // rollout
+  def __init__(self, env: Env, centralised: bool, rollout: int) -> None:
+    self._env, self._centralised, self._length = env, centralised, rollout // _ENVS
     self._actor, self._critic = _Network(env.spec.actions, 0.01), _Network(1, 1.0)
     self._adam = optax.chain(optax.clip_by_global_norm(0.5), optax.scale_by_adam(eps=1e-5))
     self._train, self._play = jax.jit(self._trained), jax.jit(self._played, static_argnums=2)
 
-  def run(self, settings: Settings, seed: int, episodes: int) -> dict[str, Any]:
-    """Trains, then plays new episodes greedily."""
+  def run(self, settings: Settings, seed: int, env_steps: int, episodes: int) -> dict[str, Any]:
+    """Trains for `env_steps`, then plays new episodes greedily."""
     train_key, play_key = jax.random.split(jax.random.key(seed))
-    params = self._train(dataclasses.asdict(settings), train_key)
+    params = self._train(dataclasses.asdict(settings), env_steps // settings.rollout, train_key)
     return scores(jax.device_get(self._play(params, play_key, episodes)), self._env.spec.has_wins)
 
   def _inputs(self, seen: jax.Array, everyone: bool) -> jax.Array:
@@ -85,7 +84,7 @@ class Ppo:
     )
     return game, (turn, game.outcome.observations)
 
-  def _trained(self, settings: dict[str, Any], key: jax.Array) -> Any:
+  def _trained(self, settings: dict[str, Any], updates: Any, key: jax.Array) -> Any:
     actor_key, critic_key, begin_key, key = jax.random.split(key, 4)
     begin = functools.partial(games.begin, self._env, 0)
     playing = jax.vmap(begin)(jax.random.split(begin_key, _ENVS))
@@ -95,7 +94,7 @@ class Ppo:
       "critic": self._critic.init(critic_key, self._inputs(seen, self._centralised)),
     }
 
-    def update(carry: Any, number: jax.Array) -> tuple[Any, None]:
+    def update(number: jax.Array, carry: Any) -> Any:
       params, moments, playing = carry
       play_key, order_key = jax.random.split(jax.random.fold_in(key, number))
       turns = jax.vmap(functools.partial(self._turn, params))
@@ -103,7 +102,7 @@ class Ppo:
         turns, playing, jax.random.split(play_key, (self._length, _ENVS))
       )
       batch = self._batch(params, settings, *played)
-      rate = settings["learning_rate"] * (1 - number / self._updates)
+      rate = settings["learning_rate"] * (1 - number / updates)
 
       def descend(state: Any, rows: jax.Array) -> tuple[Any, None]:
         grads = jax.grad(self._loss)(state[0], jax.tree.map(lambda x: x[rows], batch), settings)
@@ -114,10 +113,10 @@ class Ppo:
         order = jax.random.permutation(jax.random.fold_in(order_key, index), self._length * _ENVS)
         return jax.lax.scan(descend, state, order.reshape(_MINI_BATCHES, -1))[0]
 
-      return (*jax.lax.fori_loop(0, settings["epochs"], epoch, (params, moments)), playing), None
+      return *jax.lax.fori_loop(0, settings["epochs"], epoch, (params, moments)), playing
 
     start = params, self._adam.init(params), playing
-    return jax.lax.scan(update, start, jnp.arange(self._updates))[0][0]
+    return jax.lax.fori_loop(0, updates, update, start)[0]
 
   def _batch(self, params: Any, settings: dict[str, Any], turns: games.Turn, after: Any) -> Any:
     step, discount = turns.step, settings["discount"]

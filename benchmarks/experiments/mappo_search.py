@@ -16,11 +16,11 @@ from benchmarks.record import record
 from rl4reason.runtime.files import read_json, write_json
 from rl4reason.world_model.envs import make_env
 
-_WORKDIR = flags.DEFINE_string("workdir", "runs/mappo", "Keeps the scores, so that it can resume.")
-_TASKS = flags.DEFINE_list("tasks", "smax_3m,simple_spread", "Each gets a record of its own.")
+WORKDIR = flags.DEFINE_string("workdir", "runs/mappo", "Keeps the scores, so that it can resume.")
+_TASKS = flags.DEFINE_list("tasks", "smax_3m,smax_2s3z,smax_8m,simple_spread", "Each is recorded.")
 _ENV_STEPS, _EPISODES = 50_000, 200
 _DRAWS, _FINALISTS = 6, 3  # Settings are drawn for each critic and length of rollout.
-_TUNING_SEEDS, _SEEDS = (0, 100), (1, 2, 3)
+_TUNING_SEEDS, SEEDS = (0, 100), (1, 2, 3)
 _CHOICES: dict[str, Any] = {
   "learning_rate": (5e-4, 1e-3, 2e-3, 4e-3),
   "epochs": (4, 8, 15),
@@ -41,27 +41,31 @@ def _candidates() -> list[Settings]:
 @functools.cache
 def _ppo(task: str, centralised: bool, rollout: int) -> Ppo:
   config: Any = rl4reason.load_config(f"matwm_{task}")
-  return Ppo(make_env(config.env), centralised, rollout, _ENV_STEPS)
+  return Ppo(make_env(config.env), centralised, rollout)
 
 
-def _scores(root: Path, task: str, settings: Settings, seed: int) -> dict[str, Any]:
-  path = root / task / f"{'_'.join(map(str, dataclasses.astuple(settings)))}_seed-{seed}.json"
+def scores_of(
+  root: Path, task: str, settings: Settings, seed: int, env_steps: int = _ENV_STEPS
+) -> dict[str, Any]:
+  """Returns the scores of one run, which are kept under `root`."""
+  name = "_".join(map(str, dataclasses.astuple(settings)))
+  path = root / task / str(env_steps) / f"{name}_seed-{seed}.json"
   if not path.exists():
     path.parent.mkdir(parents=True, exist_ok=True)
     ppo = _ppo(task, settings.centralised, settings.rollout)
-    write_json(path, {"seed": seed} | ppo.run(settings, seed, _EPISODES))
+    write_json(path, {"seed": seed} | ppo.run(settings, seed, env_steps, _EPISODES))
   return read_json(path)
 
 
 def _search(root: Path, task: str) -> dict[str, Any]:
   """Every candidate gets one seed, and the best few a second."""
-  scores, (first, second) = functools.partial(_scores, root, task), _TUNING_SEEDS
+  scores, (first, second) = functools.partial(scores_of, root, task), _TUNING_SEEDS
   returns = {x: [scores(x, first)["return"]] for x in _candidates()}
   finalists = sorted(returns, key=lambda x: -returns[x][0])[:_FINALISTS]
   for finalist in finalists:
     returns[finalist].append(scores(finalist, second)["return"])
   best = max(finalists, key=lambda x: sum(returns[x]))
-  seeds = [scores(best, seed) for seed in _SEEDS]
+  seeds = [scores(best, seed) for seed in SEEDS]
   return {
     "median": runs.median_scores(seeds),
     "settings": dataclasses.asdict(best),
@@ -71,7 +75,7 @@ def _search(root: Path, task: str) -> dict[str, Any]:
 
 
 def main(_: list[str]) -> None:
-  jobs = [(Path(_WORKDIR.value), task) for task in _TASKS.value]
+  jobs = [(Path(WORKDIR.value), task) for task in _TASKS.value]
   for task, found in zip(_TASKS.value, runs.on_every_core(_search, jobs), strict=True):
     record(f"mappo_{task}", "make bench-mappo", found)
 

@@ -11,10 +11,6 @@ from benchmarks.record import record
 from rl4reason.runtime import settings
 from rl4reason.runtime.metrics import read_rows
 
-# On SMAX, the ablations and their baseline get under half of the preset's time.
-_QUICK = {"env_steps_per_update": 10, "imagination.batch": 120, "actor_critic.entropy": 5e-3}
-_QUICK |= {"actor_critic.discount": 0.985, "actor_critic.return_lambda": 0.7}
-_QUICK |= {"actor_critic.optimizer.learning_rate": 8e-4}
 _ABLATIONS: dict[str, dict[str, Any]] = {
   "nothing_ablated": {},
   "no_teammate_predictor": {"world.teammate_predictor": False},
@@ -23,9 +19,8 @@ _ABLATIONS: dict[str, dict[str, Any]] = {
 }
 # Each one's config, its changes and its number of seeds. They start at 1, since 0 was for tuning.
 _EXPERIMENTS: dict[str, tuple[str, dict[str, Any], int]] = {
-  "smax_3m": ("matwm_smax_3m", {}, 3),
-  "simple_spread": ("matwm_simple_spread", {}, 3),
-  **{name: ("matwm_smax_3m", _QUICK | x, 3) for name, x in _ABLATIONS.items()},
+  **{x: (f"matwm_{x}", {}, 3) for x in ("smax_3m", "smax_2s3z", "smax_8m", "simple_spread")},
+  "no_teammate_predictor": ("matwm_smax_3m", _ABLATIONS["no_teammate_predictor"], 3),
   **{f"following_{name}": ("matwm_following", x, 5) for name, x in _ABLATIONS.items()},
 }
 _WORKDIR = flags.DEFINE_string("workdir", "runs/matwm", "Keeps the runs, so that it can resume.")
