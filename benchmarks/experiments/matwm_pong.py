@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from absl import app, flags
+from absl import app, flags, logging
 from PIL import Image
 
 import rl4reason
@@ -19,7 +19,7 @@ from rl4reason.world_model import games
 from rl4reason.world_model.envs import make_env
 
 _WORKDIR = flags.DEFINE_string("workdir", "runs/pong", "Keeps the run, so that it can resume.")
-_SEED = 1  # Seed 0 was for tuning.
+_SEED = 2  # Seeds 0 and 1 were for tuning.
 _TEST_STEPS, _AHEAD, _SHOWN = 3000, 5, 10
 # The columns of each object, out of 64. A ball beside a paddle cannot be told from the paddle.
 _BALL, _PADDLES = slice(4, 47), {"left": slice(0, 3), "right": slice(48, 64)}
@@ -44,8 +44,8 @@ def _play(team: rl4reason.Team, config: rl4reason.MatwmConfig) -> tuple[np.ndarr
     return list(team.act(seen).values())
 
   with contextlib.closing(make_env(config.env)) as env:
-    turns = itertools.islice(games.EnvRunner(env).play(player, jax.random.key(1000)), _TEST_STEPS)
-    episodes = [turn.step.episodes for _, turn in turns]
+    turns = games.EnvRunner(env).play(player, jax.random.key(1000 + _SEED))
+    episodes = [turn.step.episodes for _, turn in itertools.islice(turns, _TEST_STEPS)]
   return np.stack(real), np.stack(imagined), np.stack(episodes)
 
 
@@ -94,6 +94,7 @@ def _draw(real: np.ndarray, imagined: np.ndarray, episodes: np.ndarray) -> None:
 
 def main(_: list[str]) -> None:
   configure_process()
+  logging.set_verbosity(logging.WARNING)
   config, workdir = rl4reason.load_config("matwm_pong", rl4reason.MatwmConfig), Path(_WORKDIR.value)
   config.seed = _SEED
   results = rl4reason.train(config, workdir)
