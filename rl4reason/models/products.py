@@ -6,6 +6,7 @@ products and their gradients are written out in that form.
 """
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ from jax.typing import DTypeLike
 from rl4reason.models.rounding import round_weight
 
 _FEW_ROWS = 64
+_FEW_TERMS = 2**15  # A smaller sum is quick as it is, and its product would only add to compiling.
 _SMALLEST_BFLOAT16_SIDE = 2  # XLA's CPU backend rewrites a thinner product into one that it lacks.
 
 _fence = jax.lax.optimization_barrier
@@ -135,6 +137,8 @@ def for_each_row(vector: jax.Array, shape: tuple[int, ...]) -> jax.Array:
   Its gradient is a sum over the rows. XLA's CPU backend vectorises only sums over the last axis, so
   on a CPU this one is written as a product with a vector of ones.
   """
+  if math.prod(shape) < _FEW_TERMS:
+    return jnp.broadcast_to(vector, shape)
   return _broadcast(vector, shape)
 
 

@@ -40,7 +40,7 @@ def test_bfloat16_products_of_any_shape_are_exact_in_float32():
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-@pytest.mark.parametrize("shape", [(3,), (1, 1), (2, 300, 5)])
+@pytest.mark.parametrize("shape", [(3,), (2, 3, 5), (2**15, 1), (2, 300, 64)])
 def test_the_gradient_of_a_bias_is_the_float32_sum_over_its_rows(shape, dtype):
   d_y = np.random.default_rng(0).integers(0, 9, shape).astype(dtype)
   gradient = Compiled(lambda bias, d_y: jax.vjp(lambda x: for_each_row(x, shape), bias)[1](d_y)[0])
