@@ -7,8 +7,8 @@ from absl import app, flags
 
 from benchmarks import runs
 from benchmarks.experiments.mappo import Settings
-from benchmarks.experiments.mappo_search import SEEDS, WORKDIR, scores_of
-from benchmarks.record import RESULTS, record
+from benchmarks.experiments.mappo_search import ENV_STEPS, SEEDS, record_each, scores_of
+from benchmarks.record import RESULTS
 from rl4reason.runtime.files import read_json
 
 _MAPS = flags.DEFINE_list("maps", "smax_3m,smax_2s3z,smax_8m", "Each gets a record of its own.")
@@ -16,11 +16,14 @@ _BUDGETS = (100_000, 200_000, 400_000, 800_000)
 
 
 def _catch_up(root: Path, task: str) -> dict[str, Any]:
-  """Each budget is a new run, so that its learning rate decays over all of its steps."""
+  """Returns the first budget of steps at which MAPPO matches MATWM, with each budget's scores.
+
+  Each budget is a new run, so that its learning rate decays over all of its steps.
+  """
   target = read_json(RESULTS / f"matwm_{task}.json")["median"]["win_rate"]
   tuned = read_json(RESULTS / f"mappo_{task}.json")
   settings, by_steps = Settings(**tuned["settings"]), dict[int, Any]()
-  steps, median = 50_000, tuned["median"]
+  steps, median = ENV_STEPS, tuned["median"]
   for budget in _BUDGETS:
     if median["win_rate"] >= target:
       break
@@ -32,9 +35,7 @@ def _catch_up(root: Path, task: str) -> dict[str, Any]:
 
 
 def main(_: list[str]) -> None:
-  jobs = [(Path(WORKDIR.value), task) for task in _MAPS.value]
-  for task, found in zip(_MAPS.value, runs.on_every_core(_catch_up, jobs), strict=True):
-    record(f"mappo_level_{task}", "make bench-mappo", found)
+  record_each("mappo_level", _catch_up, _MAPS.value)
 
 
 if __name__ == "__main__":

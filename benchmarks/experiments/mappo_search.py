@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import random
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,9 @@ from benchmarks.record import record
 from rl4reason.runtime.files import read_json, write_json
 from rl4reason.world_model.envs import make_env
 
-WORKDIR = flags.DEFINE_string("workdir", "runs/mappo", "Keeps the scores, so that it can resume.")
+_WORKDIR = flags.DEFINE_string("workdir", "runs/mappo", "Keeps the scores, so that it can resume.")
 _TASKS = flags.DEFINE_list("tasks", "smax_3m,smax_2s3z,smax_8m,simple_spread", "Each is recorded.")
-_ENV_STEPS, _EPISODES = 50_000, 200
+ENV_STEPS, _EPISODES = 50_000, 200
 _DRAWS, _FINALISTS = 6, 3  # Settings are drawn for each critic and length of rollout.
 _TUNING_SEEDS, SEEDS = (0, 100), (1, 2, 3)
 _CHOICES: dict[str, Any] = {
@@ -45,7 +46,7 @@ def _ppo(task: str, centralised: bool, rollout: int) -> Ppo:
 
 
 def scores_of(
-  root: Path, task: str, settings: Settings, seed: int, env_steps: int = _ENV_STEPS
+  root: Path, task: str, settings: Settings, seed: int, env_steps: int = ENV_STEPS
 ) -> dict[str, Any]:
   """Returns the scores of one run, which are kept under `root`."""
   name = "_".join(map(str, dataclasses.astuple(settings)))
@@ -74,10 +75,15 @@ def _search(root: Path, task: str) -> dict[str, Any]:
   }
 
 
+def record_each(name: str, run: Callable[[Path, str], dict[str, Any]], tasks: list[str]) -> None:
+  """Calls `run(workdir, task)` for each task, one to a core, and records it as `name`_`task`."""
+  jobs = [(Path(_WORKDIR.value), task) for task in tasks]
+  for task, found in zip(tasks, runs.on_every_core(run, jobs), strict=True):
+    record(f"{name}_{task}", "make bench-mappo", found)
+
+
 def main(_: list[str]) -> None:
-  jobs = [(Path(WORKDIR.value), task) for task in _TASKS.value]
-  for task, found in zip(_TASKS.value, runs.on_every_core(_search, jobs), strict=True):
-    record(f"mappo_{task}", "make bench-mappo", found)
+  record_each("mappo", _search, _TASKS.value)
 
 
 if __name__ == "__main__":

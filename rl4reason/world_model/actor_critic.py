@@ -72,9 +72,10 @@ class ActorCritic:
   def losses(
     self, weights: Any, slow_critic: Any, spread: jax.Array, imagined: ImaginedRollout, bonus: Any
   ) -> tuple[jax.Array, tuple[jax.Array, dict[str, jax.Array]]]:
-    """Returns the loss, with each agent's new spread [N] and the metrics.
+    """Returns the loss, with each agent's new `spread` [N] and the metrics.
 
-    `spread` is the running scale of advantages, and `bonus` the weight of the policy's entropy.
+    `spread` is a moving average of the range from the 5th to the 95th percentile of returns or of
+    advantages, by which advantages are divided. `bonus` is the weight of the policy's entropy.
     """
     config = self._config
     outputs: Any = self.critic.apply({"params": weights["critic"]}, imagined.states)
