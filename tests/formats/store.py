@@ -1,8 +1,8 @@
 """Stores a tiny workdir of every kind, with its inputs and its command, for later releases to open.
 
-  python -m tests.formats.store tests/formats/v1.tar.xz
+  python -m tests.formats.store tests/formats/v2.tar.xz
 
-Run it once for each new format version. A stored archive is never made again.
+Run it once for each new format version, or new optional entry. An archive is never made again.
 """
 
 import contextlib
@@ -23,6 +23,7 @@ MODEL = "steps=2 mesh.fsdp=1 model.scratch.width=16 model.scratch.layers=1 model
 SMALL = f"{MODEL} prompts_per_step=4 evaluation.problems=2 logging.tensorboard=false"
 SAMPLED = "--model-path=rl --eval-dataset=echo:test --limit=2 --k=2 --max-tokens=2"
 SAMPLED += " --answer-format=last-number"
+REREAD = "data.train=train.jsonl data.eval=held_out.jsonl logging.pictures=false"
 
 
 def train(name, keys):
@@ -44,7 +45,65 @@ COMMANDS = {
   "rh-auc": "rh-auc --model-path=vision --bench=bench --settings=0,2 --attention-questions=0",
   "search": "ml-master --task=table.csv --target=y --nodes=2 --workers=1",
   "questions": f"robo2vlm --episodes=episodes --per-answer=1 --workers=1 {' '.join(scene.FLAGS)}",
+  "own": train("own.py", SMALL),
+  "own-fork": train("own.py", f"{SMALL} optimizer.learning_rate=1e-3") + " --fork=own:1",
+  "own-eval": "eval --config=own.py --model-path=own --limit=2 --k=2",
+  "reread": train("grpo_tiny", f"{SMALL} {REREAD} objective.kl=0.1 objective.kl_estimator=k1"),
+  "reread-eval": f"eval {SAMPLED.replace('echo:test', 'held_out.jsonl')}",
+  "code": train("coding.py", SMALL),
 }
+
+# A config with a user's own code of each kind that has a digest.
+OWN = """
+import dataclasses, functools
+import jax.numpy as jnp
+import rl4reason
+
+BONUS = {"length": 0.01}
+
+
+def reward(example, response, weight):
+  is_right = response.text.startswith(example.answer)
+  return {"correct": float(is_right), "shaping": weight * BONUS["length"] * len(response.text)}
+
+
+def loss(x):
+  return -x.advantages * jnp.exp(x.logprobs - x.old_logprobs), {"entropy": x.entropy}
+
+
+@dataclasses.dataclass
+class Counting(rl4reason.Guide):
+  seen: int = 0
+
+  def observe(self, outcomes, tokenizer):
+    self.seen += len(outcomes)
+    return []
+
+  def get_state(self):
+    return self.seen
+
+  def set_state(self, state):
+    self.seen = state
+
+
+def get_config():
+  config = rl4reason.load_config("grpo_tiny")
+  config.data.train, config.data.eval = "digits.csv", "echo:test"
+  config.reward, config.guide = functools.partial(reward, weight=2), Counting()
+  config.objective.loss, config.keep_every, config.evaluation.k = loss, 1, 2
+  config.logging.pictures = False
+  return config
+"""
+CODE = """
+import rl4reason
+
+
+def get_config():
+  config = rl4reason.load_config("grpo_tiny")
+  config.data.train, config.data.eval, config.reward = "code.jsonl", None, rl4reason.UnitTests()
+  config.samples_per_prompt, config.logging.pictures = 2, False
+  return config
+"""
 
 
 def arguments(command, name):
@@ -73,11 +132,22 @@ def write_inputs():
   for half in ("reason", "halu"):
     row = {"id": 0, "question": "A?", "image": "noise.png", "answer": "1", "question_type": "free"}
     Path(f"bench/{half}_data.json").write_text(json.dumps([row]))
+  Path("own.py").write_text(OWN)
+  Path("coding.py").write_text(CODE)
+  rows = "".join(f"{n}0{n % 7},{n % 7},{n % 7},{n % 3}\n" for n in range(10, 22))
+  Path("digits.csv").write_text(f"question,answer,solution,level\n{rows}")
+  # Not every release reads these rows alike, or takes the last test for one.
+  for name, numbers in (("train", range(8)), ("held_out", range(8, 10))):
+    rows = [{"question": f"$$\ne^{n}\n$$", "answer": n} for n in numbers]
+    Path(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+  tests = [*(f"assert f({n}) == {n}" for n in range(5)), "pass"]
+  rows = [{"question": str(n), "entry_point": "f", "test": x} for n, x in enumerate(tests)]
+  Path("code.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def anonymous(entry):
   entry.uname = entry.gname = ""
-  return None if entry.name.endswith(".lock") else entry
+  return None if entry.name.endswith((".lock", "__pycache__")) else entry
 
 
 if __name__ == "__main__":

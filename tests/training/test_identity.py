@@ -7,11 +7,13 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import rl4reason
 from rl4reason import Example, UserError
 from rl4reason.evaluation.reporting.runs import read_experiments
+from rl4reason.runtime.identity import code_digest, data_digest
 from tests import tiny
 
 SOURCE = """
@@ -186,3 +188,17 @@ def test_a_hub_models_commit_is_stored_and_may_be_given(tmp_path, monkeypatch):
   assert commits[1] in (tmp_path / "run/config.json").read_text()
   pinned = rl4reason.load_model(f"lab/model@{commits[0]}")
   tiny.assert_trees_close(pinned.variables, tiny.model(seed=0).variables, 0)
+
+
+def test_digests_stay_those_that_stored_runs_hold():
+  extra = {"x": [1.5, None, {"k": b"b"}], "a": np.arange(3), "s": {1, 2}}
+  chat = [{"role": "system", "content": "s"}, {"role": "user", "content": "u"}]
+  first = Example("q", "1", "s", options={"A": "1"}, level=2, extra=extra)
+  assert data_digest([first, Example.from_chat(chat, "2")]) == "392ccc9f9b50cabf"
+  ours = {
+    "d56a9f29a626619f": rl4reason.CorrectAnswer("####"),
+    "1251ccf129f6efb4": rl4reason.UnitTests(),
+    "6812c1c3d22596dc": rl4reason.Judge("http://127.0.0.1:1/v1", "m"),
+    "0cea209f33846474": rl4reason.AdaBack(unaided_share=0.15),
+  }
+  assert [code_digest([part]) for part in ours.values()] == list(ours)
