@@ -159,7 +159,6 @@ def test_a_recipe_resumes_in_sft_and_with_the_guides_state(tmp_path, name):
   assert rows[-1]["traces_used"] > 0
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sft", *NAMES])
 def test_each_method_learns(tmp_path, name):
   results = rl4reason.train(tiny_method(name), tmp_path)

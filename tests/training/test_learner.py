@@ -9,7 +9,6 @@ import rl4reason
 from rl4reason import Objective, OptimizerConfig, make_learner, make_optimizer
 from rl4reason.models.weights import init_lora
 from rl4reason.rollouts.groups import Group, Rollout, TokenSource
-from rl4reason.training import objectives
 from rl4reason.training.batch import make_batch
 from rl4reason.training.micro_batches import micro_batches
 from tests import tiny
@@ -33,6 +32,15 @@ def start(model, objective=None, rate=1e-3):
   return learner, learner.init(model)
 
 
+def plain_advantages(rewards, kind="standardised"):
+  if len(rewards) == 1:
+    return rewards
+  others = (rewards.sum() - rewards) / (len(rewards) - 1)
+  centred = rewards - rewards.mean()
+  standardised = centred / (np.sqrt((centred**2).sum() / (len(rewards) - 1)) + 1e-6)
+  return {"standardised": standardised, "centred": centred, "leave_one_out": rewards - others}[kind]
+
+
 def plain_gradient(model, groups, rewards, objective, reference=None, collection="params"):
   """The on-policy gradient written out, with every row a whole sequence of its own."""
   tokens, sampled = tiny.whole_sequences(groups)
@@ -41,7 +49,7 @@ def plain_gradient(model, groups, rewards, objective, reference=None, collection
   for group, reward in zip(groups, rewards, strict=True):
     hints = np.array([str(row.tokens[row.source == TokenSource.EXPERT]) for row in group.rollouts])
     for g, hint in enumerate(hints):
-      among_peers = objectives.advantages(reward[hints == hint], objective.advantage)
+      among_peers = plain_advantages(reward[hints == hint], objective.advantage)
       advantage.append([among_peers[np.sum(hints[:g] == hint)]])
   divisor = {
     "sequence": len(mask) * mask.sum(1, keepdims=True),
@@ -74,6 +82,43 @@ def test_sharing_the_prompt_keeps_each_objectives_gradient(model, name):
   batch = tiny.ragged_groups(seed=1)
   found = gradient(model, *batch, Objective.named(name))
   tiny.assert_trees_close(found, plain_gradient(model, *batch, Objective.named(name)))
+
+
+def dapo_loss(logprobs, old, advantage, mask):
+  ratio = jnp.exp(logprobs - old)
+  gain = jnp.minimum(ratio * advantage, jnp.clip(ratio, 0.8, 1.28) * advantage)
+  gain = jnp.where(advantage < 0, jnp.maximum(gain, 10 * advantage), gain)
+  return -(gain * mask).sum() / mask.sum()
+
+
+def gspo_loss(logprobs, old, advantage, mask):
+  ratio = jnp.exp(((logprobs - old) * mask).sum(1, keepdims=True) / mask.sum(1, keepdims=True))
+  return -jnp.minimum(ratio * advantage, jnp.clip(ratio, 1 - 3e-4, 1 + 4e-4) * advantage).mean()
+
+
+def cispo_loss(logprobs, old, advantage, mask):
+  weight = jax.lax.stop_gradient(jnp.minimum(jnp.exp(logprobs - old), 5))
+  return -(weight * advantage * logprobs * mask).sum() / mask.sum()
+
+
+@pytest.mark.parametrize("paper", [dapo_loss, gspo_loss, cispo_loss], ids=lambda x: x.__name__)
+def test_off_policy_gradients_are_those_of_the_papers_formulas(model, paper):
+  groups, rewards = tiny.ragged_groups(seed=2, count=2, rows=8)
+  tokens, sampled = tiny.whole_sequences(groups)
+  mask, objective = sampled[:, 1:], Objective.named(paper.__name__.removesuffix("_loss"))
+  advantage = np.concatenate(list(map(plain_advantages, rewards)))[:, None]
+  learner, state = start(model, objective)
+  batch = learner.prepare(state, learner.make_batch(scored(groups, rewards, objective)))
+  moved = jax.tree.map(lambda a, b: 0.7 * a + 0.3 * b, state.params, tiny.model(seed=1).variables)
+
+  def logprobs(variables):
+    return tiny.plain_logprobs(model.decoder, variables, tokens, TEMPERATURE)[0]
+
+  old = logprobs(model.variables)
+  wanted = jax.jit(jax.grad(lambda x: paper(logprobs(x), old, advantage, mask)))(moved)
+  state = state.replace(params=moved)
+  tiny.assert_trees_close(learner.grads(state, batch), wanted, 3e-4)
+  assert 0 < learner.train_step(state, batch)[1]["clipped"] < 1
 
 
 @pytest.mark.parametrize("tokens", [1, 256, *tiny.slow(1024)])

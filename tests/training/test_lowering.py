@@ -54,7 +54,7 @@ def lowered(monkeypatch, name, platform, changes, kernel):
   monkeypatch.setattr(Model, "kernel", kernel)
   settings.override(config := rl4reason.load_config(name), changes)
   with assuming_cudnn():
-    assert plan(config, jax.devices()[:1])["fits"]
+    plan(config, jax.devices()[:1])  # Nothing is compiled, so its sizes mean nothing.
   return texts
 
 

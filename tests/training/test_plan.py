@@ -25,7 +25,6 @@ def on_v5e(*flags, config="grpo_math_7b"):
   return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
-@pytest.mark.slow
 def test_a_plan_counts_the_arrays_of_a_run(monkeypatch):
   config = small()
   found, scratch = planning.plan(config, jax.devices()), config.model.scratch
@@ -39,6 +38,7 @@ def test_a_plan_counts_the_arrays_of_a_run(monkeypatch):
   monkeypatch.setattr(
     "rl4reason.runtime.memory_plan.memory_bytes", lambda mesh: found["bytes_per_device"] - 1
   )
+  monkeypatch.setattr(planning, "_smaller_runs", lambda *_: ())
   assert not planning.plan(config, jax.devices())["fits"]
 
 

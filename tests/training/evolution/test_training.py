@@ -61,7 +61,6 @@ def test_eight_devices_take_the_steps_of_one(tmp_path, kind):
     tiny.assert_trees_close(weights(tmp_path / name), weights(tmp_path / "one"), 1e-5)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
   "kind", [{}, LOW_RANK | {"es.teams": 1, "es.sigma": 0.05, "es.alpha": 0.2}]
 )
