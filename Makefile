@@ -8,12 +8,13 @@ BIN := .venv/bin
 EXTRA ?= $(shell $(PYTHON) -I rl4reason/runtime/hardware.py)
 PEERS ?= trl,tunix
 ROUNDS ?= 3
+NEWEST_PYTHON ?= python3.13
 COMMA := ,
 PEER_ENVS := $(patsubst %,.venv/peers/%/.installed,$(subst $(COMMA), ,$(PEERS)))
 PACKAGES_trl := torch==2.13.0 trl==1.20.0
 PACKAGES_tunix := google-tunix==0.1.7
 
-.PHONY: run help docs tables test test-slow test-hosts test-tpu test-colabs test-install lint
+.PHONY: run help docs tables test test-newest test-slow test-hosts test-tpu test-colabs test-install lint
 .PHONY: $(shell sed -n 's/^\(bench[a-z0-9-]*\):.*/\1/p' $(firstword $(MAKEFILE_LIST)))
 
 run: .venv/.run ## Install, and train the quick start
@@ -30,6 +31,11 @@ tables: .venv/.run ## Write docs/results.md from the records in benchmarks/resul
 
 test: .venv/.test ## Run the quick tests
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+
+test-newest: .venv/newest/.installed ## Train, resume and lower with the newest jax that we allow
+	.venv/newest/bin/pytest --numprocesses=2 -o cache_dir=.venv/newest/cache \
+	  tests/test_golden.py tests/runtime/test_hardware.py tests/training/test_lowering.py \
+	  tests/formats -k "not (stored and not goes_on)"
 
 test-slow: .venv/.test ## Run the longer tests, with a shrunken step of every config
 	$(BIN)/pytest --numprocesses=2 -m slow
@@ -204,6 +210,11 @@ $(BIN)/python:
 .venv/.test .venv/.lint .venv/.marl .venv/.robot .venv/.search .venv/.colab .venv/.docs: .venv/.%: setup.py | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[$*$(EXTRA:%=,%)]'
 	@touch $@ .venv/.run
+
+.venv/newest/.installed: setup.py | $(BIN)/python
+	$(NEWEST_PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --upgrade --editable '.[robot]' pytest pytest-xdist
+	@touch $@
 
 .venv/libtpu/.installed: .venv/.run
 	$(BIN)/pip install --quiet --no-deps --upgrade --target=$(@D) "$$($(BIN)/python -c \
