@@ -24,15 +24,18 @@ setup(
   entry_points={"console_scripts": ["rl4reason = rl4reason.cli.main:main"]},
   install_requires=[
     "absl-py>=2.1",
+    "chardet>=7.8",
     "etils[epath]>=1.13",
     "filelock>=3.13",
     "flax>=0.12.8",
     "gcsfs>=2025.2",
     "google-crc32c>=1.5",
+    "httpx>=0.28",
     "huggingface-hub>=1.0",
     "importlib-resources>=6",  # tensorflow-datasets needs it, but does not say so.
-    "jax>=0.10.2",
+    "jax>=0.10.2,<0.13",  # We use two of its private names. See `make test-newest`.
     "jinja2>=3.1",
+    "markdown-it-py>=3",
     "math-verify>=0.9,<0.10",
     "matplotlib>=3.8",
     "mpmath>=1.3",
@@ -45,6 +48,7 @@ setup(
     "safetensors>=0.8",
     "scipy>=1.13",
     "sympy>=1.13",
+    "tenacity>=9",
     "tensorboardX>=2.6.4",
     'tensorflow-datasets>=4.9.10; python_version < "3.15"',  # array-record has no newer wheels.
     "tokenizers>=0.22",

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeGuard
 
 from rl4reason.data.images import Message, Picture, as_picture
-from rl4reason.data.values import as_text
+from rl4reason.data.values import as_passage, as_text, written_data
 from rl4reason.runtime.errors import UserError
 
 MARKER = "<image>"
@@ -19,6 +19,8 @@ _ROLES = {
   **dict.fromkeys(["assistant", "gpt", "model", "bot", "function_call"], "assistant"),
   **dict.fromkeys(["tool", "observation", "function", "ipython"], "tool"),
 }
+_THOUGHT = re.compile(r"(?i)think|thought|reasoning")  # In the name of a message's key or part.
+_WRITTEN_CHAT = re.compile(r"""(?s)\[\s*\{(?=.*?['"](?:role|from)['"]\s*:).*\}\s*\]\s*""")
 _IMAGE_KEYS = ("image", "image_url", "url", "path")
 # A turn's start and its end, as ChatML and Llama 3 write them.
 _TURN_START = re.compile(r"<\|im_start\|>(\w+)\n?|<\|start_header_id\|>(\w+)<\|end_header_id\|>\s*")
@@ -69,6 +71,17 @@ def is_chat(value: Any) -> TypeGuard[list[Any]]:
 def is_message(value: Any) -> bool:
   """Returns whether `value` is one message, in OpenAI's form or in ShareGPT's."""
   return isinstance(value, dict) and ("role" in value or value.get("from") in list(_ROLES))
+
+
+def written_chat(text: str) -> list[Any] | None:
+  """Returns the messages that a text spells out, as a table's cell does, or None for other text."""
+  if not _WRITTEN_CHAT.fullmatch(text):
+    return None
+  # pandas prints an array of messages with line breaks in place of the commas.
+  chat = written_data(re.sub(r"(?<=\})\n (?=\{')", ",", text))
+  if isinstance(chat, str):
+    raise UserError(f"the chat {text!r:.60} is not valid JSON")
+  return chat if is_chat(chat) else None
 
 
 def read_chat(
@@ -175,7 +188,7 @@ def _read_message(
   if role == "tool" and isinstance(content, dict):
     content = json.dumps(content, ensure_ascii=False)
   text, images = _read_content(content, folders)
-  if thought := as_text(message.get("reasoning_content")):
+  if thought := _thought_in(message) if role == "assistant" else "":
     text = f"<think>\n{thought}\n</think>\n\n{text}"
   elif role == "assistant" and not is_trace and isinstance(content, str):
     text = content  # A prefill may end in a line break.
@@ -186,15 +199,23 @@ def _read_message(
   )
 
 
+def _thought_in(message: Mapping[str, Any]) -> str:
+  """Returns the thought that a message keeps apart from its text, under whichever key."""
+  texts = (x for key, x in message.items() if isinstance(x, str) and _THOUGHT.search(key))
+  return max(texts, key=len, default="").strip()
+
+
 def _read_content(content: Any, folders: Sequence[Path] | None) -> tuple[str, tuple[Picture, ...]]:
   """Returns a message's text, with a marker for each image, and the images that it holds."""
   if not isinstance(content, list):
-    return as_text(content), ()
+    return as_passage(content), ()
   texts, images = [], []
   for part in content:
     part = part if isinstance(part, dict) else {"text": as_text(part)}
     kind = str(part.get("type") or ("text" if part.get("text") is not None else "image"))
-    if "text" in kind:
+    if _THOUGHT.search(kind):
+      texts.append(f"<think>\n{_thought_in(part) or as_text(part.get('text'))}\n</think>\n\n")
+    elif "text" in kind:
       texts.append(str(part.get("text") or part.get("value") or ""))
     elif "image" in kind:
       found = (part[key] for key in (*_IMAGE_KEYS, "value") if part.get(key) is not None)

@@ -18,7 +18,9 @@ _NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     ("input",),
     ("context",),
     ("content",),
+    ("question_content", "quiz"),
   ),
+  "starter_code": (("starter_code",),),
   "system": (("system", "system_prompt"),),
   "history": (("history",),),
   "prefill": (("prefill",),),
@@ -27,6 +29,7 @@ _NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
   "hint": (("hint",),),
   "answer": (
     ("reward_model.ground_truth", "reward_model.ground_truth.target"),
+    ("reward_model.ground_truth.solution_text_format", "solution_text_format"),  # Logic-RL
     ("answer", "final_answer", "correct_answer", "expected_answer", "ground_truth", "gold"),
     ("answerkey", "answer_key", "answer_value", "answers"),
     ("target",),
@@ -53,6 +56,7 @@ _NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
 _NAMES_BESIDE: dict[str, dict[str, str]] = {
   "test_list": {"question": "text", "solution": "code"},  # MBPP
   "entry_point": {"solution": "canonical_solution"},  # HumanEval
+  "complete_prompt": {"question": "instruct_prompt"},  # BigCodeBench
   "public_tests": {"question": "description"},  # CodeContests
   "query": {"solution": "response"},  # MetaMathQA
   "instruction": {"solution": "response"},

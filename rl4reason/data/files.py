@@ -130,16 +130,15 @@ def _saved_files(folder: Path) -> list[Path]:
 def _text_rows(
   pieces: Iterator[str], path: Path, names: FieldNames, columns: Sequence[str]
 ) -> Iterator[Row]:
-  blank = 0
-  for first in pieces:
-    if first.strip():
+  start = ""
+  for piece in pieces:
+    if (start := start + piece).strip():
       break
-    blank += first.count("\n")
   else:
     return
-  pieces = itertools.chain(itertools.repeat("\n", blank), [first], pieces)
+  pieces = itertools.chain([start], pieces)
   score = functools.partial(header_score, names=names)
-  if _suffix(path) in _JSON or re.match(r"\s*(\{|\[[\s\[]*(\{|$))", first):
+  if _suffix(path) in _JSON or re.match(r"\s*(\{|\[[ \t\[]*([{\r\n]|$))", start):
     yield from read_json_rows(pieces, str(path), score)
   else:
     table = Table(

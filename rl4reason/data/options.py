@@ -1,6 +1,7 @@
 """The options of multiple-choice questions, and the ways in which an answer may name one."""
 
 import ast
+import functools
 import hashlib
 import re
 import string
@@ -15,6 +16,10 @@ Options = Mapping[str, str]  # Their texts, by label.
 STYLES = ("label", "text", "from_0", "from_1")
 _LETTERS = string.ascii_uppercase
 _LABELLED = re.compile(r"\s*\(?([A-Za-z1-9])\s?(?:\)|[.:]\s)\s*(.*)", re.DOTALL)
+# A label such as "B.", "b)" or "\textbf{(B)}", wherever it stands.
+_LABEL = re.compile(
+  r"(?:\\(?:text|math)\w*\s?\{\s?)?(?<![\w\\(])(?:\(([A-Ja-j])\)|([A-Ja-j])(?:\)|[.:](?=\s)))(?:\s?\})?"
+)
 _MAX_WRITTEN_LIST = 100_000
 _ROWS_TO_AGREE = 1000
 
@@ -42,6 +47,25 @@ def listed_in(question: str, answer: str) -> dict[str, str] | None:
     if (options := _labelled(lines[start:])) and answer in options:
       return options
   return None
+
+
+@functools.lru_cache(maxsize=256)
+def found_in(question: str) -> dict[str, str]:
+  """Returns the last run of labelled texts in a question, be they on one line or on several.
+
+  They may be no options at all, so a caller checks that the gold answer is one of them.
+  """
+  if not re.search(r"[Bb][).:]", question):
+    return {}
+  run, last = list[re.Match[str]](), list[re.Match[str]]()
+  for label in _LABEL.finditer(question):
+    letter = (label[1] or label[2]).upper()
+    if letter in ("A", _LETTERS[len(run)]):
+      run = [label] if letter == "A" else [*run, label]
+      last = run if len(run) > 1 else last
+  ends = [label.start() for label in last[1:]] + [len(question)]
+  texts = (question[x.end() : end].strip() for x, end in zip(last, ends, strict=False))
+  return {k: x.partition("\n")[0].rstrip(" ,;") for k, x in zip(_LETTERS, texts, strict=False)}
 
 
 def with_options(question: str, options: Mapping[str, str]) -> str:

@@ -11,7 +11,7 @@ from rl4reason.data.fields import FieldNames, look_up, plain_name
 from rl4reason.data.images import Picture, as_picture
 from rl4reason.data.options import written_list
 from rl4reason.data.rows import Fields, Found
-from rl4reason.data.values import as_text, shared_value
+from rl4reason.data.values import as_passage, as_text, shared_value, unpadded
 
 _PROMPT_ONLY = ("prompt", "query", "question", "problem")  # A chat in any other field is a trace.
 _MORE_THAN_A_QUESTION = ("system", "history", "prefill", "images", "image_columns")
@@ -32,7 +32,7 @@ def read_prompt(fields: Fields, names: FieldNames, folders: Sequence[Path] | Non
   found = _question_fields(fields, names)
   name, value = found[0] if found else ("", "")
   if not is_chat(value):
-    text = shared_value("question", [(name, as_text(value)) for name, value in found]) or ""
+    text = shared_value("question", [(name, as_passage(x)) for name, x in found]) or ""
     question = _in_context(text, name, fields, names) if text else ""
     if not any(map(fields.plan.get, _MORE_THAN_A_QUESTION)):
       return Prompt(question)
@@ -72,6 +72,10 @@ def _in_context(question: str, name: str, fields: Fields, names: FieldNames) -> 
   """Adds the other fields that the question cannot be answered without."""
   if plain_name(name) == "instruction" and "input" in map(plain_name, fields.values):  # Alpaca
     question = f"{question}\n\n{as_text(look_up(fields.values, 'input'))}".rstrip()
+  # It names the function that a row's tests call.
+  starter = look_up(fields.values, "starter_code") if fields.plan["starter_code"] else None
+  if isinstance(starter, str) and starter.strip() not in question:
+    question = f"{question}\n\nStart from this code:\n```python\n{unpadded(starter)}\n```"
   if names.question_field:
     return question
   if preamble := as_text(fields.first("preamble")):

@@ -19,6 +19,7 @@ from rl4reason.data.rows import Fields, Found
 from rl4reason.data.values import (
   BOX,
   MARKER,
+  as_passage,
   as_text,
   read_answers,
   read_level,
@@ -28,6 +29,10 @@ from rl4reason.data.values import (
 from rl4reason.runtime.errors import UserError, abridge
 
 Entry = tuple[Example, dict[str, Any]]  # An example, and the row that it came from.
+
+# Raise this with any change to how a file is read. A run that an earlier version began can then be
+# forked although its examples have another digest.
+READER_VERSION = 2
 
 _SAMPLE_ROWS = 1000  # The layout is decided from this many.
 _CODE_FIELDS = ("canonical_solution", "code")
@@ -111,7 +116,10 @@ class ExampleReader:
     except UserError:  # It is reported when the row is read.
       return True, False
     is_code = any(name in fields.used for name in _CODE_FIELDS)
-    return bool(answers[0]), not is_code and bool(_BARE_ANSWER.fullmatch(solution or ""))
+    # A gold that we cannot read must not be replaced by a guess.
+    has_gold = isinstance(look_up(row, "reward_model.ground_truth"), dict | list)
+    is_bare = not is_code and not has_gold and bool(_BARE_ANSWER.fullmatch(solution or ""))
+    return bool(answers[0]), is_bare
 
   def _example(self, origin: str, row: dict[str, Any]) -> Example:
     keys, plan = self._plan(tuple(row))
@@ -181,14 +189,17 @@ class ExampleReader:
     if name in _CODE_FIELDS and isinstance(own, str):
       return own.rstrip(), ()  # A function's body starts with its indent.
     if isinstance(own, list) and not is_chat(own):
-      own = _right_one(list(map(as_text, own)), answer, name)
+      if any(isinstance(x, str) for x in own):
+        own = _right_one(list(map(as_text, own)), answer, name)
+      else:  # Numbers or booleans are the parts of one answer, and no choice of solutions.
+        own = None if answer else f"({', '.join(map(as_text, own))})" if own[1:] else own[0]
     if own is None:
       beside = [fields.values.get("answer")] if golds and "." in golds[0][0] else []
       own = next(filter(_has_working, [*(value for _, value in golds), *beside]), None)
     if own is None and not prompt.trace and is_chat(fields.values.get("target")):
       own = fields.values["target"]  # LUFFY's layout.
     if own is not None and not is_chat(own):
-      return as_text(own) or None, ()
+      return as_passage(own) or None, ()
     trace: Sequence[ChatMessage] = (
       read_chat(own, self._folders, is_trace=True) if own else prompt.trace
     )

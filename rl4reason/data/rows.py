@@ -3,9 +3,13 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from rl4reason.data.chats import written_chat
 from rl4reason.data.fields import Plan, look_up
+from rl4reason.data.values import written_data
 
 Found = list[tuple[str, Any]]  # Values, with the names of their fields.
+
+_MAY_BE_CHATS = ("question", "solution")
 
 
 class Fields:
@@ -44,7 +48,10 @@ class Fields:
     for key, inner in tier:
       value = self.values[key]
       if inner:
+        value = written_data(value)
         value = look_up(value, inner) if isinstance(value, dict) else None
+      elif role in _MAY_BE_CHATS and isinstance(value, str) and value.startswith("["):
+        value = written_chat(value) or value
       is_empty = value is None or (isinstance(value, (str, list)) and not value)
       if key not in self.used and not is_empty and not (role == "answer" and _is_nested(value)):
         found.append((f"{key}.{inner}" if inner else key, value))

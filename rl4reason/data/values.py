@@ -1,5 +1,8 @@
 """A field's value as text, an answer or a level, however it was typed."""
 
+import ast
+import contextlib
+import json
 import math
 import re
 from collections.abc import Sequence
@@ -11,6 +14,7 @@ from rl4reason.runtime.errors import UserError
 MARKER, BOX = "####", "\\boxed"
 # How R3's rationales end, and MetaMathQA's.
 _ENDING, _LONGEST_ENDING = re.compile(r"\s### ?([^#\n]+)\Z|The answer is: ([^\n]+)\Z"), 200
+_INDENT = re.compile(r"(?<![ \t])(?:\t|[ \t]{2})[ \t]*+\Z")
 _WHOLE_FLOAT = re.compile(r"(-?\d+)\.0+")
 _THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
 _LEVEL = re.compile(r"(?:level\s*)?(-?\d{1,15}(?:\.\d+)?(?:e[-+]?\d\d?)?)", re.IGNORECASE)
@@ -26,14 +30,38 @@ def as_text(value: Any) -> str:
     if isinstance(value, dict | list):
       raise UserError(f"{value!r:.60} is neither text nor a number")
     value = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-  text = value.strip()
-  return text.replace("\r\n", "\n") if "\r" in text else text
+  return value.strip()
+
+
+def as_passage(value: Any) -> str:
+  """Returns a question or a solution as `as_text` does, but with its first line's indent."""
+  return unpadded(value) if isinstance(value, str) else as_text(value)
+
+
+def unpadded(text: str) -> str:
+  """Removes the spaces and blank lines around a text. A tab, or two spaces, are an indent."""
+  if not text[:1].isspace():
+    return text.rstrip()
+  bare = text.strip()
+  indent = _INDENT.search(text, 0, len(text) - len(text.lstrip()))
+  return indent[0] + bare if indent and bare else bare
+
+
+def written_data(value: Any) -> Any:
+  """Returns the list or dict that a text spells out as JSON or Python, or else `value` as it is."""
+  if isinstance(value, str) and value.startswith(("[", "{")):
+    for parse in (json.loads, ast.literal_eval):
+      with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return parse(value)
+  return value
 
 
 def read_answers(value: Any) -> tuple[str, ...]:
   """Returns a field's final answer, or each of its alternatives, without any working."""
   if not isinstance(value, list):
     return (final_answer(value),)
+  if len(value) > 1 and all(isinstance(x, bool) for x in value):  # As alternatives, all would do.
+    return (f"({', '.join(map(str, value))})",)
   return tuple(dict.fromkeys(filter(None, map(final_answer, value)))) or ("",)
 
 
@@ -52,8 +80,9 @@ def final_answer(value: Any) -> str:
   if BOX in text:
     return last_boxed(text) or ""
   if MARKER in text:
-    text = text.rpartition(MARKER)[2].strip()
-    return text.replace(",", "") if _THOUSANDS.fullmatch(text) else text
+    working, _, last = map(str.strip, text.rpartition(MARKER))
+    if working.strip("#") or any(map(str.isdigit, last)):  # Otherwise it is a Markdown heading.
+      return last.replace(",", "") if _THOUSANDS.fullmatch(last) else last
   return whole[1] if (whole := _WHOLE_FLOAT.fullmatch(text)) else text
 
 

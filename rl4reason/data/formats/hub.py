@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Protocol, runtime_checkable
 
 from rl4reason.data.formats import Row
+from rl4reason.data.formats.arrow import mending
 from rl4reason.runtime.errors import UserError
 
 PREFIX = "hf:"
@@ -48,5 +49,6 @@ def rows_of(dataset: HuggingFaceDataset, name: str) -> Iterator[Row]:
   for column, feature in (plain.features or {}).items():
     if type(feature).__name__ == "Image":
       plain = plain.cast_column(column, type(feature)(decode=False))
+  mend = mending(plain.features.arrow_schema) if plain.features else None
   for number, row in enumerate(plain, 1):
-    yield f"{name}, row {number}", row
+    yield f"{name}, row {number}", mend(row) if mend else row

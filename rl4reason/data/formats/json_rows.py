@@ -16,7 +16,7 @@ from rl4reason.data.formats.text import MAX_ROW_CHARACTERS
 from rl4reason.runtime.errors import UserError
 
 MAX_DEPTH = 100
-_NOT_SPACE = re.compile(r"\S")
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")  # Joined files have a byte-order mark between rows.
 _READ_AHEAD = 2**16
 _MESSAGE_KEYS = {"role", "content", "from", "value", "ground_truth", "weight", "tool_calls", "name"}
 
@@ -151,7 +151,7 @@ class _Stream:
     # Our own stored rows are written properly, and a model's output stays exactly as it was.
     is_ours = isinstance(value, dict) and "format_version" in value
     if not is_ours and SUSPECT.search(self._text, self._at, end):
-      value = restore_latex(value)
+      value = restore_latex(value, where)
     self._advance(end)
     return value
 

@@ -1,45 +1,51 @@
-"""Restores LaTeX that was written into JSON with single backslashes.
+"""Restores LaTeX that was written into JSON with single backslashes, where that is certain.
 
 JSON reads the start of a command as an escape if it is b, f, n, r or t: "\\frac" becomes a form
-feed and "rac". Any other command makes the JSON invalid, and is refused by the reader.
+feed and "rac". Any other command makes the JSON invalid, and is refused by the reader. A line
+break is never taken for a command, since "\\ne" and "\\nu" are also how lines start.
 """
 
+import logging
 import re
 from typing import Any
 
-_LETTERS = {"\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
-# No text has these: a backspace, form feed or lone carriage return before a word, or a tab or line
-# break before what is only the end of a command.
-_CERTAIN = re.compile(
-  r"[\b\f](?=[a-z]{2})|\r(?=ight|ho\b|angle|floor|ceil|m\b)"
-  r"|\t(?=(?:imes|heta|riangle|herefore)(?![a-z])|(?:ext[a-z]{0,6}|frac|binom|ilde)\{)"
-  r"|\n(?=eq(?:\d+(?![\w ]*[=.])| [^=])|abla\b|otin\b)"
-)
-# These could also start a line or a table's cell, so they count only inside maths.
-_IN_MATHS = re.compile(r"\t(?=(?:an|anh|au|o|op)(?![a-z]))|\n(?=(?:e|u|eg|ot|mid)(?![a-z.]))")
-_TANGENT = re.compile(r"\t(?=an[(^])")
-_MATHS = re.compile(r"\$[^$]{1,200}\$")
-# Whether a row's JSON text is worth a closer look. A search is far quicker if the pattern
-# starts with the backslash itself.
+# The commands, by their first letter, whose other letters are no word that could follow a tab, a
+# form feed or a backspace.
+_COMMANDS = {
+  "b": r"oxed|egin\{|eta\b|inom|ar\{|mod|igg?[(\[|]|oldsymbol",
+  "f": r"rac(?![a-z]{2})|orall|box\{",
+  "t": r"(?:imes|heta|riangle|herefore)(?![a-z])|(?:ext(?:bf|it|rm)?|frac|binom|ilde)\{",
+}
+_LETTERS = {"\b": "b", "\f": "f", "\t": "t"}
+_LOST = re.compile("|".join(f"{x}(?:{_COMMANDS[letter]})" for x, letter in _LETTERS.items()))
+# Finds the same in a row's JSON text. It is far quicker for starting with the backslash itself.
 SUSPECT = re.compile(
-  r"\\(?<!\\\\)(?:[bf][a-z]{2}|r(?:ight|ho|angle|floor|ceil|m)|n(?:e[qg]?|u|ot(?:in)?|mid|abla)(?![a-z])"
-  r"|t(?:imes|heta|riangle|herefore|ext|frac|binom|ilde|anh?(?![a-z])|au|op?(?![a-z])))"
+  r"\\(?<!\\\\)(?:" + "|".join(f"{letter}(?:{x})" for letter, x in _COMMANDS.items()) + ")"
 )
 
-
-def restore_latex(value: Any) -> Any:
-  """Returns decoded JSON with the backslashes of LaTeX commands put back in its strings."""
-  if isinstance(value, dict):
-    return {key: restore_latex(item) for key, item in value.items()}
-  if isinstance(value, list):
-    return [restore_latex(item) for item in value]
-  if not isinstance(value, str):
-    return value
-  if "\\" not in value:  # Otherwise its writer knew to double backslashes.
-    value = _MATHS.sub(lambda maths: _IN_MATHS.sub(_as_command, maths[0]), value)
-    value = _TANGENT.sub(_as_command, value)
-  return _CERTAIN.sub(_as_command, value)
+_log = logging.getLogger(__name__)
 
 
-def _as_command(control: re.Match[str]) -> str:
-  return "\\" + _LETTERS[control[0]]
+def restore_latex(value: Any, origin: str) -> Any:
+  """Returns decoded JSON with the backslashes of LaTeX put back, and logs what it has changed."""
+  commands: dict[str, None] = {}
+
+  def as_command(lost: re.Match[str]) -> str:
+    commands[command := f"\\{_LETTERS[lost[0][0]]}{lost[0][1:]}"] = None
+    return command
+
+  def restored(x: Any) -> Any:
+    if isinstance(x, dict):
+      return {key: restored(item) for key, item in x.items()}
+    if isinstance(x, list):
+      return list(map(restored, x))
+    return _LOST.sub(as_command, x) if isinstance(x, str) else x
+
+  value = restored(value)
+  if commands:
+    _log.warning(
+      "%s: restored %s, which had a single backslash. Write each backslash twice in JSON, since "
+      "commands such as \\neq and \\right cannot be told from a line break.",
+      *(origin, ", ".join(commands)),
+    )
+  return value

@@ -1,14 +1,19 @@
 """CSV and TSV, as spreadsheets write them."""
 
+import collections
+import contextlib
 import csv
 import itertools
+import io
 import logging
+import math
 import re
 from collections.abc import Iterable, Iterator
 
 from rl4reason.data.formats import HeaderScore, Row
 from rl4reason.data.formats.look_ahead import LookAhead
 from rl4reason.data.formats.text import MAX_ROW_CHARACTERS
+from rl4reason.data.values import unpadded
 from rl4reason.runtime.errors import UserError
 
 MAX_TITLE_LINES = 50
@@ -51,13 +56,9 @@ class Table:
     Spreadsheets use semicolons where 2,5 means 2.5. In such a file a number like 1.200 is read with
     the mark that the other numbers show, or with a warning if none shows one.
     """
-    rows, is_warned = LookAhead(self._rows()), False
+    rows, is_warned, totals = LookAhead(self._rows()), False, _Totals()
     may_differ = decimal == "," or (decimal is None and self.delimiter == ";")
     for origin, row in rows:
-      label, *others = row.values()
-      if label.casefold() in ("total", "sum") and not any(map(str.isalpha, "".join(others))):
-        _log.warning("%s is a row of totals, and is left out.", origin)
-        continue
       if may_differ and not is_warned and not decimal:
         decimal = _decimal_mark([row])
         if not decimal and (unsure := next(filter(_EITHER_WAY.fullmatch, row.values()), None)):
@@ -70,13 +71,16 @@ class Table:
       for key, cell in row.items() if may_differ else ():
         if _COMMA_NUMBER.fullmatch(cell) and (decimal == "," or not _EITHER_WAY.fullmatch(cell)):
           row[key] = re.sub(r"[.\s]", "", cell).replace(",", ".")
-      yield origin, row
+      if totals.are_in(row):
+        _log.warning("%s is a row of totals, and is left out.", origin)
+      else:
+        yield origin, row
 
   def _rows(self) -> Iterator[Row]:
     header: list[str] = []
     for origin, cells in self._records():
       if not header:
-        header = [cell or f"column {n}" for n, cell in enumerate(cells, 1)]
+        header = [cell.strip() or f"column {n}" for n, cell in enumerate(cells, 1)]
         width = len(list(itertools.dropwhile(lambda cell: not cell, reversed(cells))))
         first = cells
         if repeated := [name for name in header if header.count(name) > 1]:
@@ -91,20 +95,66 @@ class Table:
 
   def _records(self) -> Iterator[tuple[str, list[str]]]:
     """Yields the origin and the cells of each row that is not blank."""
-    reader = csv.reader(self._lines, delimiter=self.delimiter, skipinitialspace=True, strict=True)
-    while True:
-      origin = f"{self._name}, line {self._start + reader.line_num + 1}"
-      try:
-        cells = [cell.strip() for cell in next(reader)]
-      except StopIteration:
-        return
-      except csv.Error as error:
-        raise UserError(
-          f"{origin} has a quoted cell that is not closed properly ({error}). "
-          'Write a quote inside a quoted cell as "".'
-        ) from None
+    number = self._start + 1
+    for line in self._lines:
+      origin, lines = f"{self._name}, line {number}", [line.removeprefix("\ufeff")]
+      if '"' in line:
+        cells = self._quoted_cells(lines, origin)
+      else:
+        cells = list(map(unpadded, lines[0].split(self.delimiter)))
+      number += len(lines)
       if any(cells):
         yield origin, cells
+
+  def _quoted_cells(self, lines: list[str], origin: str) -> list[str]:
+    """Reads the row that starts with `lines`, and adds to them any more lines that it takes."""
+
+    def pulled() -> Iterator[str]:
+      quotes = 0
+      while True:
+        quotes += lines[-1].count('"')
+        # The reader would refuse spaces after the last cell's closing quote.
+        yield lines[-1] if quotes % 2 else lines[-1].rstrip(" \r\n") + "\n"
+        if (line := next(self._lines, None)) is None:
+          return
+        lines.append(line)
+
+    reader = csv.reader(pulled(), delimiter=self.delimiter, skipinitialspace=True, strict=True)
+    try:
+      cells = next(reader)
+    except csv.Error as error:
+      raise UserError(
+        f"{origin} has a quoted cell that is not closed properly ({error}). "
+        'Write a quote inside a quoted cell as "".'
+      ) from None
+    return [x if (bare := unpadded(x)) == x or _is_quoted(x, lines) else bare for x in cells]
+
+
+class _Totals:
+  """Adds up a table's columns, to tell a row of totals from a question that reads "Total"."""
+
+  def __init__(self) -> None:
+    self._sums = collections.defaultdict[str, float](float)
+
+  def are_in(self, row: dict[str, str]) -> bool:
+    """Returns whether `row` holds the totals of the rows before it. Otherwise it is added."""
+    numbers = {}
+    for name, cell in row.items():
+      if len(cell) < 30 and cell[-1:].isdigit():
+        with contextlib.suppress(ValueError):
+          numbers[name] = float(cell.replace(",", ""))
+    label, *others = row.values()
+    if len(label) < 6 and label.casefold() in ("total", "sum"):
+      agree = (math.isclose(x, self._sums[name], rel_tol=1e-3) for name, x in numbers.items())
+      if not any(map(str.isalpha, "".join(others))) and (not numbers or any(agree)):
+        return True
+    for name, x in numbers.items():
+      self._sums[name] += x
+    return False
+
+
+def _is_quoted(cell: str, lines: list[str]) -> bool:
+  return '"{}"'.format(cell.replace('"', '""')) in "".join(lines)
 
 
 def _decimal_mark(rows: Iterable[dict[str, str]]) -> str | None:
@@ -118,15 +168,17 @@ def _decimal_mark(rows: Iterable[dict[str, str]]) -> str | None:
 
 
 def _whole_lines(pieces: Iterator[str], name: str) -> Iterator[str]:
-  """Spaces at the end of a line are dropped after a quote, where the reader would refuse them."""
-  parts: list[str] = []
-  size, number = 0, 1
-  for piece in itertools.chain(pieces, ["\n"]):
-    parts.append(piece)
-    if (size := size + len(piece)) > MAX_ROW_CHARACTERS:
+  """Yields the lines of a text. Those that end as the first one does end in "\\n" instead."""
+  rest, number, ending = "", 1, None
+  for piece in itertools.chain(filter(None, pieces), [""]):
+    rest += piece
+    if len(rest) > MAX_ROW_CHARACTERS:
       raise UserError(f"{name}, line {number} is over {MAX_ROW_CHARACTERS:,} characters long.")
-    if piece.endswith("\n"):
-      line = "".join(parts)
-      bare = line.rstrip(" \n")
-      yield f"{bare}\n" if bare.endswith('"') else line
-      parts, size, number = [], 0, number + 1
+    if not rest or (piece and "\n" not in piece and "\r" not in piece):
+      continue
+    lines = io.StringIO(rest, newline="").readlines()
+    rest = lines.pop() if piece else ""  # The next piece may go on with it, be it with a "\n".
+    for line in lines:
+      ending = ending or line[len(line.rstrip("\r\n")) :] or "\n"
+      yield line if ending == "\n" or not line.endswith(ending) else line[: -len(ending)] + "\n"
+    number += len(lines)

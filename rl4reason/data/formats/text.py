@@ -1,64 +1,62 @@
-"""Decodes text as people save it: UTF-8, UTF-16, UTF-32 or Windows-1252, with any line ending.
-
-A statistical detector such as charset_normalizer does not suit this data. It scores text by how
-much it looks like prose, and so it reads some valid UTF-8 that is full of LaTeX as Windows-1252.
-"""
+"""Decodes a text file in the encoding that chardet finds."""
 
 import codecs
-import io
-import re
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 from rl4reason.runtime.errors import UserError
 
 MAX_ROW_CHARACTERS = 2**27
-_PIECE = 2**20
-_UNDECODED = re.compile("[\udc80-\udcff]")
-# No Western word has four accented letters in a row, so these are from another code page.
-_OTHER_ALPHABET = re.compile("[\udca1-\udcff]{4}")
-_NON_ASCII = re.compile("[^\0-\x7f\udc80-\udcff]")
+_BLOCK = 2**17
+# chardet's confidence. Sums such as "£1+£5" have no language, and fit every code page equally ill.
+_SURE, _GUESS = 0.7, 0.01
+_ENCODINGS = (
+  *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+  *("cp1251", "cp1252", "cp1253", "gb18030", "big5", "cp932", "cp949"),
+)
 
 
 def read_pieces(file: Any, name: str) -> Iterator[str]:
-  """Yields the lines of a file as text, with "\\n" endings. A very long one comes in pieces.
+  """Yields a file's text in pieces of any length, with its line endings as they are.
 
   Args:
-    file: a buffered binary file, which may be a pipe.
+    file: a binary file, which may be a pipe.
     name: what to call the file in the `UserError` that is raised if it is not text.
   """
-  encoding = _wide_encoding(file.peek(4)[:4])
-  errors = "strict" if encoding else "surrogateescape"
-  text = io.TextIOWrapper(file, encoding or "utf-8", errors)
-  number, legacy = 1, None
+  line = 1
   try:
-    while piece := text.readline(_PIECE):
+    for piece in _decoded(iter(lambda: file.read(_BLOCK), b"")):
       if "\0" in piece:
-        raise UserError(f"{name}, line {number} holds a zero byte, so it is not text.")
-      if not piece.isascii():
-        undecoded = bool(_UNDECODED.search(piece))
-        legacy = undecoded if legacy is None else legacy
-        if undecoded != legacy or (undecoded and len(_NON_ASCII.findall(piece)) > 1):
-          raise UserError(f"{name}, line {number} mixes UTF-8 with other bytes. Save it as UTF-8.")
-        if undecoded:
-          if _OTHER_ALPHABET.search(piece):
-            raise UnicodeError
-          piece = piece.encode("utf-8", errors).decode("cp1252")
-        # Joining files leaves byte-order marks at the start of later lines too.
-        piece = piece.lstrip("\ufeff")
+        line += piece.count("\n", 0, piece.index("\0"))
+        raise UserError(f"{name}, line {line} holds a zero byte, so it is not text.")
+      line += piece.count("\n")
       yield piece
-      number += piece.endswith("\n")
-  except UnicodeError:
+  except UnicodeDecodeError as error:
+    line += error.object.count(b"\n", 0, error.start)
     raise UserError(
-      f"{name}, line {number} is not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8."
+      f"{name}, line {line} mixes {error.encoding.upper()} with other bytes, or is not text. "
+      "Save it as UTF-8."
     ) from None
 
 
-def _wide_encoding(start: bytes) -> str | None:
-  """Recognises UTF-16 or UTF-32 by a byte-order mark, or by the zero bytes of ASCII characters."""
-  if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
-    return "utf-32"
-  if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-    return "utf-16"
-  zeros = [index for index, byte in enumerate(start) if byte == 0]
-  return "utf-16-le" if zeros == [1, 3] else "utf-16-be" if zeros == [0, 2] else None
+def _decoded(blocks: Iterator[bytes]) -> Iterator[str]:
+  for block in blocks:
+    if block.isascii() and b"\0" not in block:  # It would tell chardet nothing.
+      yield block.decode()
+    else:
+      sample = block + next(blocks, b"")
+      yield from codecs.iterdecode(itertools.chain([sample], blocks), _encoding(sample))
+
+
+def _encoding(sample: bytes) -> str:
+  import chardet
+
+  found = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=len(sample))
+  if found["confidence"] >= _SURE:
+    return found["encoding"] or "utf-8"
+  # One damaged byte makes chardet take UTF-8 for a code page, which would garble all the rest.
+  text = sample.decode(errors="replace")
+  if 2 * text.count("\ufffd") <= len(text) - len(text.encode("ascii", "ignore")):
+    return "utf-8"
+  return found["encoding"] if found["encoding"] and found["confidence"] > _GUESS else "cp1252"

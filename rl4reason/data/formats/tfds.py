@@ -83,7 +83,8 @@ def _rows(builder: Any, split: str, name: str) -> Iterator[Row]:
 def _plain(value: Any) -> Any:
   """Converts a value to Python's types, as other formats give. Images and tensors stay arrays."""
   if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.ndim <= 1):
-    value = value.tolist()
+    # By way of text, the float32 0.1 stays 0.1.
+    value = (value.astype(str).astype(float) if value.dtype.kind == "f" else value).tolist()
   if isinstance(value, dict):
     return {key: _plain(item) for key, item in value.items()}
   if isinstance(value, list):
