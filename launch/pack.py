@@ -108,8 +108,13 @@ def _environment(config: Any) -> dict[str, str]:
   """Returns the variables that were asked for, and the tokens that this config has a use for."""
   model = getattr(getattr(config, "model", None), "path", None)
   names = [*_ENV.value, *(["WANDB_API_KEY"] if config.logging.wandb else [])]
-  names += ["HF_TOKEN"] if model and not os.path.isdir(os.path.expanduser(model)) else []
-  if values := {name: os.environ[name] for name in names if name in os.environ}:
+  values = {name: os.environ[name] for name in names if name in os.environ}
+  if model and not os.path.isdir(os.path.expanduser(model)):
+    import huggingface_hub
+
+    # That of HF_TOKEN, or else the one that `hf auth login` has stored.
+    values |= {"HF_TOKEN": token} if (token := huggingface_hub.get_token()) else {}
+  if values:
     print(f"Sending {', '.join(values)}.", file=sys.stderr)
   return values
 

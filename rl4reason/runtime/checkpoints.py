@@ -14,6 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
+import jax
+
 from rl4reason.runtime import hosts
 from rl4reason.runtime.checksums import Listing, find_damage, list_files
 from rl4reason.runtime.errors import UserError
@@ -34,6 +36,7 @@ Which = Literal["latest", "best"] | int | str
 
 # Orbax reads its folder's whole path as a glob pattern, and TensorStore refuses a backslash.
 _MISREAD_BY_ORBAX = re.compile(r"[][*?\\]")
+_BYTES_IN_FLIGHT = 2**29  # For each tree, between the devices and the disk.
 _INTEGRITY_KEYS = ("files", "checksums", "checksum")
 
 _log = logging.getLogger(__name__)
@@ -149,7 +152,7 @@ class Checkpoints:
     path = self._folder / str(step)
     wanted = shapes_of(like)
     try:
-      with _orbax_safe_path(path) as plain:
+      with _orbax_context(wanted), _orbax_safe_path(path) as plain:
         return ocp.load_checkpointables(plain / "arrays", wanted)
     except Exception as error:  # Orbax and TensorStore have no common error for a damaged file.
       raise UserError(
@@ -235,10 +238,30 @@ class Checkpoints:
 def _save_arrays(path: Path, arrays: dict[str, Tree]) -> None:
   from orbax.checkpoint import v1 as ocp  # Takes seconds to import.
 
+  with writing(path), _orbax_context(arrays), _orbax_safe_path(path) as plain:
+    ocp.save_checkpointables(plain / "arrays", arrays)
+
+
+def _orbax_context(arrays: dict[str, Tree]) -> Any:
+  """Returns Orbax's settings. By default it would hold all the arrays in host memory at once."""
+  from orbax.checkpoint import v1 as ocp
+
+  class InParts(ocp.options.SerializationStatusCallback):
+    """Gives every array the one priority that Orbax's limit on transfers applies to."""
+
+    def key_priority(self, _: Any) -> Any:
+      return ocp.options.TransferPriority.ASYNCHRONOUS_DEPRIORITIZED
+
   context = ocp.Context()
   context.array.saving.use_compression = False  # Weights barely compress, and it is slow.
-  with writing(path), context, _orbax_safe_path(path) as plain:
-    ocp.save_checkpointables(plain / "arrays", arrays)
+  context.array.saving.enable_pinned_host_transfer = False  # XLA never gives that memory back.
+  memory = context.memory
+  memory.transfer_concurrent_bytes = _BYTES_IN_FLIGHT
+  memory.serialization_status_callback = InParts()
+  # Orbax refuses an array that alone is over these two limits.
+  largest = max(x.size * x.dtype.itemsize for x in jax.tree.leaves(arrays))
+  memory.write_concurrent_bytes = memory.read_concurrent_bytes = _BYTES_IN_FLIGHT + largest
+  return context
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ drops. A job runs without that connection where the port is closed.
 import contextlib
 import logging
 import os
+import re
 import selectors
 import socket
 import sys
@@ -53,10 +54,30 @@ def detect_cluster() -> Cluster | None:
   with mock.patch.dict(os.environ, {name: os.getenv(name, "") for name in _MULTISLICE}):
     address = kind.get_coordinator_address(_JOIN_SECONDS, os.getenv("JAX_COORDINATOR_PORT"))
     cluster = Cluster(address, kind.get_process_count(), kind.get_process_id())
+  if not is_slice:
+    cluster = cluster._replace(coordinator=_reachable(address))
   shares_node = not is_slice and tasks > int(os.getenv("SLURM_STEP_NUM_NODES", tasks))
   if shares_node and "," in os.getenv("CUDA_VISIBLE_DEVICES", ","):
     return cluster._replace(local_devices=[int(os.environ["SLURM_LOCALID"])])
   return cluster
+
+
+def _reachable(coordinator: str) -> str:
+  """Replaces a node's name where it means loopback, as Debian's /etc/hosts makes it on that node.
+
+  The other nodes know the name by the address from which this one would reach them.
+  """
+  name, _, port = coordinator.rpartition(":")
+  with contextlib.suppress(OSError):  # `joined` reports a name that does not resolve.
+    if not (address := socket.gethostbyname(name)).startswith("127."):
+      return coordinator
+    if int(os.getenv("SLURM_STEP_NUM_NODES", "1")) > 1:
+      nodes = re.sub(r"\[[^\]]*?(\d+)\]", r"\1", os.environ["SLURM_STEP_NODELIST"])
+      with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((socket.gethostbyname(nodes.rpartition(",")[2]), int(port)))  # Sends nothing.
+        address = probe.getsockname()[0]
+    return f"{address}:{port}"
+  return coordinator
 
 
 @contextlib.contextmanager
@@ -116,7 +137,10 @@ def _own_address(name: str) -> str:
   if address == "0.0.0.0":
     raise UserError("The coordinator must be one address of host 0, not all of them.")
   if address.startswith("127.") and name not in (address, "localhost"):
-    _log.warning("Here %s means %s, which no other machine can reach. Give its IP.", name, address)
+    raise UserError(
+      f"On host 0 the name {name} means {address}, which no other machine can reach. Give "
+      "--coordinator its IP, or 127.0.0.1 if all the hosts are on this machine."
+    )
   return address
 
 

@@ -1,7 +1,8 @@
 """Runs a Python program under resource limits: `python confined.py LIMITS [SCRIPT]`.
 
-LIMITS is a JSON object of rlimits. Stdin is a file with the program's length in 8 bytes, the
-program, and then its own input. It may not start processes or threads.
+LIMITS is a JSON object of rlimits. Stdin is a file with a file descriptor and the program's length,
+in 8 bytes each, then the program, and then its own input. A byte is written to that descriptor when
+the program begins. It may not start processes or threads.
 If SCRIPT is given, that file runs instead, and may start them.
 
 This file is run by its path, inside the sandbox, so it imports nothing from the package.
@@ -56,7 +57,10 @@ def main(limits: dict[str, int], script: str | None = None) -> None:
     os.execv(sys.executable, [sys.executable, "-u", "-s", "-B", script])
   if not forbid_spawning():
     resource.setrlimit(resource.RLIMIT_NPROC, (0, 0))
+  began = int.from_bytes(os.read(0, 8))
   source = os.read(0, int.from_bytes(os.read(0, 8)))
+  os.write(began, b"1")
+  os.close(began)  # So that the program cannot take it back.
   exec(compile(source, "<program>", "exec"), {"__name__": "__main__"})
 
 

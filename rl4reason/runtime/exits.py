@@ -6,7 +6,7 @@ import logging
 import mmap
 import signal
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -15,15 +15,20 @@ from rl4reason.runtime import hosts
 from rl4reason.runtime.checkpoints import Checkpoints
 from rl4reason.runtime.errors import TaskError, UserError
 from rl4reason.runtime.files import read_stored
-from rl4reason.runtime.mesh import Tree
+from rl4reason.runtime.mesh import Tree, is_finite
 from rl4reason.runtime.metrics import read_rows
 from rl4reason.runtime.process import release_free_memory
 from rl4reason.runtime.stopping import Stopped
 from rl4reason.runtime.workdir import Workdir
 
 _RESERVED_BYTES = 2**29
+_MOST_STALLED_STEPS = 5
 
 _log = logging.getLogger(__name__)
+
+
+class Diverged(UserError):
+  """Training has broken its weights. They are not saved, so the older checkpoints all stay."""
 
 
 class Saver:
@@ -47,6 +52,20 @@ class Saver:
     self._workdir, self._checkpoints, self._host_state = workdir, checkpoints, host_state
     self._saved_step, self._step = saved_step, saved_step or 0
     self._arrays: dict[str, Tree] | None = None
+    self._stalled_steps = 0
+
+  @property
+  def is_stalled(self) -> bool:
+    """Whether the last step skipped an update. Its checkpoint must then not replace a good one."""
+    return self._stalled_steps > 0
+
+  def check_step(self, step: int, arrays: dict[str, Tree], metrics: Mapping[str, Any]) -> None:
+    """Raises `Diverged` if a step's metrics show that the run will not recover."""
+    self._stalled_steps = self._stalled_steps + 1 if metrics.get("skipped_updates") else 0
+    if self.is_stalled or any(isinstance(x, float) and x != x for x in metrics.values()):
+      self._check_finite(step, arrays)
+    if self._stalled_steps >= _MOST_STALLED_STEPS:
+      raise self._diverged(step, f"{self._stalled_steps} steps in a row had no finite gradient")
 
   def finished(self, step: int, arrays: dict[str, Tree]) -> None:
     """Records that `step` is complete and its metrics are written. The arrays are not copied."""
@@ -55,6 +74,7 @@ class Saver:
   def save(self, **more: Any) -> None:
     """Saves the last finished step, with `more` added to its host state."""
     hosts.on_primary(self._workdir.check_held)
+    self._check_finite(self._step, self._arrays or {})
     self._checkpoints.save(self._step, self._arrays, self._host_state() | more)
     self._saved_step, self._arrays = self._step, None
 
@@ -83,8 +103,24 @@ class Saver:
         raise UserError(f"Something called sys.exit({error.code!r}) during the run.") from error
       raise
 
+  def _check_finite(self, step: int, arrays: dict[str, Tree]) -> None:
+    for name in ("weights", "critic", "optimizer"):
+      if name in arrays and not is_finite(arrays[name], squared=name != "optimizer"):
+        raise self._diverged(step, f"an array of the {name} is no longer finite")
+
+  def _diverged(self, step: int, cause: str) -> Diverged:
+    kept = (
+      "" if self._saved_step is None else f" The checkpoint of step {self._saved_step} is kept."
+    )
+    return Diverged(
+      f"The run has diverged by step {step}: {cause}.{kept} Lower the learning rate, or the scale "
+      "of the rewards, in a fork or a new run."
+    )
+
   def _save_after(self, error: BaseException) -> None:
     if self._arrays is None and self._saved_step is None:  # It failed before it had any state.
+      return
+    if isinstance(error, Diverged):
       return
     if obstacle := self._obstacle(error):
       _log.warning("Step %d is not saved: %s.", self._step, obstacle)

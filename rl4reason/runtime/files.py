@@ -17,6 +17,7 @@ from rl4reason.runtime.errors import UserError
 
 PathLike = str | os.PathLike[str]
 FULL = (errno.ENOSPC, errno.EDQUOT)
+_FILLING = ".partial"
 
 
 def as_path(path: PathLike) -> Path:
@@ -97,6 +98,31 @@ def replacing(path: Path) -> Iterator[Path]:
     with writing(path):
       yield scratch
     os.replace(scratch, path)
+  finally:
+    remove(scratch)
+
+
+def is_empty(folder: Path) -> bool:
+  """Returns whether a folder holds nothing but what a new disk or a killed `filling` leaves."""
+  return all(x.name in ("lost+found", _FILLING) for x in folder.iterdir())
+
+
+@contextlib.contextmanager
+def filling(folder: Path) -> Iterator[Path]:
+  """Is `replacing` for a folder that is new or empty. One that exists, such as a mount, stays.
+
+  Its files then appear one by one, and any config comes last.
+  """
+  if in_bucket(folder) or not folder.exists():
+    with replacing(folder) as scratch:
+      yield scratch
+    return
+  remove(scratch := folder / _FILLING)
+  try:
+    with writing(folder):
+      yield scratch
+    for made in sorted(scratch.iterdir(), key=lambda x: x.name.endswith("config.json")):
+      os.replace(made, folder / made.name)
   finally:
     remove(scratch)
 

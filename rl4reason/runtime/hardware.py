@@ -12,7 +12,9 @@ import re
 from pathlib import Path
 
 _ROOT = Path("/")
-_GOOGLE = "0x1ae0"  # A PCI vendor.
+_GOOGLE, _NVIDIA = "0x1ae0", "0x10de"  # PCI vendors.
+# The PCI devices of Maxwell, Pascal and Volta. The gaps hold audio devices and NVLink's switches.
+_BEFORE_TURING = {*range(0x1340, 0x1800), *range(0x1B00, 0x1E00)}
 _TPUS = {"0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}  # PCI devices, v3 to 7x.
 _OLDEST_DRIVERS = {12: 525, 13: 580}  # For each major version of CUDA.
 _PACKAGES = ("jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "libtpu")
@@ -22,10 +24,8 @@ def attached_accelerator() -> str | None:
   """Returns "gpu" or "tpu" if the machine has one that this process was not told to leave alone."""
   if os.getenv("JAX_PLATFORMS") == "cpu" or os.getenv("JAX_PLATFORM_NAME") == "cpu":
     return None
-  for device in _ROOT.glob("sys/bus/pci/devices/*/device"):
-    vendor = device.with_name("vendor")
-    if vendor.read_text().strip() == _GOOGLE and device.read_text().strip() in _TPUS:
-      return "tpu"
+  if any(vendor == _GOOGLE and device in _TPUS for vendor, device in _pci_devices()):
+    return "tpu"
   is_hidden = os.getenv("CUDA_VISIBLE_DEVICES") in ("", "-1")
   in_wsl = (_ROOT / "usr/lib/wsl/lib/libcuda.so.1").exists()
   return "gpu" if not is_hidden and (in_wsl or any(_ROOT.glob("dev/nvidia[0-9]*"))) else None
@@ -43,7 +43,21 @@ def needed_extra() -> str | None:
   if (accelerator := attached_accelerator()) != "gpu":
     return accelerator
   # CUDA 12 also runs on newer drivers, so it is the safe choice for an unknown one.
-  return "cuda" if (nvidia_driver() or 0) >= _OLDEST_DRIVERS[13] else "cuda12"
+  is_new = (nvidia_driver() or 0) >= _OLDEST_DRIVERS[13] and not _has_card_before_turing()
+  return "cuda" if is_new else "cuda12"
+
+
+def _has_card_before_turing() -> bool:
+  """Returns whether a GPU is older than compute capability 7.5, which CUDA 13 needs."""
+  return any(
+    vendor == _NVIDIA and int(device, 16) in _BEFORE_TURING for vendor, device in _pci_devices()
+  )
+
+
+def _pci_devices() -> list[tuple[str, str]]:
+  """Returns the vendor's and the device's id of each PCI device."""
+  files = _ROOT.glob("sys/bus/pci/devices/*/device")
+  return [(x.with_name("vendor").read_text().strip(), x.read_text().strip()) for x in files]
 
 
 def installed_versions() -> dict[str, str]:
@@ -71,6 +85,11 @@ def version_conflicts() -> list[str]:
         + ", or replace the plugin with: pip install 'jax[cuda12]'"
         * (cuda > 12)
       )
+  if 13 in plugins and _has_card_before_turing():
+    conflicts.append(
+      f"{plugins[13]} needs compute capability 7.5, and a GPU here is older. "
+      "Replace the plugin with: pip install 'jax[cuda12]'"
+    )
   if len(plugins) > 1:
     conflicts.append("Both of jax's CUDA plugins are installed. Uninstall one, with its -pjrt")
   if (accelerator == "gpu" and not plugins) or (accelerator == "tpu" and "libtpu" not in versions):

@@ -27,6 +27,10 @@ from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import default_of, is_secret
 from rl4reason.runtime.workdir import Workdir
 
+READ_OTHERWISE = (
+  "If the files are as they were, this release reads them otherwise than the run's did. Then use"
+)
+
 _MAX_DEPTH = 64
 _PLAIN = (str, bytes, numbers.Number, decimal.Decimal, range, re.Pattern, types.NoneType)
 _CALLED_IMPLICITLY = ("__call__", "__init__", "__post_init__", "__wrapped__")
@@ -94,9 +98,11 @@ def check_inputs(
         flag = "--allow-edits=server" if name in ("server", "served_model") else None
       else:
         flag = None if name == "data" else f"--config.allow_edits={name}"
+      way_on = f"responses={workdir.path}" if "kind" in stored else f"fork={workdir.path}"
       raise UserError(
         f"{change} since the run in {workdir.path} began. Undo that, or choose another workdir."
         + f" To go on all the same, add {flag}." * bool(flag)
+        + f" {READ_OTHERWISE} --{way_on}" * (name == "data")
       )
     _log.warning("%s. The run goes on, and its config.json records that.", change)
     edits.append({"input": name, "at": at, "before": old[name], "after": inputs[name]})

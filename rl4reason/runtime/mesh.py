@@ -160,3 +160,14 @@ def _spec(mesh: Mesh | AbstractMesh, shape: Sequence[int], axes: Axes) -> Partit
       for size, axis in zip(shape, axes, strict=False)
     )
   )
+
+
+def is_finite(tree: Tree, *, squared: bool = False) -> bool:
+  """Returns whether no float in `tree` is NaN or infinite, nor with `squared` overflows as such."""
+  floats = [x for x in jax.tree.leaves(tree) if jax.numpy.issubdtype(x.dtype, jax.numpy.floating)]
+  return all(_is_below(x, np.float32(1e19 if squared else np.inf)) for x in floats)
+
+
+@jax.jit
+def _is_below(x: jax.Array, bound: jax.Array) -> jax.Array:
+  return (abs(x) < bound).all()

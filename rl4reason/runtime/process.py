@@ -26,6 +26,8 @@ def configure_process() -> None:
   if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses both names at once.
     os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", str(GPU_MEMORY_FRACTION))
   os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(default_compilation_cache()))
+  if "://" in os.environ["JAX_COMPILATION_CACHE_DIR"]:  # XLA's own caches need a local folder.
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES", "none")
   os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
   if _has_glibc() and "glibc.malloc" not in os.getenv("GLIBC_TUNABLES", ""):
     # glibc hands every large array back to the kernel, and a CPU step then faults it in again.

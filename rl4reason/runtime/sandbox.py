@@ -32,7 +32,8 @@ _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "PYTHONHASH
 class Run:
   """The result of running a program in the sandbox."""
 
-  status: Literal["ok", "failed", "timeout", "too_much_output"]
+  # "error" means that the program never began, so it is no fault of the program's.
+  status: Literal["ok", "failed", "timeout", "too_much_output", "error"]
   output: str  # What it wrote to stdout and stderr. It is as untrusted as the program.
 
 
@@ -82,18 +83,23 @@ class Sandbox:
       tempfile.TemporaryDirectory() as folder,
       tempfile.TemporaryFile() as given,
       tempfile.TemporaryFile() as output,
+      tempfile.TemporaryFile() as began,
     ):
-      given.write(len(code).to_bytes(8) + code + stdin.encode(errors="replace"))
+      given.write(began.fileno().to_bytes(8) + len(code).to_bytes(8))
+      given.write(code + stdin.encode(errors="replace"))
       given.seek(0)
       streams = {
         "stdin": given,
         "stdout": output,
         "stderr": output if keeps_stderr else subprocess.DEVNULL,
       }
-      status = self._wait(command, cwd=folder, pass_fds=fds, **streams)
+      status = self._wait(command, cwd=folder, pass_fds=[*fds, began.fileno()], **streams)
+      has_begun = os.fstat(began.fileno()).st_size > 0
       output.seek(0)
       written = output.read(self.output_bytes + 1)
     text = written[: self.output_bytes].decode(errors="replace")
+    if status is not None and not has_begun:
+      return Run("error", text)
     if len(written) > self.output_bytes:
       return Run("too_much_output", text)
     return Run("timeout" if status is None else "failed" if status else "ok", text)

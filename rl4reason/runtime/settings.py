@@ -73,7 +73,7 @@ def check(config: Any, prefix: str = "") -> None:
     if not _fits(value, hint):
       raise UserError(f"{prefix}{name} must be {_wording(hint)}, not {value!r:.80}.")
     # A user's own dataclass keeps to its annotations as it sees fit.
-    if dataclasses.is_dataclass(hint) or _is_ours(value):
+    if dataclasses.is_dataclass(hint) or is_ours(value):
       check(value, f"{prefix}{name}.")
 
 
@@ -170,7 +170,7 @@ def describe(value: Any, *, is_users: bool = False) -> Any:
     arguments = describe({"args": value.args, **value.keywords}, is_users=True)
     return {"function": describe(value.func), **arguments}
   if dataclasses.is_dataclass(value) and not isinstance(value, type):
-    fields, is_users = [x for x in dataclasses.fields(value) if x.init], not _is_ours(value)
+    fields, is_users = [x for x in dataclasses.fields(value) if x.init], not is_ours(value)
     values = {x.name: _describe_named(x.name, getattr(value, x.name), is_users) for x in fields}
     return Section({"class": type(value).__name__, **values}, fields)
   return getattr(value, "__name__", type(value).__name__)
@@ -205,7 +205,8 @@ def _hidden(text: str) -> str:
   return f"{_HIDDEN}{digest(text)})"
 
 
-def _is_ours(value: Any) -> bool:
+def is_ours(value: Any) -> bool:
+  """Returns whether a value's class is one of this package's, and not the user's own."""
   module = type(value).__module__
   return module.startswith("rl4reason.") and ".config_modules." not in module
 

@@ -1,6 +1,5 @@
-"""Checks that the hosts of a job share one workdir, and lets them share compiled programs there."""
+"""Checks that the hosts of a job share one workdir."""
 
-import os
 import secrets
 import time
 
@@ -19,16 +18,19 @@ _WAIT_SECONDS = 10  # For a network file system to show a new file to every host
 def share_workdir(workdir: Workdir) -> None:
   """Refuses a workdir that some host cannot see. Every host calls this once it is locked.
 
-  Only one host writes JAX's compilation cache, so the command line's default cache moves from each
-  host's own disk into the workdir.
+  It also turns the default compilation cache off. Only one host writes it, and the hosts must all
+  compile or all load. Nor may it lie in the workdir, where it would be someone else's code.
   """
   if hosts.count() == 1:
     return
   if not in_bucket(workdir.path):
     _check_visible(workdir)
-  if jax.config.values["jax_compilation_cache_dir"] == str(default_compilation_cache()):
+  cache = jax.config.values["jax_compilation_cache_dir"]
+  if cache == str(default_compilation_cache()):
+    jax.config.update("jax_compilation_cache_dir", None)
     compilation_cache.reset_cache()
-    compilation_cache.set_cache_dir(os.fspath(workdir.path / ".compiled"))
+  elif "://" in (cache or ""):  # XLA's own caches would be put there too, and need a local folder.
+    jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 
 
 def _check_visible(workdir: Workdir) -> None:

@@ -25,7 +25,7 @@ from rl4reason.runtime.settings import digest, flatten, hidden_like, without_def
 # The version of the format of every file in a workdir, checkpoints included.
 FORMAT_VERSION = 1
 # The entries of config.json that record a run's history rather than its settings.
-_NOT_SETTINGS = ("inputs", "edits", "fork", "trained_by")
+_NOT_SETTINGS = ("inputs", "edits", "fork", "trained_by", "reader_version")
 
 
 class Workdir:

@@ -61,7 +61,10 @@ def launch(tmp_path):
     (folder / name).chmod(0o755)
   env = os.environ | {"REMOTE": str(remote), "BIN": str(folder)}
   env["PYTHONPATH"] += f":{ROOT}"
-  env |= {"PATH": f"{folder}:{env['PATH']}", "PYTHON": sys.executable, "HF_TOKEN": "hf_secret"}
+  env |= {"PATH": f"{folder}:{env['PATH']}", "PYTHON": sys.executable}
+  (tmp_path / "token").write_text("hf_secret")  # As `hf auth login` stores it.
+  env = {name: x for name, x in env.items() if name != "HF_TOKEN"}
+  env["HF_TOKEN_PATH"] = str(tmp_path / "token")
 
   def launch(name, *args):
     command = [sys.executable, "-m", f"launch.{name}", *FLAGS[name], "--python=fake-python", *args]

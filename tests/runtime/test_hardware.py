@@ -1,12 +1,16 @@
 """A folder stands in for a machine's /dev, /proc and /sys."""
 
 import json
+import socket
+from unittest import mock
 
 import jax
 import pytest
 
 import rl4reason
-from rl4reason.runtime import cluster, hardware
+from rl4reason.runtime import cluster, hardware, shared_workdir
+from rl4reason.runtime.process import default_compilation_cache
+from rl4reason.runtime.workdir import Workdir
 from tests import tiny
 
 DRIVER = "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  {}.159.04  Release Build\n"
@@ -16,6 +20,10 @@ TPU = {"sys/bus/pci/devices/0/vendor": "0x1ae0\n", "sys/bus/pci/devices/0/device
 
 def gpu(driver):
   return {"dev/nvidia3": "", "proc/driver/nvidia/version": DRIVER.format(driver)}
+
+
+def card(device):
+  return {"sys/bus/pci/devices/1/vendor": "0x10de\n", "sys/bus/pci/devices/1/device": device}
 
 
 @pytest.fixture
@@ -42,6 +50,8 @@ def machine(tmp_path, monkeypatch):
     (TPU, "tpu"),
     (gpu(580), "cuda"),
     (gpu(550), "cuda12"),
+    (gpu(580) | card("0x1db4"), "cuda12"),  # A V100.
+    (gpu(580) | card("0x1eb8"), "cuda"),  # A T4.
   ],
 )
 def test_the_extra_suits_the_hardware(machine, files, extra):
@@ -119,6 +129,38 @@ SLICE = {"TPU_WORKER_HOSTNAMES": "127.0.0.7,127.0.0.8", "TPU_WORKER_ID": "1"}
 def test_a_cluster_is_detected_from_the_environment_alone(monkeypatch, variables, expected):
   monkeypatch.setattr("jax._src.clusters.cloud_tpu_cluster.get_metadata", pytest.fail)
   monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+  monkeypatch.setattr(socket, "gethostbyname", lambda name: "192.0.2.3")  # It is never contacted.
   for name, value in (variables | {"JAX_COORDINATOR_PORT": "8476"}).items():
     monkeypatch.setenv(name, value)
   assert cluster.detect_cluster() == expected
+
+
+@pytest.mark.parametrize(("nodes", "address"), [("2", "192.0.2.3"), ("1", "127.0.1.1")])
+def test_a_slurm_node_whose_name_means_loopback_is_known_by_its_route(monkeypatch, nodes, address):
+  probe = mock.MagicMock()
+  probe.__enter__().getsockname.return_value = "192.0.2.3", 0
+  monkeypatch.setattr(socket, "socket", lambda type: probe)
+  monkeypatch.setattr(socket, "gethostbyname", {"node03": "127.0.1.1", "node04": "192.0.2.4"}.get)
+  for name, value in (
+    SLURM | {"JAX_COORDINATOR_PORT": "8476", "SLURM_STEP_NUM_NODES": nodes}
+  ).items():
+    monkeypatch.setenv(name, value)
+  assert cluster.detect_cluster().coordinator == f"{address}:8476"
+
+
+@pytest.mark.parametrize("folder", [str(default_compilation_cache()), "gs://bucket/compiled"])
+def test_hosts_load_no_program_from_a_workdir_and_give_xla_no_bucket(monkeypatch, tmp_path, folder):
+  config = mock.Mock(values={"jax_compilation_cache_dir": folder})
+  monkeypatch.setattr(shared_workdir, "jax", mock.Mock(config=config))
+  for name in ("compilation_cache", "_check_visible"):
+    monkeypatch.setattr(shared_workdir, name, mock.Mock())
+  monkeypatch.setattr(shared_workdir.hosts, "count", lambda: 2)
+  shared_workdir.share_workdir(Workdir(tmp_path))
+  is_bucket = folder.startswith("gs:")
+  change = (
+    ("jax_persistent_cache_enable_xla_caches", "none")
+    if is_bucket
+    else ("jax_compilation_cache_dir", None)
+  )
+  config.update.assert_called_once_with(*change)
+  shared_workdir.compilation_cache.set_cache_dir.assert_not_called()

@@ -3,6 +3,7 @@ import errno
 import os
 import signal
 
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -102,3 +103,20 @@ def test_a_signal_waits_while_state_is_changing():
     with request.interruptible():
       reached.append("the next rollout")
   assert reached == ["the end of the update"] and signal.getsignal(signal.SIGTERM) == before
+
+
+def test_a_checkpoint_passes_through_host_memory_a_part_at_a_time(tmp_path, monkeypatch):
+  from orbax.checkpoint._src.serialization import replica_slices
+
+  batches, transfer = [], replica_slices.transfer_arrays_to_host
+
+  def watched(arrays, *args, **options):
+    batches.append(sum(x.nbytes for x in arrays))
+    return transfer(arrays, *args, **options)
+
+  monkeypatch.setattr(replica_slices, "transfer_arrays_to_host", watched)
+  monkeypatch.setattr("rl4reason.runtime.checkpoints._BYTES_IN_FLIGHT", 1000)
+  arrays = {"weights": {str(n): jax.numpy.full(100 if n else 500, n, "f") for n in range(12)}}
+  Checkpoints(tmp_path).save(1, arrays, {"best_step": None})
+  assert max(batches) == 2000 and sum(batches) == 6400
+  assert Checkpoints(tmp_path).load(1, arrays)["weights"]["11"][0] == 11
