@@ -23,10 +23,10 @@ def define_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_boolean("adapter", False, text, values)
   flags.DEFINE_enum(
     "dtype",
-    "float32",
-    ["float32", "bfloat16"],
-    "The precision of the saved weights. bfloat16 halves their size, but rounds small updates "
-    "away.",
+    "auto",
+    ["auto", "float32", "bfloat16", "float16"],
+    "The precision of the saved weights. auto is the base's own, rounded so that small updates are "
+    "kept. float32 gives the master weights.",
     values,
   )
 

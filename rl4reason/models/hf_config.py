@@ -98,6 +98,19 @@ def _family(config: Mapping[str, Any]) -> str:
   return family
 
 
+def with_both_rope_forms(config: Mapping[str, Any]) -> dict[str, Any]:
+  """Adds rope_theta and rope_scaling to a config that has only rope_parameters.
+
+  Transformers 4 ignores the latter, and would silently use its default theta.
+  """
+  rope = dict(config.get("rope_parameters") or {})
+  if "rope_theta" not in rope or config.get("rope_scaling"):
+    return dict(config)
+  theta = rope.pop("rope_theta")
+  is_plain = all(value == "default" for value in rope.values())
+  return {**config, "rope_theta": theta} | ({} if is_plain else {"rope_scaling": rope})
+
+
 def _rope(config: Mapping[str, Any]) -> tuple[float, RopeScaling | None, tuple[int, ...]]:
   """Returns RoPE's theta, its scaling and its multimodal sections.
 

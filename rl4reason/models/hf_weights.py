@@ -1,7 +1,10 @@
 """Reads and writes weights as safetensors files, with one strict mapping of names for both."""
 
+import collections
 import contextlib
 import functools
+import math
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +18,7 @@ from jax.sharding import Mesh
 
 from rl4reason.models.architecture import Architecture
 from rl4reason.models.hf_names import HEAD, as_published, their_name
+from rl4reason.models.rounding import round_at_random, round_weight
 from rl4reason.models.weights import abstract_params
 from rl4reason.runtime.errors import UserError, abridge
 from rl4reason.runtime.files import read_json, write_json
@@ -55,9 +59,18 @@ def read_params(folder: Path, arch: Architecture, mesh: Mesh, dtype: str = "floa
 
 
 def write_params(
-  folder: Path, arch: Architecture, params: Tree, dtype: str, max_file_bytes: int = MAX_FILE_BYTES
+  folder: Path,
+  arch: Architecture,
+  params: Tree,
+  dtype: str,
+  max_file_bytes: int = MAX_FILE_BYTES,
+  seed: str | None = None,
 ) -> None:
-  """Writes one safetensors file, or several with an index. The host holds one file at a time."""
+  """Writes one safetensors file, or several with an index. The host holds one file at a time.
+
+  Weights are rounded to `dtype` as the trainer rounds them, or with a `seed` at random. Both keep
+  small updates.
+  """
   flat = flatten_dict(params)
   files: list[dict[str, tuple[tuple[str, ...], Any]]] = [{}]
   used = total = 0
@@ -72,12 +85,37 @@ def write_params(
   weight_map: dict[str, str] = {}
   for number, entries in enumerate(files, 1):
     file = SINGLE_FILE if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
-    # safetensors ignores a view's strides, so the arrays must be contiguous.
-    arrays = {name: np.ascontiguousarray(flat[p][i], dtype) for name, (p, i) in entries.items()}
-    safetensors.numpy.save_file(arrays, folder / file, metadata={"format": "pt"})
+    arrays = {name: _rounded(flat[p][i], dtype, name, seed) for name, (p, i) in entries.items()}
+    save_tensors(arrays, folder / file)
     weight_map |= dict.fromkeys(entries, file)
   if len(files) > 1:
     write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
+
+
+def save_tensors(arrays: dict[str, np.ndarray], path: Path) -> None:
+  """Writes a safetensors file that whoever may read the folder's other files can read too."""
+  path.touch()
+  mode = path.stat().st_mode  # As the umask has it. safetensors makes its files private.
+  safetensors.numpy.save_file(arrays, path, metadata={"format": "pt"})
+  with contextlib.suppress(OSError):  # Some mounts have no modes.
+    path.chmod(mode)
+
+
+def stored_dtype(folder: Path) -> str:
+  """Returns the dtype in which a Hugging Face folder stores most of its weights."""
+  with contextlib.ExitStack() as open_files:
+    sizes = collections.Counter[str]()
+    for tensor in _open_tensors(folder, open_files).values():
+      sizes[tensor.get_dtype()] += math.prod(tensor.get_shape())
+  return {"BF16": "bfloat16", "F16": "float16"}.get(sizes.most_common(1)[0][0], "float32")
+
+
+def _rounded(weight: Any, dtype: str, name: str, seed: str | None) -> np.ndarray:
+  if dtype != "float32" and seed is not None:
+    weight = round_at_random(weight, dtype, jax.random.key(zlib.crc32(f"{seed} {name}".encode())))
+  elif dtype != "float32":
+    weight = round_weight(jax.numpy.asarray(weight), dtype)
+  return np.ascontiguousarray(weight, dtype)  # safetensors ignores a view's strides.
 
 
 def _tensor_entries(

@@ -1,14 +1,16 @@
 """Fetches a model from the Hugging Face Hub. Its name may end in @COMMIT, @TAG or @BRANCH."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import constants
-from huggingface_hub.errors import LocalEntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
+from rl4reason.models import peft
 from rl4reason.models.hf_config import read_architecture
 from rl4reason.models.hf_weights import INDEX_FILE
 from rl4reason.runtime.errors import UserError
@@ -22,7 +24,10 @@ MODEL_FILES = [
 
 
 def download_config(name: str) -> Path:
-  """Returns the cached folder that holds the model's config.json. It is named for the commit."""
+  """Returns the cached folder that holds the model's config.json, or an adapter's own config.
+
+  The folder is named for the commit.
+  """
   repository, _, revision = name.partition("@")
   try:
     validate_repo_id(repository)
@@ -31,21 +36,32 @@ def download_config(name: str) -> Path:
   # A user's own program may have imported the hub before `configure_process` could turn this off.
   constants.HF_HUB_DISABLE_TELEMETRY = True
   with _explain_hub_errors(repository):
-    file = huggingface_hub.hf_hub_download(repository, "config.json", revision=revision or None)
-  return Path(file).parent
+    fetch = functools.partial(
+      huggingface_hub.hf_hub_download, repository, revision=revision or None
+    )
+    try:
+      return Path(fetch("config.json")).parent
+    except EntryNotFoundError:
+      with contextlib.suppress(EntryNotFoundError):
+        return Path(fetch(peft.CONFIG_FILE)).parent
+      raise
 
 
 def download(name: str, *, weights: bool = True) -> Path:
   """Returns the cached folder that holds the model's files, all from one commit."""
   # The config comes first, so that an unsupported model is refused before gigabytes arrive.
   folder, repository = download_config(name), name.partition("@")[0]
-  read_architecture(read_json(folder / "config.json"), name)
+  patterns = MODEL_FILES
+  if peft.is_adapter(folder):
+    patterns = [peft.WEIGHTS_FILE, *MODEL_FILES, *(f"{peft.BASE_FOLDER}/{x}" for x in MODEL_FILES)]
+  else:
+    read_architecture(read_json(folder / "config.json"), name)
   with _explain_hub_errors(repository):
     return Path(
       huggingface_hub.snapshot_download(
         repository,
         revision=folder.name,
-        allow_patterns=[x for x in MODEL_FILES if weights or "safetensors" not in x],
+        allow_patterns=[x for x in patterns if weights or "safetensors" not in x],
       )
     )
 

@@ -1,10 +1,13 @@
 """Finds a model by hub name, folder or workdir, and exports it."""
 
+import contextlib
 import dataclasses
+import logging
 import os
+import typing
+from typing import Literal
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from rl4reason.models import hub, peft
@@ -26,15 +29,20 @@ from rl4reason.runtime.files import (
   PathLike,
   absolute,
   as_path,
+  filling,
+  is_empty,
   make_folder,
   read_json,
-  replacing,
   write_json,
 )
-from rl4reason.runtime.mesh import make_mesh
+from rl4reason.runtime.mesh import is_finite, make_mesh
 from rl4reason.runtime.settings import digest
 from rl4reason.runtime.trained_with import EXPORTED_FILE, trained_with
 from rl4reason.runtime.workdir import Workdir
+
+ExportDtype = Literal["auto", "float32", "bfloat16", "float16"]
+
+_log = logging.getLogger(__name__)
 
 
 def load_model(
@@ -48,7 +56,8 @@ def load_model(
   """Loads a model, with any LoRA adapters merged.
 
   Args:
-    path: a hub name (perhaps with @COMMIT), a Hugging Face or PEFT folder, or a workdir.
+    path: a workdir, or a Hugging Face model or PEFT adapter, as a folder or by its hub name
+      (perhaps with @COMMIT).
     mesh: the devices to shard it over; by default all.
     dtype: that of the matrix products. With bfloat16, weights that the files store in bfloat16 stay
       so; a learner makes its own float32 copy.
@@ -61,17 +70,17 @@ def load_model(
     model = _from_workdir(workdir, mesh, checkpoint).merged()
   elif checkpoint != "latest":
     raise UserError(f"{path} is not a workdir, so it has no {checkpoint} checkpoint.")
-  elif peft.is_adapter(folder):
-    base = load_model(peft.base_of(folder), mesh, dtype="float32")
-    model = dataclasses.replace(peft.with_adapter(base, folder).merged(), source=None)
-  elif folder.is_dir():
-    model = dataclasses.replace(
-      read_folder(folder, mesh, dtype=dtype), source=os.fspath(absolute(folder))
-    )
   else:
-    folder = hub.download(name := os.fspath(path))
-    source = f"{name.partition('@')[0]}@{folder.name}"
-    model = dataclasses.replace(read_folder(folder, mesh, dtype=dtype), source=source)
+    source = os.fspath(absolute(folder))
+    if not folder.is_dir():
+      folder = hub.download(name := os.fspath(path))
+      source = f"{name.partition('@')[0]}@{folder.name}"
+    if peft.is_adapter(folder):
+      base = load_model(peft.base_of(folder), mesh, dtype="float32")
+      model = peft.with_adapter(base, folder).merged()
+    else:
+      model = dataclasses.replace(read_folder(folder, mesh, dtype=dtype), source=source)
+    model.check_finite(path)
   model = dataclasses.replace(model, trained_with=trained_with(path))
   model = model.with_decoder(dtype=compute_dtype(dtype, model.decoder.arch, mesh))
   return model.with_image_tokens(image_tokens)
@@ -81,7 +90,7 @@ def export(
   workdir: Model | PathLike,
   output: PathLike,
   *,
-  dtype: str = "float32",
+  dtype: ExportDtype = "auto",
   checkpoint: Which = "latest",
   adapter: bool = False,
 ) -> None:
@@ -91,27 +100,31 @@ def export(
     workdir: a training workdir, or a model such as `learner.model(state)`. With several hosts,
       all pass the model, and the primary host writes it.
     output: a new or empty folder.
-    dtype: that of the stored weights. bfloat16 would round small updates away.
+    dtype: that of the stored weights. "auto" is the one in which the base came, since servers load
+      it in that; for adapters it is float32. The weights are rounded as the trainer rounds them,
+      which keeps small updates. "float32" gives the master weights, which a loader's own rounding
+      to 16 bits would return to where training began.
     checkpoint: for a workdir, "latest", "best", a stored step, or a stage's name.
     adapter: writes only the LoRA adapters, as a folder that PEFT loads. A base that is neither on
       the hub nor in a folder of its own is written inside it, as base_model.
   """
   folder = absolute(output)
+  if dtype not in typing.get_args(ExportDtype):
+    raise UserError(f"dtype must be auto, float32, bfloat16 or float16, not {dtype!r:.40}.")
 
   def check_empty() -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.exists() and (not folder.is_dir() or not is_empty(folder)):
       raise UserError(f"{output} already exists and is not an empty folder. Choose another output.")
 
   def write() -> None:
     make_folder(folder.parent)
-    with replacing(folder) as scratch:
-      if adapter:
-        peft.write_adapter(
-          model, scratch, model.source or os.fspath(folder / peft.BASE_FOLDER), dtype
-        )
+    with filling(folder) as scratch:
       if not adapter:
-        write_folder(model, scratch, dtype)
-      elif not model.source:
+        write_folder(model, scratch, stored_as, seed=seed)
+      else:
+        base = model.source or os.fspath(folder / peft.BASE_FOLDER)
+        peft.write_adapter(model, scratch, base, stored_as)
+      if adapter and not model.source:
         bare = {name: x for name, x in model.variables.items() if name != "lora"}
         write_folder(dataclasses.replace(model, variables=bare), scratch / peft.BASE_FOLDER)
       write_json(scratch / EXPORTED_FILE, model.trained_with)
@@ -127,6 +140,11 @@ def export(
     else _from_workdir(Workdir(workdir), make_mesh(), checkpoint)
   )
   model.check_not_donated()
+  model.check_finite("The model")
+  stored_as: str = dtype
+  if dtype == "auto":
+    stored_as = "float32" if adapter else hosts.on_primary(lambda: _base_dtype(model, workdir))
+  seed = None if adapter or _rounds_as_trained(model, workdir, stored_as) else model.version
   if adapter and "lora" not in model.variables:
     raise UserError("This model was trained without LoRA, so it has no adapter. Export it whole.")
   if adapter and not isinstance(workdir, Model):
@@ -142,14 +160,14 @@ def architecture_of(config: ModelConfig) -> Architecture:
   if config.path is None:
     return read_architecture(scratch_config(config.scratch), "model.scratch")
   name, folder = os.fspath(config.path), as_path(config.path)
-  if peft.is_adapter(folder):
-    return architecture_of(ModelConfig(peft.base_of(folder)))
   if not folder.is_dir():
     if name in HF_CONFIGS:
       return read_architecture(HF_CONFIGS[name], name)
     folder = hub.download_config(name)
   elif (workdir := Workdir(folder)).exists():
     folder = workdir.base_model
+  if peft.is_adapter(folder):
+    return architecture_of(ModelConfig(peft.base_of(folder)))
   return read_architecture(read_json(folder / "config.json"), name)
 
 
@@ -159,12 +177,12 @@ def tokenizer_of(config: ModelConfig) -> Tokenizer:
   if config.path is None:
     return scratch_model(config.scratch, mesh, jax.random.key(0)).tokenizer
   folder = as_path(config.path)
-  if peft.is_adapter(folder):
-    return tokenizer_of(ModelConfig(peft.base_of(folder)))
   if (workdir := Workdir(folder)).exists():
     folder = workdir.base_model
   elif not folder.is_dir():
     folder = hub.download(os.fspath(config.path), weights=False)
+  if peft.is_adapter(folder):
+    return peft.tokenizer_beside(folder, tokenizer_of(ModelConfig(peft.base_of(folder))))
   return read_folder(folder, mesh, weights=False).tokenizer
 
 
@@ -182,10 +200,45 @@ def _from_workdir(workdir: Workdir, mesh: Mesh, which: Which) -> Model:
     model = (model.with_frozen_encoder() if frozen else model).without_params()
   trained = model.trained_collection
   weights = checkpoints.load(step, {"weights": model.variables[trained]})["weights"]
-  if not all(jnp.isfinite(x).all() for x in jax.tree.leaves(weights)):
+  if not is_finite(weights):
     raise UserError(f"The checkpoint {workdir.checkpoints / str(step)} is damaged: it holds NaN.")
   model = dataclasses.replace(model, trained_with=trained_with(workdir.path))
   return model.with_variables(**{trained: weights})
+
+
+def _rounds_as_trained(model: Model, source: Model | PathLike, dtype: str) -> bool:
+  """Returns whether an export takes the trainer's rounding, or else `round_at_random`.
+
+  The trainer has none for float16. A base that it has rounded once suits it only if the run itself
+  computed in bfloat16, since the rounded weights are then the ones that were evaluated.
+  """
+  if dtype != "bfloat16" or not model.base_is_export:
+    return dtype != "float16"
+  if isinstance(source, Model):
+    return model.decoder.dtype == dtype
+  asked = Workdir(source).read_config("train")["model"]["dtype"]
+  return compute_dtype(asked, model.decoder.arch, model.mesh) == dtype
+
+
+def _base_dtype(model: Model, source: Model | PathLike) -> str:
+  """Returns the dtype in which a model's base came. `source` is the model, or its workdir.
+
+  A workdir need not have stored that. The config.json of the model that it started from then tells.
+  """
+  if model.base_dtype:
+    return model.base_dtype
+  path = None if isinstance(source, Model) else source
+  with contextlib.suppress(UserError):
+    while path is not None and Workdir(path).exists():
+      if (path := Workdir(path).read_config("train")["model"]["path"]) is None:
+        return "float32"  # It was trained from scratch.
+    if path is not None:
+      folder = as_path(path) if as_path(path).is_dir() else hub.download_config(os.fspath(path))
+      config = read_json(folder / "config.json")
+      found = config.get("dtype") or config.get("torch_dtype")
+      return found if found in ("bfloat16", "float16") else "float32"
+  _log.warning("The base's dtype is not known, and is taken to be the usual bfloat16.")
+  return "bfloat16"
 
 
 def _unchanged_source(workdir: Workdir) -> str | None:
@@ -194,7 +247,7 @@ def _unchanged_source(workdir: Workdir) -> str | None:
   path, started_from = stored["model"]["path"], stored.get("inputs", {}).get("weights")
   if path is None or started_from is None:
     return None
-  if started_from.startswith("commit "):
+  if started_from.startswith("commit ") and " on " not in started_from:  # Not an adapter's.
     return f"{path.partition('@')[0]}@{started_from.removeprefix('commit ')}"
   folder = as_path(path)
   is_plain = (folder / "config.json").exists() and not Workdir(folder).exists()
@@ -210,7 +263,9 @@ def weights_digest(path: PathLike, checkpoint: Which = "latest") -> str:
     trained = checkpoints.weights_digest(checkpoints.find(checkpoint))
     return digest([trained, list_files(workdir.base_model).checksums])
   if not folder.is_dir():
-    return f"commit {hub.download_config(os.fspath(path)).name}"
+    folder = hub.download_config(os.fspath(path))
+    base = f" on {weights_digest(peft.base_of(folder))}" if peft.is_adapter(folder) else ""
+    return f"commit {folder.name}{base}"
   files = (x for x in folder.iterdir() if any(map(x.match, ["*.safetensors", *hub.MODEL_FILES])))
   own = {file.name: checksum(file) for file in files if file.is_file()}
   if peft.is_adapter(folder):

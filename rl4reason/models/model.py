@@ -11,8 +11,8 @@ from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh
 
 from rl4reason.models.decoder import Decoder, Variables, cast
-from rl4reason.models.hf_config import read_architecture
-from rl4reason.models.hf_weights import read_params, write_params
+from rl4reason.models.hf_config import read_architecture, with_both_rope_forms
+from rl4reason.models.hf_weights import read_params, stored_dtype, write_params
 from rl4reason.models.packed.kernels import best_kernel
 from rl4reason.models.packed.prefix_tree import Kernel
 from rl4reason.models.precision import Dtype, compute_dtype
@@ -26,8 +26,9 @@ from rl4reason.runtime.arrays import Array
 from rl4reason.runtime.compiling import compiled
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import in_bucket, local, read_json, write_json
-from rl4reason.runtime.mesh import constrain
+from rl4reason.runtime.mesh import constrain, is_finite
 from rl4reason.runtime.settings import digest
+from rl4reason.runtime.trained_with import EXPORTED_FILE
 
 # Servers apply these by default, though the model was trained and evaluated without them.
 _NOT_EXPORTED = (
@@ -50,6 +51,9 @@ class Model:
   trained_with: dict[str, Any] = dataclasses.field(default_factory=dict)
   # The Hugging Face folder, or the hub name with its commit, that it was loaded from unchanged.
   source: str | None = None
+  # The dtype in which its base came, and so in which it will be served. None if that is not known.
+  base_dtype: str | None = "float32"
+  base_is_export: bool = False  # Whether our own `export` wrote that base, and so has rounded it.
   # The outputs of a frozen image encoder. Copies of the model share it.
   feature_cache: FeatureCache | None = dataclasses.field(default=None, repr=False, compare=False)
 
@@ -81,6 +85,11 @@ class Model:
         "These weights were donated to train_step, which has overwritten them. Use the state that "
         "it returned, and learner.model(state) of that state."
       )
+
+  def check_finite(self, name: object) -> None:
+    """Refuses weights that hold NaN or infinity. `name` says whose they are."""
+    if not is_finite(self.variables):
+      raise UserError(f"{name} is damaged or has diverged: it holds NaN or infinite weights.")
 
   def with_variables(self, **collections: Any) -> "Model":
     """Returns a copy with these variable collections added or replaced."""
@@ -177,20 +186,32 @@ def read_folder(
       f"but the model's vocab_size is {arch.vocab_size}."
     )
   arch = dataclasses.replace(arch, known_tokens=tokenizer.known_tokens(arch.vocab_size))
-  return Model(Decoder(arch, products), variables, tokenizer, mesh, hf_config, generation_config)
+  model = Model(Decoder(arch, products), variables, tokenizer, mesh, hf_config, generation_config)
+  base_dtype, is_export = (
+    stored_dtype(folder) if weights else None,
+    (folder / EXPORTED_FILE).exists(),
+  )
+  return dataclasses.replace(model, base_dtype=base_dtype, base_is_export=is_export)
 
 
 def write_folder(
-  model: Model, folder: Path, dtype: str = "float32", *, weights: bool = True
+  model: Model,
+  folder: Path,
+  dtype: str = "float32",
+  *,
+  weights: bool = True,
+  seed: str | None = None,
 ) -> None:
-  """Writes a folder that transformers loads, with LoRA merged."""
+  """Writes a folder that transformers loads, with LoRA merged. `seed` is for `write_params`."""
   folder.mkdir(parents=True, exist_ok=True)
   # Transformers 4 reads torch_dtype, and transformers 5 reads dtype.
   types = {"dtype": dtype, "torch_dtype": dtype}
   parts = {
-    k: x | types for k, x in model.hf_config.items() if k in ("text_config", "vision_config")
+    name: with_both_rope_forms(x) | types
+    for name, x in model.hf_config.items()
+    if name in ("text_config", "vision_config")
   }
-  write_json(folder / "config.json", model.hf_config | parts | types)
+  write_json(folder / "config.json", with_both_rope_forms(model.hf_config) | parts | types)
   generation_config = {k: x for k, x in model.generation_config.items() if k not in _NOT_EXPORTED}
   generation_config["eos_token_id"] = list(model.tokenizer.stop_ids)
   write_json(folder / "generation_config.json", generation_config)
@@ -199,4 +220,4 @@ def write_folder(
     for name, settings in processor.files().items():
       write_json(folder / name, settings)
   if weights:
-    write_params(folder, model.decoder.arch, model.merged().variables["params"], dtype)
+    write_params(folder, model.decoder.arch, model.merged().variables["params"], dtype, seed=seed)

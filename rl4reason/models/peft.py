@@ -1,20 +1,21 @@
 """LoRA adapters in the folder format of Hugging Face's PEFT."""
 
+import dataclasses
 import math
 import os
-import re
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import safetensors
-import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from rl4reason.models.architecture import Architecture
 from rl4reason.models.hf_names import as_published, their_name
+from rl4reason.models.hf_weights import save_tensors
 from rl4reason.models.model import Model
+from rl4reason.models.tokenizer import Tokenizer, read_tokenizer, write_tokenizer
 from rl4reason.models.weights import abstract_lora
 from rl4reason.runtime.errors import UserError, abridge
 from rl4reason.runtime.files import as_path, local, read_json, write_json
@@ -23,12 +24,15 @@ CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 BASE_FOLDER = "base_model"  # Holds the base, if it can be found nowhere else.
 
 _PREFIX = "base_model.model."
-# Each of these changes the forward pass, or the weights that the adapter was trained beside.
-_UNSUPPORTED = (
-  *("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias"),
-  *("layer_replication", "fan_in_fan_out", "trainable_token_indices", "alora_invocation_tokens"),
-)
-_CHANGES_THE_BASE = re.compile("pissa|olora|corda|loftq")
+# The options that we implement, or that do not change what a trained adapter computes. Any other
+# must be off, since PEFT keeps adding ones that change the forward pass or the base's weights.
+_UNDERSTOOD = {
+  *("peft_type", "peft_version", "task_type", "auto_mapping", "inference_mode", "runtime_config"),
+  *("base_model_name_or_path", "revision", "r", "lora_alpha", "lora_dropout", "use_rslora"),
+  *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+  *("megatron_core", "qalora_group_size", "eva_config"),
+}
+_PLAIN_VALUES = {"bias": ("none",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
 
 
 def is_adapter(folder: Path) -> bool:
@@ -46,6 +50,18 @@ def base_of(folder: Path) -> str:
     raise UserError(f"Set base_model_name_or_path in {folder / CONFIG_FILE} to its base model.")
   revision = config.get("revision")
   return f"{base}@{revision}" if revision and not as_path(base).is_dir() else base
+
+
+def tokenizer_beside(folder: Path, base: Tokenizer) -> Tokenizer:
+  """Returns the tokenizer and chat template that were saved with an adapter, or else its base's."""
+  with local(folder) as copy:
+    if (copy / "tokenizer.json").exists():
+      own = read_tokenizer(copy, {"eos_token_id": list(base.stop_ids)})
+      own.hf.chat_template = own.hf.chat_template or base.hf.chat_template
+      return dataclasses.replace(own, processor=base.processor)
+    if (template := copy / "chat_template.jinja").exists():
+      base.hf.chat_template = template.read_text(encoding="utf-8")
+  return base
 
 
 def write_adapter(model: Model, folder: Path, base: str, dtype: str) -> None:
@@ -70,8 +86,9 @@ def write_adapter(model: Model, folder: Path, base: str, dtype: str) -> None:
   }
   folder.mkdir(parents=True, exist_ok=True)
   write_json(folder / CONFIG_FILE, config)
+  write_tokenizer(model.tokenizer, folder)
   named = {_PREFIX + name: x for name, x in tensors.items()}
-  safetensors.numpy.save_file(named, folder / WEIGHTS_FILE, {"format": "pt"})
+  save_tensors(named, folder / WEIGHTS_FILE)
 
 
 def with_adapter(model: Model, folder: Path) -> Model:
@@ -95,14 +112,13 @@ def with_adapter(model: Model, folder: Path) -> Model:
       f"{folder} adapts more than the layers' linear maps: {abridge(sorted(tensors))}."
     )
   scale = config.get("lora_alpha", 8) / (math.sqrt(rank) if config.get("use_rslora") else rank)
+  model = dataclasses.replace(model, tokenizer=tokenizer_beside(folder, model.tokenizer))
   return model.with_decoder(lora_scale=scale).with_variables(lora=unflatten_dict(adapters))
 
 
 def _check_supported(config: dict[str, Any], folder: Path) -> None:
-  used = [name for name in _UNSUPPORTED if config.get(name)]
-  used += (
-    ["init_lora_weights"] if _CHANGES_THE_BASE.match(str(config.get("init_lora_weights"))) else []
-  )
+  others = {name: x for name, x in config.items() if x and name not in _UNDERSTOOD}
+  used = [name for name, x in others.items() if x not in _PLAIN_VALUES.get(name, ())]
   if config.get("peft_type") != "LORA" or not isinstance(config.get("r"), int) or used:
     raise UserError(
       f"{folder} is not a plain LoRA adapter: see {abridge(used or ['peft_type', 'r'])} in its "

@@ -1,5 +1,6 @@
 """Rounds float32 master weights to the dtype of the products, without losing small updates."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 _GOLDEN_RATIO = 40503  # 2^16 times its fractional part, whose multiples spread most evenly.
+_INFINITY, _NAN = 0x7F800000, 0x7FC00000  # The bits of a float32.
 
 
 def round_weight(weight: jax.Array, dtype: DTypeLike) -> jax.Array:
@@ -23,11 +25,26 @@ def round_weight(weight: jax.Array, dtype: DTypeLike) -> jax.Array:
   return weight.astype(dtype)
 
 
+@functools.partial(jax.jit, static_argnums=1)
+def round_at_random(weight: jax.Array, dtype: str, key: jax.Array) -> jax.Array:
+  """Rounds to bfloat16 or float16 with a random threshold for each weight, so that none is biased.
+
+  `round_weight` does the same in bulk, but not twice over. It leaves few weights beside its own
+  thresholds, and would then keep only 38% of the next small update.
+  """
+  dropped = 16 if dtype == "bfloat16" else 13
+  bits = jax.lax.bitcast_convert_type(weight.astype(jnp.float32), jnp.uint32)
+  bits += jax.random.bits(key, weight.shape, jnp.uint32) >> (32 - dropped)
+  return jax.lax.bitcast_convert_type(bits >> dropped << dropped, jnp.float32).astype(dtype)
+
+
 @jax.custom_jvp
 def _to_bfloat16(weight: jax.Array) -> jax.Array:
   bits = jax.lax.bitcast_convert_type(weight, jnp.uint32)
   offset = (bits >> 16) * _GOLDEN_RATIO & 0xFFFF
-  return jax.lax.bitcast_convert_type(((bits + offset) >> 16).astype(jnp.uint16), jnp.bfloat16)
+  # The offset would carry a NaN's bits over into the sign, and leave a zero.
+  rounded = jnp.where(bits & 0x7FFFFFFF > _INFINITY, _NAN, bits + offset)
+  return jax.lax.bitcast_convert_type((rounded >> 16).astype(jnp.uint16), jnp.bfloat16)
 
 
 @_to_bfloat16.defjvp

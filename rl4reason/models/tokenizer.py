@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,11 @@ class Tokenizer:
       raise UserError("Traces are cut by their tokens' places, which needs a tokenizer.json.")
     encoding = self.hf.backend_tokenizer.encode(text, add_special_tokens=False)
     return np.asarray(encoding.ids, np.int32), np.array([end for _, end in encoding.offsets], int)
+
+  @functools.cached_property
+  def special_tokens(self) -> tuple[str, ...]:
+    """The texts of the tokens that mark a chat's structure, such as the end of a turn."""
+    return tuple(x.content for x in self.hf.added_tokens_decoder.values() if x.special)
 
   def known_tokens(self, vocab_size: int) -> int | None:
     """Returns how many ids have a token, or None if all of a model's `vocab_size` ids have one."""
