@@ -27,6 +27,7 @@ from .models.loading import load_model as load_model
 from .models.model import Model as Model
 from .models.tokenizer import Tokenizer as Tokenizer
 from .rewards.answers import CorrectAnswer as CorrectAnswer
+from .rewards.code.unit_tests import UnitTests as UnitTests
 from .rewards.consistency.analysis import Consistency as Consistency
 from .rewards.partial_credit import PartialCredit as PartialCredit
 from .rewards.programs import ProgramAnswer as ProgramAnswer
@@ -35,7 +36,6 @@ from .rewards.scoring import GroupReward as GroupReward
 from .rewards.scoring import Scores as Scores
 from .rewards.tags import TagFormat as TagFormat
 from .rewards.trl import trl_reward as trl_reward
-from .rewards.unit_tests import UnitTests as UnitTests
 from .robo2vlm.run import Robo2VlmConfig as Robo2VlmConfig
 from .robo2vlm.run import run_robo2vlm as run_robo2vlm
 from .rollouts.groups import Group as Group

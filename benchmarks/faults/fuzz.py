@@ -43,7 +43,7 @@ def main(_: list[str]) -> None:
     status = CorrectAnswer()(example, response).status
     longest = max(longest, time.perf_counter() - started)
     statuses[status] += 1
-    if status in ("error", "timeout"):
+    if status in ("crashed", "timeout"):
       print(status, repr(answer[:150]), repr(gold[:150]))
   figures = {"cases": cases, "statuses": statuses, "longest_seconds": round(longest, 2)}
   record(

@@ -3,6 +3,7 @@
   rl4reason inspect --data=math/train.parquet --where=level=3-5 --limit=3
   rl4reason inspect --config=mine.py --limit=3
 
+The config's reward, or else `CorrectAnswer` or `UnitTests`, is tried on a sample of the rows.
 With a config or a model, `prompt` is the exact text that the model will see. Otherwise it is the
 list of messages that a chat template will be given.
 """
@@ -62,7 +63,35 @@ def run(args: Any) -> None:
     examples = (example.from_first_turn() for example in examples)
   first = list(itertools.islice(examples, _SAMPLE))
   render = _renderer(config, args.model_path, first)
-  print_rows(_rows(itertools.chain(first, examples), render))
+  sample: list[Example] = []
+  print_rows(_rows(_sampled(itertools.chain(first, examples), sample), render))
+  _check_reward(config, sample)
+
+
+def _sampled(examples: Iterable["Example"], sample: list["Example"]) -> Iterator["Example"]:
+  """Yields `examples`, and keeps in `sample` at least those that the self-check would take."""
+  from rl4reason.rewards.self_check import sample_of
+
+  for example in examples:
+    sample.append(example)
+    if len(sample) > _SAMPLE:
+      sample[:] = sample_of(sample)
+    yield example
+
+
+def _check_reward(config: Any, sample: list["Example"]) -> None:
+  """Logs the self-check of the config's reward, or without a config of the one that fits."""
+  from rl4reason.rewards.self_check import check_reward
+  from rl4reason.runtime.sandbox import sandbox_obstacle
+
+  if config:
+    findings = check_reward(config.reward, sample, config.data.check_reward)
+  else:
+    findings = check_reward(rl4reason.CorrectAnswer(), sample)
+    if not findings.rows and not sandbox_obstacle():
+      findings = check_reward(rl4reason.UnitTests(), sample)
+  if findings.rows:
+    _log.info("%s%s", findings, " Training would stop." * findings.are_many)
 
 
 def _renderer(
@@ -119,9 +148,8 @@ def _rows(
 def _is_used(column: str, example: "Example") -> bool:
   """Returns whether a field that the reader left in `extra` has reached the prompt after all."""
   value = example.extra[column]
-  is_quoted = (
-    column.lower() in ("input", "table_title") and str(value or "").strip() in example.question
-  )
+  may_be_quoted = column.lower() in ("input", "table_title", "starter_code")
+  is_quoted = may_be_quoted and str(value or "").strip() in example.question
   return is_quoted or (column == "system" and bool(example.history)) or value is None
 
 

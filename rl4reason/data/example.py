@@ -26,8 +26,6 @@ class Turn:
   reply: Message = ()
   tool_calls: tuple[ToolCall, ...] = ()
   replied_by: Literal["user", "tool"] = "user"
-  # How each tool call ended: "ok", "refused" for a bad call, or "failed" if the tool broke down.
-  outcomes: tuple[str, ...] = dataclasses.field(default=(), compare=False, repr=False)
 
   def __post_init__(self) -> None:
     object.__setattr__(self, "reply", as_message(self.reply))

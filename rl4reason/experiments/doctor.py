@@ -27,7 +27,7 @@ def doctor(config: "AnyConfig | None" = None, workdir: PathLike = "runs") -> dic
   """Checks the packages, devices, kernels, memory, sandbox, workdir and model cache.
 
   Args:
-    config: if given, its settings, data, model and size are checked too.
+    config: if given, its settings, data, reward, model and size are checked too.
     workdir: where a run would write. It need not exist, and nothing is left in it.
 
   Returns:
@@ -46,6 +46,8 @@ def doctor(config: "AnyConfig | None" = None, workdir: PathLike = "runs") -> dic
   }
   if config is not None:
     checks["config"] = lambda: _config(config)
+  if hasattr(config, "stages"):
+    checks["reward"] = lambda: _reward(config)
   results = {name: _result(check) | {"needed": True} for name, check in checks.items()}
   results["sandbox"]["needed"] = _runs_programs(config)
   return {"ok": all(x["ok"] or not x["needed"] for x in results.values()), "checks": results}
@@ -149,6 +151,21 @@ def _config(config: "AnyConfig") -> str:
 
   check_inputs(config)
   return "its settings are valid, and its data can be read"
+
+
+def _reward(config: Any) -> str:
+  from rl4reason.training.config import stage_configs
+  from rl4reason.training.problems import SELF_CHECK_ADVICE, Problems
+
+  try:
+    problems = Problems.read(config, stages := stage_configs(config))
+  except UserError:
+    return "It was not tried, since the check of the config has failed."
+  found = problems.check_rewards(config, stages)
+  detail = " ".join(f"{key}: {findings}" for key, findings in found)
+  if any(findings.are_many for _, findings in found):
+    raise UserError(f"{detail} {SELF_CHECK_ADVICE}")
+  return detail or "No row was tried. data.check_reward=all tries a judge, or your own reward."
 
 
 def _sized_stages(config: "AnyConfig | None") -> list[Any]:

@@ -5,14 +5,15 @@ import functools
 import re
 
 from rl4reason.data.example import Example
-from rl4reason.data.options import several_labels
+from rl4reason.data.options import Options, found_in, several_labels
+from rl4reason.data.values import stated_answer
 from rl4reason.rewards import golds
 from rl4reason.rewards.arithmetic import MAX_CHARACTERS, exact
 from rl4reason.rewards.extraction import AnswerFormat, extract_answer, written_as
 from rl4reason.rewards.maths.notation import normalise, rational
 from rl4reason.rewards.maths.units import split_unit
 from rl4reason.rewards.numbers import as_number
-from rl4reason.rewards.pool import GraderPool
+from rl4reason.rewards.pool import GraderPool, WorkerLost, failure_status
 from rl4reason.rewards.protocol import parts_of
 from rl4reason.rewards.scoring import Grade
 from rl4reason.rollouts.responses import Response
@@ -20,6 +21,7 @@ from rl4reason.runtime.defaults import auto
 from rl4reason.runtime.settings import NonNegative
 
 _LABEL = re.compile(r"[(~]*(\w)~?(?:$|\)|[.:][ ~])")
+_LEAD_IN = re.compile(r"(?i)^(?:the )?(?:option|choice|answer)(?: is)?[ ~:]+")
 _CURRENCIES = {"$": "dollars", "\u20ac": "euros", "\u00a3": "pounds", "\u00a5": "yen"}
 _PRICE = re.compile(rf"\s*(-?)\\?([{''.join(_CURRENCIES)}]) ?([\d.,{{}}]+)\s*")
 _POOL = GraderPool("rl4reason.rewards.maths.comparison")
@@ -39,13 +41,23 @@ class CorrectAnswer:
     answer = self.extract(response)
     if answer is None:
       return Grade(0, "no_answer")
-    if needed := _all_needed(example):
-      given = several_labels(
-        re.sub(r"\\(?:text|math)\w*|\\[,; ]", "", answer), example.options or {}
-      )
-      return Grade(sorted(given) == sorted(needed))
+    accepted = [x for gold in (example.answer, *example.alternatives) for x in golds.readings(gold)]
+    options = example.options or found_in(example.question)
+    if right := _right_label(example, options):
+      if (chosen := _label_in(answer, options)) is None:
+        accepted.append(options[right])
+      elif chosen == right:  # Whatever follows the label must not hedge.
+        accepted += [right, f"{right}) {options[right]}"]
+      elif chosen not in example.alternatives:
+        return Grade(0)
+    elif options and (needed := several_labels(example.answer, options)):
+      given = several_labels(re.sub(r"\\(?:text|math)\w*|\\[,; ]", "", answer), options)
+      # A question that lists its options itself may ask for their order.
+      is_set = example.options or (needed == sorted(needed) and len(needed) < len(options))
+      if given or example.options:
+        return Grade(sorted(given) == sorted(needed) if is_set else given == needed)
     grades = []
-    for gold in _accepted(example, answer):
+    for gold in accepted:
       grades.append(compare(answer, gold, self.tolerance))
       if grades[-1]:
         return grades[-1]
@@ -67,6 +79,17 @@ class CorrectAnswer:
         return True
     return False
 
+  def gold_response(self, example: Example) -> str | None:
+    """Returns a response that gives the example's answer, or None if it has none."""
+    if not (readings := golds.readings(example.answer)):
+      return None
+    return (self.after or "") + written_as(readings[0], self.answer_format)
+
+  def reference_response(self, example: Example) -> str | None:
+    """Returns a response that ends as the example's solution does, if that states an answer."""
+    stated = stated_answer(example.solution or "")
+    return self.gold_response(Example("", stated)) if stated else None
+
 
 def verifier_in(reward: object) -> CorrectAnswer | None:
   """Returns the reward if it is a `CorrectAnswer`, or the first one in a list of rewards."""
@@ -82,13 +105,20 @@ def answer_key(answer: str) -> str:
   )
 
 
-@functools.lru_cache(maxsize=8192)
 def compare(answer: str, gold: str, tolerance: float = 0.0) -> Grade:
   """Grades an answer against the gold one, within a relative `tolerance`.
 
   Plain numbers and identical texts are compared in this process. Anything else goes to a worker
   process, where sympy runs under limits on time and memory.
   """
+  try:
+    return _compared(answer, gold, tolerance)
+  except WorkerLost:  # It is raised so that it is not cached.
+    return Grade(0, "error")
+
+
+@functools.lru_cache(maxsize=8192)
+def _compared(answer: str, gold: str, tolerance: float) -> Grade:
   if max(len(answer), len(gold)) > MAX_CHARACTERS:
     return Grade(0)
   prices = [_PRICE.fullmatch(answer), _PRICE.fullmatch(gold)]
@@ -103,7 +133,9 @@ def compare(answer: str, gold: str, tolerance: float = 0.0) -> Grade:
     return Grade(abs(value - wanted) <= exact(repr(float(tolerance))) * abs(wanted))
   answer, gold = _with_currency(answer, prices[0], gold), _with_currency(gold, prices[1], answer)
   status, same = _POOL.call("equivalent", answer, gold, tolerance)
-  return Grade(same) if status == "ok" else Grade(0, status)
+  if status == "lost":
+    raise WorkerLost
+  return Grade(same) if status == "ok" else Grade(0, failure_status(status))
 
 
 def _with_currency(text: str, price: re.Match[str] | None, other: str) -> str:
@@ -112,19 +144,21 @@ def _with_currency(text: str, price: re.Match[str] | None, other: str) -> str:
   return f"{text}~{_CURRENCIES[price[2]]}" if price and unit and unit.bases else text
 
 
-def _all_needed(example: Example) -> list[str]:
-  """Returns the right options' labels, if a question has several and the response must give all."""
-  options = example.options
-  return (
-    several_labels(example.answer, options) if options and example.answer not in options else []
-  )
+def _right_label(example: Example, options: Options) -> str | None:
+  """Returns the label of the one right option, whether the gold is that label or its text."""
+  if example.answer in options:
+    return example.answer
+  if example.options or not options:  # A file's reader has made its answers labels.
+    return None
+  key = answer_key(example.answer)
+  labels = [label for label, text in options.items() if key and answer_key(text) == key]
+  return labels[0] if len(labels) == 1 else None
 
 
-def _accepted(example: Example, answer: str) -> list[str]:
-  """Lists the gold answers. An option's text counts too, unless the answer starts with a label."""
-  accepted = [x for gold in (example.answer, *example.alternatives) for x in golds.readings(gold)]
-  options = example.options or {}
-  if example.answer not in options:
-    return accepted
-  text, label = options[example.answer], _LABEL.match(normalise(answer[:100]))
-  return [*accepted, f"{example.answer}) {text}" if label and label[1] in options else text]
+def _label_in(answer: str, options: Options) -> str | None:
+  """Returns the label that an answer starts with. A label wins over an option of the same text."""
+  if not (found := _LABEL.match(_LEAD_IN.sub("", text := normalise(answer[:100])))):
+    return None
+  if text.strip("()") not in options and text in map(normalise, options.values()):
+    return None
+  return next((x for x in (found[1], found[1].upper()) if x in options), None)

@@ -14,6 +14,11 @@ AnswerFormat = Annotated[str, Rule("not blank", lambda text: bool(text.strip()))
 
 _THOUGHT_TAG = re.compile(r"<(/?)(?:think|thinking|thought|reasoning)>")
 _SENTENCE_END = re.compile(r"[.!?](?=\s|$)|\n")
+# What stays one answer over several lines: display maths, an environment, or a block of code.
+_BLOCK = re.compile(
+  r"(?s)\\\[.*?\\\]|\\\(.*?\\\)|\$\$.*?\$\$|\\begin\{([a-z*]+)\}.*?\\end\{\1\}"
+  r"|```\w*\n(?P<code>.+?)```"
+)
 _LONGEST_SENTENCE = 200
 
 
@@ -24,7 +29,7 @@ def extract_answer(text: str, answer_format: str, finish: Finish | None = None) 
     text: the response. Only what follows its thought is searched.
     answer_format: "boxed" takes the last box, and "last-number" the last number. Any other format
       is a marker: a tag such as "<answer>" takes what its last pair holds, and text such as "####"
-      takes the line that follows its last use.
+      takes the line, or the display, that follows its last use.
     finish: why the response ended. After "length", the answer must be visibly complete.
   """
   if not _THOUGHT_TAG.fullmatch(answer_format):
@@ -91,7 +96,11 @@ def _after_marker(text: str, marker: str, *, is_cut_off: bool) -> str | None:
     text = re.sub(rf"{re.escape(marker[:-1])}[*_]{{1,3}}:", lambda _: marker, text)
   closing = closing_tag(marker)
   _, found, after = text.rpartition(marker)
-  answer, end, _ = after.lstrip(" \t\r\n*").partition(closing or "\n")
+  after = after.lstrip(" \t\r\n*")
+  if not closing and (block := _BLOCK.match(after)):
+    inside = block["code"] or block[0]
+    after = " ".join(inside.split()) + (after[block.end() :] or "\n")
+  answer, end, _ = after.partition(closing or "\n")
   if not found or ((closing or is_cut_off) and not end):
     return None
   if answer.count("\\boxed") == 1 and not re.search(r"\d|\b(?:or|not)\b", _around_box(answer)):

@@ -4,7 +4,9 @@ import dataclasses
 from fractions import Fraction
 
 from rl4reason.data.example import Example
+from rl4reason.data.values import stated_answer
 from rl4reason.rewards.extraction import AnswerFormat, after_thought
+from rl4reason.rewards.golds import is_missing
 from rl4reason.rewards.numbers import as_number
 from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.settings import Probability
@@ -26,6 +28,14 @@ class PartialCredit:
 
   def can_grade(self, example: Example) -> bool:
     return as_number(example.answer) is not None
+
+  def gold_response(self, example: Example) -> str | None:
+    """Returns a response that gives the example's answer, or None if it has none."""
+    return None if is_missing(example.answer) else f"{self.answer_format} {example.answer}"
+
+  def reference_response(self, example: Example) -> str | None:
+    """Returns a response that ends as the example's solution does, if that states an answer."""
+    return self.gold_response(Example("", stated_answer(example.solution or "") or ""))
 
 
 def credit(value: Fraction | None, example: Example, wrong_number: float) -> dict[str, float]:

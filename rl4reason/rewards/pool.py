@@ -18,7 +18,20 @@ SECONDS = 1.5
 BYTES = 10**9
 WORKERS = min(16, os.cpu_count() or 1)
 
-Status = Literal["ok", "timeout", "error"]
+# "error" is a call that raised or crashed. "lost" is a worker that something else has killed.
+Status = Literal["ok", "timeout", "error", "lost"]
+
+
+class WorkerLost(Exception):
+  """A worker was killed from outside, which says nothing about the answer that it was grading."""
+
+
+def failure_status(status: Status) -> str:
+  """Returns the `Grade.status` of a call that gave no result.
+
+  An answer that makes a grader crash or run on must earn 0, or a policy would learn to write it.
+  """
+  return {"error": "crashed", "lost": "error"}.get(status, status)
 
 
 class GraderPool:
@@ -55,7 +68,7 @@ class GraderPool:
       finally:
         # After an interruption, a late reply would be taken for the next request's.
         self._idle.append(worker) if reply else _kill(worker)
-    return tuple(json.loads(reply)) if reply else ("error", "the worker died")
+    return tuple(json.loads(reply)) if reply else ("lost", "the worker died")
 
   def close(self) -> None:
     while self._idle:

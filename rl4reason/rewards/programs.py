@@ -30,13 +30,26 @@ class ProgramAnswer:
   def __call__(self, example: Example, response: Response) -> dict[str, float]:
     try:
       value = _result(_Program(_script(response.text), repr(self.sandbox), self.sandbox))
-    except TimeoutError:
-      return {"correct": Grade(0, "timeout")}
+    except _NoResult as cause:
+      return {"correct": Grade(0, str(cause))}
     return credit(value, example, self.wrong_number)
 
   def can_grade(self, example: Example) -> bool:
     self.sandbox.check()
     return as_number(example.answer) is not None
+
+  def gold_response(self, example: Example) -> str | None:
+    """Returns a program that gives the example's answer, or None if that is no number."""
+    gold = as_number(example.answer)
+    return None if gold is None else f"{_HEADER}\n  return {gold}"
+
+  def reference_response(self, example: Example) -> str | None:
+    """Returns the example's solution, if that is a program."""
+    return example.solution if re.search(r"(?m)^\s+return ", example.solution or "") else None
+
+
+class _NoResult(Exception):
+  """A program timed out, or never began. The message is the status of its run."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,8 +70,8 @@ def _result(program: _Program) -> Fraction | None:
   """
   # The program never sees the gold answer, so it gains nothing by writing the output itself.
   run = program.sandbox.run(program.script)
-  if run.status == "timeout":
-    raise TimeoutError
+  if run.status in ("timeout", "error"):
+    raise _NoResult(run.status)
   if run.status == "ok":
     with contextlib.suppress(ValueError, OverflowError):  # No number, NaN or infinity.
       return Fraction(repr(float(run.output.rstrip().rpartition("\n")[2])))

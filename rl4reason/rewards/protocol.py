@@ -9,6 +9,7 @@ from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.background import is_async
 
 Value = float | Mapping[str, float]  # A number, or named terms that are summed.
+NO_TESTS = "no tests were found in it"
 Respond = Callable[[Sequence[Example]], Sequence[Response]]  # Decodes greedily.
 
 
@@ -55,6 +56,10 @@ class RewardHooks:
     concurrent: whether threads may score several responses at once.
     answer_format: the format in which prompts should ask for the final answer.
     can_grade: tells whether an example has a usable answer; the others are left out.
+    may_grade: a quick first part of `can_grade`, if that is too slow for a whole training set.
+    why_ungradable: says why `can_grade` refuses an example, as a clause about it.
+    gold_response: returns the text of a response that gives an example's answer, or None.
+    reference_response: returns an example's solution as the text of a response, or None.
     measure: returns metrics of a response that are logged but earn nothing.
     report: adds metrics and files to each held-out evaluation.
     script: returns the tokens that a task forces on its responses; see `Group.script`.
@@ -67,6 +72,10 @@ class RewardHooks:
   concurrent: bool = False
   answer_format: str | None = None
   can_grade: Callable[[Example], bool] | None = None
+  may_grade: Callable[[Example], bool] | None = None
+  why_ungradable: Callable[[Example], str | None] | None = None
+  gold_response: Callable[[Example], str | None] | None = None
+  reference_response: Callable[[Example], str | None] | None = None
   measure: Callable[[Example, Response], Mapping[str, float]] | None = None
   report: Callable[[Sequence[Example], Sequence[Response], Respond], Report] | None = None
   script: Callable[..., Any] | None = None
@@ -83,6 +92,7 @@ def hooks_of(reward: object) -> RewardHooks:
     return _merged(list(map(hooks_of, reward)))
   hooks = {x.name: getattr(reward, x.name) for x in _HOOKS if hasattr(reward, x.name)}
   hooks.setdefault("compares_responses", hooks.get("by_group", False))
+  hooks.setdefault("may_grade", hooks.get("can_grade"))
   hooks.setdefault("waits", is_async(reward))
   return RewardHooks(**hooks)
 
@@ -97,8 +107,9 @@ def _merged(parts: Sequence[RewardHooks]) -> RewardHooks:
   def given(name: str) -> list[Any]:
     return [getattr(part, name) for part in parts if getattr(part, name)]
 
-  def can_grade(example: Example) -> bool:
-    return all(hook(example) for hook in given("can_grade"))
+  def all_of(name: str) -> Callable[[Example], bool] | None:
+    hooks = given(name)
+    return (lambda example: all(hook(example) for hook in hooks)) if hooks else None
 
   def report(*args: Any) -> Report:
     reports = [hook(*args) for hook in given("report")]
@@ -111,7 +122,9 @@ def _merged(parts: Sequence[RewardHooks]) -> RewardHooks:
     waits=bool(given("waits")),
     needs_answer=bool(given("needs_answer")),
     answer_format=next(iter(given("answer_format")), None),
-    can_grade=can_grade if given("can_grade") else None,
+    can_grade=all_of("can_grade"),
+    may_grade=all_of("may_grade"),
+    why_ungradable=next(iter(given("why_ungradable")), None),
     report=report if given("report") else None,
     script=next(iter(given("script")), None),
   )

@@ -34,7 +34,9 @@ Case = tuple[Example, Sequence[Response]]
 class Grade(float):
   """A reward that also says why it is what it is, so that time-outs are not taken for mistakes."""
 
-  status: str  # right, wrong, no_answer, timeout, error or unscored
+  # "right", "wrong" or "no_answer"; "timeout" or "crashed" if the response made the grader give up;
+  # "error" if the grader failed by itself; "unscored" if it does not apply.
+  status: str
 
   def __new__(cls, value: float, status: str = "") -> "Grade":
     grade = super().__new__(cls, value)
@@ -86,7 +88,14 @@ class Scores:
   measures: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
   verdicts: np.ndarray | None = None  # 1 where a response's `Grade` says right, if each has one.
   is_sum: bool = False  # Whether the total adds up several rewards, and so is never a verdict.
-  is_unscored: np.ndarray | None = None  # True where no reward applied, as TRL's None says.
+  # True where a grader failed, or where no reward applied, as TRL's None says.
+  is_unscored: np.ndarray | None = None
+  has_failed: np.ndarray | None = None  # True for the first of those two cases alone.
+
+  @property
+  def counts(self) -> np.ndarray:
+    """Whether each response has a reward. The others are left out of their group."""
+    return np.ones(len(self.total), bool) if self.is_unscored is None else ~self.is_unscored
 
   @property
   def correctness(self) -> np.ndarray:
@@ -202,9 +211,22 @@ def _as_scores(
   statuses = [status for found in by_row for status in found]
   is_graded = all(len(found) == 1 for found in by_row) and "unscored" not in statuses
   verdicts = np.array([status == "right" for status in statuses], float) if is_graded else None
-  failures = statuses.count("timeout"), statuses.count("error")
-  is_unscored = np.array([x == ["unscored"] for x in by_row]) if "unscored" in statuses else None
-  return Scores(total, _by_name(rows), *failures, measures, verdicts, is_unscored=is_unscored)
+  failed = np.array(["error" in x for x in by_row], bool)
+  unscored = failed | np.array([x == ["unscored"] for x in by_row], bool)
+  return Scores(
+    total,
+    _by_name(rows),
+    statuses.count("timeout") + statuses.count("crashed"),
+    int(failed.sum()),
+    measures,
+    verdicts,
+    is_unscored=_if_any(unscored),
+    has_failed=_if_any(failed),
+  )
+
+
+def _if_any(mask: np.ndarray) -> np.ndarray | None:
+  return mask if mask.any() else None
 
 
 def _summed(rewards: Sequence[Any], parts: Sequence[Scores]) -> Scores:
@@ -224,16 +246,18 @@ def _summed(rewards: Sequence[Any], parts: Sequence[Scores]) -> Scores:
     for reward, name, x in zip(rewards, names, parts, strict=True)
     if _NAMES_A_VERDICT.search(name)
   ]
-  unscored = [part.is_unscored for part in parts if part.is_unscored is not None]
+  # A sum that lacks a failed grader's term cannot be compared with the others.
+  failed = np.any([part.has_failed for part in parts if part.has_failed is not None], axis=0)
   return Scores(
     np.sum([part.total for part in parts], axis=0),
     terms,
     sum(part.timeouts for part in parts),
-    sum(part.errors for part in parts),
+    int(failed.sum()),
     {name: values for part in parts for name, values in part.measures.items()},
     judges[0].astype(float) if judges else None,
     is_sum=len(parts) > 1,
-    is_unscored=np.all(unscored, axis=0) if len(unscored) == len(parts) else None,
+    is_unscored=_if_any(failed | ~np.any([part.counts for part in parts], axis=0)),
+    has_failed=_if_any(failed),
   )
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -11,6 +12,11 @@ from rl4reason.rewards.scoring import Grade
 from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.background import is_async
 from rl4reason.runtime.errors import UserError
+
+# A call between tags, as Qwen writes it, or as all that follows the thought, as Llama 3 does.
+_CALLS = re.compile(
+  r"(?s)<tool_call>.*?(?:</tool_call>|\Z)|(\A|</think>)\s*(?:<\|python_tag\|>|\{).*"
+)
 
 
 def trl_reward(function: Callable[..., Any], weight: float = 1.0) -> "TrlReward":
@@ -85,12 +91,25 @@ def _arguments(example: Example, responses: Sequence[Response]) -> dict[str, Any
 
 
 def _completion(response: Response, *, is_chat: bool) -> Any:
-  """Returns what the model wrote after any prefill: text, or for a chat, a list of messages."""
+  """Returns what the model wrote after any prefill: text, or for a chat, a list of messages.
+
+  As in TRL, it has no special tokens, and a message's tool calls are not in its content.
+  """
+
+  def plain(text: str) -> str:
+    for token in response.special_tokens:
+      text = text.replace(token, "")
+    return text
+
   if not is_chat:
-    return response.text.removeprefix(response.prefill)
+    return plain(response.text.removeprefix(response.prefill))
   messages: list[dict[str, Any]] = []
   for turn in response.turns or [Turn(response.text)]:
     text = turn.text if messages else turn.text.removeprefix(response.prefill)
-    messages.append(ChatMessage("assistant", text, tool_calls=turn.tool_calls).as_json())
-    messages += [{"role": turn.replied_by, "content": x} for x in turn.reply if isinstance(x, str)]
+    text = _CALLS.sub(r"\1", text).rstrip() if turn.tool_calls else text
+    messages.append(ChatMessage("assistant", plain(text), tool_calls=turn.tool_calls).as_json())
+    names = [{"name": call.name} for call in turn.tool_calls]
+    for place, reply in enumerate(x for x in turn.reply if isinstance(x, str)):
+      name = names[place] if place < len(names) else {}
+      messages.append({"role": turn.replied_by, **name, "content": reply})
   return messages

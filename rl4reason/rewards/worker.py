@@ -34,7 +34,8 @@ def main(module_name: str, seconds: float, most_bytes: int, isolated: bool) -> N
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if status == 0:
       return
-    _reply(replies, "timeout" if status == -signal.SIGALRM else "error", f"status {status}")
+    causes = {-signal.SIGALRM: "timeout", -signal.SIGKILL: "lost", -signal.SIGTERM: "lost"}
+    _reply(replies, causes.get(status, "error"), f"status {status}")
 
 
 def _serve(module: ModuleType, replies: IO[str], seconds: float) -> int:

@@ -47,6 +47,10 @@ class Countdown:
   def can_grade(self, example: Example) -> bool:
     return bool(_numbers(example)) and as_number(example.answer) is not None
 
+  def reference_response(self, example: Example) -> str | None:
+    """Returns the example's solution, if that states an expression."""
+    return example.solution if extract_answer(example.solution or "", "<answer>") else None
+
 
 def countdown(split: str) -> list[Example]:
   """Problems of 3 or 4 numbers up to 99. A set of numbers occurs in one split only."""

@@ -54,6 +54,14 @@ class ExpressionAnswer:
     """Returns whether the example's answer is a number."""
     return as_number(example.answer) is not None
 
+  def gold_response(self, example: Example) -> str | None:
+    """Returns a response that gives the example's answer, or None if that is no number."""
+    return None if (gold := as_number(example.answer)) is None else str(gold)
+
+  def reference_response(self, example: Example) -> str | None:
+    """Returns the example's solution, if that is an expression."""
+    return None if calculate(example.solution or "") is None else example.solution
+
 
 def expressions(split: Split) -> list[Example]:
   """Returns a fixed set of problems. Every template and every distraction is in one split only.

@@ -64,6 +64,14 @@ class JoinedAnswers:
   def can_grade(self, example: Example) -> bool:
     return all(as_number(answer) is not None for answer in example.answer.split(_AND))
 
+  def gold_response(self, example: Example) -> str:
+    """Returns a response that gives the example's answers."""
+    return "\n".join(f"{MARKER} {answer}" for answer in example.answer.split(_AND))
+
+  def reference_response(self, example: Example) -> str | None:
+    """Returns the example's solution, if that states its answers."""
+    return example.solution if MARKER in (example.solution or "") else None
+
 
 def programs(examples: Iterator[Example]) -> Iterator[Example]:
   """Rewrites each solution's calculator annotations as a Python function.

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from rl4reason.data.example import Example
-from rl4reason.rewards.extraction import AnswerFormat, extract_answer
-from rl4reason.rewards.pool import GraderPool, Status
+from rl4reason.rewards.extraction import AnswerFormat, extract_answer, written_as
+from rl4reason.rewards.pool import GraderPool, Status, failure_status
 from rl4reason.rewards.scoring import Grade
 from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.errors import UserError, suggest
@@ -49,6 +49,10 @@ class ReasoningGym:
     """Checks that the gold answer scores 1. Without a gold answer, the grader must only run."""
     return self._score(example, example.answer or "0") >= 1 or not example.answer
 
+  def gold_response(self, example: Example) -> str | None:
+    """Returns a response that gives the example's answer, or None if it has none."""
+    return written_as(example.answer, self.answer_format) if example.answer else None
+
   def _score(self, example: Example, answer: str) -> Grade:
     status, value = self._call("score", example.extra["seed"], example.extra["index"], answer)
     if status == "ok" and value is None:
@@ -56,7 +60,7 @@ class ReasoningGym:
         f"reasoning-gym's grader for {self.name} runs answers as Python, so it needs a sandbox. "
         + (sandbox_obstacle() or "Install bubblewrap (apt install bubblewrap).")
       )
-    return Grade(value) if status == "ok" else Grade(0, status)
+    return Grade(value) if status == "ok" else Grade(0, failure_status(status))
 
   def _examples(self, split: str, size: int) -> Iterator[Example]:
     """Generates problems in the workers, whose fixed hash seed keeps the order of sets stable."""

@@ -40,6 +40,11 @@ class Parity:
   def can_grade(self, example: Example) -> bool:
     return set(example.question.split()) <= {"0", "1"}
 
+  def reference_response(self, example: Example) -> str:
+    """Returns a valid chain for the example's bits."""
+    bits = list(map(int, example.question.split()))
+    return chain(bits, bits)
+
   def script(self, example: Example, tokenizer: Any, rng: random.Random, *, every: bool) -> Any:
     """Returns the token to force at each position of a response, or -1 where the policy is free.
 

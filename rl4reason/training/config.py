@@ -9,6 +9,7 @@ from rl4reason.data.example import Example
 from rl4reason.models.config import ModelConfig
 from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.rewards.protocol import AnyReward, hooks_of, parts_of
+from rl4reason.rewards.self_check import Checked
 from rl4reason.rollouts.prompt_config import PromptConfig
 from rl4reason.rollouts.sampling_config import SamplingConfig, evaluation_sampling
 from rl4reason.runtime import settings
@@ -17,7 +18,7 @@ from rl4reason.runtime.defaults import auto, fill_unset, value_of
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.mesh import MeshConfig
 from rl4reason.runtime.settings import Count, Natural, Parser, Positive, Seed
-from rl4reason.sampling.environments import Environment
+from rl4reason.sampling.environments import Environment, check_tools_are_apart
 from rl4reason.tasks.sources import Source
 from rl4reason.training.evolution.rule import EvolutionConfig
 from rl4reason.training.guide import Guide, is_plain
@@ -37,7 +38,7 @@ RESUMABLE_KEYS = (
     "micro_batch_tokens",
   ),
   *("logging.*", "model.remat", "sampling.max_rows", "evaluation.every"),
-  *("evaluation.k", "evaluation.sampling.*", "allow_edits"),
+  *("evaluation.k", "evaluation.sampling.*", "allow_edits", "data.check_reward"),
 )
 Editable = Literal[
   "reward", "guide", "environment", "weights", "evaluation.reward",
@@ -61,6 +62,7 @@ class DataConfig:
   max_trace_tokens: Count | None = None  # A longer trace counts as none. None allows the context.
   use_system_message: bool = False  # Take prompt.system from the rows of `train`.
   transform: Callable[[Example], Example] | None = None  # Rewrites each example of `train`.
+  check_reward: Checked = "built_in"  # Which rewards must prove themselves on a sample of the rows.
 
 
 @dataclasses.dataclass(slots=True)
@@ -279,6 +281,7 @@ def _check_together(config: Config) -> None:
     if isinstance(config.reward, list | tuple) and type(reward).__module__.startswith("rl4reason."):
       settings.check(reward, f"reward.{number}.")
   config.prompt.check()
+  check_tools_are_apart(config.prompt.tools, config.environment)
   config.logging.check()
   config.guide.check(config)
   config.guide.check_sampling(objective, config.samples_per_prompt, config.environment)

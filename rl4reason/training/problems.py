@@ -13,6 +13,7 @@ from rl4reason.evaluation.stored import name_benchmarks
 from rl4reason.models.model import Model
 from rl4reason.rewards.instructions import with_answer_format
 from rl4reason.rewards.protocol import hooks_of, sorts_out_answers
+from rl4reason.rewards.self_check import Findings, check_reward
 from rl4reason.runtime import hosts
 from rl4reason.runtime.errors import UserError, abridge
 from rl4reason.runtime.identity import data_digest
@@ -23,6 +24,11 @@ from rl4reason.tasks.sources import load_examples, load_held_out, with_split
 from rl4reason.training import trace_checks
 from rl4reason.training.config import Config
 from rl4reason.training.guide import is_plain
+
+SELF_CHECK_ADVICE = (
+  "See how the rows are read with `rl4reason inspect`, and check answer_field and the reward's "
+  "answer_format. To train all the same, set data.check_reward=none."
+)
 
 _log = logging.getLogger(__name__)
 
@@ -37,6 +43,7 @@ class Problems:
   left_out: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
   # The benchmark of each held-out question, by its fingerprint.
   benchmarks: dict[str, str] = dataclasses.field(default_factory=dict)
+  ungradable: frozenset[str] = frozenset()  # The `_row_key` of each that the self-check has found.
 
   @classmethod
   def read(cls, config: Config, stages: Mapping[str, Config]) -> "Problems":
@@ -92,6 +99,38 @@ class Problems:
     """Returns a digest of each training question, by which `eval` finds those it has seen."""
     return {example.fingerprint() for examples in self.train.values() for example in examples}
 
+  def check_rewards(
+    self, config: Config, stages: Mapping[str, Config]
+  ) -> list[tuple[str, Findings]]:
+    """Has each reward prove itself on the rows that it will grade, and names their key."""
+    jobs = [("data.eval", config.held_out_reward, self.held_out, config)]
+    jobs += [("data.train", x.reward, self.train[name], x) for name, x in stages.items()]
+    found = [
+      (key, check_reward(reward, rows, x.data.check_reward)) for key, reward, rows, x in jobs
+    ]
+    return [(key, findings) for key, findings in found if findings.rows]
+
+  def proven(
+    self, config: Config, stages: Mapping[str, Config], *, stops: bool = True
+  ) -> "Problems":
+    """Returns the problems with a note of those that the self-check has found ungradable.
+
+    Raises:
+      UserError: if `stops`, and a reward fails on many of the sampled rows.
+    """
+
+    def check() -> set[str]:
+      digests = set()
+      for key, findings in self.check_rewards(config, stages):
+        if findings.are_many and stops:
+          raise UserError(f"{key}: {findings} {SELF_CHECK_ADVICE}")
+        if findings.failures:
+          _log.warning("%s: %s", key, findings)
+        digests |= {_row_key(x.example) for x in findings.failures if x.is_ungradable}
+      return digests
+
+    return dataclasses.replace(self, ungradable=frozenset(hosts.on_primary(check)))
+
   def usable(
     self, config: Config, stages: Mapping[str, Config], model: Model, *, keeps_overlap: bool = False
   ) -> "Problems":
@@ -100,7 +139,7 @@ class Problems:
     Training loses the held-out questions, unless `keeps_overlap`. Both sets lose examples that the
     reward cannot grade or that are too long.
     """
-    screen = _ExampleFilter(model)
+    screen = _ExampleFilter(model, self.ungradable)
     longer = LENIENT_TOKENS if config.evaluation.lenient_baseline and self.held_out else 1
     graded = dataclasses.replace(config, reward=config.held_out_reward)
     held_out = screen.usable(self.held_out, "eval", graded, longer * config.sampling.max_new_tokens)
@@ -117,6 +156,10 @@ class Problems:
         trace_checks.check_teaches_format(examples, graded.reward)
       train[name] = examples
     return Problems(train, held_out, screen.left_out, self.benchmarks)
+
+
+def _row_key(example: Example) -> str:
+  return f"{example.origin} {example.question} {example.answer}"
 
 
 def _transformed(examples: list[Example], transform: Callable[[Example], Example]) -> list[Example]:
@@ -143,8 +186,8 @@ def _naming(key: str) -> Iterator[None]:
 class _ExampleFilter:
   """Leaves examples out, and logs and counts each reason. It refuses to leave out all of them."""
 
-  def __init__(self, model: Model) -> None:
-    self._model = model
+  def __init__(self, model: Model, ungradable: frozenset[str]) -> None:
+    self._model, self._ungradable = model, ungradable
     self.left_out = collections.Counter[str]()
 
   def usable(
@@ -157,17 +200,20 @@ class _ExampleFilter:
         f"{new_tokens} new tokens leave no room in the model's context of {context}. "
         "Lower sampling.max_new_tokens."
       )
-    if can_grade := hooks_of(config.reward).can_grade:
-      fault = "an answer that the reward cannot grade"
+    hooks = hooks_of(config.reward)
+    # Held-out rows are few, and one that is graded wrongly spoils a published figure.
+    if can_grade := hooks.can_grade if split == "eval" else hooks.may_grade:
       passed = hosts.spread(can_grade, examples)
-      fix = " Name the answers' field with answer_field." * (not any(x.answer for x in examples))
-      examples = self._keep(
-        examples,
-        passed,
-        f"{split}_ungradable",
-        fault,
-        fix=fix * hooks_of(config.reward).needs_answer,
-      )
+      if self._ungradable:
+        pairs = zip(examples, passed, strict=True)
+        passed = [ok and _row_key(x) not in self._ungradable for x, ok in pairs]
+      fault, fix = "an answer that the reward cannot grade", ""
+      if hooks.why_ungradable and not all(passed):
+        cause = hooks.why_ungradable(examples[passed.index(False)]) or fault
+        fault = f"nothing that the reward can grade by (of the first: {cause})"
+      elif hooks.needs_answer and not any(x.answer for x in examples):
+        fix = " Name the answers' field with answer_field."
+      examples = self._keep(examples, passed, f"{split}_ungradable", fault, fix=fix)
     prompts, unknown = list(map(prompter.encode, examples)), tokenizer.hf.unk_token_id
     if garbled := [str(e) for e, ids in zip(examples, prompts, strict=True) if unknown in ids]:
       _log.warning(

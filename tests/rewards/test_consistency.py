@@ -252,3 +252,15 @@ def test_first_mistakes_of_big_bench_mistake_and_process_bench():
   cases = first_errors.process_bench(shared.DATA / "solutions", with_peers=False)
   assert not any(x.label < 0 <= x.first_refuted() for x in cases)
   assert first_errors.scores([x.label for x in cases], [x.prediction() for x in cases])["f1"] > 40
+
+
+@pytest.mark.parametrize("wrong", ["17 * 23 = 381.", "17 * 23 = 380. So 380 + 1 = 381."])
+def test_an_answer_that_rests_on_a_refuted_step_loses(wrong):
+  texts = [rf"{wrong} \boxed{{381}}"] * 2 + [r"17 * 23 = 391. \boxed{391}"]
+  assert Consistency().check("17 rows of 23?", texts)["answer"] == "391"
+  assert Consistency().check("17 rows of 23?", texts[:2])["answer"] == "381"
+
+
+def test_arithmetic_beside_a_tag_is_checked():
+  for text in ("<think>48 * 12 = 566. Hm.</think>", "<think>So 48 * 12 = 566</think>"):
+    assert "false_arithmetic" in str(faults("What is 48 * 12?", text))

@@ -47,7 +47,9 @@ def test_a_trl_function_gets_the_rows_own_columns_and_none_has_no_advantage(mode
     model, examples, n=4, key=jax.random.key(0), sampling=rl4reason.SamplingConfig(2)
   )
   scored = rl4reason.score([trl_reward(accuracy_reward, 0.5), trl_reward(length_reward)], groups)
-  completions = [[{"role": "assistant", "content": x.text}] for x in groups[0].responses]
+  texts = [model.tokenizer.hf.decode(x.tokens, True) for x in groups[0].responses]
+  assert texts != [x.text for x in groups[0].responses]  # One has sampled a special token.
+  completions = [[{"role": "assistant", "content": text}] for text in texts]
   assert calls == [([chat] * 4, completions, ["so #### 1"] * 4, ["Level 2"] * 4)]
   assert scored[0].scores.right.tolist() == [True, False, False, False]
   learner = rl4reason.make_learner(model, rl4reason.Objective.named("trl"), tiny.optax.identity())
@@ -92,13 +94,18 @@ def test_an_async_rewards_fault_is_never_a_wrong_answer(fault):
     (None, "It says\nVerdict: yes\nbut I am not sure.", 0, 1),
     ("Be kind.", "<think>Score: 9</think>Score: 7/10", 0.7, 0),
     ("Be kind.", "Score: 70", 0, 1),
+    (None, "They agree. **Final Verdict:** yes", 1, 0),
+    (None, "Verdict:\nNo.", 0, 0),
+    (None, "It says 'Verdict: yes'", 0, 1),
+    ("Be kind.", "Overall score: 7 out of 10.", 0.7, 0),
+    ("Be kind.", "Score: 4 out of 5", 0, 1),
   ],
 )
 def test_a_judge_counts_only_its_last_line(monkeypatch, rubric, reply, value, errors):
   monkeypatch.setenv("OPENAI_API_KEY", "secret")
   with serving(reply) as (url, requests):
     scores = score_group(Judge(url, "judge", rubric), EXAMPLE, [Response('<think>2</think>"1"')])
-  assert (scores.total[0], scores.errors) == (value, errors)
+  assert (scores.total[0], scores.errors, scores.counts[0]) == (value, errors, not errors)
   ((headers, body),) = requests
   case = json.loads(body["messages"][1]["content"])
   assert (case["response"], case["reference_answer"]) == ('"1"', "1") and "secret" not in str(
@@ -148,3 +155,14 @@ def test_evaluation_takes_any_reward_and_environment(run, tmp_path, monkeypatch)
   assert "the reward have changed" in run(*command)[2]
   alone = json.loads(run(*command[:-1], "--limit=2")[1])
   assert (alone["reward"], alone["problems"]) == (0.25, 2) and "pass@1" not in alone
+
+
+@pytest.mark.parametrize("call", ['<tool_call>\n{"name": "f"}\n</tool_call>', '{"name": "f"}'])
+def test_a_trl_function_gets_tool_calls_apart_from_the_content(call):
+  seen, thought = [], "<think>Hm.</think>"
+  turn = rl4reason.Turn(f"{thought}\n{call}", ("7",), (rl4reason.ToolCall("f"),), "tool")
+  (example,) = rl4reason.load_examples([{"prompt": [{"role": "user", "content": "1"}]}])
+  reward = trl_reward(lambda completions: seen.extend(completions[0]) or [0])
+  reward(example, [Response("", turns=(turn, rl4reason.Turn("7")))])
+  assert [x["content"] for x in seen] == [thought, "7", "7"]
+  assert seen[0]["tool_calls"][0]["function"]["name"] == seen[1]["name"] == "f"

@@ -1,3 +1,4 @@
+import json
 import random
 import re
 from pathlib import Path
@@ -153,3 +154,36 @@ def test_published_gsm8k_labels():
     attempts = [value for value in row.values() if isinstance(value, dict)]
     agreed += sum(grade(x["solution"], gold, "A:") == x["is_correct"] for x in attempts)
   assert agreed == 5276
+
+
+@pytest.mark.parametrize(
+  "path",
+  [x for x in sorted(Path(__file__).parent.glob("cases/*.jsonl")) if "code_" not in x.name],
+  ids=lambda path: path.stem,
+)
+def test_model_labelled_cases(run, path):
+  form = "Answer:" if "marker" in path.name else "boxed"
+  _, out, _ = run("grade", f"--input={path}", f"--answer-format={form}")
+  due = [json.loads(line)["due"] for line in path.read_text().splitlines()]
+  assert [json.loads(line)["correct"] for line in out.splitlines()] == due
+
+
+@pytest.mark.parametrize(
+  ("question", "gold", "right", "wrong"),
+  [
+    (r"Which? $\textbf{(A)}\ 3 \qquad \textbf{(B)}\ 5$", "5", ["B", "(B) 5", "5"], ["A", "(A) 5"]),
+    ("Which?\na) cat\nb) dog\nAnswer with a letter.", "dog", ["b", "B", "dog"], ["a", "cat"]),
+    ("Which side?\nA. AB\nB. BC\nC. CA", "BC", ["B", "BC"], ["C", "B, C"]),
+    ("Sort them.\nA. 3\nB. 1\nC. 2", "BCA", ["B, C, A"], ["ABC"]),
+    ("Which? (A) 1 (B) 2 (C) 3", "AC", ["C and A", "AC"], ["A", "ABC"]),
+  ],
+)
+def test_options_that_the_question_lists_itself(question, gold, right, wrong):
+  example = Example(question, gold)
+  earning = [x for x in right + wrong if CorrectAnswer()(example, Response(rf"\boxed{{{x}}}"))]
+  assert earning == right
+
+
+@pytest.mark.parametrize("block", ["$$\n18\n$$", "\\[ x =\n18 \\]", "```\n18\n```", "\\(\n18\\)"])
+def test_a_display_after_a_marker_is_the_answer(block):
+  assert grade(f"Answer:\n{block}\nSo 19 is wrong.", "18", "Answer:") == 1

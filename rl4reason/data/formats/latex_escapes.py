@@ -9,14 +9,15 @@ import logging
 import re
 from typing import Any
 
-# The commands, by their first letter, whose other letters are no word that could follow a tab, a
-# form feed or a backspace.
+# The commands, by their first letter, whose other letters are no word that could follow the
+# character that JSON makes of it.
 _COMMANDS = {
   "b": r"oxed|egin\{|eta\b|inom|ar\{|mod|igg?[(\[|]|oldsymbol",
   "f": r"rac(?![a-z]{2})|orall|box\{",
+  "r": r"ight(?:arrow|[)\]|])",
   "t": r"(?:imes|heta|riangle|herefore)(?![a-z])|(?:ext(?:bf|it|rm)?|frac|binom|ilde)\{",
 }
-_LETTERS = {"\b": "b", "\f": "f", "\t": "t"}
+_LETTERS = {"\b": "b", "\f": "f", "\r": "r", "\t": "t"}
 _LOST = re.compile("|".join(f"{x}(?:{_COMMANDS[letter]})" for x, letter in _LETTERS.items()))
 # Finds the same in a row's JSON text. It is far quicker for starting with the backslash itself.
 SUSPECT = re.compile(
@@ -45,7 +46,7 @@ def restore_latex(value: Any, origin: str) -> Any:
   if commands:
     _log.warning(
       "%s: restored %s, which had a single backslash. Write each backslash twice in JSON, since "
-      "commands such as \\neq and \\right cannot be told from a line break.",
+      "commands such as \\neq and \\nu cannot be told from a line break.",
       *(origin, ", ".join(commands)),
     )
   return value

@@ -3,8 +3,8 @@
 import collections
 import contextlib
 import csv
-import itertools
 import io
+import itertools
 import logging
 import math
 import re

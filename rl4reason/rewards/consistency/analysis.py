@@ -16,10 +16,10 @@ from rl4reason.rewards.arithmetic import MAX_CHARACTERS as LONGEST_ANSWER
 from rl4reason.rewards.consistency import agreement, suspects, symbolic
 from rl4reason.rewards.consistency.checking import Checker, check_steps, passages
 from rl4reason.rewards.consistency.credibility import checked_vote, credibility
-from rl4reason.rewards.consistency.numerical import read_arithmetic
+from rl4reason.rewards.consistency.numerical import label, read_arithmetic
 from rl4reason.rewards.consistency.premises import cites_premises, read_premises
 from rl4reason.rewards.consistency.proofs import read_proofs
-from rl4reason.rewards.consistency.steps import MAX_CHARACTERS, Solution, Step, sentences
+from rl4reason.rewards.consistency.steps import MAX_CHARACTERS, REFUTED, Solution, Step, sentences
 from rl4reason.rewards.extraction import AnswerFormat, extract_answer
 from rl4reason.rewards.maths.notation import normalise, rational
 from rl4reason.rewards.numbers import as_number
@@ -32,6 +32,7 @@ AnswerRule = Literal["checked", "structure", "majority"]
 
 _SUPPORTED = 0.5
 _MOST_COMPARED = 16  # Classes of answers that sympy sets a new one against.
+_TAG = re.compile(r"</?[a-z_]{3,30}>|<\|\w{1,30}\|>")
 _DATE = re.compile(r"\d+[-/]\d+[-/]\d+")
 
 
@@ -154,12 +155,14 @@ class Consistency:
     answers = [x if x and len(x) <= LONGEST_ANSWER else None for x in answers]
     question = question[:MAX_CHARACTERS]
     texts = [text if len(text) <= MAX_CHARACTERS else "" for text in texts]
-    domain = self.domain or _domain(question, texts, answers)
+    # A tag would be read as part of the sum beside it. Every character keeps its place.
+    bare = [_TAG.sub(lambda tag: "\n".ljust(len(tag[0])), text) for text in texts]
+    domain = self.domain or _domain(question, bare, answers)
     if domain == "proof":
-      solutions = read_proofs(question, texts)
+      solutions = read_proofs(question, bare)
       kinds: list[Hashable | None] = ["proved" if x.steps else None for x in solutions]
     else:
-      solutions = [_read(domain, question, *x) for x in zip(texts, answers, strict=True)]
+      solutions = [_read(domain, question, *x) for x in zip(bare, answers, strict=True)]
       kinds = _kinds(answers, domain)
     if self.checker:
       split = (lambda text: list(sentences(text))) if domain == "proof" else passages
@@ -211,7 +214,22 @@ def weigh(
     )
     if kinds[n] is not None:
       votes[kinds[n]] += vote
+  if rule == "checked":
+    standing = {k for k, x in zip(kinds, solutions, strict=True) if k in votes and _stands(x, k)}
+    votes.update({kind: 0.0 for kind in votes if standing and kind not in standing})
   return Analysis(domain, readings, dict(votes))
+
+
+def _stands(solution: Solution, kind: Hashable) -> bool:
+  """Returns False if the answer is the result of a refuted step, or follows from one."""
+  fallen: set[int] = set()
+  for number, step in enumerate(solution.steps):
+    if not fallen.isdisjoint(step.parents) or any(x in REFUTED for x in step.faults):
+      fallen.add(number)
+  value = label(abs(kind)) if isinstance(kind, Fraction) else None
+  results = [n for n, step in enumerate(solution.steps) if value and step.value == value]
+  stated = [n for n, step in enumerate(solution.steps) if step.statement is not None]
+  return fallen.isdisjoint((results or stated[-1:] * (value is None))[-1:])
 
 
 def _is_odd_one_out(kind: Hashable | None, kinds: Sequence[Hashable | None]) -> bool:

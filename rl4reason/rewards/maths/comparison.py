@@ -179,6 +179,8 @@ class _Comparison:
   def _same_scalar(self, a: str, b: str) -> bool:
     if words.bare(_without_index_names(a)) == words.bare(_without_index_names(b)):
       return True
+    if words.is_prose(a) or words.is_prose(b):  # As a product, its words could be in any order.
+      return words.bare(a).casefold() == words.bare(b).casefold()
     agreed = 0
     for x, y in self._values(a, b):
       if not self._same_value(x, y):

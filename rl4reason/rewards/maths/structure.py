@@ -43,7 +43,23 @@ _MATRIX = re.compile(
   r"([^&]*?)[(\[]? ?\\begin\{([pbB]?matrix|smallmatrix|array)\}"
   r"(?:\{[lcr| ]+\})?(.*)\\end\{\2\} ?[)\]]?"
 )
-_BETWEEN_MATRICES = r"(?:(?<=matrix\})|(?<=matrix\} ))(?=[-+])"
+_BETWEEN_MATRICES = re.compile(r"(\\end\{\w*matrix\} ?)(?=[-+])")
+_PART_LABEL = re.compile(r"(?:^|(?<=[ ~,;.]))(?:\(~?(\w{1,4})~?\)|(\w{1,4})(?:\)|[.:](?=[ ~])))")
+_NUMBERINGS = ([*"123456789", "10"], [*"abcdefghij"], ["i", "ii", "iii", "iv", "v", "vi"])
+# C_n^k and ^nC_k, and the same with A or P for ordered choices.
+_CHOICES = [
+  re.compile(rf"(?<![a-zA-Z\\])(?P<kind>[CAP])~?{x}")
+  for x in (
+    r"_(?:\{(?P<n>[^{}]+)\}|(?P<n1>\w))\^(?:\{(?P<k>[^{}]+)\}|(?P<k1>\w))",
+    r"\^(?:\{(?P<k>[^{}]+)\}|(?P<k1>\w))_(?:\{(?P<n>[^{}]+)\}|(?P<n1>\w))",
+  )
+]
+_CHOICES.append(
+  re.compile(
+    r"(?:^|\{\})[_^](?:\{(?P<n>[^{}]+)\}|(?P<n1>\w))[ ~]?(?P<kind>[CAP])~?"
+    r"_(?:\{(?P<k>[^{}]+)\}|(?P<k1>\w))"
+  )
+)
 _ASSIGNMENTS = re.compile(r"(?: ?[a-zA-Z] ?=[^,;=]+,)+ ?[a-zA-Z] ?=[^,;=]+")
 _CHOICE = re.compile(r"(?:\(~?([A-J])~?\)|([A-J])[).:])[ ~:]*+(?![-+*/^]\s)(.+)")
 _THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?!\d|,\d)")
@@ -58,7 +74,8 @@ _LEAD_IN = re.compile(
 def parse(text: str) -> Node:
   r"""Parses an answer into a tree, with an "either" node at its root if it is ambiguous.
 
-  A comma between digits may separate items or thousands, and \log may be natural or decimal.
+  A comma between digits may separate items or thousands, \log may be natural or decimal, and C_n^k
+  may be a binomial coefficient or a power.
   """
   text = _LEAD_IN.sub("", text)
   text = re.sub(
@@ -69,8 +86,45 @@ def parse(text: str) -> Node:
     merged = text
   texts = [merged] if re.search(r"\d,0\d\d", text) and merged != text else [merged, text]
   texts += [re.sub(r"\\log(?! ?_)", r"\\ln", reading) for reading in texts]
+  texts += list(map(_with_binomials, texts))
   readings = tuple(_parse(reading, 0) for reading in dict.fromkeys(texts))
   return Node("either", text, readings) if len(readings) > 1 else readings[0]
+
+
+def _with_binomials(text: str) -> str:
+  def binomial(found: re.Match[str]) -> str:
+    n, k = found["n"] or found["n1"], found["k"] or found["k1"]
+    if n.isdecimal() and k.isdecimal() and (len(n), n) < (len(k), k):
+      return found[0]
+    return rf"\binom{{{n}}}{{{k}}}" if found["kind"] == "C" else rf"(\binom{{{n}}}{{{k}}}*({k})!)"
+
+  for pattern in _CHOICES:
+    text = pattern.sub(binomial, text)
+  return text
+
+
+def _numbered_parts(text: str) -> list[str] | None:
+  """Returns the parts of an answer such as "(a) 5 (b) 7", in the order of their labels."""
+  labels = list(_PART_LABEL.finditer(text))
+  for numbering in _NUMBERINGS if labels and labels[0].start() == 0 else ():
+    own = [x for x in labels if (x[1] or x[2]).lower() in numbering]
+    own = [x for x in own if _is_outside_brackets(text, x.start())]
+    places = [numbering.index((x[1] or x[2]).lower()) for x in own]
+    if len(own) < 2 or own[0].start() or sorted(places) != list(range(len(own))):
+      continue
+    ends = [x.start() for x in own[1:]] + [len(text)]
+    parts = [text[x.end() : end].strip(" ~,;:") for x, end in zip(own, ends, strict=True)]
+    parts = [re.sub(r"[ ~,]+and$", "", part) for part in parts]
+    if all(part and not re.search(r"^[*/^=]|[-+*/^=]$|\bor$", part) for part in parts):
+      return [part for _, part in sorted(zip(places, parts, strict=True))]
+  return None
+
+
+def _is_outside_brackets(text: str, place: int) -> bool:
+  depth = 0
+  for bracket in re.findall(r"[][(){}]", text[:place]):
+    depth = max(0, depth + (1 if bracket in "[({" else -1))
+  return depth == 0
 
 
 def split(text: str, separator: str) -> tuple[list[str], list[str]]:
@@ -121,6 +175,8 @@ def _parse(text: str, depth: int) -> Node:
     return Node("set", text)
   if _EVERYTHING.fullmatch(text):
     return node("sets", [r"(-\infty,\infty)"], [])
+  if numbered := _numbered_parts(text):
+    return node("tuple", numbered, [])
   if choice := _CHOICE.fullmatch(text):  # "(B) 12" is both B and 12, unless it goes on to "(C)".
     hedged = re.search(r"(?<![\w\\])(?:\(~?[A-J]~?\)|[A-J]\)|(?:or|and|,)[ ~]?[A-J]$)", choice[3])
     if not hedged:
@@ -166,7 +222,7 @@ def _only_groups(opening: str, inside: str, closing: str) -> bool:
 def _matrix_cells(text: str) -> list[list[str]] | None:
   """Returns the entries, by row, of a matrix or of a sum of matrices with scalar factors."""
   terms = []
-  for term in re.split(_BETWEEN_MATRICES, text) if r"\begin" in text else ():
+  for term in _BETWEEN_MATRICES.sub("\\1\0", text).split("\0") if r"\begin" in text else ():
     if not (matrix := _MATRIX.fullmatch(term.lstrip(" +"))) or r"\begin" in matrix[3]:
       return None
     factor = {"": "", "-": "-"}.get(trim(matrix[1]), f"({matrix[1].rstrip(' *')})*")

@@ -50,6 +50,12 @@ def same_words(a: str, b: str) -> bool | None:
   return first == second
 
 
+def is_prose(text: str) -> bool:
+  """Returns whether a scalar has a word that is followed by a space and a number or a word."""
+  found = re.findall(r"(?<![\\a-zA-Z])([A-Z][a-z]+|[a-z]{2,})[:,]?[ ~]+(?=[a-zA-Z\d])", text)
+  return any(x in ("is", "to", "of") or (len(x) > 2 and not _is_product(x)) for x in found)
+
+
 def same_numeral(a: str, b: str) -> bool | None:
   """Compares numerals of which one or both state a base. Returns None if neither does.
 

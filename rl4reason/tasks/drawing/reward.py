@@ -35,6 +35,11 @@ class DrawingReward:
     answered = answer_in(turns[-1]) is not None
     return {"reflective": is_reflective(turns), "answered": answered, "turns": len(turns)}
 
+  def gold_response(self, example: Example) -> str | None:
+    """Returns a response that gives the example's answer, or None if it has none."""
+    written = example.answer if self.last_word else f"<answer>{example.answer}</answer>"
+    return written if example.answer and not self.reflective_only else None
+
   def _score(self, answer: str, example: Example) -> float:
     kind = example.extra.get("problem_type") or example.extra.get("question_type")
     is_choice = bool(example.options) or kind == "multiple choice"

@@ -51,6 +51,10 @@ class DrivingReward:
   def can_grade(self, example: Example) -> bool:
     return isinstance(example.extra.get("frame"), Frame)
 
+  def reference_response(self, example: Example) -> str | None:
+    """Returns the example's solution, if that holds a plan."""
+    return None if plan_in(example.solution or "") is None else example.solution
+
   def report(
     self, examples: Sequence[Example], responses: Sequence[Response], respond: Respond
   ) -> Report:

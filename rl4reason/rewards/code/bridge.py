@@ -4,19 +4,31 @@ If they shared a process, that code could read the tests, return an object that 
 or report success itself. Here only plain data crosses, as JSON lines, and other objects stay behind
 a handle. The verdict is the exit status of the tests' own process.
 
-This file's text is the start of both programs, so it imports nothing from the package.
+This file's text is the start of both programs, so it imports nothing from the package. The tests'
+program goes on with the text of `checking`.
 """
 
 import builtins
 import collections
 import decimal
 import fractions
-import importlib
 import json
+import os
 import sys
 from typing import IO, Any
 
 _MAX_MESSAGE = 2**24
+# LeetCode's judge provides these, so solutions to its problems do not import them.
+_USUAL_IMPORTS = """
+from typing import *
+from bisect import *
+from collections import *
+from functools import *
+from heapq import *
+from itertools import *
+from math import ceil, comb, floor, gcd, inf, isqrt, lcm, log2, sqrt
+import bisect, collections, functools, heapq, itertools, math, re, string, sys
+"""
 _SEQUENCES = {x.__name__: x for x in (list, tuple, set, frozenset, collections.deque)}
 _MAPPINGS = {x.__name__: x for x in (collections.Counter, collections.OrderedDict, dict)}
 _WRITTEN = {x.__name__: x for x in (complex, decimal.Decimal, fractions.Fraction)}
@@ -63,6 +75,7 @@ class Link:
     self._reader: IO[bytes] = open(descriptor, "rb", closefd=False)  # noqa: SIM115
     self._writer: IO[bytes] = open(descriptor, "wb", closefd=False)  # noqa: SIM115
     self._owns_objects, self._objects = owns_objects, dict[int, Any]()
+    self.names: dict[str, Any] = {}  # The program's globals.
 
   def send(self, value: Any) -> None:
     """Sends a value, with handles in place of the objects that are not plain data."""
@@ -74,7 +87,7 @@ class Link:
     try:
       return self._decoded(json.loads(self._reader.readline(_MAX_MESSAGE)))
     except Exception:
-      sys.exit(1)  # A test's `except Exception` must not take this for an expected error.
+      os._exit(1)  # No `except` of a test may take this for an expected error.
 
   def ask(self, operation: str, *args: Any) -> Any:
     """Has the model's program run an operation, and returns its result or raises its error."""
@@ -82,7 +95,9 @@ class Link:
     error, result = self.receive()
     if error:
       kind = getattr(builtins, error, None)
-      raise (kind if isinstance(kind, type) and issubclass(kind, Exception) else Exception)(result)
+      is_error = isinstance(kind, type) and issubclass(kind, Exception)
+      # StopIteration would quietly end a test's loop over `map` or `zip`.
+      raise (kind if kind and is_error and "Stop" not in error else RuntimeError)(result)
     return result
 
   def _encoded(self, value: Any) -> Any:
@@ -99,6 +114,8 @@ class Link:
         items: Any = value.items() if isinstance(value, dict) else value
         return {name: str(value) if name in _WRITTEN else list(map(self._encoded, items))}
     if not self._owns_objects:
+      if self.names.get(type(value).__name__) is type(value):  # Such as LeetCode's ListNode.
+        return {"object": [type(value).__name__, self._encoded(vars(value))]}
       raise TypeError(f"A test cannot pass {type(value).__name__} to the model's code.")
     self._objects[id(value)] = value
     return {"handle": id(value)}
@@ -109,6 +126,10 @@ class Link:
     ((name, content),) = data.items()
     if name == "handle":
       return self._objects.setdefault(content, Handle(self, content))
+    if name == "object" and self._owns_objects:
+      made = object.__new__(self.names[content[0]])
+      vars(made).update(self._decoded(content[1]))
+      return made
     if name in ("int", "bytes"):
       return int(content, 16) if name == "int" else bytes.fromhex(content)
     if name in _WRITTEN:
@@ -117,9 +138,19 @@ class Link:
     return _MAPPINGS[name](dict(items)) if name in _MAPPINGS else _SEQUENCES[name](items)
 
 
-def serve(descriptor: int, programs: list[str]) -> None:
-  """Runs the first of the model's `programs` that compiles, and then answers the tests' calls."""
-  link, names = Link(descriptor, owns_objects=True), {"__name__": "solution"}
+def serve(descriptor: int) -> None:
+  """Runs the first of the model's programs that compiles, and then answers the tests' calls.
+
+  Standard input holds those programs, and the names that they must define, as JSON.
+  """
+  link, (programs, required) = Link(descriptor, owns_objects=True), json.load(sys.stdin)
+  usual: dict[str, Any] = {}
+  if any("class Solution" in program for program in programs):
+    exec(_USUAL_IMPORTS, usual)
+  else:
+    exec("from typing import *", usual)
+  names = link.names = {k: x for k, x in usual.items() if k not in required}
+  names["__name__"] = "solution"
   for program in programs:
     try:
       code = compile(program, "<solution>", "exec")
@@ -127,6 +158,9 @@ def serve(descriptor: int, programs: list[str]) -> None:
       continue
     exec(code, names)
     break
+  for name in required:
+    if name not in names and hasattr(names.get("Solution"), name):
+      names[name] = getattr(names["Solution"](), name)
   link.send(list(names))
   result: Any
   while True:
@@ -138,30 +172,5 @@ def serve(descriptor: int, programs: list[str]) -> None:
         result = names[args[0]] if operation == "name" else _OPERATIONS[operation](*args)
       link.send((None, result))
     except Exception as error:
-      link.send((type(error).__name__, str(error)))
-
-
-def check(descriptor: int, setup: str, tests: str, wanted: list[str]) -> None:
-  """Runs the tests, in which a name that they do not define is one of the model's.
-
-  Args:
-    descriptor: that of the connection.
-    setup: trusted code that runs first, such as a prompt's helper functions.
-    tests: code that raises if the model's is wrong.
-    wanted: names that the model must define, even if `setup` or Python has them. It can replace no
-      other built-in, and no module of the standard library.
-  """
-  link, names = Link(descriptor, owns_objects=False), {"__name__": "tests"}
-  exec(compile(setup, "<setup>", "exec"), names)
-  code, defined = compile(tests, "<tests>", "exec"), link.receive()
-  for name in {*wanted, *_names_in(code)}:
-    is_taken = name in names or hasattr(builtins, name)
-    if name in wanted or (name in defined and not is_taken and name not in sys.stdlib_module_names):
-      names[name] = link.ask("name", name)
-    elif (name in defined or name == "math") and not is_taken:
-      names[name] = importlib.import_module(name)  # type: ignore[assignment]
-  exec(code, names)
-
-
-def _names_in(code: Any) -> set[str]:
-  return set(code.co_names).union(*(_names_in(x) for x in code.co_consts if hasattr(x, "co_names")))
+      built_in = next(x for x in type(error).__mro__ if x.__module__ == "builtins")
+      link.send((built_in.__name__, str(error)))

@@ -1,0 +1,1 @@
+"""Grades the code in a response by a row's own tests."""
