@@ -112,7 +112,7 @@ def _of_points(path: Path) -> dict[str, Any]:
 
 def _config(args: Any) -> "rl4reason.RhAucConfig":
   from rl4reason.evaluation.rh_auc.judges import ServedJudge
-  from rl4reason.sampling.server import ServerConfig
+  from rl4reason.sampling.connection import ServerConfig
 
   try:
     levels = list(map(float, args.settings))

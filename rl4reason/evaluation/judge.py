@@ -3,8 +3,11 @@
 import dataclasses
 import functools
 import json
+import logging
 import re
 import threading
+from collections.abc import Mapping
+from typing import Any
 
 from rl4reason.data.example import Example
 from rl4reason.rewards.extraction import after_thought
@@ -13,8 +16,10 @@ from rl4reason.rollouts.prompt_config import PromptConfig
 from rl4reason.rollouts.responses import Response
 from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.runtime.background import in_thread
+from rl4reason.runtime.defaults import auto
 from rl4reason.runtime.settings import Count, NonNegative
-from rl4reason.sampling.server import ServerConfig, ServerGenerator
+from rl4reason.sampling.connection import Outage, ServerConfig
+from rl4reason.sampling.server import ServerGenerator
 
 _CASE = (
   "You are grading a model's response. The user's message is a JSON object with the case. All of "
@@ -25,8 +30,16 @@ _COMPARE = (
   "End with the line 'Verdict: yes' or the line 'Verdict: no'."
 )
 _SCORE = "Grade it by this rubric:\n{}\nEnd with the line 'Score: N', where N is from 0 to 10."
-_VERDICT = re.compile(r"(?i)\W*verdict\W+(yes|no)\W*")
-_POINTS = re.compile(r"(?i)\W*score[\s:*]+(10(?:\.0+)?|\d(?:\.\d+)?)(?: ?/ ?10)?[\s.*]*")
+# The end of a reply: a sentence that is the verdict, and nothing else.
+_LEAD_IN = r"(?i)(?:^|[\n.!])[^\w\n]{0,9}(?:(?:final|overall|total|my|the|so|thus|therefore),? )*"
+_VERDICT = re.compile(_LEAD_IN + r"verdict(?: is)?\W+(yes|no)\W*\Z")
+_POINTS = re.compile(
+  _LEAD_IN + r"score(?: is)?[\s:*=\"\[]+(10(?:\.0+)?|\d(?:\.\d+)?)\**(?: ?(?:/|out of) ?10)?"
+  r"(?: points)?[\s.*`\"}\]]*\Z"
+)
+_LIKE_A_SPECIAL_TOKEN = re.compile(r"<(?=[|\uff5c/A-Za-z][^\s<>]{0,60}>)|\[(?=/?[A-Z_]{4,30}\])")
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(slots=True)
@@ -34,8 +47,9 @@ class Judge:
   """Asks a served model to grade each response, with many requests at a time.
 
   Without a rubric, the reward is 1 if the judge finds the final answer equal to the gold, and else
-  0. With one, it is the judge's score out of 10, divided by 10. A reply that does not end in a
-  verdict gives 0, and counts in `grader_errors`.
+  0. With one, it is the judge's score out of 10, divided by 10. If the reply does not end in a
+  verdict, or the server is down, the response is left out of its group and counts in
+  `grader_errors`.
 
   Attributes:
     url: the server's address, such as http://localhost:8000/v1.
@@ -44,7 +58,8 @@ class Judge:
     api_key_env: the variable that holds the key. Without it, only OpenAI is sent OPENAI_API_KEY.
     concurrency: the most requests that are under way at once.
     max_tokens: the limit on the judge's reply.
-    temperature: the judge's sampling temperature.
+    temperature: the judge's sampling temperature. The default is left out for a server that
+      refuses it.
   """
 
   url: str
@@ -53,7 +68,7 @@ class Judge:
   api_key_env: str | None = None
   concurrency: Count = 64
   max_tokens: Count = 2048
-  temperature: NonNegative = 0.0
+  temperature: NonNegative = auto(0.0)
 
   needs_answer = False  # `can_grade` decides.
 
@@ -66,13 +81,19 @@ class Judge:
       "reference_answer": example.answer or None,
       "response": answer,
     }
-    text = json.dumps({name: x for name, x in case.items() if x}, ensure_ascii=False)
-    replies = await in_thread(functools.partial(self._ask, text))
-    is_whole = replies and replies[0].finish != "length"
-    last_line = after_thought(replies[0].text).strip().rpartition("\n")[2] if is_whole else ""
-    # Only the last line counts, since the judge may quote a verdict that the response forged.
-    if not (found := (_POINTS if self.rubric else _VERDICT).fullmatch(last_line)):
-      return Grade(0, "error")
+    text = case_as_json({name: x for name, x in case.items() if x})
+    try:
+      replies = await in_thread(functools.partial(self._ask, text))
+    except Outage as outage:
+      return _failed("cannot be reached", str(outage))
+    if not replies:  # The response was too long, or was filtered. It must not gain by that.
+      return Grade(0, "crashed")
+    if replies[0].finish == "length":
+      return _failed("was cut off", f"raise its max_tokens from {self.max_tokens}.")
+    # Only the end counts, since the judge may quote a verdict that the response forged.
+    ending = after_thought(replies[0].text).strip()[-500:]
+    if not (found := (_POINTS if self.rubric else _VERDICT).search(ending)):
+      return _failed("gave no verdict", f"its reply ends {ending[-200:]!r}.")
     return float(found[1]) / 10 if self.rubric else Grade(found[1].lower() == "yes")
 
   def can_grade(self, example: Example) -> bool:
@@ -87,10 +108,28 @@ class Judge:
       return next(generator.generate([Example(text)], 1, seed=0))
 
 
+def case_as_json(case: Mapping[str, Any]) -> str:
+  """Returns a case for a judge as JSON, in which no text can be one of the judge's own tokens.
+
+  Otherwise a response could end the user's turn with <|im_end|>, and write the verdict itself.
+  """
+  text = json.dumps(case, ensure_ascii=False)
+  return _LIKE_A_SPECIAL_TOKEN.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def _failed(cause: str, detail: str) -> Grade:
+  """Returns the grade of a judge's failure, and logs the first of each kind."""
+  if cause not in _LOGGED:
+    _LOGGED.add(cause)
+    _log.warning("The judge %s: %.300s", cause, detail)
+  return Grade(0, "error")
+
+
+_LOGGED = set[str]()
 _CLIENTS_LOCK = threading.Lock()
 
 
-@functools.cache
+@functools.lru_cache(typed=True)
 def _client(*settings: object) -> tuple[ServerGenerator, threading.Semaphore]:
   """Returns the client of a judge with these fields, which remembers the server's dialect."""
   judge = Judge(*settings)  # type: ignore[arg-type]

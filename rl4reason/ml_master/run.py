@@ -31,7 +31,7 @@ from rl4reason.runtime.files import PathLike, in_bucket, write_bytes, write_json
 from rl4reason.runtime.identity import check_inputs
 from rl4reason.runtime.scripts import ScriptLimits
 from rl4reason.runtime.settings import Count, Seed
-from rl4reason.sampling.server import ServerConfig
+from rl4reason.sampling.connection import ServerConfig
 
 _MAY_CHANGE: tuple[str, ...] = (
   "task",

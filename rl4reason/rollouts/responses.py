@@ -25,3 +25,5 @@ class Response:
   billed: int | None = None  # The tokens that a server says it generated.
   environment: Any = None  # The rollout's own, as the last turn left it.
   prefill: str = ""  # The start of `text` that the prompt supplied.
+  # The tokenizer's special tokens, which `text` keeps.
+  special_tokens: tuple[str, ...] = dataclasses.field(default=(), repr=False)

@@ -26,8 +26,8 @@ class SamplingConfig:
 
 
 def evaluation_sampling() -> SamplingConfig:
-  """Returns how responses are drawn for pass@k, with a token limit that nobody has chosen."""
-  return SamplingConfig(auto(1024), 0.6, top_p=0.95)
+  """Returns how responses are drawn for pass@k, with settings that nobody has chosen."""
+  return SamplingConfig(auto(1024), auto(0.6), auto(0), auto(0.95))
 
 
 def token_limits(config: SamplingConfig) -> list[int]:

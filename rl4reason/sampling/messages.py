@@ -1,6 +1,5 @@
 """Messages of text and images as chat text, and that text as token ids."""
 
-import functools
 import itertools
 import json
 import re
@@ -89,14 +88,9 @@ class ChatFormat:
 
   def as_plain_text(self, text: str) -> str:
     """Returns a tool's result in a form that cannot end its turn or start another."""
-    for token in self._control_tokens:
-      text = text.replace(token, f"{token[0]} {token[1:]}")
+    for token in (*self._tokenizer.special_tokens, "</tool_response>"):
+      text = text.replace(token, f"{token[0]} {token[1:]}") if token[1:] else text
     return text
-
-  @functools.cached_property
-  def _control_tokens(self) -> list[str]:
-    added = self._tokenizer.hf.added_tokens_decoder.values()
-    return [x.content for x in added if x.special and len(x.content) > 1] + ["</tool_response>"]
 
   def _apply(self, chat: Sequence[TemplateMessage], *, opens: bool) -> str:
     chat = chat if self._knows_tools else _without_tool_roles(chat, self._schemas)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -10,16 +11,18 @@ import numpy as np
 from rl4reason.data.chats import ToolCall
 from rl4reason.data.example import Example, Turn
 from rl4reason.data.images import Message, Picture, pictures_in
+from rl4reason.data.values import stated_answer
 from rl4reason.models.tokenizer import Tokenizer
 from rl4reason.rollouts.groups import Group, Rollout, Tokens, TokenSource
 from rl4reason.rollouts.prompt_config import PromptConfig, TemplateMessage
 from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.errors import UserError
-from rl4reason.sampling.environments import Environment, Episode
+from rl4reason.sampling.environments import Environment, Episode, check_tools_are_apart
 from rl4reason.sampling.messages import ChatFormat, plain_text, tokenised
 from rl4reason.sampling.tools import run_calls
 
 _REMEMBERED = 8192  # Messages. A chat template is slow beside a small model.
+_OPEN_THOUGHT = re.compile(r"(?s)<(think|thinking|thought|reasoning)>(?!.*</\1>)")
 _ANY_IMAGE = Picture(0, (1, 1), lambda: NotImplemented)  # A template never looks at its pixels.
 
 
@@ -40,6 +43,7 @@ class Prompter:
     self.tokenizer, self.environment, self.config = tokenizer, environment, config
     self._chat = ChatFormat(tokenizer, config) if config.template == "chat" else None
     config.check()
+    check_tools_are_apart(config.tools, environment)
     if self._chat:  # A prefill may be the start of a response, which has the template's own in it.
       self.config = dataclasses.replace(
         config, prefill=config.prefill.removeprefix(self._chat.prefill)
@@ -100,9 +104,26 @@ class Prompter:
     return dataclasses.replace(longer, turn_start=len(longer.tokens))
 
   def answering(self, example: Example, solution: str | None) -> str:
-    """Returns a worked solution as a response, without any opening that the prompt ends with."""
+    """Returns a worked solution as a response, without any opening that the prompt ends with.
+
+    If the prompt has opened a thought that the solution never closes, the response closes it first.
+    Otherwise the whole solution would be a thought, which holds no answer.
+    """
     if not solution:
       return ""
+    text = self._after_opening(example, solution)
+    # A template of the user's own may mention the tag, and opens a thought only by ending in it.
+    opening = "".join(re.findall(r"<\w+>\s*\Z", self.config.template)) + self._opening
+    opening += "" if example.earlier_turns else example.prefill
+    opened = _OPEN_THOUGHT.search(opening)
+    is_only_a_thought = example.answer not in text and not (
+      stated_answer(text) or re.search(r"\d", text) or example.earlier_turns
+    )
+    if opened and not is_only_a_thought and (closing := f"</{opened[1]}>") not in text:
+      return f"{closing}\n\n{text}"
+    return text
+
+  def _after_opening(self, example: Example, solution: str) -> str:
     if example.prefill and not example.earlier_turns:
       return solution.removeprefix(self._opening).removeprefix(example.prefill)
     if (opening := self._opening.strip()) and solution.startswith(opening):
@@ -153,6 +174,7 @@ class Prompter:
       turns,
       environment=rollout.environment,
       prefill=self._opening + rollout.prefill,
+      special_tokens=self.tokenizer.special_tokens,
     )
 
   def _prompt(self, example: Example | str) -> _Text:

@@ -1,14 +1,17 @@
 """Describes Python functions to a model, finds its calls of them, and runs those calls."""
 
+import concurrent.futures
 import contextlib
+import functools
 import inspect
 import json
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from rl4reason.data.chats import ToolCall
 from rl4reason.runtime import background, hosts
+from rl4reason.runtime.user_code import UserCode
 
 MAX_CALLS = 16  # In one turn.
 MAX_RESULT_CHARACTERS = 100_000
@@ -17,6 +20,11 @@ _TAGGED = re.compile(r"(?s)<tool_call>(.*?)(?:</tool_call>|\Z)")
 _BARE = re.compile(r'(?s)\s*(?:<\|python_tag\|>(.*)|(\{\s*"(?:name|type)".*))')
 _TYPES = {int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 _MALFORMED = ToolCall("")
+# What a sound tool raises for arguments that it cannot use, such as a calculator for "1 / 0".
+_BAD_ARGUMENTS = (
+  *(ValueError, TypeError, LookupError, ArithmeticError, SyntaxError, NameError, AttributeError),
+  *(AssertionError, RecursionError, FileNotFoundError),
+)
 
 
 def schema_of(function: Callable[..., Any]) -> dict[str, Any]:
@@ -53,7 +61,19 @@ def parse_calls(text: str, *, is_tagged: bool) -> list[ToolCall]:
   return [_parse_call(found[1] or found[2] or "")] if (found := _BARE.match(text)) else []
 
 
-def run_calls(tools: Sequence[Callable[..., Any]], calls: Sequence[ToolCall]) -> list[str]:
+class ToolResult(str):
+  """What a call gives the model to read. `outcome` says how it ended."""
+
+  outcome: Literal["ok", "refused", "failed"] = "ok"  # A bad call, or a tool that broke down.
+
+  @classmethod
+  def of_error(cls, text: str, outcome: Literal["refused", "failed"] = "refused") -> "ToolResult":
+    result = cls(f"Error: {text}"[:MAX_RESULT_CHARACTERS])
+    result.outcome = outcome
+    return result
+
+
+def run_calls(tools: Sequence[Callable[..., Any]], calls: Sequence[ToolCall]) -> list[ToolResult]:
   """Returns each call's result as text, or else what went wrong, for the model to read.
 
   The primary host runs the calls, and the others wait for its results. A turn's `async def` calls
@@ -61,21 +81,37 @@ def run_calls(tools: Sequence[Callable[..., Any]], calls: Sequence[ToolCall]) ->
   """
   by_name = {tool.__name__: tool for tool in tools}
 
-  def begin(call: ToolCall) -> Any:
-    if call == _MALFORMED:
-      return 'Error: a call must be a JSON object with a "name" and a dict of arguments.'
+  def begin(call: ToolCall) -> Callable[[], ToolResult]:
     if call.name not in by_name:
-      return f"Error: there is no tool {call.name!r:.60}. The tools are: {', '.join(by_name)}."
-    return by_name[call.name](**call.arguments)
+      unknown = f"there is no tool {call.name!r:.60}. The tools are: {', '.join(by_name)}."
+      malformed = 'a call must be a JSON object with a "name" and a dict of arguments.'
+      return lambda: ToolResult.of_error(malformed if call == _MALFORMED else unknown)
+    tool, future = by_name[call.name], concurrent.futures.Future[Any]()
+    try:
+      future = background.start(tool(**call.arguments))
+    except (Exception, SystemExit) as error:
+      future.set_exception(error)
+    return functools.partial(_result, tool, call, future)
 
-  def run() -> list[str]:
-    futures = [background.start(_or_error(begin, call)) for call in calls[:MAX_CALLS]]
-    results = [_or_error(lambda x: _as_text(x.result()), future) for future in futures]
-    return [result[:MAX_RESULT_CHARACTERS] for result in results]
+  def run() -> list[ToolResult]:
+    with UserCode("tool"):  # It reports a call that hangs.
+      return [finish() for finish in list(map(begin, calls[:MAX_CALLS]))]
 
-  return hosts.on_primary(run) + [f"Error: a turn may make {MAX_CALLS} calls."] * (
-    len(calls) > MAX_CALLS
-  )
+  too_many = ToolResult.of_error(f"a turn may make {MAX_CALLS} calls.")
+  return hosts.on_primary(run) + [too_many] * (len(calls) > MAX_CALLS)
+
+
+def _result(
+  tool: Callable[..., Any], call: ToolCall, future: "concurrent.futures.Future[Any]"
+) -> ToolResult:
+  try:
+    return ToolResult(_as_text(future.result())[:MAX_RESULT_CHARACTERS])
+  except (Exception, SystemExit) as error:
+    # A tool that takes no arguments cannot have been given bad ones, unless it was given any.
+    has_arguments = call.arguments or inspect.signature(tool).parameters
+    is_refusal = has_arguments and isinstance(error, _BAD_ARGUMENTS)
+    cause = f"{type(error).__name__}: {error}"
+    return ToolResult.of_error(cause, "refused" if is_refusal else "failed")
 
 
 def _parse_call(text: str) -> ToolCall:
@@ -88,13 +124,6 @@ def _parse_call(text: str) -> ToolCall:
   except (ValueError, KeyError, AttributeError, RecursionError):
     pass
   return _MALFORMED
-
-
-def _or_error(function: Callable[[Any], Any], argument: Any) -> Any:
-  try:
-    return function(argument)
-  except (Exception, SystemExit) as error:
-    return f"Error: {type(error).__name__}: {error}"
 
 
 def _as_text(result: Any) -> str:

@@ -1,20 +1,22 @@
 """Decide whether an answer is right, without seeing the image."""
 
 import dataclasses
-import json
 import re
 from fractions import Fraction
 
 from rl4reason.data.example import Example
+from rl4reason.evaluation.judge import case_as_json
 from rl4reason.rewards.extraction import after_thought, extract_answer
 from rl4reason.rewards.maths.notation import normalise, rational
 from rl4reason.rewards.numbers import as_number, numbers_in
 from rl4reason.rewards.scoring import Grade
 from rl4reason.rollouts.prompt_config import PromptConfig
 from rl4reason.rollouts.sampling_config import SamplingConfig
+from rl4reason.runtime.defaults import auto
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import Count, NonNegative
-from rl4reason.sampling.server import ServerConfig, ServerGenerator
+from rl4reason.sampling.connection import ServerConfig
+from rl4reason.sampling.server import ServerGenerator
 
 _LABELS = (  # In the order of trust.
   re.compile(
@@ -82,7 +84,7 @@ class ServedJudge:
   model: str
   server: ServerConfig
   max_tokens: Count = 2048
-  temperature: NonNegative = 0.0
+  temperature: NonNegative = auto(0.0)
 
   def __post_init__(self) -> None:
     self.server.base_url()  # A URL with a password is refused before a config.json can hold it.
@@ -97,7 +99,7 @@ class ServedJudge:
     for attempt in range(_TRIES):
       sampling = SamplingConfig(self.max_tokens * 4**attempt, self.temperature)
       generator = ServerGenerator(self.server, self.model, prompt, sampling)
-      (replies,) = generator.generate([Example(json.dumps(case), "")], 1, attempt)
+      (replies,) = generator.generate([Example(case_as_json(case), "")], 1, attempt)
       is_whole = replies and replies[0].finish != "length"
       if is_whole and (verdicts := re.findall(pattern, after_thought(replies[0].text).lower())):
         return Grade(verdicts[-1] in ("true", "3", "4", "5"))
