@@ -51,6 +51,11 @@ class TrainSequence:
     """The log-probabilities [M] that the sampler recorded."""
     return self.rollout.logprobs[self.token_index]
 
+  def without_loss(self) -> "TrainSequence":
+    """Returns the sequence with no token to train on."""
+    none = self.token_index[:0], self.advantages[:0], self.is_supervised[:0]
+    return TrainSequence(self.rollout, *none, 0)
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TrainBatch:
@@ -63,6 +68,7 @@ class TrainBatch:
     max_new_tokens: the limit of sampling, by which the "constant" normalisation divides.
     versions: the versions of the weights that sampled the groups.
     is_prepared: whether `learner.prepare` has filled in the old log-probabilities.
+    is_stale: whether those are the sampler's own, since the weights that sampled are gone.
   """
 
   groups: Sequence[Sequence[TrainSequence]]
@@ -71,6 +77,7 @@ class TrainBatch:
   max_new_tokens: int
   versions: frozenset[str]
   is_prepared: bool = False
+  is_stale: bool = False
 
   def __len__(self) -> int:
     return len(self.groups)
@@ -122,6 +129,12 @@ def make_batch(
     build_train_sequences(group, own, objective, imitation)
     for group, own in zip(groups, advantages, strict=True)
   ]
+  if objective.has_critic:  # It would learn a failed grader's 0, so those rows get no loss.
+    counts = [x.scores.counts for x in scored if isinstance(x, ScoredGroup)]
+    sequences = [
+      [row if is_scored else row.without_loss() for row, is_scored in zip(*pair, strict=True)]
+      for pair in zip(sequences, counts, strict=True)
+    ]
   limit = int((sampled or groups)[0].sampling.max_new_tokens) if groups else 1
   versions = frozenset(group.version for group in sampled if group.version)
   return TrainBatch(sequences, objective, float(temperature), limit, versions)
@@ -213,7 +226,7 @@ def _advantages(
   if objective.has_critic:
     return scored.rewards
   if objective.advantage == "accepted":
-    return 1.0 * scored.scores.known_right("Rejection sampling")
+    return 1.0 * scored.scores.known_right("Rejection sampling") * scored.scores.counts
   peers = collections.defaultdict(list)
   is_unscored = scored.scores.is_unscored
   for index, row in enumerate(scored.group.rollouts):

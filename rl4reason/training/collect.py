@@ -161,7 +161,7 @@ def _informative(outcomes: list[Outcome], objective: Objective) -> list[Outcome]
   """Applies DAPO's dynamic sampling, which drops a group that is all right or all wrong."""
   if objective.sampling_rounds == 1:
     return outcomes
-  return [outcome for outcome in outcomes if np.ptp(outcome.scores.correctness)]
+  return [x for x in outcomes if len(set(x.scores.correctness[x.scores.counts])) > 1]
 
 
 def _with_overlong_penalty(scored: ScoredGroup, buffer: int, max_new_tokens: int) -> Scores:

@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from rl4reason.data.reader import READER_VERSION
 from rl4reason.evaluation.workdirs import TrainWorkdir, files_by_step
 from rl4reason.runtime import files, hosts, settings
 from rl4reason.runtime.checkpoints import Checkpoints, Which
@@ -61,11 +62,20 @@ class ForkPoint:
     """Refuses a workdir whose run, with the config `stored`, was not forked from this point."""
     origin = stored.get("fork", {})
     is_same_step = str(self.checkpoint) in (origin.get("checkpoint"), str(origin.get("step")))
-    if origin.get("parent") != os.fspath(files.absolute(self.workdir)) or not is_same_step:
+    if not (is_same_step and self._is_parent(origin, workdir)):
       raise UserError(
         f"{workdir.path} already holds a run that was not forked from {self.workdir}:"
         f"{self.checkpoint}. Give the fork a new workdir."
       )
+
+  def _is_parent(self, origin: Mapping[str, Any], workdir: TrainWorkdir) -> bool:
+    """Knows the parent by its path or, if that has moved, by the metrics that the fork copied."""
+    parent, steps = TrainWorkdir(self.workdir), origin["step"]
+    if origin["parent"] == os.fspath(parent.path):
+      return True
+    if steps and parent.exists() and (copied := read_rows(workdir.metrics)[:steps]):
+      return copied == read_rows(parent.metrics)[:steps]
+    return parent.path.name == files.as_path(origin["parent"]).name
 
 
 class Fork:
@@ -75,6 +85,7 @@ class Fork:
     parent: the run that it continues.
     config: the parent's config.json.
     host: the state at the chosen checkpoint. `adapt` makes it the fork's own.
+    is_reread: whether the parent's files give other examples in this release than in its own.
   """
 
   def __init__(self, point: ForkPoint) -> None:
@@ -87,6 +98,7 @@ class Fork:
       raise CannotFork(f"Cannot fork: {error}") from None
     source = self.parent.checkpoints / str(step)
     self.host = HostState.from_json(self._checkpoints.load_host(step), source)
+    self.is_reread = False
 
   def changes(self, described: dict[str, Any]) -> dict[str, list[Any]]:
     """Returns the old and new value of each key in which `described` differs from the parent."""
@@ -109,6 +121,8 @@ class Fork:
     for name in sorted(old_inputs.keys() & inputs.keys() - {"weights"}):
       if old_inputs[name] != inputs[name]:
         changes[f"inputs.{name}"] = [old_inputs[name], inputs[name]]
+    if self.config.get("reader_version") != READER_VERSION and not self._point.is_shared:
+      self.is_reread |= "inputs.data" in changes and not any(map(_READS_EXAMPLES.search, changes))
     self._check_whole_run(changes, stages)
     old, new = (_stage_values(x, host.stage) for x in (self.config, described))
     # A key that only a later release has is not among the changes.
@@ -140,7 +154,9 @@ class Fork:
   def check_examples(self, count: int) -> None:
     """Refuses settings that leave the present stage other usable examples than its parent had."""
     before = (self.host.collector or {}).get("examples", count)
-    if before != count:
+    # An earlier release may have kept rows that this one cannot grade.
+    is_explained = self.config.get("reader_version") != READER_VERSION and not self._point.is_shared
+    if before != count and not is_explained:
       raise CannotFork(
         f"The fork would train on {count} examples where its parent had {before}, so it cannot "
         f"keep their order. Undo the change to the reward or to the length limits. {_START_ANEW}"
@@ -176,7 +192,8 @@ class Fork:
     elif host.collector and in_stage & {"guide", "guide.class"}:
       host.collector.pop("guide", None)
     graders = ["evaluation.reward"] if has_own_grader else ["evaluation.reward", "reward"]
-    if _any_within((key.removeprefix("inputs.") for key in changes), [*graders, *_HOW_EVALUATED]):
+    keys = (key.removeprefix("inputs.") for key in changes)
+    if self.is_reread or _any_within(keys, [*graders, *_HOW_EVALUATED]):
       host.graded_since = host.step
       host.evaluations = [row for row in host.evaluations if row["step"] < host.step]
 
@@ -200,7 +217,8 @@ class Fork:
           raise CannotFork(f"The runs are evaluated under different prompts: {shown}.")
       elif _any_within([key], finished) and key not in harmless:
         raise CannotFork(f"A fork at step {host.step} is too late to change {shown}.")
-    if "inputs.data" in changes and not any(map(_READS_EXAMPLES.search, changes)):
+    is_explained = self.is_reread or any(map(_READS_EXAMPLES.search, changes))
+    if "inputs.data" in changes and not is_explained:
       raise CannotFork(
         f"The examples have changed since the parent began. Restore them. {_START_ANEW}"
       )

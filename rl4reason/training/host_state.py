@@ -7,7 +7,7 @@ from typing import Any
 
 from rl4reason.runtime.errors import UserError
 
-_OPTIONAL = ("stage_ends", "kept_steps", "graded_since")
+_OPTIONAL = ("stage_ends", "kept_steps", "graded_since", "counts")
 
 
 @dataclasses.dataclass
@@ -27,6 +27,8 @@ class HostState:
   stage_ends: dict[str, int] = dataclasses.field(default_factory=dict)  # Each one's last step.
   kept_steps: list[int] = dataclasses.field(default_factory=list)  # These are never deleted.
   graded_since: int = 0  # The step of a fork that changed how held-out responses are graded.
+  # The sums of the metrics that count failures of graders and tools; see `health.COUNTED`.
+  counts: dict[str, int] = dataclasses.field(default_factory=dict)
 
   @classmethod
   def from_json(cls, stored: Mapping[str, Any], source: object) -> "HostState":
@@ -65,10 +67,12 @@ class HostState:
       "reward_after": after.get("reward"),
       "truncated_after": after.get("truncated"),
       **{name: after[name] for name in ("forced_accuracy", "report") if name in after},
+      **({"grader_errors_after": after["grader_errors"]} if "grader_errors" in after else {}),
       **({"stages": stages} if stages else {}),
       "accuracy_best": best.get("accuracy"),
       "best_step": self.best_step,
       "skipped_updates": self.skipped_updates,
+      **self.counts,
       "samples_before": before.get("samples", []),
       "samples_after": after.get("samples", []),
     }

@@ -144,7 +144,8 @@ class Learner:
     """Returns `batch` with the old and reference log-probabilities, and a critic's advantages.
 
     Call it before the first of several updates on one rollout. If other weights sampled the batch,
-    the sampler's own log-probabilities serve as the old ones. A prepared batch stays as it is.
+    the sampler's own log-probabilities serve as the old ones. Under `objective.mismatch` those of
+    `state` do, and its importance weights correct for the rest. A prepared batch stays as it is.
     """
     if batch.is_prepared:
       return batch
@@ -222,7 +223,14 @@ class Learner:
     """
     mesh, params = self._model.mesh, state.params
     micro_batch, _ = next(self._micro_batches(self._model, batch, worst_case=True))
-    inputs = params, state.frozen, abstract_batch(mesh, micro_batch), np.float32(1), np.True_
+    inputs = (
+      params,
+      state.frozen,
+      abstract_batch(mesh, micro_batch),
+      np.float32(1),
+      np.True_,
+      np.False_,
+    )
     with jax.set_mesh(mesh):
       gradient = self._grad_step.ahead_of_time(*inputs)
       return {"gradient": gradient, "optimizer": self._optimizer.compile(params, state.opt_state)}
@@ -250,9 +258,10 @@ class Learner:
         max_new_tokens=batch.max_new_tokens,
       )
 
-    if self._objective.has_critic or (needs_old and on_policy):
+    is_stale = not on_policy and self._objective.mismatch == "ignore"
+    if self._objective.has_critic or (needs_old and not is_stale):
       columns["old_logprobs"], columns["old_values"] = run(state.frozen | state.params)
-    if not on_policy:
+    if is_stale:
       columns["old_logprobs"] = [x.sampler_logprobs for x in sequences]
     if self._objective.kl:
       columns["reference_logprobs"], _ = run(state.frozen | {state.collection: state.reference})
@@ -260,14 +269,15 @@ class Learner:
       sequences[i] = dataclasses.replace(sequences[i], **{k: x[i] for k, x in columns.items()})
     if self._objective.has_critic:
       sequences = critic.with_advantages(sequences, self._objective)
-    return dataclasses.replace(batch.with_sequences(sequences), is_prepared=True)
+    return dataclasses.replace(batch.with_sequences(sequences), is_prepared=True, is_stale=is_stale)
 
   def _accumulate(self, state: TrainState, batch: TrainBatch) -> tuple[Variables, Metrics]:
     """Sums the gradient and the metrics over the micro-batches, which go up one at a time."""
     on_policy = self._check_on_policy(state, batch)
     if not batch.is_prepared:
       batch = self._prepare(state, batch, on_policy=True, needs_old=False)
-    mesh, scalars = self._model.mesh, (np.float32(batch.temperature), np.bool_(on_policy))
+    mesh = self._model.mesh
+    scalars = np.float32(batch.temperature), np.bool_(on_policy), np.bool_(batch.is_stale)
     names = ["loss", "trained_tokens", "policy_tokens", "flops", *self._objective.metric_names()]
     sums, grads = collections.defaultdict(float, dict.fromkeys(names, 0.0)), None
     with jax.set_mesh(mesh):

@@ -42,6 +42,7 @@ def _train_by_gradient(run: Run, config: Config) -> None:
         learner.model(state), run.examples, config.reward, config.objective,
         n=config.samples_per_prompt, key=key, step=step, **_rollout_settings(run, config),
       )  # fmt: skip
+      run.check_samples(scored.metrics, scored.drawn)
       batch = learner.make_batch(scored)
       if config.objective.has_critic:  # Its advantages are logged, and `prepare` computes them.
         batch = learner.prepare(state, batch)
@@ -62,6 +63,7 @@ def _train_by_evolution(run: Run, config: Config) -> None:
         run.model, run.examples, config.reward, config.es,
         key=key, step=step, **_rollout_settings(run, config),
       )  # fmt: skip
+      run.check_samples(fitness.metrics, fitness.samples)
     state, metrics = es_step(state, fitness, config.es)
     run.end_step(state, fitness.metrics | metrics, StepSamples.of_population(fitness))
 

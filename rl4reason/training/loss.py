@@ -40,6 +40,7 @@ def loss_fn(
   batch: MicroBatch,
   temperature: jax.Array,
   on_policy: jax.Array,
+  is_stale: jax.Array,
   *,
   spec: LossSpec,
 ) -> tuple[jax.Array, MetricSums]:
@@ -51,6 +52,7 @@ def loss_fn(
     batch: the micro-batch. Its weights are normalised over the whole update, so shares add up.
     temperature: a scalar that divides the logits.
     on_policy: a scalar, true if `params` sampled the batch. `batch.old_logprobs` is then unused.
+    is_stale: a scalar, true if `batch.old_logprobs` are the sampler's own.
     spec: the model and the objective.
   """
   objective, mask = spec.objective, jnp.asarray(batch.packed.token_index >= 0)
@@ -62,7 +64,7 @@ def loss_fn(
     temperature,
     with_entropy=objective.entropy > 0 or callable(objective.loss),
   )
-  loss, metrics = _policy_loss(objective, outputs, batch, on_policy)
+  loss, metrics = _policy_loss(objective, outputs, batch, on_policy, is_stale)
   if spec.imitation:
     imitation_loss = -batch.advantages * spec.imitation.gain(outputs.logprobs)
     loss = jnp.where(batch.is_expert, imitation_loss, loss)
@@ -84,7 +86,11 @@ grad_step = jax.grad(loss_fn, has_aux=True)
 
 
 def _policy_loss(
-  objective: Objective, outputs: TokenOutputs, batch: MicroBatch, on_policy: jax.Array
+  objective: Objective,
+  outputs: TokenOutputs,
+  batch: MicroBatch,
+  on_policy: jax.Array,
+  is_stale: jax.Array,
 ) -> tuple[jax.Array, MetricSums]:
   """Returns the loss and the metrics [B, N, M] of each sampled token.
 
@@ -103,7 +109,8 @@ def _policy_loss(
     reference_logprobs=reference_logprobs if objective.kl else None,
   )
   loss, metrics = objectives.policy_loss(objective, x)
-  metrics |= {"policy_tokens": mask, "logprob_gap": jnp.abs(x.old_logprobs - x.sampler_logprobs)}
+  trainers = jnp.where(is_stale, x.logprobs, x.old_logprobs)
+  metrics |= {"policy_tokens": mask, "logprob_gap": jnp.abs(trainers - x.sampler_logprobs)}
   if objective.mismatch != "ignore":
     loss *= objectives.mismatch_weights(x.old_logprobs, x.sampler_logprobs, objective)
   if objective.kl:

@@ -138,9 +138,10 @@ def advantages(rewards: np.ndarray, kind: Advantage, std_eps: float = 1e-6) -> n
   # Equal rewards leave rounding noise, which the division would magnify.
   if np.ptp(rewards) == 0:
     return np.zeros(size)
-  centred = rewards - rewards.mean()
   if kind == "standardised":
-    return centred / (rewards.std(ddof=1) + std_eps)
+    rewards = rewards / max(1, np.abs(rewards).max() / 1e100)  # Their squares must not overflow.
+    return (rewards - rewards.mean()) / (rewards.std(ddof=1) + std_eps)
+  centred = rewards - rewards.mean()
   return centred * size / (size - 1) if kind == "leave_one_out" else centred
 
 
@@ -188,10 +189,16 @@ def log_shaped(logprobs: jax.Array, gamma: float) -> jax.Array:
 
 
 def kl_estimate(logprobs: jax.Array, reference: jax.Array, estimator: KlEstimator) -> jax.Array:
-  """Estimates KL(policy, reference) at each token. "k3+" has k3's value and k2's gradient."""
+  """Estimates KL(policy, reference) at each token.
+
+  "k1" and "k3+" have the values of k1 and k3, and k2's gradient, whose mean is that of the KL.
+  k1's own gradient ignores the reference, and so would not pull the policy towards it.
+  """
   d = _bounded(reference - logprobs)
   k2, k3 = d * d / 2, jnp.minimum(jnp.expm1(d) - d, 10)
-  return {"k1": -d, "k2": k2, "k3": k3, "k3+": k2 + jax.lax.stop_gradient(k3 - k2)}[estimator]
+  if estimator in ("k2", "k3"):
+    return k2 if estimator == "k2" else k3
+  return k2 + jax.lax.stop_gradient((-d if estimator == "k1" else k3) - k2)
 
 
 def mismatch_weights(

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from rl4reason.data.reader import READER_VERSION
 from rl4reason.evaluation.workdirs import TrainWorkdir
 from rl4reason.models.loading import weights_digest
 from rl4reason.rewards.protocol import parts_of
@@ -16,7 +17,7 @@ from rl4reason.runtime.defaults import value_of
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.exits import results_without_checkpoints
 from rl4reason.runtime.files import as_path
-from rl4reason.runtime.identity import check_inputs, code_digests
+from rl4reason.runtime.identity import READ_OTHERWISE, check_inputs, code_digests
 from rl4reason.runtime.settings import describe, digest
 from rl4reason.runtime.shared_workdir import share_workdir
 from rl4reason.training.config import (
@@ -79,7 +80,9 @@ def open_run(
     step = hosts.on_primary(checkpoints.resumable) if stored else None
     if _is_fork_cut_short(stored, step, workdir):
       origin, step = stored["fork"], None
-      fork = Fork(ForkPoint(origin["parent"], origin["step"], origin["is_shared"]))
+      fork = Fork(
+        ForkPoint(point.workdir if point else origin["parent"], origin["step"], origin["is_shared"])
+      )
     host = {} if step is None else checkpoints.load_host(step)
     host_state = HostState.from_json(host, workdir.checkpoints / str(step)) if host else None
     host_state = fork.host if fork else host_state
@@ -94,11 +97,13 @@ def open_run(
       raise UserError("The hosts differ in their configs or data. Give each the same.")
     may_change = [*RESUMABLE_KEYS, *(f"{name}*" for name in config.allow_edits)]
     hosts.on_primary(lambda: workdir.check_config(described, may_change))
-    if old_digest and old_digest != problems.version_1_digest():
-      raise UserError(
-        "The examples in data.train or data.eval have changed since this run began. "
-        "Restore them, or choose another workdir."
-      )
+    if host_state and old_digest and old_digest != problems.version_1_digest():
+      if not fork:
+        raise UserError(
+          "The examples in data.train or data.eval have changed since this run began. "
+          f"Restore them, or choose another workdir. {READ_OTHERWISE} --fork={workdir.path}"
+        )
+      host_state.data_digest, fork.is_reread = problems.version_1_digest(), True
     for stage in () if inherited else stages.values():
       check_differs_from_grpo(stage)
 
@@ -107,6 +112,8 @@ def open_run(
       if host_state
       else hosts.on_primary(lambda: results_without_checkpoints(workdir, described))
     )
+    if not results:  # A run that has begun must be able to go on.
+      problems = problems.proven(config, stages, stops=not host_state or bool(fork))
     inputs = {"data": data} | held.enter_context(code_digests(_user_code(config, stages)))
     inputs |= hosts.on_primary(
       lambda: _starting_weights(config, is_new=not (host_state or results))
@@ -122,6 +129,7 @@ def open_run(
       described |= hosts.on_primary(lambda: check_inputs(workdir, inputs, allowed, step or 0))
     else:
       described |= {"inputs": inputs}
+    described |= {"reader_version": READER_VERSION}
     described |= {"fork": stored["fork"]} if "fork" in stored else {}
     yield OpenedRun(
       config, stages, problems, workdir, checkpoints, host_state, described, results, fork

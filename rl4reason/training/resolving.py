@@ -41,7 +41,7 @@ def training_examples(config: Config, model: Model) -> list[Example]:
   a guide, traces are put in the reward's answer format, and wrong ones are dropped.
   """
   resolved, stages, problems = _single_stage(config)
-  return problems.usable(resolved, stages, model).train[""]
+  return problems.proven(resolved, stages).usable(resolved, stages, model).train[""]
 
 
 def _single_stage(config: Config) -> tuple[Config, dict[str, Config], Problems]:

@@ -45,10 +45,10 @@ class StepSamples:
     attempts = [
       Attempt(x.proposal, not revealed, bool(right) if x.scores.has_verdicts else None)
       for x in scored.tried
-      for row, revealed, right in zip(
-        x.group.rollouts, x.proposal.revealed(), x.scores.right, strict=True
+      for row, revealed, right, counts in zip(
+        x.group.rollouts, x.proposal.revealed(), x.scores.right, x.scores.counts, strict=True
       )
-      if row.sampled.any()
+      if row.sampled.any() and counts
     ]
     return cls(scored.drawn, scored.tried, dict(zip(scored, batch.groups, strict=True)), attempts)
 
@@ -170,9 +170,9 @@ def _describe_rollout(
   response = group.responses[index]
   row: dict[str, Any] = {
     "response": response.text,
-    "reward": _finite(scores.total[index]),
+    "reward": _finite(scores.total[index]) if scores.counts[index] else None,
     "terms": {name: _finite(values[index]) for name, values in scores.terms.items()},
-    "right": bool(scores.right[index]) if scores.has_verdicts else None,
+    "right": bool(scores.right[index]) if scores.has_verdicts and scores.counts[index] else None,
     "advantage": None if sequence is None else _mean_advantage(sequence),
     "finish": response.finish,
     "tokens": int(group.rollouts[index].sampled.sum()),

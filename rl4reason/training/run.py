@@ -6,7 +6,7 @@ import dataclasses
 import json
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -22,7 +22,8 @@ from rl4reason.runtime.user_code import UserCode
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.training import model_setup
 from rl4reason.training.config import Config
-from rl4reason.training.guide import Guide
+from rl4reason.training.guide import Guide, Outcome
+from rl4reason.training.health import COUNTED, Health
 from rl4reason.training.host_state import HostState
 from rl4reason.training.opening import OpenedRun
 from rl4reason.training.rollout_log import StepSamples
@@ -69,11 +70,19 @@ class Run:
     overlaps = host.data_digest is not None
     self._problems = opened.problems.usable(config, opened.stages, model, keeps_overlap=overlaps)
     self._trained_on = self._problems.train_fingerprints()
+    count = len(self._problems.train[host.stage])
     if fork:
-      fork.check_examples(len(self._problems.train[host.stage]))
+      fork.check_examples(count)
       self._trained_on |= set(fork.parent.train_questions.read_text().split())
     elif "fork" in opened.described:
       self._trained_on |= set(workdir.train_questions.read_text().split())
+    if host.collector and (before := host.collector.get("examples", count)) != count:
+      _log.warning(
+        "%d of the examples can be used, where the run had %d. Their order and the guide's state "
+        "start anew.",
+        *(count, before),
+      )
+      host.collector = None
 
     workdir.write(workdir.write_config, opened.described)
     if not stored:
@@ -118,6 +127,7 @@ class Run:
       )
       prompter = Prompter(self.model.tokenizer, config.prompt, config.environment)
       _log.info("%d training problems. A prompt: %r", len(examples), prompter.render(examples[0]))
+      self._health = Health(config)
       self.examples, self.guide = ExampleStream(examples, config.seed), copy.deepcopy(config.guide)
       if name == host.stage and host.collector is not None:
         self.examples.set_state(host.collector)
@@ -153,7 +163,7 @@ class Run:
         self._workdir.write(advance, {name: self._row[name] for name in shown if name in self._row})
         self._evaluate_if_due()
         is_kept = host.step in (host.best_step, *host.kept_steps[-1:])
-        if is_kept or host.step % config.checkpoint_every == 0:
+        if is_kept or (host.step % config.checkpoint_every == 0 and not self._saver.is_stalled):
           self._save()
 
   @contextlib.contextmanager
@@ -167,6 +177,10 @@ class Run:
     self._collector_state = self.examples.get_state() | {"guide": guide_state}
     self._collector_state["examples"] = len(self.examples.examples)
 
+  def check_samples(self, metrics: dict[str, Any], outcomes: Sequence[Outcome]) -> None:
+    """Stops the run before its update, if the grader or a tool fails too often."""
+    self._health.check_samples(metrics, outcomes, is_last=self._is_last_step())
+
   def end_step(self, state: TrainState, metrics: dict[str, Any], samples: StepSamples) -> None:
     """Logs a step's metrics and samples, and makes it the one that would be saved."""
     host, stage = self._host, self._stage
@@ -174,6 +188,7 @@ class Run:
     self._row = {"step": host.step + 1, **({"stage": stage} if stage else {}), **metrics}
     self._row["seconds"] = time.perf_counter() - self._started
     self._workdir.write(lambda: self._logger.step(self._row, samples))
+    self._saver.check_step(host.step + 1, to_checkpoint(state), metrics)
 
     # A checkpoint must never be ahead of its metrics, so the step counts only from here on.
     host.step += 1
@@ -182,7 +197,10 @@ class Run:
       host.kept_steps.append(host.step)
     host.skipped_updates += int(metrics.get("skipped_updates", 0))
     host.generated_tokens += int(metrics["generated_tokens"])
+    for name in (x for x in COUNTED if x in metrics):
+      host.counts[name] = host.counts.get(name, 0) + int(metrics[name])
     self._saver.finished(host.step, to_checkpoint(state))
+    self._health.check_update(metrics, is_last=self._is_last_step())
 
   def finish(self) -> dict[str, Any]:
     """Evaluates and saves the last step, and writes and returns the results."""
@@ -222,6 +240,9 @@ class Run:
         self._config, self.model.mesh, self._opened.described
       )
     return from_checkpoint(like, checkpoints.load(host.step, wanted) | {"reference": reference})
+
+  def _is_last_step(self) -> bool:
+    return self._stage_step + 1 == self._opened.stages[self._stage].steps
 
   def _is_over_budget(self) -> bool:
     budget = self._config.max_generated_tokens

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from rl4reason.rewards.scoring import Scores
+from rl4reason.sampling.tools import ToolResult
 from rl4reason.training.guide import Outcome, Proposal
 
 # These are left out of a step whose rewards do not tell right from wrong.
@@ -19,24 +21,40 @@ def describe_samples(outcomes: Sequence[Outcome]) -> dict[str, float]:
   if not rows:
     return {}
   tokens = sum(int(row.sampled.sum()) for row in rows)
-  right = [o.scores.right[mask] for o, mask in own]
-  metrics = {
-    "reward": sum(o.scores.total[mask].sum() for o, mask in own) / len(rows),
-    "accuracy": sum(x.sum() for x in right) / len(rows),
+  metrics: dict[str, Any] = {
     "entropy": sum(row.entropy.sum(dtype=float) for row in rows) / tokens,
     "length": tokens / len(rows),
     "truncated": np.mean([row.finish == "length" for row in rows]),
-    "all_right": np.mean([x.all() for x in right]),
-    "all_wrong": np.mean([not x.any() for x in right]),
     "grader_timeouts": sum(o.scores.timeouts for o in outcomes),
     "grader_errors": sum(o.scores.errors for o in outcomes),
   }
-  if not all(outcome.scores.has_verdicts for outcome, _ in own):
-    metrics = {name: x for name, x in metrics.items() if name not in VERDICT_METRICS}
-  for outcome, mask in own:
-    for name, values in outcome.scores.named().items():
-      metrics[name] = metrics.get(name, 0) + values[mask].sum() / len(rows)
+  if calls := collections.Counter(x.outcome for x in tool_results(outcomes)):
+    metrics |= {"tool_calls": calls.total(), "tool_errors": calls.total() - calls["ok"]}
+    metrics["tool_failures"] = calls["failed"]
+  metrics = _describe_rewards([(o.scores, mask & o.scores.counts) for o, mask in own]) | metrics
   return {name: float(value) for name, value in metrics.items()}
+
+
+def tool_results(outcomes: Iterable[Outcome]) -> list[ToolResult]:
+  """Returns the results of the calls that the policy made in these groups."""
+  turns = (turn for x in outcomes for row in x.group.rollouts for turn in row.turns)
+  return [x for turn in turns for x in turn.reply if isinstance(x, ToolResult)]
+
+
+def _describe_rewards(groups: Sequence[tuple[Scores, np.ndarray]]) -> dict[str, Any]:
+  """Returns the means over the responses that each group's mask selects."""
+  if not (count := sum(mask.sum() for _, mask in groups)):
+    return {"reward": 0.0}
+  metrics = {"reward": sum(scores.total[mask].sum() for scores, mask in groups) / count}
+  if all(scores.has_verdicts for scores, _ in groups):
+    right = [scores.right[mask] for scores, mask in groups if mask.any()]
+    metrics["accuracy"] = sum(x.sum() for x in right) / count
+    metrics["all_right"] = np.mean([x.all() for x in right])
+    metrics["all_wrong"] = np.mean([not x.any() for x in right])
+  for scores, mask in groups:
+    for name, values in scores.named().items():
+      metrics[name] = metrics.get(name, 0) + values[mask].sum() / count
+  return metrics
 
 
 class RunningMetrics:
@@ -48,6 +66,7 @@ class RunningMetrics:
 
   def add(self, metrics: Mapping[str, float], rows: int) -> None:
     weights = {"rows": rows, "tokens": rows * metrics.get("length", 0), "sum": 1}
+    weights["graded"] = rows - metrics.get("grader_errors", 0)
     for name, value in metrics.items():
       self._sums[name] += value * weights[_counted_by(name)]
     for name, weight in weights.items():
@@ -55,7 +74,7 @@ class RunningMetrics:
 
   def metrics(self) -> dict[str, float]:
     totals = self._totals | {"sum": 1}
-    return {name: x / totals[_counted_by(name)] for name, x in self._sums.items()}
+    return {name: x / (totals[_counted_by(name)] or 1) for name, x in self._sums.items()}
 
 
 def describe_hints(proposals: Sequence[Proposal]) -> dict[str, float]:
@@ -78,15 +97,19 @@ def describe_guided_rewards(
   if not any(_has_samples(outcome).any() for outcome in chosen):
     return {}
   metrics = {
-    "reward_unaided": _mean(o.scores.total[~_is_hinted(o)] for o in tried),
-    "reward_guided": _mean(o.scores.total[_is_hinted(o) & _has_samples(o)] for o in chosen),
+    "reward_unaided": _mean(o.scores.total[~_is_hinted(o) & o.scores.counts] for o in tried),
+    "reward_guided": _mean(
+      o.scores.total[_is_hinted(o) & _has_samples(o) & o.scores.counts] for o in chosen
+    ),
     "reward_expert": _mean(o.scores.total[~_has_samples(o)] for o in chosen),
   }
   return {name: value for name, value in metrics.items() if value is not None}
 
 
 def _counted_by(name: str) -> str:
-  return "sum" if name.startswith("grader_") else "tokens" if name == "entropy" else "rows"
+  is_count = name.startswith(("grader_", "tool_"))
+  kinds = {"entropy": "tokens", "length": "rows", "truncated": "rows"}
+  return "sum" if is_count else kinds.get(name, "graded")
 
 
 def _has_samples(outcome: Outcome) -> np.ndarray:

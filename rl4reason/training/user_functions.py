@@ -1,5 +1,6 @@
 """Calls the user's own advantage and loss functions, and checks what they return."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -68,9 +69,10 @@ def call_loss(function: LossFn, x: LossInputs) -> tuple[jax.Array, dict[str, jax
 
 
 def check_loss(function: LossFn, *, has_reference: bool) -> None:
-  """Refuses a loss that cannot be traced, and a scalar metric that padding would change."""
+  """Refuses a loss that cannot be traced, or that the padding or the micro-batches would change."""
   plain, padded = (_made_up_inputs(has_reference, is_padded=x) for x in (False, True))
   jax.eval_shape(lambda x: call_loss(function, x), padded)
+  _check_responses_are_apart(function, has_reference)
   _, shapes = jax.eval_shape(lambda x: _call(function, x), padded)
   if scalars := [name for name, value in shapes.items() if not value.shape]:
     metrics = [_call(function, jax.tree.map(jnp.asarray, x))[1] for x in (plain, padded)]
@@ -80,6 +82,37 @@ def check_loss(function: LossFn, *, has_reference: bool) -> None:
           f"The metric {name} would change with the padding and the size of a micro-batch. Return "
           "it for each token, and the library takes the mean over x.mask."
         )
+
+
+def _check_responses_are_apart(function: LossFn, has_reference: bool) -> None:
+  """Compares the losses and gradients of some responses, alone and in a larger micro-batch."""
+
+  @jax.jit
+  def at_tokens(x: LossInputs) -> list[jax.Array]:
+    def total(logprobs: jax.Array, entropy: jax.Array) -> tuple[jax.Array, jax.Array]:
+      loss = call_loss(function, dataclasses.replace(x, logprobs=logprobs, entropy=entropy))[0]
+      return jnp.where(x.mask, loss, 0).sum(), loss
+
+    grads, loss = jax.grad(total, (0, 1), has_aux=True)(x.logprobs, x.entropy)
+    return [jnp.where(x.mask, value, 0) for value in (loss, *grads)]
+
+  rng = np.random.default_rng(0)
+  mask = np.arange(24) < rng.integers(4, 17, (2, 16, 1))
+  # Each response has a scale of its own, so that any statistic over them depends on which they are.
+  new, entropy, *noise = rng.exponential(rng.uniform(0.1, 2, (5, 2, 16, 1)), (5, *mask.shape))
+  old, sampler, reference = (new * (0.7 + 0.3 * x) for x in noise)
+  advantages = rng.normal(size=(2, 16, 1))
+  arrays = [np.float32(x * mask) for x in (-new, -old, advantages, entropy, -sampler, -reference)]
+  whole = LossInputs(*arrays[:3], mask, *arrays[3:5], arrays[5] if has_reference else None)  # type: ignore[call-arg, arg-type]
+  part = np.s_[:1, :6, :16]
+  alone = at_tokens(jax.tree.map(lambda x: x[part], whole))
+  for among_others, by_itself in zip(at_tokens(whole), alone, strict=True):
+    if not np.allclose(np.asarray(among_others)[part], by_itself, 1e-3, 1e-5, equal_nan=True):
+      raise TaskError(
+        "objective.loss gives a response another loss or gradient beside other responses, or with "
+        "more padding. It sees one micro-batch at a time, so the result would depend on the device "
+        "and on micro_batch_tokens. Reduce over the last axis only, and within x.mask."
+      )
 
 
 def _call(function: LossFn, x: LossInputs) -> tuple[jax.Array, dict[str, jax.Array]]:

@@ -31,7 +31,7 @@ from rl4reason.world_model.team import KIND
 from rl4reason.world_model.workdir import MatwmWorkdir
 
 _log = logging.getLogger(__name__)
-_NEAR_THE_LIMIT = 0.8
+_NEAR_THE_LIMIT = 0.9
 _SHOWN = ("return", "win_rate", "loss", "entropy")
 _MEMORY_ADVICE = "Lower replay.capacity, replay.batch or imagination.batch in a new run."
 
@@ -110,7 +110,8 @@ class _Run:
             self._workdir.write(advance, {name: row[name] for name in _SHOWN if name in row})
             if every and self._step % every == 0:
               self._evaluate()
-            if self._step % config.checkpoint_every == 0 or self._step in self._kept_steps:
+            is_due = self._step % config.checkpoint_every == 0 and not self._saver.is_stalled
+            if is_due or self._step in self._kept_steps:
               self._save()
         self._save()
         with self._stop.interruptible():
@@ -124,13 +125,18 @@ class _Run:
     row = self._place() | metrics | {"seconds": time.perf_counter() - started}
     if row["skipped_updates"]:
       _log.warning("Step %d: skipped updates whose gradient was not finite.", self._step)
-    if abs(row["value"]) > _NEAR_THE_LIMIT * math.expm1(self._learner.bin_limit):
-      raise_limit = "Raise world.bin_limit, or lower env.reward_scale, in a new run."
-      _log.warning("Step %d: values have outgrown their bins. %s", self._step, raise_limit)
     self._workdir.write(lambda: self._metric_writer.step(row))
+    self._saver.check_step(self._step, self._state.trees(), row)
     if self._config.keep_every and self._step % self._config.keep_every == 0:
       self._kept_steps.append(self._step)
     self._saver.finished(self._step, self._state.trees())
+    # The critic cannot rank actions by values that its last bin has to stand for.
+    if abs(row["value"]) > _NEAR_THE_LIMIT * (most := math.expm1(self._learner.bin_limit)):
+      raise UserError(
+        f"At step {self._step}, values have outgrown their bins: their mean is {row['value']:.3g}, "
+        f"and the bins end at {most:.3g}. Raise world.bin_limit, or lower env.reward_scale, in a "
+        "new run."
+      )
     return row
 
   def _evaluate(self) -> None:

@@ -10,6 +10,7 @@ import pytest
 
 import rl4reason
 from rl4reason.runtime.metrics import read_rows
+from rl4reason.runtime.sandbox import sandbox_obstacle
 from rl4reason.runtime.workdir import FORMAT_VERSION
 from tests import golden, tiny
 from tests.formats import store
@@ -108,8 +109,7 @@ def test_stored_training_is_forked(run, archive, runs):
 def test_a_run_with_a_users_code_goes_on(run, archive, runs, name):
   before = tiny.metrics(Path(name))
   rollouts = list(rl4reason.read_rollouts(name))
-  command = [x for x in command_of(runs, name) if not x.startswith("--fork")]
-  status, _, err = run(*command, "--config.steps=3")
+  status, _, err = run(*command_of(runs, name), "--config.steps=3")
   assert status == 0 and "Resuming" in err, err
   check_golden(archive, name, tiny.metrics(Path(name))[len(before) :])
   assert rollouts and list(rl4reason.read_rollouts(name))[: len(rollouts)] == rollouts
@@ -132,3 +132,22 @@ def test_an_evaluation_with_a_users_reward_is_not_done_again(run, runs):
   status, out, err = run(*command_of(runs, "own-eval"))
   assert status == 0 and logs("own-eval") == before, err
   assert_holds(json.loads(out), stored)
+
+
+@with_inputs
+def test_a_run_whose_files_are_now_read_otherwise_opens_exports_and_forks(run, runs):
+  np.testing.assert_allclose(store.behaviour("reread"), runs["reread"]["behaviour"], atol=1e-5)
+  assert run("export", "--workdir=reread", "--output=exported")[0] == 0
+  assert run("eval", "--responses=reread-eval")[0] == 0
+  status, _, err = run(*command_of(runs, "reread"), "--config.steps=3")
+  assert status == 1 and "--fork=" in err
+  status, _, err = run(*command_of(runs, "reread", "fork"), "--config.steps=3", "--fork=reread")
+  assert status == 0 and tiny.metrics(Path("fork"))[:-1] == tiny.metrics(Path("reread")), err
+  assert "$$\ne^" in list(rl4reason.read_rollouts("fork"))[-1]["question"]
+
+
+@with_inputs
+@pytest.mark.skipif(bool(sandbox_obstacle()), reason="It needs bubblewrap.")
+def test_a_run_with_a_row_that_is_now_ungradable_goes_on(run, runs):
+  status, _, err = run(*command_of(runs, "code"), "--config.steps=3")
+  assert status == 0 and len(tiny.metrics(Path("code"))) == 3 and "where the run had 6" in err

@@ -194,3 +194,22 @@ def test_a_stage_is_shared_only_if_the_varied_key_has_no_effect_on_it(
 ):
   first, second = map(stage_digests, planned_runs([recipe], [0], {key: values}, {}).values())
   assert (first["cold-start"] == second["cold-start"]) == is_shared and first["rl"] != second["rl"]
+
+
+def test_a_sweep_does_not_compare_stages_of_unlike_lengths(tmp_path):
+  def staged(steps, rate):
+    config = tiny.config(steps=steps, optimizer__learning_rate=rate)
+    config.stages = [
+      rl4reason.Stage("warm", {"optimizer.learning_rate": 7e-3}),
+      rl4reason.Stage("rl"),
+    ]
+    return config
+
+  sweep({"a": staged(1, 1e-3)}, tmp_path)
+  with pytest.raises(rl4reason.UserError, match="ended its stage 'warm' after 1 steps"):
+    sweep({"b": staged(2, 1e-4), "a": staged(2, 1e-3)}, tmp_path)
+  assert not (tmp_path / "b").exists()
+  for name, rate in (("a", 1e-3), ("b", 1e-4)):
+    rl4reason.train(staged(2, rate), tmp_path / name)
+  row = rl4reason.report(tmp_path)[-1]
+  assert row["difference"] is None and '{"warm": 1}' in row["protocols_differ"]

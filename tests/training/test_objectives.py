@@ -68,7 +68,7 @@ def test_normalisations_ignore_empty_rows(kind, expected):
 @pytest.mark.parametrize(
   ("estimator", "value", "gradient"),
   [
-    ("k1", 0.693147, 1),
+    ("k1", 0.693147, 0.693147),
     ("k2", 0.240227, 0.693147),
     ("k3", 0.193147, 0.5),
     ("k3+", 0.193147, 0.693147),

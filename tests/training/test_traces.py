@@ -44,3 +44,9 @@ def test_a_hint_leaves_room_in_the_context():
 )
 def test_what_the_prompt_ends_with_is_not_repeated(prompt, solution, response):
   assert guided.text(guided.trace(solution, **prompt).tokens) == response + "</s>"
+
+
+@pytest.mark.parametrize("prompt", [{"prefill": "<think>\n"}, {"template": "{question}<think>"}])
+def test_a_plain_trace_closes_the_thought_that_the_prompt_opened(prompt):
+  assert guided.text(guided.trace("It is 42.", **prompt).tokens) == "</think>\n\nIt is 42.</s>"
+  assert guided.text(guided.trace("Hm.</think>42", **prompt).tokens) == "Hm.</think>42</s>"

@@ -203,3 +203,15 @@ def test_a_plan_counts_a_replay_that_is_split_over_the_devices():
   found = plan(teams.config(mesh__fsdp=8), jax.devices())
   assert found["fits"] and found["concurrent_rows"] == 64
   assert found["arrays"]["replay"]["bytes"] == 1024 // 8 * (2 * (40 + 3 + 4 + 4) + 1 + 4) + 4
+
+
+def test_values_that_outgrow_their_bins_stop_the_run(tmp_path, monkeypatch):
+  step = rl4reason.TeamLearner.train_step
+
+  def saturated(learner, *args):
+    state, metrics = step(learner, *args)
+    return state, metrics | {"value": np.expm1(learner.bin_limit)}
+
+  monkeypatch.setattr(rl4reason.TeamLearner, "train_step", saturated)
+  with pytest.raises(rl4reason.UserError, match="step 1, values have outgrown their bins"):
+    rl4reason.train(teams.config(), tmp_path)

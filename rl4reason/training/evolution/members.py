@@ -16,6 +16,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from rl4reason.models.bits import as_bits, from_bits
 from rl4reason.models.decoder import Variables
 from rl4reason.models.model import Model
+from rl4reason.models.rounding import round_weight
 from rl4reason.runtime.compiling import Compiled, compiled
 from rl4reason.runtime.mesh import RULES, Tree, constrain, shard_count
 from rl4reason.sampling.weights import Part, SamplerWeights, for_sampling, gathered, split
@@ -131,8 +132,9 @@ def _perturbed(
 
     def copy(direction: jax.Array, scale: jax.Array) -> jax.Array:
       if path[0].key != trained:
-        return x.astype(dtype)
-      return (x + scale * noise.normal(seed, direction, path[1:], layer, x.shape)).astype(dtype)
+        return round_weight(x, dtype)
+      moved = x + scale * noise.normal(seed, direction, path[1:], layer, x.shape)
+      return round_weight(moved, dtype)
 
     alone = len(directions) == 1
     y = copy(directions[0], scales[0]) if alone else jax.vmap(copy)(directions, scales)

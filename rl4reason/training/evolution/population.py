@@ -115,7 +115,8 @@ class _Tally:
   """Keeps the rewards and the metrics of the trials so far."""
 
   def __init__(self) -> None:
-    self._rewards = collections.defaultdict[int, list[float]](list)  # By member.
+    self._rewards = collections.defaultdict[int, dict[int, float]](dict)  # By member and prompt.
+    self._unscored = collections.defaultdict[int, list[int]](list)  # Each member's prompts.
     self._right = collections.defaultdict[int, list[bool]](list)  # By prompt.
     self._by_hint = collections.defaultdict[str, list[float]](list)
     self._running, self._has_verdicts = RunningMetrics(), True
@@ -124,16 +125,27 @@ class _Tally:
   def add(self, outcomes: dict[Trial, Outcome]) -> None:
     for (member, slot), outcome in outcomes.items():
       name = "reward_guided" if any(outcome.proposal.revealed()) else "reward_unaided"
-      self._rewards[member].append(outcome.rewards[0])
-      self._by_hint[name].append(outcome.rewards[0])
-      self._right[slot].append(outcome.scores.right[0])
+      rewards, right = self._rewards[member], self._right[slot]
+      if outcome.scores.counts[0]:
+        rewards[slot] = outcome.rewards[0]
+        right.append(outcome.scores.right[0])
+        self._by_hint[name].append(outcome.rewards[0])
+      else:
+        self._unscored[member].append(slot)
       self._has_verdicts &= outcome.scores.has_verdicts
       if slot == 0 and member < _SAMPLES_KEPT:
         self.samples[member] = outcome
     self._running.add(describe_samples(list(outcomes.values())), len(outcomes))
 
   def fitness(self) -> np.ndarray:
-    return np.array([math.fsum(x) / len(x) for _, x in sorted(self._rewards.items())])
+    """Returns each member's mean reward. Where it has none, the other members' mean stands in."""
+
+    def usual(slot: int) -> float:
+      others = [x[slot] for x in self._rewards.values() if slot in x]
+      return math.fsum(others) / max(1, len(others))
+
+    rows = [[*x.values(), *map(usual, self._unscored[i])] for i, x in sorted(self._rewards.items())]
+    return np.array([math.fsum(row) / len(row) for row in rows])
 
   def verdicts(self, slot: int) -> list[bool | None]:
     return [bool(right) if self._has_verdicts else None for right in self._right[slot]]
@@ -142,9 +154,10 @@ class _Tally:
     return {name: float(np.mean(x)) for name, x in self._by_hint.items()}
 
   def metrics(self) -> dict[str, float]:
+    graded = [x for x in self._right.values() if x] or [[False]]
     metrics = self._running.metrics() | {
-      "all_right": float(np.mean([all(x) for x in self._right.values()])),
-      "all_wrong": float(np.mean([not any(x) for x in self._right.values()])),
+      "all_right": float(np.mean([all(x) for x in graded])),
+      "all_wrong": float(np.mean([not any(x) for x in graded])),
       "fitness_std": float(self.fitness().std()),
       "fitness_best": float(self.fitness().max()),
     }

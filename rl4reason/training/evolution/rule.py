@@ -62,6 +62,7 @@ def standard_scores(fitness: np.ndarray, config: EvolutionConfig) -> np.ndarray:
   Each member is centred on its team's mean, and divided by the population's standard deviation.
   """
   teams = np.asarray(fitness, float).reshape(config.teams, -1)
+  teams = teams / max(1, np.abs(teams).max() / 1e100)  # Their squares must not overflow.
   if config.rank_shaping:
     teams = np.stack([_ranks(team) for team in teams])
   # Rounding in a mean must not turn equal rewards into a step.

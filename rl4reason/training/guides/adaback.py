@@ -45,9 +45,9 @@ class AdaBack(Guide):
   def observe(self, outcomes: Sequence[Outcome], tokenizer: Tokenizer) -> list[Proposal]:
     self.record(
       [
-        (o.proposal.index, self._drawn[o.proposal.slot], statistics.fmean(o.scores.total))
+        (o.proposal.index, self._drawn[o.proposal.slot], statistics.fmean(rewards))
         for o in outcomes
-        if o.proposal.trace
+        if o.proposal.trace and len(rewards := o.scores.total[o.scores.counts])
       ]
     )
     return []

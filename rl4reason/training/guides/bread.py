@@ -67,7 +67,7 @@ class Bread(Guide):
 
   def metrics(self, chosen: Sequence[Outcome]) -> dict[str, float]:
     """Counts the searches that ended in a mixed group, in an all-right one, or in no success."""
-    hinted = [o.scores.right for o in chosen if any(o.proposal.revealed())]
+    hinted = [o.scores.right[o.scores.counts] for o in chosen if any(o.proposal.revealed())]
     return {
       "anchored": sum(not right.all() for right in hinted),
       "too_easy": sum(bool(right.all()) for right in hinted),
@@ -76,6 +76,8 @@ class Bread(Guide):
 
   def _narrowed(self, outcome: Outcome) -> list[int]:
     proposal, right = outcome.proposal, outcome.scores.known_right("BREAD")
+    if not len(right := right[outcome.scores.counts]):  # The grader failed, so nothing is known.
+      return []
     if not (tried := proposal.revealed()[0]):
       failed = proposal.trace if not right.any() else None
       return hint_lengths(failed, self.episodes) if failed else []

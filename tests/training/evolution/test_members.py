@@ -69,3 +69,11 @@ def test_low_rank_members_hold_no_copy_of_the_weights(model):
     )
     outputs, inputs = weight.shape
     assert (pair["a"].shape, pair["b"].shape) == ((1, 8, 1, inputs), (1, 8, outputs, 1))
+
+
+def test_a_member_is_rounded_as_the_evaluated_model_is(model):
+  model, config = model.with_decoder(dtype="bfloat16"), EvolutionConfig(2, sigma=1e-30)
+  members = MemberWeights(model, noise.seed_of(jax.random.key(0)), config, 4)
+  outside, _ = members._full_rank(np.array([[0]]))
+  expected = model.for_inference().variables["params"]["head"]
+  assert any(np.array_equal(x, expected) for x in jax.tree.leaves(outside))
