@@ -22,7 +22,10 @@ from rl4reason.cli.sampling_run import config_from, define_run_flags, paths_in
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.workdir import Workdir
 
-_WITH_RESPONSES = ("responses", "against", "k", "plot", "answer-format", "tolerance", "answer-rule")
+_WITH_RESPONSES = (
+  *("responses", "against", "pair-unlike", "k", "plot"),
+  *("answer-format", "tolerance", "answer-rule"),
+)
 _WITH_A_TEAM = ("model-path", "config", "episodes", "seed", "checkpoint")
 
 
@@ -42,9 +45,10 @@ def define_flags(values: flags.FlagValues) -> None:
     "against",
     [],
     "A baseline run's stored responses. Reports the paired difference from it, and the problems "
-    "gained and lost.",
+    "gained and lost. Its prompt, limits and sampling are the defaults.",
     values,
   )
+  shared.define_pair_unlike(values)
   flags.DEFINE_integer(
     "k",
     None,
@@ -97,6 +101,7 @@ def run(args: Any) -> None:
       against=paths_in(args.against),
       plot=args.plot,
       answer_rule=args.answer_rule,
+      pair_unlike=args.pair_unlike,
     )
   elif args.config or (args.model_path and args.eval_dataset):
     config = config_from(args)
@@ -106,7 +111,11 @@ def run(args: Any) -> None:
     if training := shared.config_from(args):
       _follow_training(config, training, args)
     results = rl4reason.evaluate(
-      config, args.workdir, against=paths_in(args.against), plot=args.plot
+      config,
+      args.workdir,
+      against=paths_in(args.against),
+      plot=args.plot,
+      pair_unlike=args.pair_unlike,
     )
   else:
     raise UserError("Give --model-path and --eval-dataset, or --responses, or --config.")

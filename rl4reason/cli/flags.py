@@ -43,6 +43,12 @@ def define_checkpoint(values: flags.FlagValues) -> None:
   flags.DEFINE_string("checkpoint", "latest", text, values)
 
 
+def define_pair_unlike(values: flags.FlagValues) -> None:
+  """Defines `--pair-unlike`, which allows a comparison that is not like with like."""
+  text = "Compares runs even if they were prompted, sampled or graded in different ways."
+  flags.DEFINE_boolean("pair-unlike", False, text, values)
+
+
 def define_keys(keys: Keys, values: flags.FlagValues, booleans: Collection[str] = ()) -> None:
   """Defines a flag for each of `keys`. Those named in `booleans` need no value."""
   for name, (_, text) in keys.items():

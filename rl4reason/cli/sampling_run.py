@@ -94,8 +94,9 @@ def config_from(args: Any) -> "rl4reason.EvalConfig":
   config.prompt = PromptConfig(**shared.given(**{name: getattr(args, name) for name in names}))
   sampling, server = config.sampling, config.server
   sampling.max_new_tokens = args.max_tokens or sampling.max_new_tokens
-  sampling.temperature = args.temp
-  sampling.top_k, sampling.top_p = args.top_k, args.top_p
+  for flag, key in (("temp", "temperature"), ("top-k", "top_k"), ("top-p", "top_p")):
+    if flag in args.given:
+      setattr(sampling, key, getattr(args, flag.replace("-", "_")))
   sampling.stop, sampling.max_rows = args.stop, args.max_rows
   server.url, server.api_key_env = args.server_url, args.api_key_env
   server.concurrency, server.retries = args.concurrency, args.retries

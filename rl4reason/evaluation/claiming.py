@@ -13,7 +13,7 @@ from rl4reason.runtime.files import PathLike, as_path
 from rl4reason.runtime.identity import check_inputs, data_digest
 from rl4reason.runtime.metrics import read_lines
 from rl4reason.runtime.workdir import Workdir
-from rl4reason.sampling.server import ServerConfig, server_digests
+from rl4reason.sampling.connection import ServerConfig, server_digests
 
 _SAMPLED_BYTES = 2**16
 _Folder = TypeVar("_Folder", EvalWorkdir, RhAucWorkdir)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 RIGHT, NO_ANSWER = 0, 1  # Votes. Each different wrong answer has a number above these.
+FAILED = -1  # In place of a vote, if the grader failed.
 DRAWS = 1000
 
 
@@ -50,6 +51,14 @@ def bootstrap(metrics: np.ndarray, problems: Sequence[str], seed: int) -> np.nda
   rng, size = np.random.RandomState(seed), len(rows)
   weights = (np.bincount(rng.randint(size, size=size), minlength=size) for _ in range(DRAWS))
   return np.stack([weight @ sums / (weight @ rows) for weight in weights])
+
+
+def unseen_share(problems: int) -> float:
+  """Returns how large a share of all problems could differ from a sample that is all alike.
+
+  It is the upper end of Clopper and Pearson's 95% interval for no event in so many trials.
+  """
+  return 1 - 0.025 ** (1 / problems)
 
 
 @functools.lru_cache(maxsize=32)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from rl4reason.evaluation.scoring import with_responses
-from rl4reason.evaluation.stored import Generations
+from rl4reason.evaluation.stored import Generations, have_failed
 from rl4reason.evaluation.workdirs import EvalWorkdir
 from rl4reason.rewards.protocol import AnyReward
 from rl4reason.rollouts.responses import Response
@@ -86,6 +86,8 @@ def _joined(old: Row, new: Row) -> Row:
     has_verdicts = None not in (first["correct"], second["correct"])
     row["scores"] = {name: first[name] + second[name] for name in ("rewards", "timeout", "error")}
     row["scores"]["correct"] = first["correct"] + second["correct"] if has_verdicts else None
+    if any(failed := have_failed(first) + have_failed(second)):
+      row["scores"]["failed"] = failed
     row["scores"]["terms"] = {
       name: [x for part in (first, second) for x in _term(part, name)]
       for name in first["terms"] | second["terms"]

@@ -11,6 +11,7 @@ import jax
 
 from rl4reason.data.example import Example, label_key
 from rl4reason.models.model import Model
+from rl4reason.rewards.failures import RecentFailures
 from rl4reason.rewards.protocol import AnyReward
 from rl4reason.rewards.scoring import Scores, script_of, start_scoring
 from rl4reason.rollouts.groups import Rollout, Tokens
@@ -57,8 +58,11 @@ def forced_metrics(
 def score_each(
   examples: Sequence[Example], responses: Sequence[Response], reward: AnyReward
 ) -> list[Scores]:
-  """Scores the one response to each example."""
-  return start_scoring(reward, [(x, [y]) for x, y in zip(examples, responses, strict=True)])()
+  """Scores the one response to each example, or raises if the grader fails on many."""
+  scored = start_scoring(reward, [(x, [y]) for x, y in zip(examples, responses, strict=True)])()
+  errors = sum(scores.errors for scores in scored)
+  RecentFailures().check_grader(errors, len(scored), is_all=True)
+  return scored
 
 
 def accuracy_of(
@@ -73,13 +77,17 @@ def held_out_metrics(
 ) -> dict[str, Any]:
   """Returns the mean scores, those of `correct` by subject, and the first few `samples`.
 
-  The accuracy is None if the reward does not tell right from wrong.
+  The accuracy is None if the reward does not tell right from wrong. A response on which the
+  grader failed is left out, and counted.
   """
   rows: list[dict[str, Any]] = []
+  errors = sum(scores.errors for scores in scored)
   sums, by_subject = collections.defaultdict[str, float](float), collections.defaultdict(list)
   spellings: dict[str, str] = {}
   has_verdicts = all(scores.has_verdicts for scores in scored)
   for example, response, scores in zip(examples, responses, scored, strict=True):
+    if scores.errors:
+      continue
     for name, values in scores.named().items():
       sums[name] += float(values[0])
     if example.subject:
@@ -100,6 +108,7 @@ def held_out_metrics(
     "accuracy": sum(row["right"] for row in rows) / len(rows) if has_verdicts else None,
     "reward": sum(row["reward"] for row in rows) / len(rows),
     "truncated": sum(row["finish"] == "length" for row in rows) / len(rows),
+    **({"grader_errors": errors} if errors else {}),
     **{name: total / len(rows) for name, total in sums.items()},
     **(
       {"by_subject": means, "mean_of_subjects": statistics.fmean(means.values())} if means else {}

@@ -1,7 +1,9 @@
 """Decides which runs are seeds of one method, from their stored configs."""
 
+import collections
 import fnmatch
 import os
+from collections.abc import Iterable
 from typing import Any
 
 from rl4reason.runtime.files import PathLike, as_path, read_stored
@@ -12,7 +14,14 @@ from rl4reason.runtime.workdir import Workdir, dotted_keys
 # Runs of one method may differ in these.
 _INCIDENTAL = (
   *("seed", "checkpoint_every", "keep_every", "mesh.*", "logging.*", "micro_batch_tokens"),
-  *("allow_edits", "model.remat", "*sampling.max_rows", "fork.*"),
+  *(
+    "allow_edits",
+    "model.remat",
+    "*sampling.max_rows",
+    "fork.*",
+    "data.check_reward",
+    "reader_version",
+  ),
 )
 
 
@@ -38,6 +47,19 @@ def _before_fork(fork: dict[str, Any] | None) -> dict[str, Any]:
     if not (fork["is_shared"] or _is_incidental(key) or key == "steps")
   }
   return _before_fork(fork.get("parent_fork")) | before
+
+
+def short_stages(config: dict[str, Any], metrics: Iterable[dict[str, Any]]) -> dict[str, int]:
+  """Returns the steps of each stage that ended before the length that `config` gives it.
+
+  That happens when `steps` is raised after the stage has ended, since it caps every stage.
+  """
+  taken = collections.Counter(row.get("stage") for row in metrics)
+  stages = [x for x in config.get("stages") or () if isinstance(x, dict) and x["name"] in taken]
+  planned = {
+    x["name"]: min(config["steps"], x.get("steps") or config["steps"]) for x in stages[:-1]
+  }
+  return {name: taken[name] for name, steps in planned.items() if taken[name] < steps}
 
 
 def trained_by(model: PathLike) -> dict[str, Any] | None:

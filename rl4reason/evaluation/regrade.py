@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rl4reason.evaluation.pass_plot import plot_pass_at_k
+from rl4reason.evaluation.protocols import PAIR_UNLIKE, Protocol, differences, protocol_at
 from rl4reason.evaluation.stored import (
   Generations,
   distinct_names,
@@ -22,6 +23,7 @@ from rl4reason.runtime import settings
 from rl4reason.runtime.defaults import fill_unset, is_auto
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, as_path
+from rl4reason.runtime.trained_with import REWARD_KEYS
 
 _PICTURES = (".png", ".svg", ".pdf")
 _log = logging.getLogger(__name__)
@@ -35,14 +37,18 @@ def evaluate_stored(
   against: Sequence[PathLike] = (),
   plot: PathLike | None = None,
   answer_rule: AnswerRule | None = None,
+  pair_unlike: bool = False,
 ) -> dict[str, Any]:
   """Grades files of generations, or evaluations' workdirs. Each of `against` is another run.
 
   Unless `reward` chooses an answer format, each workdir is graded in the one that it was made with.
+  A run that was prompted, sampled or graded otherwise is refused, unless `pair_unlike`.
   """
   reward = reward or CorrectAnswer()
   sources = [responses] if isinstance(responses, str | os.PathLike) else responses
   check_comparison(reward, against, plot)
+  protocol = _graded_protocol(reward, sources[0])
+  unlike = [check_alike(protocol, reward, source, pair_unlike) for source in against]
   ours = tally(_rows(sources), own := graded_as_stored(reward, sources[0]), answer_rule)
   summary = summarise(ours.problems, k)
   summary["left_out"] = ours.left_out
@@ -62,9 +68,10 @@ def evaluate_stored(
     )
   names = distinct_names([sources[0], *against])
   runs = {names[0]: summary}
-  for name, source in zip(names[1:], against, strict=True):
+  for name, source, how in zip(names[1:], against, unlike, strict=True):
     theirs = tally(_rows([source]), graded_as_stored(reward, source)).problems
     summary.setdefault("against", {})[name] = gained_and_lost(ours.problems, theirs)
+    summary["against"][name] |= {"protocols_differ": how} if how else {}
     if plot:
       runs[name] = summarise(theirs)
   if plot and "curve" in summary:
@@ -81,6 +88,28 @@ def check_comparison(
     raise UserError(f"The plot's name must end in {', '.join(_PICTURES)}, unlike {plot}.")
   if missing := [source for source in against if not as_path(source).exists()]:
     raise UserError(f"There is no file or workdir {missing[0]} to compare against.")
+
+
+def check_alike(
+  protocol: Protocol, reward: CorrectAnswer, baseline: PathLike, pair_unlike: bool
+) -> str | None:
+  """Returns how `protocol` differs from a baseline's, which it refuses unless `pair_unlike`."""
+  if how := differences(protocol, _graded_protocol(reward, baseline)):
+    message = f"This evaluation is not measured as {baseline} was: {how}."
+    if not pair_unlike:
+      raise UserError(f"{message} Evaluate both alike, or add {PAIR_UNLIKE}.")
+    _log.warning("%s", message)
+  return how
+
+
+def _graded_protocol(reward: CorrectAnswer, source: PathLike) -> Protocol:
+  """Returns the protocol of stored responses when they are graded again with `reward`."""
+  protocol = protocol_at(source)
+  if not protocol or (is_auto(reward.answer_format) and protocol["reward"] != "CorrectAnswer"):
+    return protocol
+  used = settings.flatten({"reward": settings.describe(graded_as_stored(reward, source))})
+  kept = {key: x for key, x in protocol.items() if "reward" not in key}
+  return kept | {"reward": "CorrectAnswer"} | {key: used[key] for key in REWARD_KEYS}
 
 
 def _refuse_if_right_in_another_format(sources: Sequence[PathLike]) -> None:

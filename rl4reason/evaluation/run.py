@@ -13,7 +13,8 @@ from rl4reason.data.example import Example, as_in_version_1
 from rl4reason.evaluation.claiming import Inputs, claim_evaluation
 from rl4reason.evaluation.extending import extend_responses
 from rl4reason.evaluation.methods import trained_by
-from rl4reason.evaluation.regrade import check_comparison, evaluate_stored
+from rl4reason.evaluation.protocols import DRAW_KEYS, Protocol, protocol_at, protocol_of
+from rl4reason.evaluation.regrade import check_alike, check_comparison, evaluate_stored
 from rl4reason.evaluation.scoring import with_responses
 from rl4reason.evaluation.stored import Generations, name_benchmarks
 from rl4reason.evaluation.workdirs import EvalWorkdir, TrainWorkdir
@@ -33,9 +34,10 @@ from rl4reason.runtime.metrics import Log
 from rl4reason.runtime.progress import progress_bar
 from rl4reason.runtime.settings import Count, Seed
 from rl4reason.runtime.trained_with import REWARD_KEYS, trained_with
+from rl4reason.sampling.connection import ServerConfig
 from rl4reason.sampling.environments import Environment
 from rl4reason.sampling.generator import Generator
-from rl4reason.sampling.server import ServerConfig, ServerGenerator
+from rl4reason.sampling.server import ServerGenerator
 from rl4reason.tasks.sources import Source, load_benchmarks, load_examples, with_split
 
 # These leave the stored responses valid.
@@ -85,11 +87,14 @@ def evaluate(
   *,
   against: Sequence[PathLike] = (),
   plot: PathLike | None = None,
+  pair_unlike: bool = False,
 ) -> dict[str, Any]:
   """Runs an evaluation, or resumes it, and returns what it writes to results.json.
 
   The default workdir is named for the settings, the weights and the problems, so the same call
   finds it again. A model from a training run is prompted and graded as it was trained by default.
+  With `against`, it is instead measured as the first of those runs was. A difference from any of
+  them that remains is refused, unless `pair_unlike`.
   """
   settings.check(config)
   check_comparison(_verifier(config), against, plot)
@@ -103,7 +108,9 @@ def evaluate(
   if workdir and "weights" in EvalWorkdir(workdir).stored_config():
     problems = [dataclasses.replace(x, example=as_in_version_1(x.example)) for x in problems]
   examples = [problem.example for problem in problems]
-  config = resolve(config, examples, workdir)
+  config = resolve(config, examples, workdir, protocol_at(against[0]) if against else {})
+  for baseline in () if pair_unlike else against:
+    check_alike(_protocol(config), _verifier(config), baseline, pair_unlike)
   hooks, verifier = hooks_of(config.reward), _verifier(config)
   if hooks.can_grade and not any(map(hooks.can_grade, examples)):
     how = f"in the format '{hooks.answer_format}'" if hooks.answer_format else "by this reward"
@@ -126,7 +133,12 @@ def evaluate(
     chosen = chosen if verifier is config.reward else verifier
     picture = plot or folder.pass_plot
     results = evaluate_stored(
-      folder.path, chosen, against=against, plot=picture, answer_rule=config.answer_rule
+      folder.path,
+      chosen,
+      against=against,
+      plot=picture,
+      answer_rule=config.answer_rule,
+      pair_unlike=pair_unlike,
     )
     if results.get("no_answer") == 1 and is_auto(verifier.answer_format) and _training_of(config):
       raise UserError(
@@ -140,16 +152,23 @@ def evaluate(
 
 
 def resolve(
-  config: EvalConfig, examples: Sequence[Example], workdir: PathLike | None
+  config: EvalConfig,
+  examples: Sequence[Example],
+  workdir: PathLike | None,
+  baseline: Protocol | None = None,
 ) -> EvalConfig:
   """Returns a copy of `config` with the keys that nobody chose filled in.
 
-  They come from the evaluation that `workdir` already holds, or else from the model's training.
-  Failing both, the prompt asks for the answer format.
+  They come from the evaluation that `workdir` already holds, or else from a `baseline`'s
+  protocol, or else from the model's training.
+  Failing those, the prompt asks for the answer format.
   """
   config, trained = settings.copy_sections(config), _training_of(config)
   if workdir:
     fill_from_stored(config, _KEPT_KEYS, EvalWorkdir(workdir).stored_config())
+  if baseline:
+    trained = {key: x for key, x in baseline.items() if x is not None}
+    fill_unset(config, [*DRAW_KEYS, "image_tokens"], trained)
   if isinstance(config.reward, CorrectAnswer) and is_auto(config.reward.answer_format):
     fill_unset(config, REWARD_KEYS, trained)
   # The run's instruction asks for the run's format, so it does not go with another.
@@ -161,6 +180,17 @@ def resolve(
     config.prompt.instruction = instruction_for(config.reward, config.prompt, examples)
   config.prompt.check()
   return config
+
+
+def _described(config: EvalConfig) -> dict[str, Any]:
+  described = settings.describe(config)
+  if is_auto(config.sampling.max_new_tokens):  # It grows, so it is not the limit that it starts at.
+    described["sampling"]["max_new_tokens"] = None
+  return described
+
+
+def _protocol(config: EvalConfig) -> Protocol:
+  return protocol_of(_described(config) | {"kind": "eval"})
 
 
 def _verifier(config: EvalConfig) -> CorrectAnswer:
@@ -191,9 +221,7 @@ def stored_responses(
 
   `more` has its `kind`, and any settings beside those of `config`.
   """
-  described = settings.describe(config) | more | {"problems": len(problems)}
-  if is_auto(config.sampling.max_new_tokens):  # It grows, so it is not the limit that it starts at.
-    described["sampling"]["max_new_tokens"] = None
+  described = _described(config) | more | {"problems": len(problems)}
   examples, server = [x.example for x in problems], config.server if config.server.url else None
   described |= {"is_scored": True} if "reward" in _user_code(config) else {}
   raises_k = more["kind"] == "eval" and _raises_k(config, workdir)

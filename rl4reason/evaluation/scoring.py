@@ -7,6 +7,7 @@ from typing import Any
 
 from rl4reason.evaluation.stored import Generations
 from rl4reason.rewards.answers import CorrectAnswer
+from rl4reason.rewards.failures import RecentFailures
 from rl4reason.rewards.protocol import AnyReward, hooks_of
 from rl4reason.rewards.scoring import Scores, start_scoring
 from rl4reason.rollouts.responses import Response
@@ -20,7 +21,24 @@ def with_responses(
 
   Such a reward may read the row's other fields, the turns or the environment, none of which is
   stored. With several hosts, all make the same call.
+
+  Rows with a failed grade are held back until a later one has none. So if failures become common
+  and stop the evaluation, those of the outage are not stored, and are graded when it resumes.
   """
+  failures, held = RecentFailures(), []
+  for row in _scored(problems, sampled, reward):
+    errors = (row.scores or {}).get("error", 0)
+    failures.check_grader(errors, len(row.responses))
+    held.append(row)
+    if not errors:
+      yield from held
+      held.clear()
+  yield from held
+
+
+def _scored(
+  problems: Sequence[Generations], sampled: Iterable[list[Response]], reward: AnyReward
+) -> Iterator[Generations]:
   hooks, pending = hooks_of(reward), collections.deque[Callable[[], Generations]]()
 
   def begin(row: Generations) -> Callable[[], Generations]:
@@ -47,4 +65,4 @@ def scores_as_json(scores: Scores) -> dict[str, Any]:
     "terms": {name: values.tolist() for name, values in scores.named().items()},
     "timeout": scores.timeouts,
     "error": scores.errors,
-  }
+  } | ({} if scores.has_failed is None else {"failed": scores.has_failed.tolist()})

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from rl4reason.data.example import Example
 from rl4reason.data.images import data_url
-from rl4reason.evaluation.estimators import RIGHT
+from rl4reason.evaluation.estimators import FAILED, RIGHT
 from rl4reason.evaluation.regrade import graded_as_stored
 from rl4reason.evaluation.stored import FORMAT_VERSION, Generations, read_generations
 from rl4reason.evaluation.tally import grade_row
@@ -53,8 +53,9 @@ def select(
   originals = {example.fingerprint(): example for example in examples}
   make_folder(path.parent)
   with replacing(path) as scratch, scratch.open("w") as file:
-    for row, right in _graded(responses, reward or CorrectAnswer()):
-      rate = sum(right) / len(right) if right else None
+    for row, votes in _graded(responses, reward or CorrectAnswer()):
+      right = [vote == RIGHT for vote in votes]
+      rate = sum(right) / sum(vote != FAILED for vote in votes) if votes else None
       trace = _trace(row, right, solution) if solution else None
       if rate is None or not pass_rate[0] <= rate <= pass_rate[1]:
         counts["ungraded" if rate is None else "outside_pass_rate"] += 1
@@ -72,8 +73,8 @@ def select(
 
 def _graded(
   sources: Sequence[PathLike], reward: CorrectAnswer
-) -> Iterator[tuple[Generations, list[bool]]]:
-  """Yields each row with which of its responses are right. An ungradable one has no verdicts."""
+) -> Iterator[tuple[Generations, list[int]]]:
+  """Yields each row with its responses' votes; see `estimators`. An ungradable one has none."""
 
   def graded(verifier: CorrectAnswer, row: Generations) -> Any:
     return row, grade_row(row, verifier)
@@ -85,7 +86,7 @@ def _graded(
     ):
       if not isinstance(problem, str) and not problem.has_verdicts:
         raise UserError(f"The reward that scored {source} does not tell right from wrong.")
-      yield row, [] if isinstance(problem, str) else (problem.votes == RIGHT).tolist()
+      yield row, [] if isinstance(problem, str) else problem.all_votes.tolist()
 
 
 def _trace(row: Generations, right: Sequence[bool], choice: Choice) -> str | None:

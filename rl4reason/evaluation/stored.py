@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,8 @@ from rl4reason.data.files import path_stem, read_rows
 from rl4reason.data.formats import Row
 from rl4reason.data.reader import ExampleReader
 from rl4reason.data.values import as_text
-from rl4reason.evaluation.workdirs import EvalWorkdir, TrainWorkdir
+from rl4reason.evaluation.protocols import config_beside
+from rl4reason.evaluation.workdirs import EvalWorkdir
 from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, absolute, as_path, in_bucket, local
@@ -33,6 +34,7 @@ class Generations:
   out_of_domain: bool = False
   # What a reward other than `CorrectAnswer` gave, since text alone would not let it grade again.
   # It has a list of `rewards`, of each of its `terms`, and if it tells, of which were `correct`.
+  # If the grader failed on any response, `failed` says on which.
   scores: dict[str, Any] | None = None
   has_turns: bool = False  # Whether some response had several turns, whose replies are not stored.
 
@@ -50,6 +52,11 @@ class Generations:
       **({} if self.scores is None else {"scores": self.scores}),
       **({"has_turns": True} if any(len(x.turns) > 1 for x in self.responses) else {}),
     }
+
+
+def have_failed(scores: Mapping[str, Any]) -> list[bool]:
+  """Returns, from a row's stored scores, whether the grader failed on each response."""
+  return scores.get("failed") or [False] * len(scores["rewards"])
 
 
 def benchmark_name(source: str | os.PathLike[str]) -> str:
@@ -85,22 +92,13 @@ def name_benchmarks(parts: Sequence[tuple[Any, Sequence[Example]]]) -> list[list
 
 def stored_grading(source: str | os.PathLike[str]) -> dict[str, Any]:
   """Returns the `reward.*` keys of the workdir that `source` is or lies in, if there is one."""
-  path = as_path(source)
-  for folder in [path] if path.is_dir() else [path.parent, path.parent.parent]:
-    workdir = EvalWorkdir(folder)
-    if workdir.exists() and absolute(path) in (
-      workdir.path,
-      workdir.responses,
-      TrainWorkdir(folder).generations / path.name,
-    ):
-      config = workdir.stored_config()
-      stored = flatten(config | {"reward": held_out_reward(config)})
-      if stored.get("reward.class", "CorrectAnswer") != "CorrectAnswer":
-        return {}  # Its rows hold their scores.
-      if form := stored.get("judge.answer_format"):
-        stored["reward.answer_format"] = form
-      return {key: stored[key] for key in REWARD_KEYS if key in stored}
-  return {}
+  config = config_beside(source)
+  stored = flatten(config | {"reward": held_out_reward(config)})
+  if stored.get("reward.class", "CorrectAnswer") != "CorrectAnswer":
+    return {}  # Its rows hold their scores.
+  if form := stored.get("judge.answer_format"):
+    stored["reward.answer_format"] = form
+  return {key: stored[key] for key in REWARD_KEYS if key in stored}
 
 
 def read_generations(

@@ -21,7 +21,7 @@ def summarise(problems: Sequence[Problem], k: int | None = None) -> dict[str, An
   """Metrics up to `k`. With several benchmarks, the top ones are their unweighted means."""
   if not all(problem.has_verdicts for problem in problems):
     return _rewards_alone(problems)
-  counts = [len(problem.votes) for problem in problems]
+  counts = [len(problem.all_votes) for problem in problems]
   if k is not None and k > min(counts):
     raise UserError(f"pass@{k} needs {k} responses a problem, but one has only {min(counts)}.")
   if k is None and min(counts) < max(counts):
@@ -81,7 +81,7 @@ def _paired_differences(
   pairs = [
     pair for key in now if key in before for pair in zip(now[key], before[key], strict=False)
   ]
-  k = min(len(problem.votes) for pair in pairs for problem in pair)
+  k = min(len(problem.all_votes) for pair in pairs for problem in pair)
   benchmarks = _grouped(pairs, lambda pair: pair[0].benchmark).values()
   ours, theirs = ([_pass_curves([x[i] for x in own], k) for own in benchmarks] for i in (0, 1))
   differences = {
@@ -99,7 +99,7 @@ def shown_ks(k: int) -> list[int]:
 
 
 def _pass_curves(problems: Sequence[Problem], k: int) -> np.ndarray:
-  return np.stack([estimators.pass_at_k(len(p.votes), p.right)[:k] for p in problems])
+  return np.stack([p.pass_curve()[:k] for p in problems])
 
 
 class _Table:
@@ -107,7 +107,7 @@ class _Table:
 
   def __init__(self, problems: Sequence[Problem], k: int, seed: int) -> None:
     others = [
-      [estimators.majority_at_k(p.votes, i) for i in shown_ks(k)]
+      [estimators.majority_at_k(p.votes, min(i, len(p.votes))) for i in shown_ks(k)]
       + [*p.picked.values(), estimators.answer_entropy(p.votes)]
       for p in problems
     ]
@@ -118,16 +118,21 @@ class _Table:
 
 def _mean(tables: Sequence[_Table]) -> dict[str, Any]:
   k, problems = tables[0].k, [problem for table in tables for problem in table.problems]
-  n = min(len(problem.votes) for problem in problems)
+  n = min(len(problem.all_votes) for problem in problems)
   mean = np.mean([table.mean for table in tables], axis=0).round(10)
   resampled = np.mean([table.resampled for table in tables], axis=0)
-  bounds = np.percentile(resampled, [2.5, 97.5], axis=0).T.round(6)
+  bounds = np.percentile(resampled, [2.5, 97.5], axis=0).T
+  # If all problems score alike, so does every resample. The entropy, which is last, is no rate.
+  is_flat = (np.ptp(resampled, axis=0) < 1e-12) & (np.arange(len(mean)) < len(mean) - 1)
+  unseen = float(np.mean([estimators.unseen_share(len(table.problems)) for table in tables]))
+  bounds[is_flat] = (1 - unseen) * mean[is_flat, None] + [0, unseen]
+  bounds = bounds.round(6)
   columns = {f"pass@{i}": i - 1 for i in shown_ks(k)} | {f"mean@{n}": 0}
   columns |= {f"majority@{i}": k + place for place, i in enumerate(shown_ks(k))}
   columns |= {f"{rule}@{n}": -2 for rule in problems[0].picked}
   columns["answer_entropy"] = -1
   events = sum((problem.events for problem in problems), collections.Counter[str]())
-  responses = sum(len(problem.votes) for problem in problems)
+  responses = sum(len(problem.all_votes) for problem in problems)
   # What pass@1 would be if every response that was cut off had gone on to be right.
   unfinished = [
     np.mean([p.events["unfinished"] / len(p.votes) for p in x.problems]) for x in tables
@@ -158,7 +163,7 @@ def _rewards_alone(problems: Sequence[Problem]) -> dict[str, Any]:
   """Returns the metrics of a reward that does not tell right from wrong, and so has no pass@k."""
   by_name = _grouped(problems, lambda problem: problem.benchmark)
   summary: dict[str, Any] = _mean_rewards(list(by_name.values()))
-  summary |= {"problems": len(problems), "n": min(len(problem.votes) for problem in problems)}
+  summary |= {"problems": len(problems), "n": min(len(problem.all_votes) for problem in problems)}
   for status in ("timeout", "error"):
     summary[f"grader_{status}s"] = sum(problem.events[status] for problem in problems)
   if len(by_name) > 1:

@@ -2,14 +2,15 @@
 
 import collections
 import dataclasses
+import functools
 import logging
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from rl4reason.evaluation.estimators import NO_ANSWER, RIGHT
-from rl4reason.evaluation.stored import Generations
+from rl4reason.evaluation.estimators import FAILED, NO_ANSWER, RIGHT, pass_at_k
+from rl4reason.evaluation.stored import Generations, have_failed
 from rl4reason.rewards.answers import CorrectAnswer, answer_key
 from rl4reason.rewards.consistency.analysis import AnswerRule, Consistency
 from rl4reason.rewards.pool import WORKERS
@@ -30,7 +31,7 @@ class Problem:
   out_of_domain: bool
   level: int | float | str | None
   subject: str | None
-  votes: np.ndarray  # One a sample; see `estimators`.
+  all_votes: np.ndarray  # One a sample; see `estimators`.
   events: collections.Counter[str]  # Grades' statuses, and why responses ended.
   picked: dict[str, float]  # What an answer rule earns, by its name.
   # The mean `reward` and its terms, if the problem was scored when it was sampled. Its wrong
@@ -38,9 +39,15 @@ class Problem:
   rewards: dict[str, float] | None = None
   has_verdicts: bool = True
 
-  @property
-  def right(self) -> int:
-    return int((self.votes == RIGHT).sum())
+  @functools.cached_property
+  def votes(self) -> np.ndarray:
+    """The votes of the samples that were graded."""
+    return self.all_votes[self.all_votes != FAILED]
+
+  def pass_curve(self) -> np.ndarray:
+    """Returns pass@k for each k up to the number of samples. It ends level if some had no grade."""
+    curve = pass_at_k(len(self.votes), int((self.votes == RIGHT).sum()))
+    return np.concatenate([curve, curve[-1:].repeat(len(self.all_votes) - len(curve))])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +69,7 @@ def tally(
   def graded(row: Generations) -> tuple[Generations, Problem | str]:
     return row, grade_row(row, reward, rule)
 
-  problems, faults = [], {"ungradable_answer": list[str](), "no_responses": []}
+  problems, faults = [], {"ungradable_answer": list[str](), "no_responses": [], "grader_failed": []}
   for row, result in in_parallel(graded, rows, WORKERS):
     if isinstance(result, str):
       faults[result].append(str(row.example))
@@ -71,6 +78,7 @@ def tally(
   wordings = (
     "a gold answer that cannot be graded",
     "no responses (too long, or refused by the server)",
+    "no response on which the grader did not fail",
   )
   messages = [
     f"{len(names)} problem(s) have {wording}: {abridge(names, 2)}."
@@ -81,23 +89,25 @@ def tally(
     raise UserError(" ".join(["There is nothing to grade.", *messages]))
   for message in messages:
     _log.warning("%s They are left out.", message)
-  return Tally(problems, {fault: len(names) for fault, names in faults.items()})
+  return Tally(problems, {k: len(x) for k, x in faults.items() if x or k != "grader_failed"})
 
 
 def grade_row(
   row: Generations, reward: CorrectAnswer, rule: AnswerRule | None = None
 ) -> Problem | str:
-  """Returns one graded problem, or else "ungradable_answer" or "no_responses"."""
+  """Returns one graded problem, or else "ungradable_answer", "no_responses" or "grader_failed"."""
   scores = row.scores if is_auto(reward.answer_format) else None
   if scores is not None and rule:
     raise UserError("An answer rule needs final answers. Choose their --answer-format.")
   if scores:
-    return _as_scored(row, scores)
+    return "grader_failed" if all(have_failed(scores)) else _as_scored(row, scores)
   if scores is None and not reward.can_grade(row.example):
     return "ungradable_answer"
   if not row.responses:
     return "no_responses"
-  return _problem(row, reward, rule) if scores is None else "ungradable_answer"
+  if scores is not None:
+    return "ungradable_answer"
+  return problem if len((problem := _problem(row, reward, rule)).votes) else "grader_failed"
 
 
 def _as_scored(row: Generations, scores: dict[str, Any]) -> Problem:
@@ -106,10 +116,10 @@ def _as_scored(row: Generations, scores: dict[str, Any]) -> Problem:
   events.update({status: scores[status] for status in ("timeout", "error")})
   pairs = zip(row.responses, correct, strict=True)
   events["unfinished"] = sum(x.finish == "length" and not is_right for x, is_right in pairs)
-  means = {
-    name: float(np.mean(x)) for name, x in ({"reward": scores["rewards"]} | scores["terms"]).items()
-  }
-  problem = _described(row, [RIGHT if x else NO_ANSWER for x in correct], events)
+  is_graded, terms = ~np.array(have_failed(scores)), {"reward": scores["rewards"]} | scores["terms"]
+  means = {name: float(np.mean(x, where=is_graded)) for name, x in terms.items()}
+  votes = np.where(is_graded, np.where(correct, RIGHT, NO_ANSWER), FAILED)
+  problem = _described(row, votes.tolist(), events)
   return dataclasses.replace(problem, rewards=means, has_verdicts=scores["correct"] is not None)
 
 
@@ -121,7 +131,9 @@ def _problem(row: Generations, reward: CorrectAnswer, rule: AnswerRule | None) -
     grade = reward(example, response)
     events.update([grade.status, str(response.finish)])
     events["unfinished"] += response.finish == "length" and not grade
-    if grade or (answer := reward.extract(response)) is None:
+    if grade.status == "error":
+      votes.append(FAILED)
+    elif grade or (answer := reward.extract(response)) is None:
       votes.append(RIGHT if grade else NO_ANSWER)
     else:
       votes.append(wrong.setdefault(answer_key(answer), NO_ANSWER + 1 + len(wrong)))

@@ -8,12 +8,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from rl4reason.evaluation.methods import short_stages
 from rl4reason.experiments.config_files import load_config
 from rl4reason.experiments.kinds import AnyConfig, check, effective_settings, train
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, as_path
 from rl4reason.runtime.identity import code_digest
+from rl4reason.runtime.metrics import read_rows
 from rl4reason.runtime.workdir import Workdir
 from rl4reason.training.config import Config, stage_configs
 from rl4reason.training.fork import CannotFork, ForkPoint
@@ -63,6 +65,8 @@ def sweep(runs: Mapping[str, AnyConfig], workdir: PathLike) -> dict[str, dict[st
 
   A run whose first stages an earlier run has already trained is forked from the end of those.
   """
+  for folder, config in runs.items():
+    _check_stages_can_grow(config, Workdir(as_path(workdir) / folder))
   results: dict[str, dict[str, Any]] = {}
   # Training may move a reward's counters, so all the digests are taken before any of it.
   digests = {folder: stage_digests(config) for folder, config in runs.items()}
@@ -79,6 +83,17 @@ def sweep(runs: Mapping[str, AnyConfig], workdir: PathLike) -> dict[str, dict[st
     for stage, digest in digests[folder].items():
       trained.setdefault(digest, ForkPoint(path, stage, is_shared=True))
   return results
+
+
+def _check_stages_can_grow(config: AnyConfig, workdir: Workdir) -> None:
+  """Refuses to resume a run that could not train what a new run of the same config would."""
+  if not workdir.exists():
+    return
+  for name, steps in short_stages(settings.describe(config), read_rows(workdir.metrics)).items():
+    raise UserError(
+      f"{workdir.path} has ended its stage '{name}' after {steps} steps, and a new run would give "
+      f"it more, so the runs could not be compared. Sweep in a new workdir."
+    )
 
 
 def _train_sharing(config: AnyConfig, path: Path, shared: ForkPoint | None) -> dict[str, Any]:

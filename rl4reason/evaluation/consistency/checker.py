@@ -1,19 +1,20 @@
 """A local or served language model as the checker of a solution's steps."""
 
 import dataclasses
-import json
 import re
 import threading
 from collections.abc import Sequence
 from typing import Any
 
 from rl4reason.data.example import Example
+from rl4reason.evaluation.judge import case_as_json
 from rl4reason.evaluation.run import EvalConfig, generators_of
 from rl4reason.rewards.consistency.checking import Case
 from rl4reason.rewards.extraction import after_thought
 from rl4reason.rollouts.responses import Response
+from rl4reason.runtime.defaults import auto
 from rl4reason.runtime.settings import Count, NonNegative
-from rl4reason.sampling.server import ServerConfig
+from rl4reason.sampling.connection import ServerConfig
 
 _SYSTEM = (
   "You are checking one step of a solution. The user's message is a JSON object with the question, "
@@ -42,7 +43,7 @@ class ModelChecker:
   url: str | None = None
   api_key_env: str | None = None
   max_tokens: Count = 2048
-  temperature: NonNegative = 0.0
+  temperature: NonNegative = auto(0.0)
 
   asked: int = dataclasses.field(default=0, init=False, repr=False, compare=False)
   undecided: int = dataclasses.field(default=0, init=False, repr=False, compare=False)
@@ -55,7 +56,7 @@ class ModelChecker:
   def check_all(self, cases: Sequence[Case]) -> list[bool | None]:
     """Returns a verdict for each (question, earlier steps, step), from one batch of requests."""
     names = ("question", "earlier_steps", "step")
-    texts = [json.dumps(dict(zip(names, x, strict=True)), ensure_ascii=False) for x in cases]
+    texts = [case_as_json(dict(zip(names, x, strict=True))) for x in cases]
     distinct = list(dict.fromkeys(texts))
     with _LOCK:
       self._generator = self._generator or self._make_generator()

@@ -14,7 +14,7 @@ from rl4reason.evaluation.reporting.page_template import PAGE
 from rl4reason.evaluation.reporting.reward_hacking import Divergence
 from rl4reason.evaluation.reporting.runs import Rows, Run
 from rl4reason.evaluation.reporting.table import headline_columns
-from rl4reason.evaluation.reporting.table_files import number, p_value
+from rl4reason.evaluation.reporting.table_files import number, p_value, protocol_notes
 from rl4reason.runtime.pages import write_html
 
 _ROLLOUT_CHARACTERS = 4_000_000  # For all the methods together.
@@ -45,6 +45,7 @@ def write_page(
     ],
     results=_results(table),
     baseline=next((row["baseline"] for row in table if row["baseline"]), None),
+    protocol_notes=protocol_notes(table),
     comparisons=_comparisons(table),
     costs=[_costs(name, runs) for name, runs in experiments.items()],
     differences=_differences(experiments),

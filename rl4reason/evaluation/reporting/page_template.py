@@ -75,6 +75,7 @@ fell.</strong> {{ alert.text }}</p>
 {% if results %}<p class="note">Rates are in percent. A cell has the mean &plusmn; the standard
 deviation over seeds, and the 95% interval of that mean.</p>
 {{ table(results, "figures") }}{% else %}<p>No run has a held-out evaluation.</p>{% endif %}
+{% for note in protocol_notes %}<p><strong>{{ note }}</strong></p>{% endfor %}
 {% if comparisons %}<h3>Paired differences from {{ baseline }}</h3>
 <p class="note">A test that covers problems alone says nothing about other seeds.</p>
 {{ table(comparisons, "figures") }}{% endif %}

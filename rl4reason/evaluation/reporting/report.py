@@ -27,6 +27,7 @@ def report(
   output: PathLike | Sequence[PathLike] = (),
   *,
   baseline: PathLike | None = None,
+  pair_unlike: bool = False,
 ) -> Rows:
   """Returns the table of methods by benchmarks, and writes any `output` files.
 
@@ -36,14 +37,23 @@ def report(
       the figure (.pdf, .svg, .png).
     baseline: the name or a folder of the method that the others are compared with. None is the
       first.
+    pair_unlike: whether to compare methods that were prompted, sampled or graded in different ways.
 
   Returns:
     A dict for each method, benchmark and metric. It has the `mean`, `std`, `low` and `high` over
     seeds, and the paired `difference` from the baseline with its interval and `p_value`.
+    If the two were measured in different ways, `protocols_differ` says how.
   """
   folders, paths = _listed(workdirs), list(map(_checked_output, _listed(output)))
   experiments = read_experiments(folders)
-  table = results_table(read_methods(experiments, find_workdirs(folders)[1]), baseline)
+  methods = read_methods(experiments, find_workdirs(folders)[1])
+  given = [f"{absolute(folder)}/" for folder in folders]
+  methods.sort(  # In the order of the arguments, be they runs or evaluations.
+    key=lambda x: min(i for i, y in enumerate(given) if f"{x.workdirs[0]}/".startswith(y))
+  )
+  table = results_table(methods, baseline, pair_unlike=pair_unlike)
+  for note in table_files.protocol_notes(table):
+    _log.warning("%s", note)
   if not table and any(path.suffix.lower() not in _PAGES for path in paths):
     raise UserError("No run has a held-out evaluation yet, so there is no table or figure.")
   runs = [run for own in experiments.values() for run in own if not run.plays]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from rl4reason.evaluation.methods import defining_settings
+from rl4reason.evaluation.methods import defining_settings, short_stages
 from rl4reason.evaluation.workdirs import TrainWorkdir
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, absolute, read_stored
@@ -37,6 +37,11 @@ class Run:
   def plays(self) -> bool:
     """Whether this is a team's run, which has environment steps and returns in place of text."""
     return self.config.get("kind") == "matwm"
+
+  @property
+  def short_stages(self) -> dict[str, int]:
+    """The steps of each finished stage that took fewer than config.json now gives it."""
+    return short_stages(self.config, self.metrics)
 
   def held_out(self, step: int) -> Rows:
     """Returns the scored responses of the evaluation at `step`, if the run has stored them."""
@@ -68,7 +73,9 @@ def find_workdirs(folders: Sequence[PathLike]) -> tuple[list[Path], list[Path]]:
 def read_experiments(folders: Sequence[PathLike]) -> dict[str, list[Run]]:
   """Returns the training runs in or under `folders`, grouped under a name for each method."""
   runs = list(map(_read, find_workdirs(folders)[0]))
-  groups = grouped(filter(_has_digests, runs), lambda run: defining_settings(run.config))
+  groups = grouped(
+    filter(_has_digests, runs), lambda x: [defining_settings(x.config), x.short_stages]
+  )
   # A run without digests of its inputs also lacks newer keys. It joins a group that it agrees with
   # in all that it has, if there is just one.
   for older in grouped(

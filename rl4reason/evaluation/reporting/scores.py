@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import fnmatch
 import logging
 import os
 import re
@@ -10,26 +9,22 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rl4reason.evaluation.estimators import pass_at_k
 from rl4reason.evaluation.methods import trained_by
+from rl4reason.evaluation.protocols import Protocol, protocol_of
 from rl4reason.evaluation.regrade import graded_as_stored
 from rl4reason.evaluation.reporting.runs import Run, folder_names, grouped, without_seed
-from rl4reason.evaluation.stored import benchmark_name, read_generations
+from rl4reason.evaluation.stored import benchmark_name, have_failed, read_generations
 from rl4reason.evaluation.summary import shown_ks
 from rl4reason.evaluation.tally import tally
 from rl4reason.evaluation.workdirs import EvalWorkdir
 from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.runtime.files import as_path
 from rl4reason.runtime.metrics import read_lines
-from rl4reason.runtime.settings import flatten
 
 Column = tuple[str, str]  # A benchmark and a metric.
 # A score by problem. Where only their mean is stored, that is the one entry, under `ONLY_MEAN`.
 ProblemScores = dict[str, float]
 ONLY_MEAN = ""
-
-# Evaluations of one method may differ in all but these.
-_HOW_EVALUATED = ("checkpoint", "image_tokens", "prompt.*", "sampling.*", "environment*")
 
 _log = logging.getLogger(__name__)
 
@@ -43,10 +38,12 @@ class Method:
   # Repeats of one seed, such as evaluations of one model, are listed together.
   scores: dict[Column, dict[Any, list[ProblemScores]]] = dataclasses.field(default_factory=dict)
   is_unfinished: bool = False  # Whether the scores are those of runs that have not finished.
+  protocols: dict[Column, Protocol] = dataclasses.field(default_factory=dict)
 
-  def add(self, seed: Any, found: Mapping[Column, ProblemScores]) -> None:
-    """Adds what one workdir has found."""
+  def add(self, seed: Any, found: Mapping[Column, ProblemScores], protocol: Protocol) -> None:
+    """Adds what one workdir has found, and how it measured that."""
     for column, scores in found.items():
+      self.protocols[column] = protocol | self.protocols.get(column, {})
       self.scores.setdefault(column, {}).setdefault(seed, []).append(scores)
 
 
@@ -65,11 +62,8 @@ class _Evaluation:
 
   def method(self) -> list[Any]:
     """Returns JSON data that is equal for evaluations that belong in one row."""
-    settings = {
-      key: value
-      for key, value in flatten(self.config).items()
-      if any(fnmatch.fnmatchcase(key, x) for x in _HOW_EVALUATED) and key != "sampling.max_rows"
-    }
+    protocol = {key: x for key, x in protocol_of(self.config).items() if x}
+    settings = [self.config.get("checkpoint", "latest"), protocol]
     if self.training:
       is_latest = self.config.get("checkpoint", "latest") == "latest"
       return [self.training["method"], settings, is_latest and self.training["unfinished_at"]]
@@ -95,6 +89,7 @@ def read_methods(
     is_alone = sum(other is owner for other in owners) == 1
     if owner and is_alone and not owner.scores.keys() & method.scores.keys():
       owner.scores |= method.scores
+      owner.protocols |= method.protocols
       owner.workdirs += method.workdirs
       continue
     taken = {other.name for other in methods}
@@ -111,7 +106,10 @@ def _trained_method(name: str, runs: Sequence[Run]) -> Method:
   method = Method(name, [run.workdir.path for run in runs], is_unfinished=not finished)
   for run in finished or runs:
     if run.evaluations:
-      method.add(run.config.get("seed"), _held_out_scores(run) | _sampled_scores(run))
+      for scores, is_greedy in ((_held_out_scores(run), True), (_sampled_scores(run), False)):
+        protocol = {} if run.plays else protocol_of(run.config, is_greedy=is_greedy)
+        protocol["the steps of stages that ended early"] = run.short_stages
+        method.add(run.config.get("seed"), scores, protocol)
   return method
 
 
@@ -124,7 +122,9 @@ def _held_out_scores(run: Run) -> dict[Column, ProblemScores]:
   if not (rows := run.held_out(last["step"])):
     return {(_benchmark_of(run), metric): {ONLY_MEAN: last[metric]}}
   return _by_column(
-    (row["benchmark"], metric, row["fingerprint"], float(row["scores"][key][0])) for row in rows
+    (row["benchmark"], metric, row["fingerprint"], float(row["scores"][key][0]))
+    for row in rows
+    if not have_failed(row["scores"])[0]
   )
 
 
@@ -150,11 +150,9 @@ def _graded(source: Path) -> dict[Column, ProblemScores]:
     return _by_column(
       (x.benchmark, "sampled_reward", x.key, x.rewards["reward"]) for x in problems if x.rewards
     )
-  ks = shown_ks(min(len(problem.votes) for problem in problems))
+  ks = shown_ks(min(len(problem.all_votes) for problem in problems))
   return _by_column(
-    (x.benchmark, f"pass@{k}", x.key, float(pass_at_k(len(x.votes), x.right)[k - 1]))
-    for x in problems
-    for k in ks
+    (x.benchmark, f"pass@{k}", x.key, float(x.pass_curve()[k - 1])) for x in problems for k in ks
   )
 
 
@@ -188,7 +186,7 @@ def _evaluated_method(name: str, evaluations: Sequence[_Evaluation]) -> Method:
       seed = f"sampling {evaluation.config['seed']}"
     else:
       seed = evaluation.training["seed"] if evaluation.training else evaluation.model
-    method.add(seed, _graded(evaluation.path))
+    method.add(seed, _graded(evaluation.path), protocol_of(evaluation.config))
   return method
 
 

@@ -1,6 +1,7 @@
 """The results table: each method's mean over seeds, and its paired difference from a baseline."""
 
 import dataclasses
+import itertools
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -8,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from rl4reason.evaluation.estimators import unseen_share
 from rl4reason.evaluation.paired import interval_over_seeds, paired_difference
+from rl4reason.evaluation.protocols import differences
 from rl4reason.evaluation.reporting.runs import Rows
 from rl4reason.evaluation.reporting.scores import ONLY_MEAN, Column, Method, ProblemScores
 from rl4reason.runtime.errors import UserError, abridge
@@ -17,7 +20,7 @@ from rl4reason.runtime.files import PathLike, absolute
 AVERAGE = "average"  # The benchmark under which the unweighted mean of all the others is listed.
 _COMPARISON = (
   *("baseline", "difference", "difference_low", "difference_high", "p_value"),
-  *("paired_problems", "test_covers"),
+  *("paired_problems", "test_covers", "protocols_differ"),
 )
 
 _Seeds = dict[Any, ProblemScores]  # One benchmark's scores, by seed. All have the same problems.
@@ -25,13 +28,16 @@ _Seeds = dict[Any, ProblemScores]  # One benchmark's scores, by seed. All have t
 _log = logging.getLogger(__name__)
 
 
-def results_table(methods: Sequence[Method], baseline: PathLike | None = None) -> Rows:
+def results_table(
+  methods: Sequence[Method], baseline: PathLike | None = None, *, pair_unlike: bool = False
+) -> Rows:
   """Returns a row for each method, benchmark and metric; see docs/guides/comparing.md.
 
   Args:
     methods: the scores.
     baseline: the name or a folder of the method that the others are compared with. None is the
       first.
+    pair_unlike: whether to compare a method that was measured otherwise than the baseline.
   """
   base = _find(methods, baseline) if baseline else next(iter(methods), None)
   if base is None:
@@ -44,7 +50,13 @@ def results_table(methods: Sequence[Method], baseline: PathLike | None = None) -
       row: dict[str, Any] = {"method": method.name, "benchmark": benchmark, "metric": metric}
       row |= _over_seeds(parts, metric) | {"unfinished": method.is_unfinished}
       theirs = None if method is base else cells[base.name].get((benchmark, metric))
-      comparison = {"baseline": base.name} | _compared(parts, theirs, metric) if theirs else {}
+      comparison: dict[str, Any] = {}
+      if theirs:
+        own = [x for x in columns if x[1] == metric and benchmark in (AVERAGE, x[0])]
+        pairs = ((method.protocols.get(x, {}), base.protocols.get(x, {})) for x in own)
+        how = next(filter(None, itertools.starmap(differences, pairs)), None)
+        comparison = {"baseline": base.name, "protocols_differ": how}
+        comparison |= _compared(parts, theirs, metric) if pair_unlike or not how else {}
       rows.append(row | dict.fromkeys(_COMPARISON) | comparison)
   return rows
 
@@ -122,11 +134,14 @@ def _problems(part: _Seeds) -> list[str]:
 def _over_seeds(parts: Sequence[_Seeds], metric: str) -> dict[str, Any]:
   values = [float(np.mean([_mean(part[seed]) for part in parts])) for seed in parts[0]]
   spread: dict[str, Any] = dict.fromkeys(["std", "low", "high"])
+  counts = {"seeds": len(values), "problems": sum(len(_problems(x)) for x in parts) or None}
   if len(values) > 1:
     low, high = interval_over_seeds(values)
+    if is_rate(metric) and low == high:  # A finer test could still tell the seeds apart.
+      unseen = unseen_share(counts["problems"] or len(values))
+      low, high = (1 - unseen) * low, (1 - unseen) * low + unseen
     low, high = (max(low, 0.0), min(high, 1.0)) if is_rate(metric) else (low, high)
     spread = {"std": float(np.std(values, ddof=1)), "low": low, "high": high}
-  counts = {"seeds": len(values), "problems": sum(len(_problems(x)) for x in parts) or None}
   return {"mean": float(np.mean(values))} | spread | counts | {"values": values}
 
 

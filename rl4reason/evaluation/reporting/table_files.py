@@ -5,6 +5,7 @@ import io
 import json
 from typing import Any
 
+from rl4reason.evaluation.protocols import PAIR_UNLIKE
 from rl4reason.evaluation.reporting.runs import Rows
 from rl4reason.evaluation.reporting.table import headline_columns, is_rate
 
@@ -55,7 +56,24 @@ def as_latex(table: Rows) -> str:
     if compared := [row for row in own if row and row["difference"] is not None]:
       against = r"\quad vs.\ " + compared[0]["baseline"].translate(_LATEX)
       lines.append(line(against, *map(_latex_difference, own)))
-  return "\n".join([*lines, r"\hline", r"\end{tabular}", ""])
+  lines.append(r"\hline")
+  for note in protocol_notes(table, advice=False):
+    lines.append(
+      line(rf"\multicolumn{{{1 + len(columns)}}}{{p{{10cm}}}}{{{note.translate(_LATEX)}}}")
+    )
+  return "\n".join([*lines, r"\end{tabular}", ""])
+
+
+def protocol_notes(table: Rows, *, advice: bool = True) -> list[str]:
+  """Returns a sentence for each method that was measured otherwise than its baseline."""
+  unpaired = " No difference is given." + f" For one all the same, add {PAIR_UNLIKE}." * advice
+  notes = (
+    f"{row['method']} is not measured as {row['baseline']} is: {row['protocols_differ']}."
+    + unpaired * (row["difference"] is None)
+    for row in table
+    if row["protocols_differ"]
+  )
+  return list(dict.fromkeys(notes))
 
 
 def number(row: dict[str, Any], name: str, sign: str = "") -> str:
