@@ -103,6 +103,12 @@ bench-grading: .venv/.run ## Compare the verifier with labels and math-verify, a
 	$(BIN)/python -m benchmarks.experiments.grading --data=$(DATA)
 	$(BIN)/python -m benchmarks.faults.fuzz
 
+bench-self-check: .venv/.run ## Run the graders' self-check on real data sets, and time it
+	$(BIN)/python -m benchmarks.experiments.self_check --data=$(DATA)
+
+bench-export: .venv/.test ## Measure how much of its training an export keeps in transformers
+	$(BIN)/python -m benchmarks.experiments.export_survival
+
 bench-judge: .venv/.run ## Time a judge reward
 	$(BIN)/python -m benchmarks.speed.judge
 
