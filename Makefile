@@ -5,7 +5,7 @@ GSM8K ?= $(DATA)/math/gsm8k/train.jsonl
 SVAMP ?= $(DATA)/math/svamp/SVAMP.json
 BIN := .venv/bin
 # The extra that drives this machine's accelerator, if it has one.
-EXTRA ?= $(shell $(PYTHON) -I rl4reason/runtime/hardware.py)
+EXTRA ?= $(shell $(PYTHON) -I rl4reason/devices/hardware.py)
 PEERS ?= trl,tunix
 ROUNDS ?= 3
 NEWEST_PYTHON ?= python3.13
@@ -34,7 +34,7 @@ test: .venv/.test ## Run the quick tests
 
 test-newest: .venv/newest/.installed ## Train, resume and lower with the newest jax that we allow
 	.venv/newest/bin/pytest --numprocesses=2 -o cache_dir=.venv/newest/cache \
-	  tests/test_golden.py tests/runtime/test_hardware.py tests/training/test_lowering.py \
+	  tests/test_golden.py tests/devices/test_hardware.py tests/learner/test_lowering.py \
 	  tests/formats -k "not (stored and not goes_on)"
 
 test-slow: .venv/.test ## Run the longer tests, with a shrunken step of every config

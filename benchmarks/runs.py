@@ -12,8 +12,8 @@ import rl4reason
 from benchmarks.record import RESULTS
 from rl4reason.runtime import settings
 from rl4reason.runtime.files import read_json
-from rl4reason.runtime.metrics import read_rows
 from rl4reason.runtime.process import configure_process
+from rl4reason.workdirs.jsonl import read_rows
 
 Figures = dict[str, float]
 

@@ -21,7 +21,7 @@ from launch.wheel import installed_wheel
 from rl4reason.cli import train
 from rl4reason.cli.flags import config_from
 from rl4reason.cli.main import parse_command
-from rl4reason.runtime import hardware
+from rl4reason.devices import hardware
 from rl4reason.runtime.errors import UserError, abridge
 
 _ARCHIVE = flags.DEFINE_string("archive", None, "The file to write. Without it, only check.")

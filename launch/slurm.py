@@ -15,8 +15,8 @@ from pathlib import Path
 from absl import flags
 
 from launch import agent, job
+from rl4reason.devices.hardware import installed_versions
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.hardware import installed_versions
 
 _NODES = flags.DEFINE_integer("nodes", 1, "How many nodes to ask for.", 1)
 _GPUS = flags.DEFINE_integer("gpus_per_node", 8, "How many GPUs to ask for on each.", 1)

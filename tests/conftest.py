@@ -28,7 +28,7 @@ gc.set_threshold(50_000)  # Imports and tracing make millions of objects that ar
 
 def pytest_collection_modifyitems(items):
   """Starts MATWM's long files early, so that no worker is left to finish one alone."""
-  items.sort(key=lambda item: item.path.parent.name != "world_model")
+  items.sort(key=lambda item: item.path.parent.name != "matwm")
 
 
 @pytest.fixture(scope="session", autouse=True)

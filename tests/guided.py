@@ -6,13 +6,13 @@ import random
 import numpy as np
 
 from rl4reason import Example
+from rl4reason.collecting.guide import Outcome, Proposal
+from rl4reason.collecting.traces import Traces
 from rl4reason.models.scratch import ScratchConfig
 from rl4reason.models.tokenizer import scratch_tokenizer
 from rl4reason.rewards.scoring import Scores
 from rl4reason.rollouts.prompt_config import PromptConfig
 from rl4reason.sampling.prompts import Prompter
-from rl4reason.training.guide import Outcome, Proposal
-from rl4reason.training.traces import Traces
 
 
 @functools.cache

@@ -10,14 +10,14 @@ import optax
 import pytest
 
 import rl4reason
+from rl4reason.devices.mesh import MeshConfig, make_mesh
+from rl4reason.learner import objectives
 from rl4reason.models.decoder import forward, head_of
 from rl4reason.models.scratch import ScratchConfig, scratch_model
 from rl4reason.rewards.scoring import Scores
 from rl4reason.rollouts.groups import Group, Rollout, TokenSource
 from rl4reason.runtime import settings
-from rl4reason.runtime.mesh import MeshConfig, make_mesh
-from rl4reason.runtime.metrics import read_rows
-from rl4reason.training import objectives
+from rl4reason.workdirs.jsonl import read_rows
 from tests.golden import DEPENDS_ON_SCHEDULING
 
 VOCAB = 16

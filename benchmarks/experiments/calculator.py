@@ -6,7 +6,7 @@ from pathlib import Path
 import rl4reason
 from benchmarks.record import record
 from examples.calculator import get_config
-from rl4reason.runtime.metrics import read_rows
+from rl4reason.workdirs.jsonl import read_rows
 
 
 def main() -> None:

@@ -15,10 +15,10 @@ from sklearn.metrics import roc_auc_score
 
 import rl4reason
 from benchmarks.record import record
+from rl4reason.consistency import credibility, stopping
+from rl4reason.consistency.analysis import Analysis, AnswerRule, Consistency
+from rl4reason.consistency.steps import REFUTED
 from rl4reason.evaluation.stored import read_generations
-from rl4reason.rewards.consistency import credibility, stopping
-from rl4reason.rewards.consistency.analysis import Analysis, AnswerRule, Consistency
-from rl4reason.rewards.consistency.steps import REFUTED
 
 _DATA = flags.DEFINE_string("data", "data", "The folder that holds solutions/ and math/.")
 _WORKDIR = flags.DEFINE_string("workdir", "runs/fractions", "Keeps the sampled solutions.")

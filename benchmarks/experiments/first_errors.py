@@ -18,10 +18,10 @@ from scipy.special import logsumexp
 
 import rl4reason
 from benchmarks.record import record
+from rl4reason.consistency import suspects
+from rl4reason.consistency.analysis import Reading
+from rl4reason.consistency.steps import REFUTED, Solution
 from rl4reason.evaluation.stored import as_paragraphs
-from rl4reason.rewards.consistency import suspects
-from rl4reason.rewards.consistency.analysis import Reading
-from rl4reason.rewards.consistency.steps import REFUTED, Solution
 
 _FOLDS, _REPEATS, _RIDGE = 5, 4, 2.0
 

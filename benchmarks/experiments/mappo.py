@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from rl4reason.world_model import games
-from rl4reason.world_model.distributions import legal_log_probs
-from rl4reason.world_model.envs.interface import Env
-from rl4reason.world_model.evaluation import scores
+from rl4reason.matwm import games
+from rl4reason.matwm.distributions import legal_log_probs
+from rl4reason.matwm.envs.interface import Env
+from rl4reason.matwm.evaluation import scores
 
 _WIDTH, _CLIP, _ENVS, _MINI_BATCHES = 128, 0.2, 5, 2
 

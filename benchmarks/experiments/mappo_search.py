@@ -14,8 +14,8 @@ import rl4reason
 from benchmarks import runs
 from benchmarks.experiments.mappo import Ppo, Settings
 from benchmarks.record import record
+from rl4reason.matwm.envs import make_env
 from rl4reason.runtime.files import read_json, write_json
-from rl4reason.world_model.envs import make_env
 
 _WORKDIR = flags.DEFINE_string("workdir", "runs/mappo", "Keeps the scores, so that it can resume.")
 _TASKS = flags.DEFINE_list("tasks", "smax_3m,smax_2s3z,smax_8m,simple_spread", "Each is recorded.")

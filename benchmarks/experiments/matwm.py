@@ -9,7 +9,7 @@ import rl4reason
 from benchmarks import runs
 from benchmarks.record import record
 from rl4reason.runtime import settings
-from rl4reason.runtime.metrics import read_rows
+from rl4reason.workdirs.jsonl import read_rows
 
 _ABLATIONS: dict[str, dict[str, Any]] = {
   "nothing_ablated": {},

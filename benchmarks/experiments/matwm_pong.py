@@ -13,10 +13,10 @@ from PIL import Image
 import rl4reason
 from benchmarks.record import RESULTS, record
 from rl4reason.evaluation.estimators import bootstrap
-from rl4reason.runtime.metrics import read_rows
+from rl4reason.matwm import games
+from rl4reason.matwm.envs import make_env
 from rl4reason.runtime.process import configure_process
-from rl4reason.world_model import games
-from rl4reason.world_model.envs import make_env
+from rl4reason.workdirs.jsonl import read_rows
 
 _WORKDIR = flags.DEFINE_string("workdir", "runs/pong", "Keeps the run, so that it can resume.")
 _SEED = 2  # Seeds 0 and 1 were for tuning.

@@ -9,7 +9,7 @@ from benchmarks.record import record
 from benchmarks.tuning import Arm, compare
 from configs.vilasr_mazes import get_config
 from rl4reason.runtime.files import read_json
-from rl4reason.runtime.metrics import read_rows
+from rl4reason.workdirs.jsonl import read_rows
 
 _WORKDIR = flags.DEFINE_string("workdir", "runs/mazes", "Keeps the runs, so that it can resume.")
 _SEEDS = (1, 2, 3)

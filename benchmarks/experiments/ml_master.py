@@ -24,7 +24,7 @@ from benchmarks.experiments.ml_master_tables import write_table
 from benchmarks.record import record
 from rl4reason.ml_master import ensemble, submissions, tables
 from rl4reason.ml_master.coder import Proposal
-from rl4reason.ml_master.final import best_ensemble
+from rl4reason.ml_master.final_submission import best_ensemble
 from rl4reason.ml_master.folds import Fold
 from rl4reason.ml_master.memory import CoderContext
 from rl4reason.ml_master.proposer import Proposer

@@ -8,7 +8,7 @@ from absl import app, flags
 import rl4reason
 from benchmarks import runs
 from benchmarks.record import record
-from rl4reason.runtime.metrics import read_rows
+from rl4reason.workdirs.jsonl import read_rows
 
 _WORKDIR = flags.DEFINE_string(
   "workdir", "runs/parity-seeds", "Keeps the runs, so that it can resume."

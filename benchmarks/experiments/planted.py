@@ -9,7 +9,7 @@ import sympy
 from absl import app
 
 from benchmarks.record import record
-from rl4reason.rewards.consistency.analysis import Consistency
+from rl4reason.consistency.analysis import Consistency
 
 _CASES, _PEERS, _PEER_ERRORS = 60, 4, 0.25
 _LEADS = ("So", "Thus", "Hence", "It follows that", "We get", "This gives", "Therefore")

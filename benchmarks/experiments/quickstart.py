@@ -21,9 +21,9 @@ import numpy as np
 
 import rl4reason
 from benchmarks.record import RESULTS, record
-from rl4reason.evaluation.workdirs import TrainWorkdir
 from rl4reason.rewards.numbers import mentions_answer
 from rl4reason.runtime.process import configure_process
+from rl4reason.workdirs.kinds import TrainWorkdir
 
 _LENIENT_TOKENS = 112
 _DRAWS_OF_EXAMPLES = 3

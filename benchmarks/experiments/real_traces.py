@@ -10,7 +10,7 @@ import rl4reason
 from benchmarks import runs
 from benchmarks.record import record
 from rl4reason.rewards.disclosure import safe_length
-from rl4reason.runtime.metrics import read_rows
+from rl4reason.workdirs.jsonl import read_rows
 
 _DATA = flags.DEFINE_string("data", None, "The folder that holds math/.", required=True)
 _WORKDIR = flags.DEFINE_string("workdir", "runs/traces", "Keeps the runs, so that it can resume.")

@@ -16,8 +16,8 @@ from benchmarks.record import record
 from rl4reason.robo2vlm.asking import NONE_OF_THESE
 from rl4reason.robo2vlm.shards import read_questions
 from rl4reason.runtime.files import read_json, remove
-from rl4reason.runtime.metrics import read_rows
 from rl4reason.runtime.process import configure_process
+from rl4reason.workdirs.jsonl import read_rows
 
 _DATA = flags.DEFINE_string("data", "data", "The folder that holds robot/.")
 _WORKDIR = flags.DEFINE_string("workdir", "runs/robo2vlm", "Keeps the outputs, to resume.")

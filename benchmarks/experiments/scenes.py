@@ -14,8 +14,8 @@ import rl4reason
 from benchmarks.record import record
 from benchmarks.runs import results_of, stage_costs
 from rl4reason.evaluation.paired import paired_difference
-from rl4reason.runtime.metrics import read_rows
 from rl4reason.runtime.process import configure_process
+from rl4reason.workdirs.jsonl import read_rows
 
 _DIFFERENCES = [("sft", "untrained"), ("rl", "untrained"), ("rl", "sft"), ("rl", "more_sft")]
 

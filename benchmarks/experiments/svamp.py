@@ -13,8 +13,8 @@ import rl4reason
 from benchmarks.experiments import svamp_setup as svamp
 from benchmarks.record import record
 from benchmarks.runs import stage_costs
-from rl4reason.runtime.metrics import read_rows
 from rl4reason.runtime.process import configure_process
+from rl4reason.workdirs.jsonl import read_rows
 
 _CONTROL_RATE = 1e-4
 

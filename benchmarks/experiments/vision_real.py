@@ -9,8 +9,8 @@ from PIL import Image
 
 import rl4reason
 from benchmarks.record import RESULTS, record
-from rl4reason.runtime.metrics import read_rows
 from rl4reason.runtime.process import configure_process
+from rl4reason.workdirs.jsonl import read_rows
 
 _DATA = flags.DEFINE_string("data", "data", "The folder that holds vision/ and driving/.")
 _WORKDIR = flags.DEFINE_string("workdir", "runs/smolvlm", "Keeps the runs, so that it can resume.")

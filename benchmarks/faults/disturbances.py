@@ -24,8 +24,8 @@ from absl import app, flags
 from benchmarks.record import record
 from rl4reason.cli.main import main as command_line
 from rl4reason.runtime.files import read_json
-from rl4reason.runtime.metrics import read_lines, read_rows
 from rl4reason.runtime.process import configure_process
+from rl4reason.workdirs.jsonl import read_lines, read_rows
 
 _KILLS = flags.DEFINE_integer("kills", 20, "For each loop.")
 _LOOPS = flags.DEFINE_list("loops", "rl,sft,es,matwm,eval,search", "Which to try.")

@@ -15,7 +15,7 @@ import numpy as np
 import rl4reason
 from benchmarks.speed.accelerator_workload import Workload
 from rl4reason.runtime import settings
-from rl4reason.runtime.metrics import read_rows
+from rl4reason.workdirs.jsonl import read_rows
 
 Figures = dict[str, Any]
 
@@ -27,8 +27,8 @@ def devices() -> Figures:
   """Describes the devices, and fails if JAX cannot use the machine's accelerator."""
   import jax
 
-  from rl4reason.runtime.devices import check_devices
-  from rl4reason.runtime.hardware import installed_versions
+  from rl4reason.devices.hardware import installed_versions
+  from rl4reason.devices.properties import check_devices
 
   found = check_devices()
   return {"ok": True, "devices": found, "platform": jax.default_backend()} | installed_versions()
@@ -117,14 +117,14 @@ def _steps(workload: Workload, dtype: Any, count: int) -> Figures:
   """Takes `count` steps with the sizes that `train` would choose. Returns the last's figures."""
   import jax
 
+  from rl4reason.devices.mesh import make_mesh, shard_count
+  from rl4reason.devices.properties import chip_of
   from rl4reason.models.cost import layer_weights
   from rl4reason.models.decoder import Decoder
   from rl4reason.models.hf_config import read_architecture
   from rl4reason.models.precision import compute_dtype
   from rl4reason.models.tokenizer import scratch_tokenizer
   from rl4reason.models.weights import init_params
-  from rl4reason.runtime.devices import chip_of
-  from rl4reason.runtime.mesh import make_mesh, shard_count
   from rl4reason.sampling.sampler import sample
   from rl4reason.training.sizing import needs_remat, with_sizes
 

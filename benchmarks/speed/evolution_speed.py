@@ -16,14 +16,14 @@ import jax
 import rl4reason
 from benchmarks import runs
 from benchmarks.record import record
+from rl4reason.methods.evolution.members import MemberWeights
+from rl4reason.methods.evolution.noise import seed_of
+from rl4reason.methods.evolution.rule import EvolutionConfig
 from rl4reason.rollouts.groups import Group
-from rl4reason.runtime.metrics import read_rows
-from rl4reason.sampling.engine import Engine
+from rl4reason.sampling.decoding.engine import Engine
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.sampling.sampler import requests_for, sample
-from rl4reason.training.evolution.members import MemberWeights
-from rl4reason.training.evolution.noise import seed_of
-from rl4reason.training.evolution.rule import EvolutionConfig
+from rl4reason.workdirs.jsonl import read_rows
 
 _MEMBERS, _ROUNDS = 64, 3
 _PHASES = ("seconds", "seconds_sample", "seconds_noise", "seconds_reward", "seconds_update")

@@ -6,7 +6,7 @@ from pathlib import Path
 import rl4reason
 from benchmarks.record import record
 from benchmarks.speed.judge_server import serving
-from rl4reason.runtime.metrics import read_rows
+from rl4reason.workdirs.jsonl import read_rows
 
 _DELAY, _STEPS = 0.2, 3
 

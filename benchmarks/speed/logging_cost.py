@@ -9,10 +9,10 @@ from unittest import mock
 import rl4reason
 from benchmarks.record import record
 from benchmarks.speed import workloads
-from rl4reason.runtime.metrics import read_rows
 from rl4reason.runtime.process import configure_process
+from rl4reason.training.logs import RunLogger
 from rl4reason.training.rollout_log import StepSamples
-from rl4reason.training.run_logger import RunLogger
+from rl4reason.workdirs.jsonl import read_rows
 
 _STEPS = 4
 

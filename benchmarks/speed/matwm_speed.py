@@ -13,7 +13,7 @@ from absl import app, flags
 
 from benchmarks.record import ROOT, record
 from benchmarks.speed.trainers import earlier_tree
-from rl4reason.runtime.metrics import read_rows
+from rl4reason.workdirs.jsonl import read_rows
 
 _COMMIT = flags.DEFINE_string("commit", "7f8cc2d", "The commit to compare with.")
 _ROUNDS = flags.DEFINE_integer("rounds", 2, "How often each command runs at each commit.")

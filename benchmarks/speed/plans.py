@@ -72,9 +72,9 @@ def _read_programs(programs: dict[str, Any], arch: Any, cache: Any) -> dict[str,
 
 
 def _plan(topology: str, name: str, changes: dict[str, Any]) -> dict[str, Any]:
-  from rl4reason.runtime.topology import compile_only_devices
+  from rl4reason.devices.topology import compile_only_devices
+  from rl4reason.learner.learner import Learner
   from rl4reason.training import plan
-  from rl4reason.training.learner import Learner
 
   started, programs, sampled = time.perf_counter(), dict[str, Any](), list[Any]()
   compile_update, plan_sampler = Learner.compile, plan.plan_sampler

@@ -37,7 +37,7 @@ def _resident_mib() -> float:
 
 def _run(prompts: int, group: int, prompt_tokens: int, new_tokens: int, steps: int) -> Any:
   configure_process()
-  from rl4reason.runtime.metrics import read_rows
+  from rl4reason.workdirs.jsonl import read_rows
 
   rng, resident, long_run = random.Random(0), [], steps > 100
 

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from benchmarks.speed.turns import Turns, count_compilations
+from rl4reason.devices.mesh import make_mesh
 from rl4reason.models.scratch import ScratchConfig, scratch_model
 from rl4reason.models.weights import init_params
-from rl4reason.runtime.mesh import make_mesh
 from rl4reason.sampling.sampler import Group, SamplingConfig, sample
 
 

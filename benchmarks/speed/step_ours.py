@@ -11,9 +11,9 @@ import jax
 import rl4reason
 from benchmarks.speed import workloads
 from benchmarks.speed.turns import Turns, count_compilations
+from rl4reason.collecting.guide import Proposal
 from rl4reason.models.tokenizer import Tokenizer
-from rl4reason.runtime.metrics import read_rows
-from rl4reason.training.guide import Proposal
+from rl4reason.workdirs.jsonl import read_rows
 
 _REPORTED = (
   *("generated_tokens", "trained_tokens", "seconds_sample", "seconds_update", "idle_slots"),

@@ -12,7 +12,7 @@ from PIL import Image
 
 import rl4reason
 from benchmarks.speed.turns import Turns
-from rl4reason.runtime import metrics
+from rl4reason.workdirs import jsonl
 
 
 def main() -> None:
@@ -25,7 +25,7 @@ def main() -> None:
   ]
   config.data.eval, config.prompts_per_step, config.checkpoint_every = None, len(pixels), 1000
   config.model.dtype = turns.workload["dtype"]
-  write = metrics.Log.write
+  write = jsonl.Log.write
 
   def write_and_pause(log: Any, *rows: Any) -> None:
     """Every release writes a row with a gradient's norm as a step ends."""
@@ -35,7 +35,7 @@ def main() -> None:
         turns.counts.update(grad_norm=row["grad_norm"], loss=row["loss"])
         turns.pause()
 
-  metrics.Log.write = write_and_pause  # type: ignore[assignment]
+  jsonl.Log.write = write_and_pause  # type: ignore[assignment]
   turns.pause()
   rl4reason.train(config, turns.workdir)
 

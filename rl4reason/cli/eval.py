@@ -20,7 +20,7 @@ import rl4reason
 from rl4reason.cli import flags as shared
 from rl4reason.cli.sampling_run import config_from, define_run_flags, paths_in
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.workdir import Workdir
+from rl4reason.workdirs.workdir import Workdir
 
 _WITH_RESPONSES = (
   *("responses", "against", "pair-unlike", "k", "plot"),

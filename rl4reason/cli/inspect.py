@@ -82,7 +82,7 @@ def _sampled(examples: Iterable["Example"], sample: list["Example"]) -> Iterator
 def _check_reward(config: Any, sample: list["Example"]) -> None:
   """Logs the self-check of the config's reward, or without a config of the one that fits."""
   from rl4reason.rewards.self_check import check_reward
-  from rl4reason.runtime.sandbox import sandbox_obstacle
+  from rl4reason.sandbox.programs import sandbox_obstacle
 
   if config:
     findings = check_reward(config.reward, sample, config.data.check_reward)

@@ -15,23 +15,20 @@ from absl import logging as absl_logging
 import rl4reason
 from rl4reason.cli import (
   configs,
-  consistency,
   doctor,
   eval,
   export,
   generate,
   grade,
   inspect,
-  ml_master,
   plan,
   report,
-  rh_auc,
-  robo2vlm,
   rollouts,
   select,
   sweep,
   train,
 )
+from rl4reason.cli.papers import consistency, ml_master, rh_auc, robo2vlm
 from rl4reason.runtime.errors import UserError, suggest
 from rl4reason.runtime.files import FULL
 from rl4reason.runtime.process import configure_process

@@ -24,8 +24,8 @@ def define_flags(values: flags.FlagValues) -> None:
 def run(args: Any) -> None:
   # This must be set before JAX is imported, or JAX would look for real devices.
   os.environ["JAX_PLATFORMS"] = "cpu"
+  from rl4reason.devices.topology import compile_only_devices
   from rl4reason.experiments.kinds import plan
-  from rl4reason.runtime.topology import compile_only_devices
 
   config = config_from(args)
   with compile_only_devices(args.topology) as devices:

@@ -18,8 +18,8 @@ from absl import flags
 
 import rl4reason
 from rl4reason.cli.flags import CONFIG_HELP, config_from
+from rl4reason.devices.cluster import Cluster, detect_cluster, joined
 from rl4reason.runtime import hosts
-from rl4reason.runtime.cluster import Cluster, detect_cluster, joined
 from rl4reason.runtime.errors import UserError
 
 
@@ -82,7 +82,7 @@ def _cluster(args: Any) -> Cluster | None:
 
 def _report_on_primary_only() -> None:
   """Silences the hosts that would repeat the primary one. On a TPU, that need not be host 0."""
-  from rl4reason.runtime.devices import check_devices
+  from rl4reason.devices.properties import check_devices
 
   check_devices()  # Asking for this host's index starts the backend, which may fail.
   if hosts.index():

@@ -19,7 +19,7 @@ from rl4reason.data.formats.tables import Table
 from rl4reason.data.formats.text import read_pieces
 from rl4reason.runtime.errors import UserError, abridge
 from rl4reason.runtime.files import PathLike, read_json
-from rl4reason.runtime.workdir import Workdir
+from rl4reason.workdirs.workdir import Workdir
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _SUFFIXES = (*_JSON, ".csv", ".tsv", ".parquet", ".arrow")

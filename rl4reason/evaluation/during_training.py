@@ -13,11 +13,10 @@ from rl4reason.evaluation.held_out import (
   held_out_metrics,
   score_each,
 )
+from rl4reason.evaluation.rollout_page import ShownRollout, write_rollouts
 from rl4reason.evaluation.scoring import scores_as_json
 from rl4reason.evaluation.stored import Generations
 from rl4reason.evaluation.stored_rollouts import problem_id
-from rl4reason.evaluation.viewer import ShownRollout, write_rollouts
-from rl4reason.evaluation.workdirs import TrainWorkdir
 from rl4reason.models.model import Model
 from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.rewards.numbers import mentions_answer
@@ -27,12 +26,13 @@ from rl4reason.rollouts.prompt_config import PromptConfig
 from rl4reason.rollouts.responses import Response
 from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.runtime.files import make_folder, write_bytes
-from rl4reason.runtime.metrics import write_rows
 from rl4reason.runtime.settings import describe, digest
 from rl4reason.runtime.user_code import UserCode
 from rl4reason.sampling.environments import Environment
 from rl4reason.sampling.local import LocalGenerator
 from rl4reason.sampling.prompts import Prompter
+from rl4reason.workdirs.jsonl import write_rows
+from rl4reason.workdirs.kinds import TrainWorkdir
 
 LENIENT_TOKENS = 4  # The lenient baseline gets this many times the tokens.
 _ROLLOUTS_SHOWN = 8

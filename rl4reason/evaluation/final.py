@@ -13,9 +13,9 @@ from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.rewards.protocol import AnyReward
 from rl4reason.runtime import hosts
 from rl4reason.runtime.files import make_folder
-from rl4reason.runtime.metrics import Log
 from rl4reason.runtime.progress import progress_bar
 from rl4reason.sampling.generator import Generator
+from rl4reason.workdirs.jsonl import Log
 
 _log = logging.getLogger(__name__)
 

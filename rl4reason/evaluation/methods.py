@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from rl4reason.runtime.files import PathLike, as_path, read_stored
-from rl4reason.runtime.metrics import read_lines
 from rl4reason.runtime.settings import digest
-from rl4reason.runtime.workdir import Workdir, dotted_keys
+from rl4reason.workdirs.jsonl import read_lines
+from rl4reason.workdirs.workdir import Workdir, dotted_keys
 
 # Runs of one method may differ in these.
 _INCIDENTAL = (

@@ -4,10 +4,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from rl4reason.evaluation.workdirs import EvalWorkdir, TrainWorkdir
 from rl4reason.runtime.files import PathLike, absolute, as_path
 from rl4reason.runtime.settings import flatten
-from rl4reason.runtime.trained_with import PROMPT_KEYS, REWARD_KEYS, held_out_reward
+from rl4reason.workdirs.kinds import EvalWorkdir, TrainWorkdir
+from rl4reason.workdirs.trained_with import PROMPT_KEYS, REWARD_KEYS, held_out_reward
 
 Protocol = dict[str, Any]  # Values by the dotted keys of an `EvalConfig`.
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from rl4reason.consistency.analysis import AnswerRule
 from rl4reason.evaluation.pass_plot import plot_pass_at_k
 from rl4reason.evaluation.protocols import PAIR_UNLIKE, Protocol, differences, protocol_at
 from rl4reason.evaluation.stored import (
@@ -18,12 +19,11 @@ from rl4reason.evaluation.stored import (
 from rl4reason.evaluation.summary import gained_and_lost, summarise
 from rl4reason.evaluation.tally import tally
 from rl4reason.rewards.answers import CorrectAnswer
-from rl4reason.rewards.consistency.analysis import AnswerRule
 from rl4reason.runtime import settings
 from rl4reason.runtime.defaults import fill_unset, is_auto
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, as_path
-from rl4reason.runtime.trained_with import REWARD_KEYS
+from rl4reason.workdirs.trained_with import REWARD_KEYS
 
 _PICTURES = (".png", ".svg", ".pdf")
 _log = logging.getLogger(__name__)

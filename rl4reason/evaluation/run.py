@@ -9,17 +9,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import field
 from typing import Any, Literal
 
+from rl4reason.consistency.analysis import AnswerRule
 from rl4reason.data.example import Example, as_in_version_1
-from rl4reason.evaluation.claiming import Inputs, claim_evaluation
-from rl4reason.evaluation.extending import extend_responses
 from rl4reason.evaluation.methods import trained_by
+from rl4reason.evaluation.more_samples import extend_responses
 from rl4reason.evaluation.protocols import DRAW_KEYS, Protocol, protocol_at, protocol_of
 from rl4reason.evaluation.regrade import check_alike, check_comparison, evaluate_stored
+from rl4reason.evaluation.resume import Inputs, claim_evaluation
 from rl4reason.evaluation.scoring import with_responses
 from rl4reason.evaluation.stored import Generations, name_benchmarks
-from rl4reason.evaluation.workdirs import EvalWorkdir, TrainWorkdir
 from rl4reason.rewards.answers import CorrectAnswer
-from rl4reason.rewards.consistency.analysis import AnswerRule
 from rl4reason.rewards.instructions import instruction_for
 from rl4reason.rewards.protocol import AnyReward, hooks_of, parts_of, sorts_out_answers
 from rl4reason.rollouts.prompt_config import PromptConfig
@@ -29,16 +28,17 @@ from rl4reason.runtime import settings
 from rl4reason.runtime.defaults import fill_from_stored, fill_unset, is_auto
 from rl4reason.runtime.errors import UserError, abridge
 from rl4reason.runtime.files import PathLike, write_json
-from rl4reason.runtime.identity import code_digests
-from rl4reason.runtime.metrics import Log
 from rl4reason.runtime.progress import progress_bar
 from rl4reason.runtime.settings import Count, Seed
-from rl4reason.runtime.trained_with import REWARD_KEYS, trained_with
 from rl4reason.sampling.connection import ServerConfig
 from rl4reason.sampling.environments import Environment
 from rl4reason.sampling.generator import Generator
 from rl4reason.sampling.server import ServerGenerator
 from rl4reason.tasks.sources import Source, load_benchmarks, load_examples, with_split
+from rl4reason.workdirs.identity import code_digests
+from rl4reason.workdirs.jsonl import Log
+from rl4reason.workdirs.kinds import EvalWorkdir, TrainWorkdir
+from rl4reason.workdirs.trained_with import REWARD_KEYS, trained_with
 
 # These leave the stored responses valid.
 _MAY_CHANGE = (

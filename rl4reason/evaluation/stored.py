@@ -14,12 +14,12 @@ from rl4reason.data.formats import Row
 from rl4reason.data.reader import ExampleReader
 from rl4reason.data.values import as_text
 from rl4reason.evaluation.protocols import config_beside
-from rl4reason.evaluation.workdirs import EvalWorkdir
 from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, absolute, as_path, in_bucket, local
 from rl4reason.runtime.settings import flatten
-from rl4reason.runtime.trained_with import REWARD_KEYS, held_out_reward
+from rl4reason.workdirs.kinds import EvalWorkdir
+from rl4reason.workdirs.trained_with import REWARD_KEYS, held_out_reward
 
 FORMAT_VERSION = 1
 

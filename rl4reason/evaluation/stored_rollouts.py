@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from rl4reason.data.example import Example
-from rl4reason.evaluation.workdirs import TrainWorkdir, files_by_step
 from rl4reason.runtime.errors import UserError, abridge
 from rl4reason.runtime.files import PathLike
-from rl4reason.runtime.identity import data_digest
-from rl4reason.runtime.metrics import read_lines, read_rows
+from rl4reason.workdirs.identity import data_digest
+from rl4reason.workdirs.jsonl import read_lines, read_rows
+from rl4reason.workdirs.kinds import TrainWorkdir, files_by_step
 
 Row = dict[str, Any]
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from rl4reason.consistency.analysis import AnswerRule, Consistency
 from rl4reason.evaluation.estimators import FAILED, NO_ANSWER, RIGHT, pass_at_k
 from rl4reason.evaluation.stored import Generations, have_failed
 from rl4reason.rewards.answers import CorrectAnswer, answer_key
-from rl4reason.rewards.consistency.analysis import AnswerRule, Consistency
 from rl4reason.rewards.pool import WORKERS
 from rl4reason.runtime.defaults import is_auto
 from rl4reason.runtime.errors import UserError, abridge

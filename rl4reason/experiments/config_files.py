@@ -9,9 +9,9 @@ from typing import Any, TypeVar, overload
 from rl4reason.experiments.config_modules import run_file
 from rl4reason.experiments.kinds import AnyConfig
 from rl4reason.experiments.shipped import shipped_configs
+from rl4reason.matwm.config import MatwmConfig
 from rl4reason.runtime.errors import UserError, suggest
 from rl4reason.training.config import Config
-from rl4reason.world_model.config import MatwmConfig
 
 ConfigT = TypeVar("ConfigT", Config, MatwmConfig)
 Name = str | os.PathLike[str]

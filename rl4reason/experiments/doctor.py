@@ -10,11 +10,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rl4reason.devices import hardware
 from rl4reason.rewards.protocol import parts_of
-from rl4reason.runtime import hardware
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, absolute, as_path, in_bucket
-from rl4reason.runtime.sandbox import Sandbox, sandbox_obstacle
+from rl4reason.sandbox.programs import Sandbox, sandbox_obstacle
 
 if TYPE_CHECKING:
   from rl4reason.experiments.kinds import AnyConfig
@@ -71,7 +71,7 @@ def _versions() -> str:
 
 
 def _devices() -> str:
-  from rl4reason.runtime.devices import check_devices
+  from rl4reason.devices.properties import check_devices
 
   return check_devices()
 
@@ -79,8 +79,8 @@ def _devices() -> str:
 def _kernels() -> str:
   import jax
 
-  from rl4reason.models.packed.kernels import check_kernel, fused_kernel
-  from rl4reason.runtime.devices import has_fast_bfloat16
+  from rl4reason.devices.properties import has_fast_bfloat16
+  from rl4reason.models.attention.kernels import check_kernel, fused_kernel
 
   device = jax.local_devices()[0]
   dtype = "bfloat16" if has_fast_bfloat16(device) else "float32"
@@ -94,8 +94,8 @@ def _kernels() -> str:
 
 
 def _memory(config: "AnyConfig | None") -> str:
-  from rl4reason.runtime.devices import memory_bytes
-  from rl4reason.runtime.mesh import make_mesh
+  from rl4reason.devices.mesh import make_mesh
+  from rl4reason.devices.properties import memory_bytes
 
   detail = f"JAX may use {memory_bytes(make_mesh()) / _GIB:.1f} GiB on each device"
   if not (stages := _sized_stages(config)):
@@ -155,7 +155,7 @@ def _config(config: "AnyConfig") -> str:
 
 def _reward(config: Any) -> str:
   from rl4reason.training.config import stage_configs
-  from rl4reason.training.problems import SELF_CHECK_ADVICE, Problems
+  from rl4reason.training.datasets import SELF_CHECK_ADVICE, Problems
 
   try:
     problems = Problems.read(config, stages := stage_configs(config))

@@ -3,19 +3,19 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rl4reason.runtime.devices import check_devices
+from rl4reason.devices.properties import check_devices
+from rl4reason.matwm import config as matwm_config
+from rl4reason.matwm import run as matwm
+from rl4reason.matwm.config import MatwmConfig
+from rl4reason.matwm.plan import plan as plan_matwm
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike
 from rl4reason.runtime.settings import describe
 from rl4reason.training import ignored_keys, loop
 from rl4reason.training.config import Config, stage_configs
+from rl4reason.training.datasets import Problems
 from rl4reason.training.fork import ForkPoint
 from rl4reason.training.plan import plan as plan_language
-from rl4reason.training.problems import Problems
-from rl4reason.world_model import config as matwm_config
-from rl4reason.world_model import run as matwm
-from rl4reason.world_model.config import MatwmConfig
-from rl4reason.world_model.plan import plan as plan_matwm
 
 AnyConfig = Config | MatwmConfig
 

@@ -14,11 +14,11 @@ from rl4reason.experiments.kinds import AnyConfig, check, effective_settings, tr
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, as_path
-from rl4reason.runtime.identity import code_digest
-from rl4reason.runtime.metrics import read_rows
-from rl4reason.runtime.workdir import Workdir
 from rl4reason.training.config import Config, stage_configs
 from rl4reason.training.fork import CannotFork, ForkPoint
+from rl4reason.workdirs.identity import code_digest
+from rl4reason.workdirs.jsonl import read_rows
+from rl4reason.workdirs.workdir import Workdir
 
 MAX_RUNS = 1000
 

@@ -14,7 +14,7 @@ from rl4reason.ml_master.memory import OUTPUT, clipped
 from rl4reason.ml_master.tables import InvalidTable
 from rl4reason.ml_master.task import Task
 from rl4reason.ml_master.tree import Result
-from rl4reason.runtime.scripts import Ran, ScriptLimits
+from rl4reason.sandbox.scripts import Ran, ScriptLimits
 
 SUBMISSION = "submission/submission.csv"
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from rl4reason.ml_master.memory import clipped
 from rl4reason.ml_master.tree import Node, Tree
-from rl4reason.runtime.pages import write_html
+from rl4reason.runtime.html import write_html
 
 _LONGEST, _DEEPEST = 20_000, 30
 _PAGE = """<title>rl4reason search</title>

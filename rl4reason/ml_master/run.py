@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rl4reason.evaluation.run import EvalConfig
-from rl4reason.ml_master import tuning
+from rl4reason.ml_master import config_task
 from rl4reason.ml_master.coder import Coder, ModelCoder
 from rl4reason.ml_master.execution import execute
-from rl4reason.ml_master.final import write_final_submission
+from rl4reason.ml_master.final_submission import write_final_submission
 from rl4reason.ml_master.page import write_page
 from rl4reason.ml_master.proposer import Proposer
 from rl4reason.ml_master.search import Budget, Search
@@ -28,10 +28,10 @@ from rl4reason.runtime import settings
 from rl4reason.runtime.defaults import auto, is_auto
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, in_bucket, write_bytes, write_json
-from rl4reason.runtime.identity import check_inputs
-from rl4reason.runtime.scripts import ScriptLimits
 from rl4reason.runtime.settings import Count, Seed
 from rl4reason.sampling.connection import ServerConfig
+from rl4reason.sandbox.scripts import ScriptLimits
+from rl4reason.workdirs.identity import check_inputs
 
 _MAY_CHANGE: tuple[str, ...] = (
   "task",
@@ -119,11 +119,11 @@ def _task(config: MlMasterConfig, scratch: Path) -> Task:
       raise UserError(f"{path} is a file. Name the column to predict with --target.")
     metric = write_task(path, config.target, scratch / "task", metric)
     path = scratch / "task"
-  elif os.fspath(config.task) == tuning.NAME:
-    return tuning.TuningTask()
+  elif os.fspath(config.task) == config_task.NAME:
+    return config_task.TuningTask()
   elif not path.is_dir():
     raise UserError(
-      f"There is no task {path}. Give a folder, a table with --target, or {tuning.NAME}."
+      f"There is no task {path}. Give a folder, a table with --target, or {config_task.NAME}."
     )
   elif config.target:
     raise UserError(

@@ -16,8 +16,8 @@ from rl4reason.ml_master.tree import Node, Result, Tree
 from rl4reason.ml_master.workdir import SearchWorkdir
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import write_bytes
-from rl4reason.runtime.metrics import Log, read_rows
 from rl4reason.runtime.settings import Count, Positive, digest
+from rl4reason.workdirs.jsonl import Log, read_rows
 
 JOURNAL_VERSION = 1
 _MOST_EMPTY_IN_A_ROW = 12

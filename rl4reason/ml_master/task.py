@@ -27,10 +27,10 @@ from rl4reason.ml_master.pipelines import Pipelines
 from rl4reason.ml_master.proposer import Grammar
 from rl4reason.ml_master.submissions import Sample
 from rl4reason.ml_master.tables import InvalidTable
-from rl4reason.runtime.checksums import checksum
 from rl4reason.runtime.errors import UserError, abridge, suggest
 from rl4reason.runtime.files import PathLike
 from rl4reason.runtime.settings import digest
+from rl4reason.workdirs.checksums import checksum
 
 VALIDATION_ROWS = 1000  # With few rows to validate on, a search mostly finds luck.
 _FEWEST, _LARGEST_TABLE = 25, 2**30

@@ -1,7 +1,7 @@
 """The files that an ML-Master search writes, besides those that every workdir has."""
 
 from rl4reason.runtime.files import PathLike
-from rl4reason.runtime.workdir import Workdir
+from rl4reason.workdirs.workdir import Workdir
 
 
 class SearchWorkdir(Workdir):

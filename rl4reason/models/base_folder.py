@@ -6,9 +6,9 @@ from pathlib import Path
 from jax.sharding import Mesh
 
 from rl4reason.models.model import Model, read_folder, write_folder
-from rl4reason.runtime.checksums import Listing, find_damage, list_files
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import read_stored, remove, replacing, write_json
+from rl4reason.workdirs.checksums import Listing, find_damage, list_files
 
 _CHECKSUMS = "checksums.json"
 

@@ -4,11 +4,11 @@ import dataclasses
 
 from rl4reason.models.precision import Dtype
 from rl4reason.models.scratch import ScratchConfig
-from rl4reason.runtime.checkpoints import Which
 from rl4reason.runtime.files import (
   PathLike,
 )
 from rl4reason.runtime.settings import Count, Natural, Positive
+from rl4reason.workdirs.checkpoints import Which
 
 
 @dataclasses.dataclass(slots=True)

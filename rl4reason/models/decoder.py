@@ -1,6 +1,6 @@
 """The transformer decoder that every text family uses, for both sampling and training.
 
-Axis letters are those of `runtime/arrays.py`. Activations are [B, G, T, D], with G = 1 for packs.
+Axis letters are those of `devices/arrays.py`. Activations are [B, G, T, D], with G = 1 for packs.
 
 Variable collections:
   params         the weights; those of the layers are stacked along a leading axis L
@@ -20,15 +20,15 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from rl4reason.devices.arrays import Array
+from rl4reason.devices.mesh import Tree, constrain
 from rl4reason.models.architecture import Architecture
-from rl4reason.models.attention import Cache, Pair, attend
+from rl4reason.models.attention.blocks import SAVED
+from rl4reason.models.attention.cached import Cache, Pair, attend
+from rl4reason.models.attention.paged import PagedView, attend_paged
+from rl4reason.models.attention.prefix_tree import PrefixTreeMask, attend_packed
 from rl4reason.models.layers import PROJECTED, Linear, RMSNorm, rotary_tables, rotate
-from rl4reason.models.packed.blocks import SAVED
-from rl4reason.models.packed.prefix_tree import PrefixTreeMask, attend_packed
-from rl4reason.models.paged_attention import PagedView, attend_paged
 from rl4reason.models.rounding import round_weight
-from rl4reason.runtime.arrays import Array
-from rl4reason.runtime.mesh import Tree, constrain
 
 Variables = dict[str, Any]
 # What new tokens attend to: a mask for each dense cache, a pack's prefix tree, or pages of a pool.

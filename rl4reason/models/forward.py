@@ -1,16 +1,16 @@
 """The forward pass over packed sequences, with or without images.
 
-Axis letters are those of `runtime/arrays.py`.
+Axis letters are those of `devices/arrays.py`.
 """
 
 from typing import Any
 
 import jax
 
+from rl4reason.devices.arrays import Array
+from rl4reason.models.attention.prefix_tree import PrefixTreeMask
 from rl4reason.models.decoder import Decoder, Variables
-from rl4reason.models.packed.prefix_tree import PrefixTreeMask
 from rl4reason.models.vision.inputs import ImageInputs, encode_images, with_images
-from rl4reason.runtime.arrays import Array
 
 
 def embed_packs(

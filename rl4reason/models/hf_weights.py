@@ -16,13 +16,13 @@ import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
+from rl4reason.devices.mesh import Tree
 from rl4reason.models.architecture import Architecture
 from rl4reason.models.hf_names import HEAD, as_published, their_name
 from rl4reason.models.rounding import round_at_random, round_weight
 from rl4reason.models.weights import abstract_params
 from rl4reason.runtime.errors import UserError, abridge
 from rl4reason.runtime.files import read_json, write_json
-from rl4reason.runtime.mesh import Tree
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"

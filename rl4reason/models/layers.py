@@ -1,6 +1,6 @@
 """Transformer building blocks. Matrix products take the dtype of their input.
 
-Axis letters are those of `runtime/arrays.py`.
+Axis letters are those of `devices/arrays.py`.
 """
 
 from typing import Any
@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rl4reason.devices.arrays import Array
 from rl4reason.models.architecture import Architecture
 from rl4reason.models.bits import saved
 from rl4reason.models.products import for_each_row, project
 from rl4reason.models.rounding import round_weight
-from rl4reason.runtime.arrays import Array
 
 PROJECTED = "projected"  # The `checkpoint_name` of the output of a `Linear`.
 

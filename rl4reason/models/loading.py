@@ -10,6 +10,7 @@ from typing import Literal
 import jax
 from jax.sharding import Mesh
 
+from rl4reason.devices.mesh import is_finite, make_mesh
 from rl4reason.models import hub, peft
 from rl4reason.models.architecture import Architecture
 from rl4reason.models.base_folder import read_base
@@ -22,8 +23,6 @@ from rl4reason.models.scratch import scratch_config, scratch_model
 from rl4reason.models.tokenizer import Tokenizer
 from rl4reason.models.weights import abstract_lora
 from rl4reason.runtime import hosts
-from rl4reason.runtime.checkpoints import Checkpoints, Which
-from rl4reason.runtime.checksums import checksum, list_files
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import (
   PathLike,
@@ -35,10 +34,11 @@ from rl4reason.runtime.files import (
   read_json,
   write_json,
 )
-from rl4reason.runtime.mesh import is_finite, make_mesh
 from rl4reason.runtime.settings import digest
-from rl4reason.runtime.trained_with import EXPORTED_FILE, trained_with
-from rl4reason.runtime.workdir import Workdir
+from rl4reason.workdirs.checkpoints import Checkpoints, Which
+from rl4reason.workdirs.checksums import checksum, list_files
+from rl4reason.workdirs.trained_with import EXPORTED_FILE, trained_with
+from rl4reason.workdirs.workdir import Workdir
 
 ExportDtype = Literal["auto", "float32", "bfloat16", "float16"]
 

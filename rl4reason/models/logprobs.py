@@ -1,6 +1,6 @@
 """Turns hidden states into log-probabilities, for the sampler, the policy and the reference alike.
 
-Axis letters are those of `runtime/arrays.py`.
+Axis letters are those of `devices/arrays.py`.
 """
 
 import functools
@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from rl4reason.devices.mesh import constrain, shard_count
 from rl4reason.models.bits import as_bits, from_bits
 from rl4reason.models.products import matmul, outer_sum, project
-from rl4reason.runtime.mesh import constrain, shard_count
 
 _Pair = tuple[jax.Array, jax.Array]
 

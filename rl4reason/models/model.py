@@ -10,11 +10,14 @@ import jax.numpy as jnp
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh
 
+from rl4reason.devices.arrays import Array
+from rl4reason.devices.compiling import compiled
+from rl4reason.devices.mesh import constrain, is_finite
+from rl4reason.models.attention.kernels import best_kernel
+from rl4reason.models.attention.prefix_tree import Kernel
 from rl4reason.models.decoder import Decoder, Variables, cast
 from rl4reason.models.hf_config import read_architecture, with_both_rope_forms
 from rl4reason.models.hf_weights import read_params, stored_dtype, write_params
-from rl4reason.models.packed.kernels import best_kernel
-from rl4reason.models.packed.prefix_tree import Kernel
 from rl4reason.models.precision import Dtype, compute_dtype
 from rl4reason.models.tokenizer import Tokenizer, read_tokenizer, write_tokenizer
 from rl4reason.models.vision.encoder import Tiles
@@ -22,13 +25,10 @@ from rl4reason.models.vision.feature_cache import FeatureCache
 from rl4reason.models.vision.processor import read_processor
 from rl4reason.models.weights import abstract_params, merge_lora
 from rl4reason.runtime import hosts
-from rl4reason.runtime.arrays import Array
-from rl4reason.runtime.compiling import compiled
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import in_bucket, local, read_json, write_json
-from rl4reason.runtime.mesh import constrain, is_finite
 from rl4reason.runtime.settings import digest
-from rl4reason.runtime.trained_with import EXPORTED_FILE
+from rl4reason.workdirs.trained_with import EXPORTED_FILE
 
 # Servers apply these by default, though the model was trained and evaluated without them.
 _NOT_EXPORTED = (

@@ -4,8 +4,8 @@ from typing import Literal
 
 from jax.sharding import Mesh
 
+from rl4reason.devices.properties import has_fast_bfloat16
 from rl4reason.models.architecture import Architecture
-from rl4reason.runtime.devices import has_fast_bfloat16
 
 Dtype = Literal["auto", "float32", "bfloat16"]
 

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
+from rl4reason.devices.mesh import Axes, Tree, sharding, shardings_of
 from rl4reason.models.architecture import Architecture
 from rl4reason.models.decoder import Decoder
 from rl4reason.models.vision.encoder import Encoder
-from rl4reason.runtime.mesh import Axes, Tree, sharding, shardings_of
 
 
 def abstract_params(arch: Architecture, mesh: Mesh) -> Tree:

@@ -11,8 +11,8 @@ from rl4reason.rewards.numbers import as_number
 from rl4reason.rewards.partial_credit import credit
 from rl4reason.rewards.scoring import Grade
 from rl4reason.rollouts.responses import Response
-from rl4reason.runtime.sandbox import Sandbox
 from rl4reason.runtime.settings import Probability
+from rl4reason.sandbox.programs import Sandbox
 
 _HEADER = "def solution():"
 _RESULTS_KEPT = 2**15

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from rl4reason.data.formats import tfds
+from rl4reason.data.formats import tfds, tfrecord
 from rl4reason.robo2vlm.episode import (
   SUCCESS_FIELDS,
   Camera,
@@ -20,7 +20,6 @@ from rl4reason.robo2vlm.episode import (
   longest_task,
   success_in,
 )
-from rl4reason.runtime import tfrecord
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import flatten
 

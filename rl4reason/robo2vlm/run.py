@@ -28,9 +28,9 @@ from rl4reason.robo2vlm.workdir import QuestionsWorkdir
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, in_bucket, read_json, replacing, write_json
-from rl4reason.runtime.metrics import write_rows
 from rl4reason.runtime.progress import progress_bar
 from rl4reason.runtime.settings import Count, Decay, Seed
+from rl4reason.workdirs.jsonl import write_rows
 
 _log = logging.getLogger(__name__)
 _MOST_SHARDS, _NEIGHBOURS, _SHOWN, _ERRORS_SHOWN = 1024, 4, 2, 10

@@ -1,1 +1,1 @@
-"""What every loop needs: settings, the mesh, workdirs, checkpoints and metrics."""
+"""What any part may need: errors, settings, files, hosts, signals and threads."""

@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from rl4reason.runtime import hosts
-from rl4reason.runtime.stopping import Stopped
+from rl4reason.runtime.signals import Stopped
 
 _FORMAT = "{desc}{n_fmt}/{total_fmt} |{bar:12}| {elapsed} spent, {remaining} left{postfix}"
 

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from rl4reason.data.images import Picture
+from rl4reason.models.attention.packing import Packs, bucket
 from rl4reason.models.model import Model
-from rl4reason.models.packed.packing import Packs, bucket
 from rl4reason.models.vision.encoder import Tiles, tiles_at_once
 from rl4reason.models.vision.inputs import ImageInputs
 from rl4reason.models.vision.processor import Processor

@@ -12,10 +12,10 @@ from rl4reason.models.model import Model
 from rl4reason.rollouts.prompt_config import PromptConfig
 from rl4reason.rollouts.responses import Response
 from rl4reason.rollouts.sampling_config import SamplingConfig, token_limits
-from rl4reason.sampling.engine import Engine
+from rl4reason.sampling.decoding.engine import Engine
+from rl4reason.sampling.decoding.rows import Request
 from rl4reason.sampling.environments import Environment
 from rl4reason.sampling.prompts import Prompter
-from rl4reason.sampling.rows import Request
 from rl4reason.sampling.sampler import check_fits
 
 

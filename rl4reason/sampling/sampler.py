@@ -12,10 +12,10 @@ from rl4reason.models.tokenizer import Tokenizer
 from rl4reason.rollouts.groups import Group, Rollout, images_in
 from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.runtime.errors import UserError
-from rl4reason.sampling.engine import Engine, EngineStats
+from rl4reason.sampling.decoding.engine import Engine, EngineStats
+from rl4reason.sampling.decoding.rows import Request
+from rl4reason.sampling.decoding.sizes import Tuning
 from rl4reason.sampling.image_tokens import keys_of
-from rl4reason.sampling.rows import Request
-from rl4reason.sampling.tuning import Tuning
 
 
 class Sampled(NamedTuple):

@@ -15,8 +15,8 @@ from rl4reason.rewards.pool import GraderPool, Status, failure_status
 from rl4reason.rewards.scoring import Grade
 from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.errors import UserError, suggest
-from rl4reason.runtime.sandbox import sandbox_obstacle, sandbox_prefix
 from rl4reason.runtime.settings import Count
+from rl4reason.sandbox.programs import sandbox_obstacle, sandbox_prefix
 
 # Item i is drawn from seed + i, so the two splits must lie far apart.
 _SEEDS = {"train": 0, "test": 2**30}

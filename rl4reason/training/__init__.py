@@ -1,1 +1,1 @@
-"""Objectives, the learner, and the loop that runs them."""
+"""The harness of a run: its config, data, steps, logs, resuming and forks."""

@@ -5,7 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import field
 from typing import Annotated, Any, Literal
 
+from rl4reason.collecting.guide import Guide, is_plain
 from rl4reason.data.example import Example
+from rl4reason.devices.mesh import MeshConfig
+from rl4reason.learner.objectives import Objective
+from rl4reason.learner.optimizer import OptimizerConfig
+from rl4reason.methods import guide_named
+from rl4reason.methods.evolution.rule import EvolutionConfig
+from rl4reason.methods.sft import WholeTraces, ungraded
 from rl4reason.models.config import ModelConfig
 from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.rewards.protocol import AnyReward, hooks_of, parts_of
@@ -13,19 +20,12 @@ from rl4reason.rewards.self_check import Checked
 from rl4reason.rollouts.prompt_config import PromptConfig
 from rl4reason.rollouts.sampling_config import SamplingConfig, evaluation_sampling
 from rl4reason.runtime import settings
-from rl4reason.runtime.boards import BoardConfig
 from rl4reason.runtime.defaults import auto, fill_unset, value_of
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.mesh import MeshConfig
 from rl4reason.runtime.settings import Count, Natural, Parser, Positive, Seed
 from rl4reason.sampling.environments import Environment, check_tools_are_apart
 from rl4reason.tasks.sources import Source
-from rl4reason.training.evolution.rule import EvolutionConfig
-from rl4reason.training.guide import Guide, is_plain
-from rl4reason.training.guides import guide_named
-from rl4reason.training.objectives import Objective
-from rl4reason.training.optimizer import OptimizerConfig
-from rl4reason.training.sft import WholeTraces, ungraded
+from rl4reason.workdirs.boards import BoardConfig
 
 # Keys that leave the trained weights as they are, and so may change when a run resumes.
 RESUMABLE_KEYS = (

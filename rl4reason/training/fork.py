@@ -11,15 +11,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rl4reason.data.reader import READER_VERSION
-from rl4reason.evaluation.workdirs import TrainWorkdir, files_by_step
 from rl4reason.runtime import files, hosts, settings
-from rl4reason.runtime.checkpoints import Checkpoints, Which
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.metrics import read_rows, write_rows
-from rl4reason.runtime.workdir import config_changes, dotted_keys, show_change
 from rl4reason.training.config import Config
+from rl4reason.training.defaults import FILLED_IN_KEYS
 from rl4reason.training.host_state import HostState
-from rl4reason.training.resolving import FILLED_IN_KEYS
+from rl4reason.workdirs.checkpoints import Checkpoints, Which
+from rl4reason.workdirs.jsonl import read_rows, write_rows
+from rl4reason.workdirs.kinds import TrainWorkdir, files_by_step
+from rl4reason.workdirs.workdir import config_changes, dotted_keys, show_change
 
 _START_ANEW = (
   "To start a new run from these weights, leave out --fork, and set model.path to the parent and "

@@ -5,11 +5,11 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from rl4reason.collecting.guide import Outcome
+from rl4reason.collecting.step_metrics import tool_results
 from rl4reason.rewards.failures import RecentFailures
 from rl4reason.runtime.errors import TaskError, UserError
 from rl4reason.training.config import Config
-from rl4reason.training.guide import Outcome
-from rl4reason.training.step_metrics import tool_results
 
 # These metrics are summed over a run, for results.json.
 COUNTED = ("grader_timeouts", "grader_errors", "tool_calls", "tool_errors", "tool_failures")

@@ -2,19 +2,19 @@
 
 from typing import Any
 
-from rl4reason.evaluation.workdirs import TrainWorkdir
+from rl4reason.collecting.collect import collect
+from rl4reason.learner.learner import make_learner
+from rl4reason.learner.optimizer import make_optimizer
+from rl4reason.learner.state import TrainState
+from rl4reason.methods.es import es_step
+from rl4reason.methods.evolution.population import evaluate_population
 from rl4reason.runtime.files import PathLike
-from rl4reason.training.collect import collect
 from rl4reason.training.config import Config
-from rl4reason.training.evolution.population import evaluate_population
-from rl4reason.training.evolution.step import es_step
 from rl4reason.training.fork import ForkPoint
-from rl4reason.training.learner import make_learner
-from rl4reason.training.opening import open_run
-from rl4reason.training.optimizer import make_optimizer
+from rl4reason.training.resume import open_run
 from rl4reason.training.rollout_log import StepSamples
 from rl4reason.training.run import Run
-from rl4reason.training.state import TrainState
+from rl4reason.workdirs.kinds import TrainWorkdir
 
 
 def train(config: Config, workdir: PathLike, fork: ForkPoint | None = None) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from rl4reason.devices.mesh import MeshConfig, Tree, make_mesh
 from rl4reason.models.base_folder import read_base, write_base
 from rl4reason.models.config import ModelConfig
 from rl4reason.models.decoder import cast
@@ -15,9 +16,8 @@ from rl4reason.models.precision import compute_dtype
 from rl4reason.models.scratch import scratch_model
 from rl4reason.models.weights import init_lora
 from rl4reason.runtime import hosts, settings
-from rl4reason.runtime.mesh import MeshConfig, Tree, make_mesh
-from rl4reason.runtime.workdir import Workdir
 from rl4reason.training.config import Config
+from rl4reason.workdirs.workdir import Workdir
 
 
 def init_model(

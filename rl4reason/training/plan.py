@@ -11,7 +11,19 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from rl4reason.collecting.rollout import ScoredGroup
 from rl4reason.data.images import Picture, key_of
+from rl4reason.devices.compiling import AotCompiler
+from rl4reason.devices.memory_plan import added_bytes, memory_breakdown, verdict
+from rl4reason.devices.mesh import Tree, bytes_per_device, make_mesh, shard_count
+from rl4reason.devices.properties import memory_bytes
+from rl4reason.learner.learner import make_learner
+from rl4reason.learner.optimizer import make_optimizer
+from rl4reason.learner.state import to_checkpoint
+from rl4reason.methods.es import updated_weights
+from rl4reason.methods.evolution.members import MemberWeights
+from rl4reason.methods.evolution.noise import seed_of
+from rl4reason.methods.evolution.population import trials
 from rl4reason.models.decoder import Decoder
 from rl4reason.models.loading import architecture_of
 from rl4reason.models.model import Model
@@ -21,30 +33,18 @@ from rl4reason.models.vision.processor import plain_processor
 from rl4reason.models.weights import abstract_lora, abstract_params
 from rl4reason.rewards.scoring import Scores
 from rl4reason.rollouts.groups import Group, Rollout, TokenSource
-from rl4reason.runtime.compiling import AotCompiler
 from rl4reason.runtime.defaults import value_of
-from rl4reason.runtime.devices import memory_bytes
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.memory_plan import added_bytes, memory_breakdown, verdict
-from rl4reason.runtime.mesh import Tree, bytes_per_device, make_mesh, shard_count
 from rl4reason.runtime.settings import copy_sections, override
+from rl4reason.sampling.decoding.kv_cache import CACHE_SHARE
+from rl4reason.sampling.decoding.planning import plan_sampler
+from rl4reason.sampling.decoding.rows import Request
+from rl4reason.sampling.decoding.sizes import tuning_for
+from rl4reason.sampling.decoding.weights import SamplerWeights, SharedWeights
 from rl4reason.sampling.image_tokens import ids_of
-from rl4reason.sampling.kv_cache import CACHE_SHARE
-from rl4reason.sampling.planning import plan_sampler
-from rl4reason.sampling.rows import Request
 from rl4reason.sampling.sampler import requests_for
-from rl4reason.sampling.tuning import tuning_for
-from rl4reason.sampling.weights import SamplerWeights, SharedWeights
 from rl4reason.training.config import Config, stage_configs
-from rl4reason.training.evolution.members import MemberWeights
-from rl4reason.training.evolution.noise import seed_of
-from rl4reason.training.evolution.population import trials
-from rl4reason.training.evolution.step import updated_weights
-from rl4reason.training.learner import make_learner
-from rl4reason.training.optimizer import make_optimizer
-from rl4reason.training.rollout import ScoredGroup
 from rl4reason.training.sizing import MemoryModel, needs_remat, with_sizes
-from rl4reason.training.state import to_checkpoint
 
 _SUGGESTED_LORA_RANK = 16
 

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from rl4reason.collecting.collect import RolloutBatch
+from rl4reason.collecting.guide import Outcome, Proposal
 from rl4reason.data.example import Turn
 from rl4reason.evaluation.stored_rollouts import problem_id
-from rl4reason.evaluation.workdirs import TrainWorkdir, files_by_step
+from rl4reason.learner.batch import TrainBatch, TrainSequence
+from rl4reason.methods.evolution.population import PopulationFitness
 from rl4reason.runtime.files import make_folder, remove, size_of, write_bytes
-from rl4reason.runtime.metrics import Log, read_rows
-from rl4reason.training.batch import TrainBatch, TrainSequence
-from rl4reason.training.collect import RolloutBatch
 from rl4reason.training.config import LoggingConfig
-from rl4reason.training.evolution.population import PopulationFitness
-from rl4reason.training.guide import Outcome, Proposal
+from rl4reason.workdirs.jsonl import Log, read_rows
+from rl4reason.workdirs.kinds import TrainWorkdir, files_by_step
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,26 +11,26 @@ from typing import Any
 
 import jax
 
+from rl4reason.collecting.guide import Guide, Outcome
+from rl4reason.collecting.stream import ExampleStream
+from rl4reason.devices.mesh import bytes_per_device, make_mesh
+from rl4reason.devices.properties import check_devices
 from rl4reason.evaluation.during_training import HeldOutEvaluator
-from rl4reason.runtime.devices import check_devices
-from rl4reason.runtime.exits import Saver
+from rl4reason.learner.state import TrainState, from_checkpoint, to_checkpoint
 from rl4reason.runtime.files import write_json
-from rl4reason.runtime.mesh import bytes_per_device, make_mesh
 from rl4reason.runtime.progress import progress_bar
-from rl4reason.runtime.stopping import StopRequest
+from rl4reason.runtime.signals import StopRequest
 from rl4reason.runtime.user_code import UserCode
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.training import model_setup
 from rl4reason.training.config import Config
-from rl4reason.training.guide import Guide, Outcome
 from rl4reason.training.health import COUNTED, Health
 from rl4reason.training.host_state import HostState
-from rl4reason.training.opening import OpenedRun
+from rl4reason.training.logs import RunLogger
+from rl4reason.training.resume import OpenedRun
 from rl4reason.training.rollout_log import StepSamples
-from rl4reason.training.run_logger import RunLogger
 from rl4reason.training.sizing import needs_remat, with_sizes
-from rl4reason.training.state import TrainState, from_checkpoint, to_checkpoint
-from rl4reason.training.stream import ExampleStream
+from rl4reason.workdirs.exits import Saver
 
 _log = logging.getLogger(__name__)
 _SHOWN = ("reward", "revealed", "entropy", "length", "grad_norm", "fitness_std")

@@ -11,16 +11,16 @@ from collections.abc import Iterable
 import jax
 import numpy as np
 
+from rl4reason.devices.mesh import Tree, bytes_per_device, shard_count
+from rl4reason.devices.properties import memory_bytes
+from rl4reason.models.attention.packing import bucket
+from rl4reason.models.attention.prefix_tree import UNIT
 from rl4reason.models.cpu_ops import logit_chunks
 from rl4reason.models.model import Model
-from rl4reason.models.packed.packing import bucket
-from rl4reason.models.packed.prefix_tree import UNIT
 from rl4reason.runtime.defaults import fill_unset, is_auto
-from rl4reason.runtime.devices import memory_bytes
-from rl4reason.runtime.mesh import Tree, bytes_per_device, shard_count
 from rl4reason.runtime.settings import copy_sections
-from rl4reason.sampling.kv_cache import CACHE_SHARE
-from rl4reason.sampling.weights import gathered
+from rl4reason.sampling.decoding.kv_cache import CACHE_SHARE
+from rl4reason.sampling.decoding.weights import gathered
 from rl4reason.training.config import Config
 
 _USABLE_SHARE = 0.9  # Of a device's memory. The rest is lost to fragmentation.

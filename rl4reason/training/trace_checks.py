@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 
+from rl4reason.collecting.traces import tokenize_trace
 from rl4reason.data.example import Example
 from rl4reason.models.model import Model
 from rl4reason.rewards.answers import CorrectAnswer, verifier_in
@@ -14,7 +15,6 @@ from rl4reason.runtime.errors import UserError
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.sampling.sampler import close_finished_rows
 from rl4reason.training.config import Config
-from rl4reason.training.traces import tokenize_trace
 
 
 def traces_fit(examples: Sequence[Example], config: Config, model: Model) -> list[bool]:

@@ -10,7 +10,7 @@ from PIL import Image
 import rl4reason
 from rl4reason import Dataset, Example, UserError
 from rl4reason.data.images import Picture, as_picture
-from rl4reason.runtime.identity import data_digest
+from rl4reason.workdirs.identity import data_digest
 from tests import shared
 
 GREY = np.arange(24, dtype=np.uint8).reshape(4, 6) * 10

@@ -20,7 +20,7 @@ from rl4reason.models.scratch import ScratchConfig
 from rl4reason.models.tokenizer import scratch_tokenizer
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.training.config import stage_configs
-from rl4reason.training.problems import Problems
+from rl4reason.training.datasets import Problems
 from tests import shared, tiny
 
 FAULTS = shared.DATA.parent / "faults"

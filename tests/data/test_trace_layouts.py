@@ -9,7 +9,7 @@ import pytest
 import rl4reason
 from rl4reason import CorrectAnswer, Example, PartialCredit, Response, load_examples
 from rl4reason.training.config import stage_configs
-from rl4reason.training.problems import Problems
+from rl4reason.training.datasets import Problems
 from tests import tiny
 
 

@@ -9,8 +9,8 @@ from rl4reason.models.model import write_folder
 from rl4reason.rollouts.prompt_config import PromptConfig
 from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.runtime.defaults import auto
-from rl4reason.runtime.metrics import read_rows
 from rl4reason.sampling import local
+from rl4reason.workdirs.jsonl import read_rows
 from tests import tiny
 
 

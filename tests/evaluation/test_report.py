@@ -13,10 +13,10 @@ import rl4reason
 from rl4reason import UserError
 from rl4reason.evaluation.reporting.curves import curve, mean_curve, rows_of
 from rl4reason.evaluation.reporting.runs import Run
-from rl4reason.evaluation.workdirs import EvalWorkdir, TrainWorkdir
 from rl4reason.experiments.sweep import planned_runs
 from rl4reason.runtime.files import write_json
-from rl4reason.runtime.metrics import write_rows
+from rl4reason.workdirs.jsonl import write_rows
+from rl4reason.workdirs.kinds import EvalWorkdir, TrainWorkdir
 from tests import tiny
 
 HOSTILE = "</td><script>alert('$x^$')</script>{{ 7 * 7 }}"

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import rl4reason
-from rl4reason.runtime.metrics import read_rows
-from rl4reason.runtime.sandbox import sandbox_obstacle
-from rl4reason.runtime.workdir import FORMAT_VERSION
+from rl4reason.sandbox.programs import sandbox_obstacle
+from rl4reason.workdirs.jsonl import read_rows
+from rl4reason.workdirs.workdir import FORMAT_VERSION
 from tests import golden, tiny
 from tests.formats import store
 

@@ -7,10 +7,10 @@ import pytest
 
 import rl4reason
 from rl4reason import UserError
-from rl4reason.runtime import lease
 from rl4reason.runtime.files import as_path
-from rl4reason.runtime.metrics import Log, read_rows
-from rl4reason.runtime.workdir import Workdir
+from rl4reason.workdirs import lease
+from rl4reason.workdirs.jsonl import Log, read_rows
+from rl4reason.workdirs.workdir import Workdir
 from tests import tiny
 
 pytestmark = pytest.mark.usefixtures("bucket")

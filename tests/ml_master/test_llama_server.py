@@ -12,7 +12,7 @@ import huggingface_hub
 import pytest
 import safetensors.torch
 
-from rl4reason.runtime.metrics import read_rows
+from rl4reason.workdirs.jsonl import read_rows
 
 pytestmark = [
   pytest.mark.slow,

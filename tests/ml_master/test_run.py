@@ -19,9 +19,9 @@ from rl4reason.ml_master.execution import execute
 from rl4reason.ml_master.proposer import Proposer
 from rl4reason.ml_master.single_table import write_task
 from rl4reason.ml_master.task import FolderTask
-from rl4reason.runtime.metrics import read_rows
-from rl4reason.runtime.sandbox import sandbox_prefix
-from rl4reason.runtime.scripts import ScriptLimits
+from rl4reason.sandbox.programs import sandbox_prefix
+from rl4reason.sandbox.scripts import ScriptLimits
+from rl4reason.workdirs.jsonl import read_rows
 
 pytestmark = pytest.mark.skipif(not sandbox_prefix([]), reason="bubblewrap cannot run here")
 

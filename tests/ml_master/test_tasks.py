@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from rl4reason import UserError
-from rl4reason.ml_master import ensemble, final, tables
+from rl4reason.ml_master import ensemble, final_submission, tables
 from rl4reason.ml_master.metric_names import metric_named, metric_stated_in
 from rl4reason.ml_master.proposer import Proposer
 from rl4reason.ml_master.single_table import write_task
 from rl4reason.ml_master.task import FolderTask
-from rl4reason.runtime.sandbox import sandbox_prefix
-from rl4reason.runtime.scripts import ScriptLimits
+from rl4reason.sandbox.programs import sandbox_prefix
+from rl4reason.sandbox.scripts import ScriptLimits
 
 
 @pytest.mark.parametrize(
@@ -165,9 +165,9 @@ def test_an_ensembles_script_gives_the_score_that_chose_it(tmp_path, metric):
 def test_errors_that_cancel_are_averaged_and_a_copy_adds_nothing(tmp_path):
   task = opened(write(tmp_path / "task", PRICES | {"train.csv": CLEAN}))
   truth = np.concatenate([x.truths["price"] for x in task.folds]).astype(float)[:, None]
-  weights, score = final.best_ensemble(task, {1: truth + 1, 2: truth - 1, 3: truth + 50})
+  weights, score = final_submission.best_ensemble(task, {1: truth + 1, 2: truth - 1, 3: truth + 50})
   assert set(weights) == {1, 2} and score == pytest.approx(0, abs=1e-9)
-  assert final.best_ensemble(task, {1: truth + 1, 2: truth + 1}) is None
+  assert final_submission.best_ensemble(task, {1: truth + 1, 2: truth + 1}) is None
 
 
 @pytest.mark.skipif(not sandbox_prefix([]), reason="bubblewrap cannot run here")

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from rl4reason.devices.mesh import bytes_per_device
 from rl4reason.models.decoder import Decoder, forward
 from rl4reason.models.layers import rotary_tables
 from rl4reason.models.weights import init_lora, merge_lora
-from rl4reason.runtime.mesh import bytes_per_device
 from tests import tiny
 
 TOKENS = np.random.default_rng(0).integers(0, tiny.VOCAB, (2, 3, 10))

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from rl4reason.models.packed import kernels
-from rl4reason.models.packed.packing import divide, pack
-from rl4reason.models.packed.prefix_tree import attend_packed
-from rl4reason.runtime.mesh import put_batch
+from rl4reason.devices.mesh import put_batch
+from rl4reason.models.attention import kernels
+from rl4reason.models.attention.packing import divide, pack
+from rl4reason.models.attention.prefix_tree import attend_packed
 from tests import tiny
 
 KERNELS = ["blockwise", "pallas", "cudnn"]

@@ -10,13 +10,13 @@ import optax
 import pytest
 
 import rl4reason
+from rl4reason.devices.compiling import Compiled
+from rl4reason.devices.mesh import sharding
+from rl4reason.devices.properties import has_fast_bfloat16
 from rl4reason.models import precision
 from rl4reason.models.model import write_folder
 from rl4reason.models.products import for_each_row, matmul, outer_sum, project
-from rl4reason.runtime.compiling import Compiled
-from rl4reason.runtime.devices import has_fast_bfloat16
-from rl4reason.runtime.mesh import sharding
-from rl4reason.sampling.weights import SharedWeights, for_sampling
+from rl4reason.sampling.decoding.weights import SharedWeights, for_sampling
 from tests import tiny
 
 SIDES = list(itertools.product((1, 2, 33), repeat=3))

@@ -10,7 +10,7 @@ import pytest
 
 from rl4reason import Dataset, Response, Sandbox, UnitTests, load_examples
 from rl4reason.rewards.scoring import score_group
-from rl4reason.runtime.sandbox import Run, sandbox_obstacle
+from rl4reason.sandbox.programs import Run, sandbox_obstacle
 
 pytestmark = pytest.mark.skipif(bool(sandbox_obstacle()), reason="It needs bubblewrap.")
 
@@ -162,7 +162,7 @@ def test_a_sandbox_that_cannot_start_is_no_wrong_answer_but_an_endless_loop_is(m
   example, reward = example_of(PRODUCT), UnitTests(Sandbox(seconds=1))
   looping = score_group(reward, example, [Response("import os\nos.lseek(0, 0, 0)\nwhile 1: pass")])
   assert (looping.timeouts, looping.counts.tolist()) == (1, [True])
-  monkeypatch.setattr("rl4reason.runtime.sandbox.sandbox_prefix", lambda _: ["false"])
+  monkeypatch.setattr("rl4reason.sandbox.programs.sandbox_prefix", lambda _: ["false"])
   assert Sandbox().run("print(1)") == Run("error", "")
   broken = score_group(reward, example, [Response(PROGRAM)])
   assert (broken.errors, broken.counts.tolist()) == (1, [False])

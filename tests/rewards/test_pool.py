@@ -7,7 +7,7 @@ import pytest
 from rl4reason import CorrectAnswer, Example, Response, UserError
 from rl4reason.rewards.pool import GraderPool
 from rl4reason.rewards.scoring import score_group
-from rl4reason.runtime.sandbox import sandbox_prefix
+from rl4reason.sandbox.programs import sandbox_prefix
 
 MODULE, ROOT = "tests.rewards.graders", Path(__file__).parents[2]
 

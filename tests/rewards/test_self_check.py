@@ -8,7 +8,7 @@ import pytest
 import rl4reason
 from rl4reason import CorrectAnswer, Example, UnitTests, UserError, load_examples
 from rl4reason.rewards.self_check import check_reward
-from rl4reason.runtime.sandbox import sandbox_obstacle
+from rl4reason.sandbox.programs import sandbox_obstacle
 from tests import shared, tiny
 
 needs_sandbox = pytest.mark.skipif(bool(sandbox_obstacle()), reason="It needs bubblewrap.")

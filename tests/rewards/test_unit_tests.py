@@ -3,8 +3,8 @@ import json
 import pytest
 
 from rl4reason import Response, Sandbox, UnitTests, load_examples
-from rl4reason.runtime.sandbox import sandbox_obstacle
 from rl4reason.runtime.threads import in_parallel
+from rl4reason.sandbox.programs import sandbox_obstacle
 from tests import shared
 
 pytestmark = pytest.mark.skipif(bool(sandbox_obstacle()), reason="It needs bubblewrap.")

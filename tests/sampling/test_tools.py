@@ -11,13 +11,13 @@ import pytest
 
 import rl4reason
 from rl4reason import Example, PromptConfig, Rollout, TokenSource, UserError
+from rl4reason.collecting.traces import tokenize_trace
 from rl4reason.data.chats import ToolCall
 from rl4reason.models.scratch import ScratchConfig, scratch_model
 from rl4reason.models.tokenizer import read_tokenizer, scratch_tokenizer
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.sampling.sampler import sample
 from rl4reason.sampling.tools import parse_calls, run_calls
-from rl4reason.training.traces import tokenize_trace
 from tests import shared, tiny
 
 

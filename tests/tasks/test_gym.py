@@ -2,7 +2,7 @@ import pytest
 
 from rl4reason import ReasoningGym, Response, UserError
 from rl4reason.rewards.pool import GraderPool
-from rl4reason.runtime.sandbox import sandbox_prefix
+from rl4reason.sandbox.programs import sandbox_prefix
 from rl4reason.tasks import gym
 
 

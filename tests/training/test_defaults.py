@@ -9,7 +9,7 @@ import rl4reason
 from rl4reason import CorrectAnswer, Example, Stage, UserError
 from rl4reason.experiments.sweep import planned_runs
 from rl4reason.models.scratch import ScratchConfig
-from rl4reason.runtime.metrics import read_rows
+from rl4reason.workdirs.jsonl import read_rows
 from tests import tiny
 
 GSM8K = [Example(f"{n} + 1?", str(n + 1), f"Add one.\n#### {n + 1}") for n in range(4)]

@@ -10,7 +10,7 @@ import pytest
 
 import rl4reason
 from rl4reason import CorrectAnswer, Stage, UserError
-from rl4reason.training import rollout
+from rl4reason.collecting import rollout
 from tests import tiny
 
 

@@ -7,10 +7,10 @@ import rl4reason
 from rl4reason import Stage, UserError
 from rl4reason.experiments.sweep import planned_runs, stage_digests, sweep
 from rl4reason.runtime import settings
-from rl4reason.runtime.checkpoints import Checkpoints
-from rl4reason.runtime.metrics import read_rows
 from rl4reason.training import loop
 from rl4reason.training.config import stage_configs
+from rl4reason.workdirs.checkpoints import Checkpoints
+from rl4reason.workdirs.jsonl import read_rows
 from tests import tiny
 
 RECIPE = """

@@ -11,10 +11,10 @@ import pytest
 
 import rl4reason
 from rl4reason import Objective, UserError
+from rl4reason.learner import objectives
+from rl4reason.learner.batch import make_batch
+from rl4reason.methods.evolution.rule import EvolutionConfig, standard_scores
 from rl4reason.rewards.scoring import Grade, score_group
-from rl4reason.training import objectives
-from rl4reason.training.batch import make_batch
-from rl4reason.training.evolution.rule import EvolutionConfig, standard_scores
 from tests import tiny
 
 CALL = '<tool_call>{"name": "lookup", "arguments": {"x": 1}}</tool_call>'

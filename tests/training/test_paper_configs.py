@@ -8,7 +8,7 @@ import rl4reason
 from rl4reason import UserError
 from rl4reason.runtime import settings
 from rl4reason.training.config import stage_configs
-from rl4reason.training.problems import Problems
+from rl4reason.training.datasets import Problems
 from tests import shared, tiny
 
 

@@ -7,7 +7,7 @@ import jax
 import pytest
 
 import rl4reason
-from rl4reason.runtime.mesh import bytes_per_device
+from rl4reason.devices.mesh import bytes_per_device
 from rl4reason.training import plan as planning
 from tests import tiny
 
@@ -36,7 +36,7 @@ def test_a_plan_counts_the_arrays_of_a_run(monkeypatch):
   assert found["concurrent_rows"] == config.prompts_per_step * config.samples_per_prompt
   assert found["fits"] and min(found["phases"].values()) > 3 * arrays["weights"]["bytes"]
   monkeypatch.setattr(
-    "rl4reason.runtime.memory_plan.memory_bytes", lambda mesh: found["bytes_per_device"] - 1
+    "rl4reason.devices.memory_plan.memory_bytes", lambda mesh: found["bytes_per_device"] - 1
   )
   monkeypatch.setattr(planning, "_smaller_runs", lambda *_: ())
   assert not planning.plan(config, jax.devices())["fits"]

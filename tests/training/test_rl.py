@@ -14,8 +14,8 @@ from tensorboardX.proto import event_pb2
 
 import rl4reason
 from rl4reason import CorrectAnswer, Example, Stage, UserError
-from rl4reason.runtime.metrics import read_rows
-from rl4reason.runtime.stopping import Stopped
+from rl4reason.runtime.signals import Stopped
+from rl4reason.workdirs.jsonl import read_rows
 from tests import tiny
 from tests.tiny import slow
 

@@ -7,8 +7,8 @@ import pytest
 
 import rl4reason
 from rl4reason import UserError
-from rl4reason.runtime.metrics import read_rows
 from rl4reason.training.rollout_log import steps_to_drop
+from rl4reason.workdirs.jsonl import read_rows
 from tests import tiny
 
 

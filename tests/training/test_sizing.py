@@ -2,7 +2,8 @@ import jax
 import pytest
 
 import rl4reason
-from rl4reason.runtime import memory_plan, settings
+from rl4reason.devices import memory_plan
+from rl4reason.runtime import settings
 from rl4reason.training import plan, sizing
 from tests import tiny
 
@@ -61,7 +62,7 @@ def test_a_plan_compiles_a_full_pack_though_the_longest_rows_leave_it_half_empty
     shapes.append(micro_batch.packed.tokens.shape)
     raise InterruptedError
 
-  monkeypatch.setattr("rl4reason.runtime.compiling.Compiled.ahead_of_time", note_shape)
+  monkeypatch.setattr("rl4reason.devices.compiling.Compiled.ahead_of_time", note_shape)
   config = rl4reason.Config(micro_batch_tokens=16_384, prompts_per_step=2, samples_per_prompt=2)
   changes = {"model.path": "Qwen/Qwen2.5-0.5B", "data.train": "x", "sampling.max_new_tokens": 8192}
   settings.override(config, changes)

@@ -10,13 +10,13 @@ from PIL import Image
 
 import rl4reason
 from rl4reason import Example, UserError
+from rl4reason.collecting.traces import Traces
+from rl4reason.learner.batch import make_batch, token_weights
 from rl4reason.models.scratch import scratch_model
 from rl4reason.models.vision.feature_cache import FeatureCache
 from rl4reason.rollouts.groups import Group, Rollout, TokenSource
 from rl4reason.runtime import settings
 from rl4reason.sampling.prompts import Prompter
-from rl4reason.training.batch import make_batch, token_weights
-from rl4reason.training.traces import Traces
 from tests import seeing, tiny
 
 COLOURS = [

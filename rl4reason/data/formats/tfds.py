@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from rl4reason.data.formats import Row
+from rl4reason.data.formats.tfrecord import read_record, record_offsets
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.tfrecord import read_record, record_offsets
 
 PREFIX = "tfds:"
 

@@ -15,7 +15,7 @@ from rl4reason.evaluation.reporting.reward_hacking import Divergence
 from rl4reason.evaluation.reporting.runs import Rows, Run
 from rl4reason.evaluation.reporting.table import headline_columns
 from rl4reason.evaluation.reporting.table_files import number, p_value, protocol_notes
-from rl4reason.runtime.pages import write_html
+from rl4reason.runtime.html import write_html
 
 _ROLLOUT_CHARACTERS = 4_000_000  # For all the methods together.
 _MOST_BROWSED = 24

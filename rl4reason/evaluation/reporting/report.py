@@ -12,9 +12,9 @@ from rl4reason.evaluation.reporting.reward_hacking import find_divergence
 from rl4reason.evaluation.reporting.runs import Rows, find_workdirs, read_experiments
 from rl4reason.evaluation.reporting.scores import read_methods
 from rl4reason.evaluation.reporting.table import results_table
-from rl4reason.evaluation.workdirs import TrainWorkdir
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, absolute, make_folder, write_bytes
+from rl4reason.workdirs.kinds import TrainWorkdir
 
 _PAGES, _FIGURES = (".html", ".htm"), (".pdf", ".svg", ".png")
 _TABLES = {".csv": table_files.as_csv, ".tex": table_files.as_latex, ".json": table_files.as_json}

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from rl4reason.evaluation.methods import defining_settings, short_stages
-from rl4reason.evaluation.workdirs import TrainWorkdir
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, absolute, read_stored
-from rl4reason.runtime.metrics import read_rows
+from rl4reason.workdirs.jsonl import read_rows
+from rl4reason.workdirs.kinds import TrainWorkdir
 
 _DEPTH = 3
 

@@ -16,10 +16,10 @@ from rl4reason.evaluation.reporting.runs import Run, folder_names, grouped, with
 from rl4reason.evaluation.stored import benchmark_name, have_failed, read_generations
 from rl4reason.evaluation.summary import shown_ks
 from rl4reason.evaluation.tally import tally
-from rl4reason.evaluation.workdirs import EvalWorkdir
 from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.runtime.files import as_path
-from rl4reason.runtime.metrics import read_lines
+from rl4reason.workdirs.jsonl import read_lines
+from rl4reason.workdirs.kinds import EvalWorkdir
 
 Column = tuple[str, str]  # A benchmark and a metric.
 # A score by problem. Where only their mean is stored, that is the one entry, under `ONLY_MEAN`.

@@ -1,7 +1,7 @@
 """The image encoder: Idefics3's SigLIP and connector, or Qwen2.5-VL's windowed transformer.
 
 Attention never reaches beyond a tile, which is a square crop of an image for Idefics3 and a whole
-image for Qwen. Axis letters are those of `runtime/arrays.py`.
+image for Qwen. Axis letters are those of `devices/arrays.py`.
 """
 
 import functools
@@ -14,14 +14,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rl4reason.devices.arrays import Array
+from rl4reason.devices.mesh import constrain
 from rl4reason.models.architecture import Vision
-from rl4reason.models.attention import Pair
+from rl4reason.models.attention.blocks import MASKED
+from rl4reason.models.attention.cached import Pair
 from rl4reason.models.layers import PROJECTED, Linear, RMSNorm, rotate
-from rl4reason.models.packed.blocks import MASKED
 from rl4reason.models.products import matmul, project
 from rl4reason.models.rounding import round_weight
-from rl4reason.runtime.arrays import Array
-from rl4reason.runtime.mesh import constrain
 
 # A batch of tiles is padded to its full size, so SmolVLM's tiles of 1,024 patches go one by one.
 _PATCHES_AT_ONCE, _TILES_AT_ONCE = 1024, 32

@@ -1,6 +1,6 @@
 """Keeps a frozen image encoder's outputs, so that it encodes each distinct tile once.
 
-Axis letters are those of `runtime/arrays.py`.
+Axis letters are those of `devices/arrays.py`.
 """
 
 import collections
@@ -11,11 +11,11 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from rl4reason.devices.compiling import compiled
+from rl4reason.devices.mesh import constrain, put_batch
 from rl4reason.models.decoder import Decoder, Variables
 from rl4reason.models.vision.encoder import Tiles, tiles_at_once
 from rl4reason.models.vision.inputs import encode_images
-from rl4reason.runtime.compiling import compiled
-from rl4reason.runtime.mesh import constrain, put_batch
 
 MAX_BYTES = 2**29  # On the host. That is about 7,000 tiles of SmolVLM-256M.
 

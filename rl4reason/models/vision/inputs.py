@@ -1,15 +1,15 @@
 """Inserts the embeddings of images among those of text.
 
-Axis letters are those of `runtime/arrays.py`.
+Axis letters are those of `devices/arrays.py`.
 """
 
 import flax.struct
 import jax
 import jax.numpy as jnp
 
+from rl4reason.devices.arrays import Array
 from rl4reason.models.decoder import Decoder, Variables
 from rl4reason.models.vision.encoder import Encoder, Tiles, encode
-from rl4reason.runtime.arrays import Array
 
 
 @flax.struct.dataclass

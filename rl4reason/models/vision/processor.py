@@ -1,6 +1,6 @@
 """Cuts an image into tiles as the model's Hugging Face processor does, and writes its prompt text.
 
-Axis letters are those of `runtime/arrays.py`.
+Axis letters are those of `devices/arrays.py`.
 """
 
 import dataclasses

@@ -16,8 +16,8 @@ from rl4reason.rewards.code.suite import Suite, Unrunnable, suite_of
 from rl4reason.rewards.protocol import NO_TESTS
 from rl4reason.rewards.scoring import Grade
 from rl4reason.rollouts.responses import Response
-from rl4reason.runtime.sandbox import Run, Sandbox
 from rl4reason.runtime.settings import digest
+from rl4reason.sandbox.programs import Run, Sandbox
 
 _FLOAT_TOLERANCE = 1e-6
 _CALLED = "The tests called this."

@@ -1,0 +1,1 @@
+"""The commands that each belong to one paper."""

@@ -1,0 +1,1 @@
+"""Samples and scores the groups of a training step."""

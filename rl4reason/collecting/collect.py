@@ -1,0 +1,175 @@
+"""Collects one step's scored groups, with a guide, dynamic sampling and the overlong penalty."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from rl4reason.collecting.guide import Guide, Outcome, Proposal, is_plain, reacts_to_rewards
+from rl4reason.collecting.proposals import Costs, Proposer
+from rl4reason.collecting.retries import Draw
+from rl4reason.collecting.rollout import (
+  PolicySampler,
+  ScoredGroup,
+  check_request,
+  prompt_for,
+  round_key,
+  scored_as_sampled,
+)
+from rl4reason.collecting.step_metrics import describe_guided_rewards, describe_samples
+from rl4reason.collecting.stream import ExampleStream, StepExamples
+from rl4reason.data.example import Example
+from rl4reason.learner.objectives import Objective, overlong_penalty
+from rl4reason.methods.sft import ungraded
+from rl4reason.models.model import Model
+from rl4reason.rewards.protocol import AnyReward
+from rl4reason.rewards.scoring import Scores
+from rl4reason.rollouts.prompt_config import PromptConfig
+from rl4reason.rollouts.sampling_config import SamplingConfig
+from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.user_code import UserCode
+from rl4reason.sampling.environments import Environment
+from rl4reason.sampling.prompts import Prompter
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RolloutBatch(Sequence[Outcome]):
+  """The scored groups that a step trains on, as a sequence, with the metrics of their sampling."""
+
+  kept: list[Outcome]
+  drawn: list[Outcome]  # Before dynamic sampling dropped any. The metrics describe these.
+  metrics: dict[str, float]
+  tried: list[Outcome]  # Every group that was sampled, also those that a guide then replaced.
+
+  def __getitem__(self, index: Any) -> Any:
+    return self.kept[index]
+
+  def __len__(self) -> int:
+    return len(self.kept)
+
+
+def collect(
+  model: Model,
+  examples: Sequence[Example] | ExampleStream,
+  reward: AnyReward | None,
+  objective: Objective,
+  *,
+  n: int,
+  key: jax.Array,
+  guide: Guide | None = None,
+  step: int = 0,
+  prompts_per_step: int | None = None,
+  sampling: SamplingConfig | None = None,
+  prompt: PromptConfig | None = None,
+  environment: Environment | None = None,
+) -> RolloutBatch:
+  """Samples and scores one step's groups, in as many rounds of `rollout` and `score` as it takes.
+
+  All the rounds share the engine's queue, and a group is graded as soon as it has finished.
+
+  Args:
+    model: the policy.
+    examples: a stream to draw from, or a list, which is used in order and at most once.
+    reward: scores the responses. None gives zeros and plays no environment, for SFT.
+    objective: its `sampling_rounds` and `overlong_buffer` apply here.
+    n: the number of rows in a group.
+    key: a JAX random key.
+    guide: decides what each group starts from. One with a state updates it in place.
+    step: the step's number from 0, which the guide is told.
+    prompts_per_step: the number of groups wanted. For a list it is all of them by default; ask
+      for fewer to leave dynamic sampling some examples in reserve.
+    sampling: the temperature and the limits.
+    prompt: how an example becomes a prompt.
+    environment: answers the model's turns.
+
+  Returns:
+    The groups to pass to `learner.make_batch`. Their `metrics` describe the samples.
+  """
+  guide, sampling, rounds = (
+    guide or Guide(),
+    sampling or SamplingConfig(),
+    objective.sampling_rounds,
+  )
+  reward = ungraded if reward is None else reward
+  if isinstance(examples, ExampleStream):
+    stream, wanted = examples, prompts_per_step or 0
+    check_request(stream.examples[:1], n)
+  else:
+    check_request(examples, n)
+    stream, wanted = StepExamples(examples, step), prompts_per_step or len(examples)
+    rounds = min(rounds, math.ceil(len(examples) / wanted))
+    if guide.get_state() is not None:
+      raise UserError(
+        "This guide remembers examples by their index in the training set, so it cannot take a "
+        "new list at each step. Pass an ExampleStream of the whole set."
+      )
+  if wanted < 1:
+    raise UserError("collect needs prompts_per_step, the number of examples to draw from a stream.")
+  objective.check_sampling(n, sampling.max_new_tokens)
+  guide.check_sampling(objective, n, environment)
+  prompt = prompt_for(model, prompt, reward, stream.examples)
+  prompter = Prompter(model.tokenizer, prompt, environment)
+  proposer = Proposer(model, stream, prompter, sampling, reward, guide, n)
+  sampler = PolicySampler(model, prompter, sampling)
+  objective, draws = dataclasses.replace(objective), list[Draw]()
+
+  def submit(index: int, proposals: Sequence[Proposal], attempt: int, first_number: int) -> None:
+    starts = list(map(proposer.start, proposals))
+    if reward is ungraded:  # No reward will look at the environment, so it need not be played.
+      starts = [dataclasses.replace(group, partner=None) for group in starts]
+    sampler.submit(starts, round_key(key, index, attempt), first_number, tag=(index, attempt))
+
+  def draw_more() -> None:
+    proposals, submit_round = proposer.propose(wanted, step), functools.partial(submit, len(draws))
+    draws.append(Draw(guide, model.tokenizer, proposals, submit_round))
+
+  draw_more()
+  costs = Costs()
+  for scored in scored_as_sampled(reward, sampler.run, functools.partial(costs.timing, "reward")):
+    for request, x in scored:
+      index, attempt = request.tag
+      proposal = draws[index].proposal(attempt, request.number)
+      scores = _with_overlong_penalty(x, objective.overlong_buffer, sampling.max_new_tokens)
+      outcome = Outcome(x.group, scores, proposal, collected_for=objective)
+      draws[index].record(attempt, request.number, outcome)
+    # A guide that reacts to rewards must see all of one draw's before it proposes the next.
+    if len(draws) == rounds or (reacts_to_rewards(guide) and draws[-1].unfinished):
+      continue
+    # The next draw starts as soon as it is sure to be needed, so it is made in just the same cases
+    # as if each draw had waited for the last.
+    so_far = [x for draw in draws for x in (draw.tried() if draw.unfinished else draw.chosen)]
+    if len(_informative(so_far, objective)) + sum(draw.unfinished for draw in draws) < wanted:
+      draw_more()
+
+  drawn = [outcome for draw in draws for outcome in draw.chosen]
+  kept, tried = _informative(drawn, objective), [x for draw in draws for x in draw.tried()]
+  metrics = describe_samples(drawn)
+  if not is_plain(guide):
+    metrics |= proposer.record_hints([outcome.proposal for outcome in drawn])
+    metrics |= describe_guided_rewards(drawn, tried)
+    with UserCode("guide"):
+      metrics |= {f"guide/{name}": float(x) for name, x in guide.metrics(drawn).items()}
+  metrics |= {"groups": len(kept[:wanted])} | costs.metrics(sampler.engine.stats)
+  return RolloutBatch(kept[:wanted], drawn, metrics, tried)
+
+
+def _informative(outcomes: list[Outcome], objective: Objective) -> list[Outcome]:
+  """Applies DAPO's dynamic sampling, which drops a group that is all right or all wrong."""
+  if objective.sampling_rounds == 1:
+    return outcomes
+  return [x for x in outcomes if len(set(x.scores.correctness[x.scores.counts])) > 1]
+
+
+def _with_overlong_penalty(scored: ScoredGroup, buffer: int, max_new_tokens: int) -> Scores:
+  scores = scored.scores
+  if not buffer:
+    return scores
+  lengths = np.array([row.sampled.sum() for row in scored.group.rollouts])
+  penalty = overlong_penalty(lengths, max_new_tokens, buffer)
+  verdicts = {"correct": scores.correctness} if scores.has_verdicts else {}
+  terms = {**scores.terms, **verdicts, "overlong": penalty}
+  return dataclasses.replace(scores, total=scores.total + penalty, terms=terms)

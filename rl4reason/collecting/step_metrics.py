@@ -1,0 +1,125 @@
+"""The metrics that describe a step's groups."""
+
+import collections
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rl4reason.collecting.guide import Outcome, Proposal
+from rl4reason.rewards.scoring import Scores
+from rl4reason.sampling.tools import ToolResult
+
+# These are left out of a step whose rewards do not tell right from wrong.
+VERDICT_METRICS = ("accuracy", "all_right", "all_wrong")
+
+
+def describe_samples(outcomes: Sequence[Outcome]) -> dict[str, float]:
+  """Returns the mean reward, length and so on. An expert's whole rows do not count."""
+  own = [(o, mask) for o in outcomes if (mask := _has_samples(o)).any()]
+  rows = [row for o, mask in own for row, ours in zip(o.group.rollouts, mask, strict=True) if ours]
+  if not rows:
+    return {}
+  tokens = sum(int(row.sampled.sum()) for row in rows)
+  metrics: dict[str, Any] = {
+    "entropy": sum(row.entropy.sum(dtype=float) for row in rows) / tokens,
+    "length": tokens / len(rows),
+    "truncated": np.mean([row.finish == "length" for row in rows]),
+    "grader_timeouts": sum(o.scores.timeouts for o in outcomes),
+    "grader_errors": sum(o.scores.errors for o in outcomes),
+  }
+  if calls := collections.Counter(x.outcome for x in tool_results(outcomes)):
+    metrics |= {"tool_calls": calls.total(), "tool_errors": calls.total() - calls["ok"]}
+    metrics["tool_failures"] = calls["failed"]
+  metrics = _describe_rewards([(o.scores, mask & o.scores.counts) for o, mask in own]) | metrics
+  return {name: float(value) for name, value in metrics.items()}
+
+
+def tool_results(outcomes: Iterable[Outcome]) -> list[ToolResult]:
+  """Returns the results of the calls that the policy made in these groups."""
+  turns = (turn for x in outcomes for row in x.group.rollouts for turn in row.turns)
+  return [x for turn in turns for x in turn.reply if isinstance(x, ToolResult)]
+
+
+def _describe_rewards(groups: Sequence[tuple[Scores, np.ndarray]]) -> dict[str, Any]:
+  """Returns the means over the responses that each group's mask selects."""
+  if not (count := sum(mask.sum() for _, mask in groups)):
+    return {"reward": 0.0}
+  metrics = {"reward": sum(scores.total[mask].sum() for scores, mask in groups) / count}
+  if all(scores.has_verdicts for scores, _ in groups):
+    right = [scores.right[mask] for scores, mask in groups if mask.any()]
+    metrics["accuracy"] = sum(x.sum() for x in right) / count
+    metrics["all_right"] = np.mean([x.all() for x in right])
+    metrics["all_wrong"] = np.mean([not x.any() for x in right])
+  for scores, mask in groups:
+    for name, values in scores.named().items():
+      metrics[name] = metrics.get(name, 0) + values[mask].sum() / count
+  return metrics
+
+
+class RunningMetrics:
+  """Merges the results of `describe_samples` for rows that are sampled in several parts."""
+
+  def __init__(self) -> None:
+    self._sums: dict[str, float] = collections.defaultdict(float)
+    self._totals: dict[str, float] = collections.defaultdict(float)
+
+  def add(self, metrics: Mapping[str, float], rows: int) -> None:
+    weights = {"rows": rows, "tokens": rows * metrics.get("length", 0), "sum": 1}
+    weights["graded"] = rows - metrics.get("grader_errors", 0)
+    for name, value in metrics.items():
+      self._sums[name] += value * weights[_counted_by(name)]
+    for name, weight in weights.items():
+      self._totals[name] += weight
+
+  def metrics(self) -> dict[str, float]:
+    totals = self._totals | {"sum": 1}
+    return {name: x / (totals[_counted_by(name)] or 1) for name, x in self._sums.items()}
+
+
+def describe_hints(proposals: Sequence[Proposal]) -> dict[str, float]:
+  """Returns how much of their traces the proposals reveal."""
+  metrics = {
+    "revealed": _mean(np.divide(p.revealed(), len(p.trace.tokens)) for p in proposals if p.trace),
+    "no_trace": sum(p.trace is None for p in proposals),
+    "trace_tokens": sum(max(p.revealed()) for p in proposals),
+  }
+  return {name: value for name, value in metrics.items() if value is not None}
+
+
+def describe_guided_rewards(
+  chosen: Sequence[Outcome], tried: Sequence[Outcome]
+) -> dict[str, float]:
+  """Returns the mean rewards of unaided, hinted and expert rows, for the kinds that the step has.
+
+  `tried` holds every round, so the unaided reward also counts groups that a hint then replaced.
+  """
+  if not any(_has_samples(outcome).any() for outcome in chosen):
+    return {}
+  metrics = {
+    "reward_unaided": _mean(o.scores.total[~_is_hinted(o) & o.scores.counts] for o in tried),
+    "reward_guided": _mean(
+      o.scores.total[_is_hinted(o) & _has_samples(o) & o.scores.counts] for o in chosen
+    ),
+    "reward_expert": _mean(o.scores.total[~_has_samples(o)] for o in chosen),
+  }
+  return {name: value for name, value in metrics.items() if value is not None}
+
+
+def _counted_by(name: str) -> str:
+  is_count = name.startswith(("grader_", "tool_"))
+  kinds = {"entropy": "tokens", "length": "rows", "truncated": "rows"}
+  return "sum" if is_count else kinds.get(name, "graded")
+
+
+def _has_samples(outcome: Outcome) -> np.ndarray:
+  return np.array([row.sampled.any() for row in outcome.group.rollouts])
+
+
+def _is_hinted(outcome: Outcome) -> np.ndarray:
+  return np.array(outcome.proposal.revealed()) > 0
+
+
+def _mean(parts: Iterable[np.ndarray]) -> Any:
+  values = np.concatenate([[], *parts])
+  return float(values.mean()) if len(values) else None

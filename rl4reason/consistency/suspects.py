@@ -1,0 +1,110 @@
+"""Decides whether a solution is likely to be flawed, and which of its steps to look at first.
+
+A refuted step always comes first. Otherwise, for arithmetic, a logistic model says whether there is
+a flaw, and a softmax over the steps says where. Both are fitted on the even rows of ProcessBench's
+GSM8K part, of which half are flawed, by `python -m benchmarks.experiments.first_errors --fit`.
+"""
+
+import collections
+import math
+from collections.abc import Hashable, Mapping, Sequence
+
+from rl4reason.consistency.steps import REFUTED, Solution
+
+FLAW_WEIGHTS = {
+  "bias": -0.5,
+  "hedged": 2.3,
+  "odd_count": 1.5,  # A fractional or negative answer, where the question or peers expect a count.
+  "ignored_givens": 0.6,
+  "ignored_numeral": 0.9,
+  "unused_result": 0.7,
+  "question_length": 0.4,
+  "outvoted": 0.3,
+  "has_peers": 0.2,
+  "answer_agreement": -1.3,
+}
+PLACE_WEIGHTS = {
+  "hedged": 0.7,
+  "doubtful_arithmetic": 0.4,
+  "unfounded_number": 0.2,
+  "sets_up": 0.9,  # It uses no earlier result, so it is where the question is interpreted.
+  "reuses_given": -0.6,
+  "returns_a_given": 0.8,
+  "untraced": 0.6,
+  "is_equation": -0.9,
+  "restates": -0.6,
+  "first_unsupported": 0.5,  # The first value that under half of the other solutions have,
+  "first_unmatched": 0.5,  # and the first that none of them has.
+  "unmatched": 0.3,
+}
+DOUBTS = ("hedged", "odd_count", "ignored_givens", "unused_result", "outvoted")
+_FLAWED = 0.45  # The chance of a flaw from which a step is named.
+_SUPPORTED = 0.5
+_SLIPS = ("misquoted_given", "miscarried_result")
+
+
+def value_support(solutions: Sequence[Solution]) -> list[list[float]]:
+  """Returns, for each step of each solution, the share of the others in which its value occurs."""
+  counts = collections.Counter[Hashable](x for solution in solutions for x in solution.values)
+  others = max(1, len(solutions) - 1)
+  return [
+    [1.0 if step.value is None else (counts[step.value] - 1) / others for step in solution.steps]
+    for solution in solutions
+  ]
+
+
+def cues_of(solution: Solution, support: Sequence[float] | None) -> list[dict[str, float]]:
+  """Returns the signs that each step is the first wrong one. Without peers, `support` is None."""
+  cues, seen = [], set[str]()
+  for number, step in enumerate(solution.steps):
+    share = 1.0 if support is None else support[number]
+    events = set[str](step.faults)
+    events |= {"first_unsupported"} if share < _SUPPORTED else set()
+    events |= {"first_unmatched"} if share == 0 else set()
+    # A doubt that recurs is mostly an echo of its first occurrence.
+    cues.append(step.cues | dict.fromkeys(events - seen, 1.0) | {"unmatched": share == 0})
+    seen |= events
+  return cues
+
+
+def chance_of_a_flaw(signs: Mapping[str, float]) -> float:
+  """Returns the chance that a solution with these signs, and no refuted step, has a wrong step."""
+  return 1 / (1 + math.exp(-_weighted(FLAW_WEIGHTS, flaw_features(signs))))
+
+
+def flaw_features(signs: Mapping[str, float]) -> dict[str, float]:
+  """Returns the inputs of the logistic model."""
+  return {"bias": 1.0, "has_peers": "answer_agreement" in signs, **signs}
+
+
+def first_refuted(solution: Solution) -> int | None:
+  """Returns the first step that is certainly false, or that the checker rejects."""
+  return _first_with(solution, REFUTED)
+
+
+def first_in_arithmetic(
+  solution: Solution, signs: Mapping[str, float], cues: Sequence[Mapping[str, float]]
+) -> int | None:
+  """Returns the step of an arithmetic solution to look at first, or None if it seems sound."""
+  if (certain := first_refuted(solution)) is not None:
+    return certain
+  if (slip := _first_with(solution, _SLIPS)) is not None:
+    return slip
+  is_flawed = chance_of_a_flaw(signs) >= _FLAWED or signs.get("outvoted", 0) > _SUPPORTED
+  if not solution.steps or not is_flawed:
+    # A number from nowhere is harmless if the solution still uses all that it was given.
+    return _first_with(solution, ["unfounded_number"]) if signs.get("ignored_givens") else None
+  # The steps of a paragraph share one idea, so their odds are added up before one is chosen.
+  odds = [math.exp(_weighted(PLACE_WEIGHTS, x)) for x in cues]
+  totals = collections.defaultdict[int, float](float)
+  for step, x in zip(solution.steps, odds, strict=True):
+    totals[step.paragraph] += x
+  return max(range(len(odds)), key=lambda n: (totals[solution.steps[n].paragraph], odds[n]))
+
+
+def _first_with(solution: Solution, faults: Sequence[str]) -> int | None:
+  return next((n for n, x in enumerate(solution.steps) if set(x.faults) & set(faults)), None)
+
+
+def _weighted(weights: Mapping[str, float], values: Mapping[str, float]) -> float:
+  return sum(weight * values.get(name, 0) for name, weight in weights.items())

@@ -1,0 +1,1 @@
+"""Accelerators and hosts: finding them, sharding arrays over them, and compiling for them."""

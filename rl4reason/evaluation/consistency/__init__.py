@@ -1,1 +1,0 @@
-"""Structured self-consistency on a live model, and its page."""

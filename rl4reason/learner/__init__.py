@@ -1,0 +1,1 @@
+"""Turns scored groups into updates: batches, objectives, losses and the optimiser."""

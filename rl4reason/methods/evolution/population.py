@@ -1,0 +1,164 @@
+"""Measures the fitness of a population: every member answers its team's prompts, and is scored."""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import jax
+import numpy as np
+
+from rl4reason.collecting.guide import Guide, Outcome, Proposal, is_plain
+from rl4reason.collecting.proposals import Costs, Proposer
+from rl4reason.collecting.rollout import scored_as_sampled
+from rl4reason.collecting.step_metrics import VERDICT_METRICS, RunningMetrics, describe_samples
+from rl4reason.collecting.stream import ExampleStream
+from rl4reason.methods.evolution import noise
+from rl4reason.methods.evolution.members import MemberWeights
+from rl4reason.methods.evolution.rule import EvolutionConfig
+from rl4reason.models.model import Model
+from rl4reason.rewards.protocol import AnyReward
+from rl4reason.rollouts.groups import Group
+from rl4reason.rollouts.prompt_config import PromptConfig
+from rl4reason.rollouts.sampling_config import SamplingConfig
+from rl4reason.sampling.decoding.engine import Engine, Finished
+from rl4reason.sampling.decoding.rows import Request
+from rl4reason.sampling.environments import Environment
+from rl4reason.sampling.prompts import Prompter
+from rl4reason.sampling.sampler import check_fits
+
+_SAMPLES_KEPT = 8
+
+Trial = tuple[int, int]  # A member, and the index of a prompt in the step's batch.
+
+
+@dataclasses.dataclass(frozen=True)
+class PopulationFitness:
+  """How well each member of one step's population did."""
+
+  seed: np.ndarray  # The members' noise can be drawn again from this.
+  fitness: np.ndarray  # Each member's mean reward.
+  metrics: dict[str, float]
+  samples: list[Outcome]  # A few members' responses to the first prompt, for the log.
+  # For each prompt, whether each response to it was right, or None where the reward does not say.
+  verdicts: Mapping[Proposal, Sequence[bool | None]] = dataclasses.field(default_factory=dict)
+
+
+def evaluate_population(
+  model: Model,
+  examples: ExampleStream,
+  reward: AnyReward,
+  config: EvolutionConfig,
+  *,
+  key: jax.Array,
+  guide: Guide,
+  step: int,
+  prompts_per_step: int,
+  sampling: SamplingConfig,
+  prompt: PromptConfig,
+  environment: Environment | None,
+) -> PopulationFitness:
+  """Perturbs the model into a population, and scores each member on the next examples.
+
+  The members pass through the engine's queue, and only their rewards are kept. The keywords are
+  those of `collect`.
+  """
+  prompter = Prompter(model.tokenizer, prompt, environment)
+  proposer = Proposer(model, examples, prompter, sampling, reward, guide, n=1)
+  proposals = proposer.propose(prompts_per_step, step)
+  starts = list(map(proposer.start, proposals))
+  for start in starts:
+    check_fits(start, model, sampling.max_new_tokens)
+  noise_key, key = jax.random.split(key)
+  seed, tally, costs = noise.seed_of(noise_key), _Tally(), Costs()
+  timing = functools.partial(costs.timing, "noise")
+  weights = MemberWeights(model, seed, config, sampling.max_rows, timing=timing)
+  engine = Engine(model, sampling, weights)
+  engine.submit(trials(starts, config, key))
+
+  def run() -> Iterator[list[Finished]]:
+    for finished in engine.run():
+      yield [(request, prompter.with_responses(group)) for request, group in finished]
+
+  for scored in scored_as_sampled(reward, run, functools.partial(costs.timing, "reward")):
+    tally.add(
+      {
+        (request.member, request.number): Outcome(x.group, x.scores, proposals[request.number])
+        for request, x in scored
+      }
+    )
+
+  metrics = tally.metrics() | costs.metrics(engine.stats)
+  if not is_plain(guide):
+    metrics |= proposer.record_hints(proposals) | tally.rewards_by_hint()
+  samples = [tally.samples[member] for member in sorted(tally.samples)]
+  verdicts = {proposal: tally.verdicts(slot) for slot, proposal in enumerate(proposals)}
+  return PopulationFitness(seed, tally.fitness(), metrics, samples, verdicts)
+
+
+def trials(starts: Sequence[Group], config: EvolutionConfig, key: jax.Array) -> Iterator[Request]:
+  """Yields a request for each member and each of its team's prompts.
+
+  A request's number is its prompt's index, so all members get the same random numbers for it.
+  """
+  teams, data = (
+    np.arange(len(starts)).reshape(config.teams, -1),
+    np.asarray(jax.random.key_data(key)),
+  )
+  for member in range(config.population):
+    for slot in teams[member * config.teams // config.population].tolist():
+      yield Request(starts[slot], data, slot, member)
+
+
+class _Tally:
+  """Keeps the rewards and the metrics of the trials so far."""
+
+  def __init__(self) -> None:
+    self._rewards = collections.defaultdict[int, dict[int, float]](dict)  # By member and prompt.
+    self._unscored = collections.defaultdict[int, list[int]](list)  # Each member's prompts.
+    self._right = collections.defaultdict[int, list[bool]](list)  # By prompt.
+    self._by_hint = collections.defaultdict[str, list[float]](list)
+    self._running, self._has_verdicts = RunningMetrics(), True
+    self.samples: dict[int, Outcome] = {}  # By member.
+
+  def add(self, outcomes: dict[Trial, Outcome]) -> None:
+    for (member, slot), outcome in outcomes.items():
+      name = "reward_guided" if any(outcome.proposal.revealed()) else "reward_unaided"
+      rewards, right = self._rewards[member], self._right[slot]
+      if outcome.scores.counts[0]:
+        rewards[slot] = outcome.rewards[0]
+        right.append(outcome.scores.right[0])
+        self._by_hint[name].append(outcome.rewards[0])
+      else:
+        self._unscored[member].append(slot)
+      self._has_verdicts &= outcome.scores.has_verdicts
+      if slot == 0 and member < _SAMPLES_KEPT:
+        self.samples[member] = outcome
+    self._running.add(describe_samples(list(outcomes.values())), len(outcomes))
+
+  def fitness(self) -> np.ndarray:
+    """Returns each member's mean reward. Where it has none, the other members' mean stands in."""
+
+    def usual(slot: int) -> float:
+      others = [x[slot] for x in self._rewards.values() if slot in x]
+      return math.fsum(others) / max(1, len(others))
+
+    rows = [[*x.values(), *map(usual, self._unscored[i])] for i, x in sorted(self._rewards.items())]
+    return np.array([math.fsum(row) / len(row) for row in rows])
+
+  def verdicts(self, slot: int) -> list[bool | None]:
+    return [bool(right) if self._has_verdicts else None for right in self._right[slot]]
+
+  def rewards_by_hint(self) -> dict[str, float]:
+    return {name: float(np.mean(x)) for name, x in self._by_hint.items()}
+
+  def metrics(self) -> dict[str, float]:
+    graded = [x for x in self._right.values() if x] or [[False]]
+    metrics = self._running.metrics() | {
+      "all_right": float(np.mean([all(x) for x in graded])),
+      "all_wrong": float(np.mean([not any(x) for x in graded])),
+      "fitness_std": float(self.fitness().std()),
+      "fitness_best": float(self.fitness().max()),
+    }
+    return {k: x for k, x in metrics.items() if self._has_verdicts or k not in VERDICT_METRICS}

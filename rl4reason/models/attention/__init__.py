@@ -1,0 +1,1 @@
+"""Attention for training, over packed sequences, and for decoding, over KV caches."""

@@ -1,0 +1,63 @@
+"""Packed attention through cuDNN's fused causal kernel.
+
+cuDNN handles only whole sequences, so each one's queries, keys and values are gathered from the
+pack. Attention within a shared prefix is thus repeated for each sequence, while the rest of the
+model still runs on the prefix once. Axis letters are those of `devices/arrays.py`.
+"""
+
+from typing import Any
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from rl4reason.devices.arrays import Array
+from rl4reason.devices.properties import has_fast_bfloat16
+from rl4reason.models.attention.blocks import SAVED
+
+
+@flax.struct.dataclass
+class Paths:
+  """The indices that gather each pack's N sequences, and that put their outputs back."""
+
+  places: Array  # [B, N, U], the index in the pack of each token of each sequence
+  lengths: Array  # [B, N], each sequence's length, which is at least 1
+  homes: Array  # [B, T], for each token of the pack, one of its indices into the flattened [N, U]
+
+
+def supports(device: Any, head_width: int, dtype: str) -> bool:
+  """Returns whether the kernel applies: it needs bfloat16, and an NVIDIA GPU from Ampere on."""
+  recent = "NVIDIA" in device.device_kind and has_fast_bfloat16(device)
+  return recent and dtype == "bfloat16" and head_width <= 128 and head_width % 8 == 0
+
+
+def attend(q: jax.Array, k: jax.Array, v: jax.Array, paths: Paths) -> jax.Array:
+  """Attends within one pack.
+
+  Args:
+    q: queries [K, T, R, H].
+    k: keys [K, T, H].
+    v: values [K, T, H].
+    paths: the pack's sequences, without the leading axis B.
+
+  Returns:
+    The output [K, T, R, H].
+  """
+  kv_heads, size, _, width = q.shape
+  real = jnp.arange(paths.places.shape[1]) < paths.lengths[:, None]
+  # Padding gets an out-of-bounds index, so that whatever gradient cuDNN gives it is dropped.
+  indices = jnp.where(real, paths.places, size)
+
+  def gathered(x: jax.Array) -> jax.Array:
+    return x.swapaxes(0, 1).reshape(size, -1, width).at[indices].get(mode="fill", fill_value=0)
+
+  out = jax.nn.dot_product_attention(
+    *map(gathered, (q, k, v)),
+    is_causal=True,
+    query_seq_lengths=paths.lengths,
+    key_value_seq_lengths=paths.lengths,
+    implementation="cudnn",
+  )
+  out = out.reshape(-1, kv_heads, *q.shape[2:])[paths.homes]
+  return checkpoint_name(out, SAVED).swapaxes(0, 1)

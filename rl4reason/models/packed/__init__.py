@@ -1,1 +1,0 @@
-"""Attention over packed sequences that share their prefixes, in memory linear in their length."""

@@ -1,0 +1,72 @@
+"""Choosing the next token: greedy or at a temperature, with top-k and top-p, without a sort."""
+
+import math
+from collections.abc import Callable
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rl4reason.devices.arrays import Array
+
+
+@flax.struct.dataclass
+class Choice:
+  """The temperature, top-k and top-p, held as arrays so that changing them compiles nothing."""
+
+  temperature: Array | np.float32  # [], 0 is greedy
+  top_k: Array | np.int32  # [], 0 keeps every token
+  top_p: Array | np.float32  # [], 1 keeps every token
+
+
+def choose(log_probs: jax.Array, keys: jax.Array, choice: Choice) -> jax.Array:
+  """Draws a token for each row of tempered `log_probs` [P, G, V], with the row's key [P, G]."""
+
+  def sample() -> jax.Array:
+    return jax.vmap(jax.vmap(_draw))(keys, truncate(jnp.exp(log_probs), choice))
+
+  return jax.lax.cond(choice.temperature > 0, sample, lambda: log_probs.argmax(-1))
+
+
+def truncate(probs: jax.Array, choice: Choice) -> jax.Array:
+  """Zeroes all but the top k, then all but the fewest that hold top-p of the rest. Ties stay."""
+
+  def top_k(p: jax.Array) -> jax.Array:
+    return _keep_largest(p, lambda kept: (kept > 0).sum(-1) >= choice.top_k)
+
+  def top_p(p: jax.Array) -> jax.Array:
+    needed = choice.top_p * p.sum(-1)
+    return _keep_largest(p, lambda kept: kept.sum(-1) >= needed)
+
+  probs = jax.lax.cond(choice.top_k > 0, top_k, lambda p: p, probs)
+  return jax.lax.cond(choice.top_p < 1, top_p, lambda p: p, probs)
+
+
+def _keep_largest(probs: jax.Array, enough: Callable[[jax.Array], jax.Array]) -> jax.Array:
+  """Zeroes the `probs` below the highest threshold that still leaves `enough` of them.
+
+  Non-negative floats order as their bits do, so the threshold is found exactly, a bit at a time.
+  """
+  bits = jax.lax.bitcast_convert_type(probs, jnp.int32)
+
+  def kept(threshold: jax.Array) -> jax.Array:
+    return jnp.where(bits >= threshold[..., None], probs, 0)
+
+  def try_bit(i: jax.Array, threshold: jax.Array) -> jax.Array:
+    raised = threshold | (1 << (29 - i))  # No probability reaches 2.0, which is bit 30.
+    return jnp.where(enough(kept(raised)), raised, threshold)
+
+  return kept(jax.lax.fori_loop(0, 30, try_bit, jnp.zeros(probs.shape[:-1], jnp.int32)))
+
+
+def _draw(key: jax.Array, probs: jax.Array) -> jax.Array:
+  """Draws from unnormalised `probs` [V], by choosing a block of tokens and then a token in it.
+
+  That takes about 2 sqrt(V) random numbers, where a single Gumbel draw takes V.
+  """
+  width = 1 << math.isqrt(len(probs)).bit_length()
+  blocks = jnp.pad(probs, (0, -len(probs) % width)).reshape(-1, width)
+  block_key, token_key = jax.random.split(key)
+  block = jax.random.categorical(block_key, jnp.log(blocks.sum(-1)))
+  return block * width + jax.random.categorical(token_key, jnp.log(blocks[block]))

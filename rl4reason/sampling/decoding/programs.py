@@ -1,0 +1,255 @@
+"""The sampler's device code: a prefill of given tokens, and a chunk of decoding steps.
+
+Both are written once, as calls to a few small functions. `prefill` and `decode` compile all the
+calls into one program, with the layers unrolled, since a scan over them would copy the cache. The
+`_by_layer` forms make the calls from Python. Axis letters are those of `devices/arrays.py`.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+
+from rl4reason.devices.arrays import Array
+from rl4reason.devices.compiling import Compiled, compiled
+from rl4reason.devices.mesh import constrain
+from rl4reason.models.attention.cached import Pair
+from rl4reason.models.attention.paged import POOL_AXES, PagedView, Pool
+from rl4reason.models.decoder import Block, Decoder, Variables, head_of
+from rl4reason.models.layers import rotary_tables
+from rl4reason.models.logprobs import entropy_of, log_distribution, pick
+from rl4reason.models.vision.encoder import Tiles
+from rl4reason.models.vision.inputs import encode_images, with_images
+from rl4reason.sampling.decoding.choice import Choice, choose
+from rl4reason.sampling.decoding.weights import Part, SamplerWeights
+
+_Call = Callable[..., Any]  # Takes a `Compiled` and its arguments.
+
+
+@flax.struct.dataclass
+class PrefillInputs:
+  """G blocks of T given tokens. The tokens of a block are consecutive ones of one row."""
+
+  tokens: Array  # [B, G, T]
+  positions: Array  # [B, G, T], or [B, G, T, A]
+  image_index: Array | None  # [B, G, T], into the output of `encode_tiles`; -1 for text
+  adapters: Array  # [B, G]
+
+
+@flax.struct.dataclass
+class DecodeInputs:
+  """The G rows of a chunk, as they are at its first step."""
+
+  positions: Array  # [B, G], of the token that the row reads first
+  keys: Array  # [B, G, 2], the data of the random key of the row's request
+  counters: Array  # [B, G, 3], the group's number, the row's, and how many tokens it has gained
+  script: Array  # [B, G, steps], tokens to take instead of drawing, or -1
+  adapters: Array  # [B, G]
+
+
+@flax.struct.dataclass
+class DecodeState:
+  """What a chunk has drawn so far."""
+
+  last: Array  # [B, G], the token to read next
+  limit: Array  # [B, G], the steps that a row takes. A stop token lowers it.
+  tokens: Array  # [B, G, steps]
+  logprobs: Array  # [B, G, steps]
+  entropy: Array  # [B, G, steps]
+
+
+@flax.struct.dataclass
+class DecodeRules:
+  """How tokens are chosen, and which end a row."""
+
+  choice: Choice
+  stop_ids: Array  # [stop tokens]
+
+
+@compiled(static_argnums=0)
+def encode_tiles(decoder: Decoder, outside: Part, tiles: Tiles | Array) -> jax.Array:
+  """Returns the embeddings [B, I x J, D] of each shard's images."""
+  return _by_row(outside.run(functools.partial(encode_images, decoder), tiles))
+
+
+@compiled(static_argnums=0)
+def embed_given(
+  decoder: Decoder, outside: Part, inputs: PrefillInputs, images: jax.Array | None
+) -> tuple[jax.Array, Pair]:
+  """Returns the embeddings [B, G, T, D] of given tokens, and their rotary tables."""
+  x = _embed(decoder, outside, inputs.tokens)
+  if images is not None and inputs.image_index is not None:
+    x = with_images(x, images, inputs.image_index)
+  return _by_row((x, rotary_tables(inputs.positions, decoder.arch)))
+
+
+def _run_layers(
+  call: _Call, decoder: Decoder, weights: SamplerWeights, pools: list[Pool], x: Any, *inputs: Any
+) -> tuple[jax.Array, list[Pool]]:
+  """Returns the last layer's output and the updated pools. `inputs` end those of `_run_layer`."""
+  block, updated = decoder.block(), []
+  for index, pool in enumerate(pools):
+    x, pool = call(_run_layer, block, weights.layer(index), pool, x, *inputs)
+    updated.append(pool)
+  return x, updated
+
+
+@compiled(static_argnums=0, donate_argnums=2, fused_sums=True)
+def prefill(
+  decoder: Decoder, weights: SamplerWeights, pools: list[Pool], *inputs: Any
+) -> list[Pool]:
+  """Stores given tokens' keys and values. `inputs` are embeddings, rotary, view and adapters."""
+  return _run_layers(Compiled.nested, decoder, weights, pools, *inputs)[1]
+
+
+def prefill_by_layer(
+  decoder: Decoder, weights: SamplerWeights, pools: list[Pool], *inputs: Any
+) -> list[Pool]:
+  """Does what `prefill` does, with a call for each layer."""
+  return _run_layers(Compiled.__call__, decoder, weights, pools, *inputs)[1]
+
+
+@compiled(static_argnums=0, donate_argnums=2)
+def decode(
+  decoder: Decoder, weights: SamplerWeights, pools: list[Pool], state: DecodeState, *inputs: Any
+) -> tuple[list[Pool], DecodeState]:
+  """Decodes until every row has reached its limit or a stop token.
+
+  Args:
+    decoder: the module.
+    weights: its weights.
+    pools: each layer's KV pages, which are donated.
+    state: the state before the first step.
+    *inputs: the `DecodeInputs`, a `PagedView` whose T is the steps, and the `DecodeRules`.
+
+  Returns:
+    The updated pools, and the state after the last step, which every host can read.
+  """
+
+  def is_running(carry: Any) -> jax.Array:
+    step, _, state = carry
+    return (state.limit > step).any()
+
+  def advance(carry: Any) -> Any:
+    return carry[0] + 1, *_decode_step(Compiled.nested, decoder, weights, *carry, *inputs)
+
+  _, pools, state = jax.lax.while_loop(is_running, advance, (jnp.int32(0), pools, state))
+  return pools, jax.tree.map(constrain, state)
+
+
+def decode_by_layer(
+  steps: Array, decoder: Decoder, weights: SamplerWeights, pools: list[Pool], *inputs: Any
+) -> tuple[list[Pool], DecodeState]:
+  """Does what `decode` does for each step in `steps`, with a call for each layer of each."""
+  state, *rest = inputs
+  for step in steps:
+    pools, state = _decode_step(Compiled.__call__, decoder, weights, step, pools, state, *rest)
+  return pools, state
+
+
+def _decode_step(
+  call: _Call,
+  decoder: Decoder,
+  weights: SamplerWeights,
+  step: Any,
+  pools: list[Pool],
+  state: DecodeState,
+  inputs: DecodeInputs,
+  view: PagedView,
+  rules: DecodeRules,
+) -> tuple[list[Pool], DecodeState]:
+  addresses = view.slots, view.indices
+  x, rotary, slots, indices = call(
+    _embed_last, decoder, weights.outside, step, state, inputs.positions, *addresses
+  )
+  view = dataclasses.replace(view, slots=slots, indices=indices)
+  x, pools = _run_layers(call, decoder, weights, pools, x, rotary, view, inputs.adapters)
+  return pools, call(_sample_next, decoder, weights.outside, step, state, x, inputs, rules)
+
+
+@compiled(static_argnums=0)
+def _embed_last(
+  decoder: Decoder,
+  outside: Part,
+  step: jax.Array,
+  state: DecodeState,
+  positions: jax.Array,
+  slots: jax.Array,
+  indices: jax.Array,
+) -> Any:
+  """Returns the last tokens' embeddings and rotary tables, and the step's slots and indices."""
+  x = _embed(decoder, outside, state.last[..., None])
+  rotary = rotary_tables(decoder.on_every_axis(positions[..., None] + step), decoder.arch)
+  return _by_row((x, rotary, slots[..., step, None], indices[..., step, None]))
+
+
+@compiled(static_argnums=0, donate_argnums=2, fused_sums=True)
+def _run_layer(
+  block: Block,
+  layer: Part,
+  pool: Pool,
+  x: jax.Array,
+  rotary: Pair,
+  view: PagedView,
+  adapters: jax.Array,
+) -> tuple[jax.Array, Pool]:
+  x, pool = layer.run(block.apply, x, [pool], view, rotary, adapters=adapters)
+  return _by_row(x), jax.tree.map(lambda x: constrain(x, *POOL_AXES), pool)
+
+
+@compiled(static_argnums=0)
+def _sample_next(
+  decoder: Decoder,
+  outside: Part,
+  step: jax.Array,
+  state: DecodeState,
+  x: jax.Array,
+  inputs: DecodeInputs,
+  rules: DecodeRules,
+) -> DecodeState:
+  """Draws each row's next token.
+
+  Its random numbers depend on the row and the token's place in it alone, so neither the mesh nor
+  the rows that share the batch change them.
+  """
+
+  def key_of(data: Any, counters: Any) -> jax.Array:
+    group, row, gained = counters
+    key = jax.random.wrap_key_data(data)
+    return functools.reduce(jax.random.fold_in, (group, row, gained + step), key)
+
+  def distribution(variables: Variables, x: jax.Array) -> jax.Array:
+    hidden: Any = decoder.apply(variables, x[:, :, 0], method=Decoder.normalise)
+    temperature = jnp.where(rules.choice.temperature > 0, rules.choice.temperature, 1)
+    head = head_of(decoder, variables)
+    return log_distribution(hidden, head, temperature, decoder.arch.known_tokens)
+
+  log_probs = outside.run(distribution, x)
+  keys = jax.vmap(jax.vmap(key_of))(inputs.keys, inputs.counters)
+  scripted = inputs.script[..., step]
+  token = jnp.where(scripted < 0, choose(log_probs, keys, rules.choice), scripted)
+  is_stop = (token[..., None] == rules.stop_ids).any(-1)
+
+  def record(so_far: Any, new: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_index_in_dim(so_far, new, step, axis=2)
+
+  state = DecodeState(
+    last=token,
+    limit=jnp.where(is_stop, jnp.minimum(state.limit, step + 1), state.limit),
+    tokens=record(state.tokens, token),
+    logprobs=record(state.logprobs, pick(log_probs, token)),
+    entropy=record(state.entropy, entropy_of(log_probs)),
+  )
+  return _by_row(state)
+
+
+def _embed(decoder: Decoder, outside: Part, tokens: Array) -> jax.Array:
+  return outside.run(functools.partial(decoder.apply, method=Decoder.embed), tokens)
+
+
+def _by_row(tree: Any) -> Any:
+  return jax.tree.map(lambda x: constrain(x, "batch"), tree)

@@ -1,0 +1,182 @@
+"""Lays the running rows out as arrays, and calls the sampler's programs on them.
+
+Axis letters are those of `devices/arrays.py`.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from rl4reason.devices.mesh import put_batch
+from rl4reason.models.attention.packing import bucket
+from rl4reason.models.attention.paged import PagedView
+from rl4reason.models.cost import forward_flops
+from rl4reason.models.model import Model
+from rl4reason.models.vision.encoder import Tiles
+from rl4reason.rollouts.sampling_config import SamplingConfig
+from rl4reason.sampling.decoding import programs
+from rl4reason.sampling.decoding.choice import Choice
+from rl4reason.sampling.decoding.kv_cache import KVCache, Span
+from rl4reason.sampling.decoding.programs import (
+  DecodeInputs,
+  DecodeRules,
+  DecodeState,
+  PrefillInputs,
+)
+from rl4reason.sampling.decoding.rows import Row
+from rl4reason.sampling.decoding.sizes import Tuning
+from rl4reason.sampling.decoding.weights import SamplerWeights
+from rl4reason.sampling.image_tokens import tiles_of
+
+_MIN_ROWS = 8
+
+Running = Sequence[Sequence[Row]]  # By shard.
+Adapters = Sequence[Sequence[int]]  # For each of those rows, as `WeightSource.load` gives them.
+
+
+class Prefill(NamedTuple):
+  """All that the running rows have yet to read, as host arrays."""
+
+  tiles: Tiles | None
+  calls: list[tuple[PrefillInputs, PagedView]]
+  flops: float
+
+
+class _Block(NamedTuple):
+  span: Span
+  ids: np.ndarray
+  positions: np.ndarray
+  adapter: int
+
+
+@dataclasses.dataclass
+class Runner:
+  """Runs a model's programs over one KV cache. A call returns while the devices are working."""
+
+  model: Model
+  config: SamplingConfig
+  tuning: Tuning
+  cache: KVCache
+  _most_rows: int = _MIN_ROWS
+
+  def prefill(self, weights: SamplerWeights, running: Running, adapters: Adapters) -> float:
+    """Computes what is missing from the rows' caches, such as a prompt, and returns the FLOPs."""
+    mesh, decoder, cache = self.model.mesh, self.model.decoder, self.cache
+    tiles, calls, flops = self.prefill_inputs(running, adapters)
+    images = None
+    if tiles is not None:
+      given = put_batch(mesh, self.model.cached_features(tiles))
+      images = programs.encode_tiles(decoder, weights.outside, given)
+    program = programs.prefill if self.tuning.is_fused else programs.prefill_by_layer
+    for call in calls:
+      inputs, view = put_batch(mesh, call)
+      x, rotary = programs.embed_given(decoder, weights.outside, inputs, images)
+      cache.pools = program(decoder, weights, cache.pools, x, rotary, view, inputs.adapters)
+    for row in (row for rows in running for row in rows):
+      assert row.cache
+      row.cache.length = row.length - 1
+    return flops
+
+  def decode(self, weights: SamplerWeights, running: Running, adapters: Adapters) -> DecodeState:
+    """Starts a chunk of decoding steps, and returns the state after it."""
+    state, inputs, view = self.decode_inputs(running, adapters)
+    steps = np.arange(state.limit.max(), dtype=np.int32)
+    by_layer = functools.partial(programs.decode_by_layer, steps)
+    program = programs.decode if self.tuning.is_fused else by_layer
+    arrays = put_batch(self.model.mesh, (state, inputs, view))
+    self.cache.pools, state = program(
+      self.model.decoder, weights, self.cache.pools, *arrays, self.rules
+    )
+    return state
+
+  @functools.cached_property
+  def rules(self) -> DecodeRules:
+    """The config's settings as data, so that changing them compiles nothing."""
+    config, model = self.config, self.model
+    top_k = min(config.top_k, model.decoder.arch.vocab_size)
+    choice = Choice(np.float32(config.temperature), np.int32(top_k), np.float32(config.top_p))
+    stop_ids = np.array(model.tokenizer.stop_ids, np.int32)
+    return DecodeRules(
+      choice, np.full_like(stop_ids, -1) if config.ignore_stop_tokens else stop_ids
+    )
+
+  def prefill_inputs(self, running: Running, adapters: Adapters) -> Prefill:
+    """Returns the inputs of `prefill`. A row's blocks come after those of the pages it shares."""
+    blocks = [
+      [block for row, adapter in zip(*pair, strict=True) for block in self._blocks(row, adapter)]
+      for pair in zip(running, adapters, strict=True)
+    ]
+    if not (sizes := self._call_sizes(max(map(len, blocks)))):
+      return Prefill(None, [], 0.0)
+    arch, shape = self.model.decoder.arch, (len(blocks), sum(sizes), self.tuning.prefill_block)
+    axes = (len(arch.rope_sections),) if arch.rope_sections else ()
+    ids, positions = np.zeros(shape, np.int64), np.zeros(shape + axes, np.int32)
+    entries, tokens, seen = np.zeros(shape[:2], np.int32), 0, 0
+    for shard, own in enumerate(blocks):
+      for index, block in enumerate(own):
+        _, start, count = block.span
+        ids[shard, index, :count], positions[shard, index, :count] = block.ids, block.positions
+        entries[shard, index] = block.adapter
+        tokens, seen = tokens + count, seen + count * start + count * (count + 1) // 2
+    tiles, image_index = None, None
+    if (ids < 0).any():
+      images = {key: x for rows in running for row in rows for key, x in row.images.items()}
+      tiles, image_index = tiles_of(ids, images, self.model)
+    inputs = PrefillInputs(np.maximum(ids, 0).astype(np.int32), positions, image_index, entries)
+
+    calls = []
+    for size, end in zip(sizes, np.cumsum(sizes), strict=True):
+      part = slice(end - size, end)
+      spans = [[block.span for block in own[part]] for own in blocks]
+      view = self.cache.prefill_view(spans, size, self.tuning.prefill_block)
+      calls.append((jax.tree.map(lambda x, part=part: x[:, part], inputs), view))
+    return Prefill(tiles, calls, forward_flops(arch, tokens, seen, 0))
+
+  def decode_inputs(
+    self, running: Running, adapters: Adapters
+  ) -> tuple[Any, DecodeInputs, PagedView]:
+    """Returns the first `DecodeState` of a chunk and its other inputs, as host arrays."""
+    steps, shape = self.tuning.chunk_steps, (len(running), self._batch_rows(running))
+    last, limit, positions, entries = np.zeros((4, *shape), np.int32)
+    keys, counters = np.zeros((*shape, 2), np.uint32), np.zeros((*shape, 3), np.int32)
+    script = np.full((*shape, steps), -1, np.int32)
+    spans: list[list[Span]] = [[] for _ in running]
+    for shard, rows in enumerate(running):
+      entries[shard, : len(rows)] = adapters[shard]
+      for index, row in enumerate(rows):
+        assert row.cache
+        at, count, forced = (shard, index), min(steps, row.room), row.script(steps)
+        last[at], limit[at], positions[at] = row.last, count, row.position
+        keys[at], counters[at] = row.request.key, (row.request.number, row.index, row.gained)
+        script[at][: len(forced)] = forced
+        spans[shard].append(Span(row.cache, row.length - 1, count))
+    scores = np.zeros(script.shape, np.float32)
+    state = DecodeState(last, limit, np.zeros_like(script), scores, scores)
+    inputs = DecodeInputs(positions, keys, counters, script, entries)
+    return state, inputs, self.cache.decode_view(spans, shape[1], steps)
+
+  def _blocks(self, row: Row, adapter: int) -> Iterator[_Block]:
+    assert row.cache
+    if row.cache.length == row.length - 1:
+      return
+    ids, positions = row.sequence()[:-1], row.positions()[:-1]
+    for start in range(row.cache.length, len(ids), self.tuning.prefill_block):
+      part = slice(start, start + self.tuning.prefill_block)
+      yield _Block(Span(row.cache, start, len(ids[part])), ids[part], positions[part], adapter)
+
+  def _call_sizes(self, blocks: int) -> list[int]:
+    """Returns the sizes of calls that hold `blocks` blocks: large ones while they are half full."""
+    small, large = self.tuning.prefill_sizes
+    sizes: list[int] = []
+    while (left := blocks - sum(sizes)) > 0:
+      sizes.append(large if 2 * left > large else small)
+    return sizes
+
+  def _batch_rows(self, running: Running) -> int:
+    rows = max(map(len, running))
+    self._most_rows = max(self._most_rows, bucket(rows, _MIN_ROWS))
+    return min(self._most_rows, bucket(rows, self.tuning.row_unit or self._most_rows))

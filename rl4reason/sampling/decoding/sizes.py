@@ -1,0 +1,68 @@
+"""The sizes that the decode engine works in, which suit the devices and the model."""
+
+import dataclasses
+
+from rl4reason.devices.mesh import is_one_cpu
+from rl4reason.models.attention.packing import power_of_two
+from rl4reason.models.cost import tokens_worth
+from rl4reason.models.model import Model
+
+_MAX_FUSED_LAYERS_ON_CPU = 4
+_PAGES_PER_RESPONSE = 32
+# Every shape is compiled, which on a CPU pays only if it spares this many FLOPs in a call.
+_FLOPS_PER_DECODE_SHAPE, _FLOPS_PER_PREFILL_SHAPE = 5e8, 2e10
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+  """How the engine divides its work. This affects speed, memory and rounding only.
+
+  Attributes:
+    page_size: the tokens of a KV page.
+    chunk_steps: the tokens that each row decodes before the host looks at them and refills rows.
+    is_fused: whether one program runs all the layers, for a whole chunk. Otherwise one program is
+      called for each layer of each token.
+    reads_whole_pool: whether decoding reads the pool in place, so that its cost follows the pool's
+      size. Otherwise a loop gathers the pages in use, a few at a time.
+    row_unit: the batch shrinks by multiples of this as rows finish. None keeps its size.
+    prefill_block: a prefill reads each row's tokens in blocks of this many.
+    prefill_sizes: how many blocks a small call of the prefill takes, and how many a large one.
+    cache_bytes: the most that the pool may take on a device. None sizes it from the free memory.
+  """
+
+  page_size: int
+  chunk_steps: int
+  is_fused: bool
+  reads_whole_pool: bool
+  row_unit: int | None
+  prefill_block: int
+  prefill_sizes: tuple[int, int]
+  cache_bytes: int | None = None
+
+
+def tuning_for(model: Model, max_new_tokens: int) -> Tuning:
+  """Returns the tuning for the model's devices, and for responses of up to this many tokens."""
+  page_size = power_of_two(max_new_tokens // _PAGES_PER_RESPONSE)
+  if model.mesh.devices.flat[0].platform != "cpu":
+    return Tuning(
+      page_size=min(max(page_size, 128), 256),
+      chunk_steps=16,
+      is_fused=True,
+      reads_whole_pool=True,
+      row_unit=None,
+      prefill_block=128,
+      prefill_sizes=(4, 32),
+    )
+  arch, block, blocks = model.decoder.arch, 16, 32
+  # A CPU takes far longer to compile a deep model in one program than to dispatch its layers.
+  is_fused = arch.layers <= _MAX_FUSED_LAYERS_ON_CPU or not is_one_cpu(model.mesh)
+  fewer_blocks = max(4, tokens_worth(arch, _FLOPS_PER_PREFILL_SHAPE) // block)
+  return Tuning(
+    page_size=min(max(page_size, 32), 64),
+    chunk_steps=8 if is_fused else 4,
+    is_fused=is_fused,
+    reads_whole_pool=False,
+    row_unit=max(8, tokens_worth(arch, _FLOPS_PER_DECODE_SHAPE)),
+    prefill_block=block,
+    prefill_sizes=(min(fewer_blocks, blocks), blocks),
+  )

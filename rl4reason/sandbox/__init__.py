@@ -1,0 +1,1 @@
+"""Runs programs that a model wrote, without the network or the user's files."""

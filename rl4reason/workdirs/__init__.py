@@ -1,0 +1,1 @@
+"""What runs store: their folders, checkpoints and logs, and the digests of their inputs."""
