@@ -2,10 +2,8 @@
 from .collecting.collect import RolloutBatch as RolloutBatch
 from .collecting.collect import collect as collect
 from .collecting.guide import Guide as Guide
-from .collecting.guide import Imitation as Imitation
 from .collecting.guide import Outcome as Outcome
 from .collecting.guide import Proposal as Proposal
-from .collecting.rollout import ScoredGroup as ScoredGroup
 from .collecting.rollout import rollout as rollout
 from .collecting.rollout import score as score
 from .collecting.stream import ExampleStream as ExampleStream
@@ -38,6 +36,7 @@ from .learner.learner import Learner as Learner
 from .learner.learner import make_learner as make_learner
 from .learner.learner import merge_metrics as merge_metrics
 from .learner.logprobs import logprobs as logprobs
+from .learner.objectives import Imitation as Imitation
 from .learner.objectives import Objective as Objective
 from .learner.optimizer import OptimizerConfig as OptimizerConfig
 from .learner.optimizer import make_optimizer as make_optimizer
@@ -68,6 +67,7 @@ from .rewards.partial_credit import PartialCredit as PartialCredit
 from .rewards.programs import ProgramAnswer as ProgramAnswer
 from .rewards.protocol import Reward as Reward
 from .rewards.scoring import GroupReward as GroupReward
+from .rewards.scoring import ScoredGroup as ScoredGroup
 from .rewards.scoring import Scores as Scores
 from .rewards.tags import TagFormat as TagFormat
 from .rewards.trl import trl_reward as trl_reward

@@ -14,20 +14,19 @@ from rl4reason.collecting.proposals import Costs, Proposer
 from rl4reason.collecting.retries import Draw
 from rl4reason.collecting.rollout import (
   PolicySampler,
-  ScoredGroup,
   check_request,
   prompt_for,
   round_key,
   scored_as_sampled,
+  ungraded,
 )
 from rl4reason.collecting.step_metrics import describe_guided_rewards, describe_samples
 from rl4reason.collecting.stream import ExampleStream, StepExamples
 from rl4reason.data.example import Example
 from rl4reason.learner.objectives import Objective, overlong_penalty
-from rl4reason.methods.sft import ungraded
 from rl4reason.models.model import Model
 from rl4reason.rewards.protocol import AnyReward
-from rl4reason.rewards.scoring import Scores
+from rl4reason.rewards.scoring import ScoredGroup, Scores
 from rl4reason.rollouts.prompt_config import PromptConfig
 from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.runtime.errors import UserError

@@ -2,16 +2,14 @@
 
 import dataclasses
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
-import jax
-
-from rl4reason.collecting.rollout import ScoredGroup
 from rl4reason.collecting.traces import Trace
 from rl4reason.data.example import Example
-from rl4reason.learner.objectives import Objective
+from rl4reason.learner.objectives import Imitation, Objective
 from rl4reason.models.tokenizer import Tokenizer
+from rl4reason.rewards.scoring import ScoredGroup
 from rl4reason.rollouts.groups import Tokens
 from rl4reason.sampling.environments import Environment
 
@@ -45,16 +43,6 @@ class Outcome(ScoredGroup):
   """A scored group, with the proposal that it was sampled from."""
 
   proposal: Proposal
-
-
-@dataclasses.dataclass(frozen=True)
-class Imitation:
-  """A loss on the expert's tokens, which are otherwise only context."""
-
-  gain: Callable[[jax.Array], jax.Array]  # What to maximise, given the tokens' log-probabilities.
-  # None scales the gain by the row's advantage, and the whole group then shares one baseline.
-  # A number makes it a term of its own: this times the mean over an update's expert tokens.
-  weight: float | None = None
 
 
 class Guide:

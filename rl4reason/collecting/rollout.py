@@ -9,16 +9,15 @@ import jax
 import numpy as np
 
 from rl4reason.data.example import Example
-from rl4reason.learner.objectives import Objective
 from rl4reason.models.model import Model
 from rl4reason.rewards.instructions import instruction_for
 from rl4reason.rewards.protocol import AnyReward, hooks_of
-from rl4reason.rewards.scoring import Scores, script_of, start_scoring
+from rl4reason.rewards.scoring import ScoredGroup, script_of, start_scoring
 from rl4reason.rollouts.groups import Group, Tokens
 from rl4reason.rollouts.prompt_config import PromptConfig
 from rl4reason.rollouts.responses import Response
 from rl4reason.rollouts.sampling_config import SamplingConfig
-from rl4reason.runtime import hosts, settings
+from rl4reason.runtime import settings
 from rl4reason.runtime.defaults import is_auto
 from rl4reason.runtime.errors import UserError
 from rl4reason.sampling.decoding.engine import Engine, Finished
@@ -26,27 +25,7 @@ from rl4reason.sampling.decoding.rows import Request
 from rl4reason.sampling.environments import Environment
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.sampling.sampler import requests_for
-from rl4reason.workdirs.identity import data_digest
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class ScoredGroup:
-  """A sampled group with the reward of each of its G responses."""
-
-  group: Group
-  scores: Scores
-  # The objective whose dynamic sampling and overlong penalty `collect` has applied, if any.
-  collected_for: Objective | None = dataclasses.field(default=None, kw_only=True)
-
-  @property
-  def rewards(self) -> np.ndarray:
-    """The total reward [G] of each response."""
-    return self.scores.total
-
-  @property
-  def responses(self) -> Sequence[Response]:
-    """The responses, as the reward saw them."""
-    return self.group.responses
+from rl4reason.workdirs.identity import check_hosts_agree
 
 
 def rollout(
@@ -207,10 +186,6 @@ def check_request(examples: Sequence[Example], n: int) -> None:
     raise UserError(f"n must be a whole number, at least 1, not {n!r}.")
 
 
-def check_hosts_agree(value: object, what: str) -> None:
-  """Refuses a call whose inputs differ between hosts, which would mix unrelated shards."""
-  if hosts.count() > 1 and len(set(hosts.gather(data_digest(value)))) > 1:
-    raise UserError(
-      f"The hosts passed different {what}. Give every host the whole batch, in the same order; "
-      "the library splits it over the devices."
-    )
+def ungraded(example: Example, response: Response) -> float:
+  """Stands in for the reward of SFT, which grades nothing."""
+  return 0.0

@@ -8,13 +8,14 @@ from typing import Any
 
 from rl4reason.consistency.checking import Case
 from rl4reason.data.example import Example
-from rl4reason.evaluation.judge import case_as_json
-from rl4reason.evaluation.run import EvalConfig, generators_of
 from rl4reason.rewards.extraction import after_thought
+from rl4reason.rollouts.prompt_config import PromptConfig
 from rl4reason.rollouts.responses import Response
+from rl4reason.rollouts.sampling_config import evaluation_sampling
 from rl4reason.runtime.defaults import auto
 from rl4reason.runtime.settings import Count, NonNegative
 from rl4reason.sampling.connection import ServerConfig
+from rl4reason.sampling.generator import case_as_json, make_generators
 
 _SYSTEM = (
   "You are checking one step of a solution. The user's message is a JSON object with the question, "
@@ -67,10 +68,9 @@ class ModelChecker:
     return [verdicts[text] for text in texts]
 
   def _make_generator(self) -> Any:
-    config = EvalConfig(self.model, [], server=ServerConfig(self.url, self.api_key_env))
-    config.prompt.system = _SYSTEM
-    config.sampling.max_new_tokens, config.sampling.temperature = self.max_tokens, self.temperature
-    return generators_of(config)("")
+    server, sampling = ServerConfig(self.url, self.api_key_env), evaluation_sampling()
+    sampling.max_new_tokens, sampling.temperature = self.max_tokens, self.temperature
+    return make_generators(self.model, server, PromptConfig(system=_SYSTEM), sampling)("")
 
 
 _LOCK = threading.Lock()

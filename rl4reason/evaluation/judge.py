@@ -2,12 +2,9 @@
 
 import dataclasses
 import functools
-import json
 import logging
 import re
 import threading
-from collections.abc import Mapping
-from typing import Any
 
 from rl4reason.data.example import Example
 from rl4reason.rewards.extraction import after_thought
@@ -19,6 +16,7 @@ from rl4reason.runtime.background import in_thread
 from rl4reason.runtime.defaults import auto
 from rl4reason.runtime.settings import Count, NonNegative
 from rl4reason.sampling.connection import Outage, ServerConfig
+from rl4reason.sampling.generator import case_as_json
 from rl4reason.sampling.server import ServerGenerator
 
 _CASE = (
@@ -37,7 +35,6 @@ _POINTS = re.compile(
   _LEAD_IN + r"score(?: is)?[\s:*=\"\[]+(10(?:\.0+)?|\d(?:\.\d+)?)\**(?: ?(?:/|out of) ?10)?"
   r"(?: points)?[\s.*`\"}\]]*\Z"
 )
-_LIKE_A_SPECIAL_TOKEN = re.compile(r"<(?=[|\uff5c/A-Za-z][^\s<>]{0,60}>)|\[(?=/?[A-Z_]{4,30}\])")
 
 _log = logging.getLogger(__name__)
 
@@ -106,15 +103,6 @@ class Judge:
       generator, turns = _client(*dataclasses.astuple(self))
     with turns:
       return next(generator.generate([Example(text)], 1, seed=0))
-
-
-def case_as_json(case: Mapping[str, Any]) -> str:
-  """Returns a case for a judge as JSON, in which no text can be one of the judge's own tokens.
-
-  Otherwise a response could end the user's turn with <|im_end|>, and write the verdict itself.
-  """
-  text = json.dumps(case, ensure_ascii=False)
-  return _LIKE_A_SPECIAL_TOKEN.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def _failed(cause: str, detail: str) -> Grade:

@@ -32,8 +32,7 @@ from rl4reason.runtime.progress import progress_bar
 from rl4reason.runtime.settings import Count, Seed
 from rl4reason.sampling.connection import ServerConfig
 from rl4reason.sampling.environments import Environment
-from rl4reason.sampling.generator import Generator
-from rl4reason.sampling.server import ServerGenerator
+from rl4reason.sampling.generator import Generator, make_generators
 from rl4reason.tasks.sources import Source, load_benchmarks, load_examples, with_split
 from rl4reason.workdirs.identity import code_digests
 from rl4reason.workdirs.jsonl import Log
@@ -289,21 +288,10 @@ def problems_of(config: EvalConfig) -> list[Generations]:
 
 def generators_of(config: EvalConfig) -> Callable[[str], Generator]:
   """Makes generators of one model, whose responses each start with a given text."""
-
-  def prompt(start: str) -> PromptConfig:
-    return dataclasses.replace(config.prompt, prefill=start or config.prompt.prefill)
-
-  if config.server.url:
-    name = os.fspath(config.model)
-    return lambda start: ServerGenerator(config.server, name, prompt(start), config.sampling)
-  # A server's client needs no JAX.
-  from rl4reason.models.loading import load_model
-  from rl4reason.sampling.local import LocalGenerator
-
-  model = load_model(
-    config.model, dtype=config.dtype, checkpoint=config.checkpoint, image_tokens=config.image_tokens
-  ).for_inference()
-  return lambda start: LocalGenerator(model, prompt(start), config.sampling, config.environment)
+  return make_generators(
+    config.model, config.server, config.prompt, config.sampling, config.environment,
+    dtype=config.dtype, checkpoint=config.checkpoint, image_tokens=config.image_tokens,
+  )  # fmt: skip
 
 
 def _count_trained_on(config: EvalConfig, examples: Sequence[Example]) -> int | None:

@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from rl4reason.collecting.guide import Imitation
-from rl4reason.collecting.rollout import ScoredGroup
 from rl4reason.learner import objectives
-from rl4reason.learner.objectives import Objective
+from rl4reason.learner.objectives import Imitation, Objective
+from rl4reason.rewards.scoring import ScoredGroup
 from rl4reason.rollouts.groups import Group, Rollout, TokenSource
 from rl4reason.runtime.errors import UserError
 

@@ -14,8 +14,6 @@ import numpy as np
 import optax
 from jax.sharding import Mesh
 
-from rl4reason.collecting.guide import Imitation
-from rl4reason.collecting.rollout import ScoredGroup, check_hosts_agree
 from rl4reason.devices.compiling import Compiled, shared_by_shapes
 from rl4reason.devices.mesh import (
   Tree,
@@ -31,13 +29,15 @@ from rl4reason.learner.batch import TrainBatch, make_batch
 from rl4reason.learner.logprobs import check_can_read, sequence_logprobs
 from rl4reason.learner.loss import LossSpec, grad_step
 from rl4reason.learner.micro_batches import MicroBatch, micro_batches
-from rl4reason.learner.objectives import Objective
+from rl4reason.learner.objectives import Imitation, Objective
 from rl4reason.learner.state import TrainState
 from rl4reason.models.cpu_ops import logit_chunks, trim_heap_between_shapes
 from rl4reason.models.decoder import Variables, cast
 from rl4reason.models.model import Model
+from rl4reason.rewards.scoring import ScoredGroup
 from rl4reason.rollouts.groups import Group
 from rl4reason.runtime.errors import UserError
+from rl4reason.workdirs.identity import check_hosts_agree
 
 Metrics = dict[str, float]
 

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rl4reason.collecting.rollout import ScoredGroup, check_hosts_agree
 from rl4reason.devices.compiling import compiled
 from rl4reason.devices.mesh import constrain, put_batch
 from rl4reason.learner import critic
@@ -17,8 +16,10 @@ from rl4reason.models.decoder import Decoder, Variables, head_of
 from rl4reason.models.forward import forward_packed
 from rl4reason.models.logprobs import token_logprobs
 from rl4reason.models.model import Model
+from rl4reason.rewards.scoring import ScoredGroup
 from rl4reason.rollouts.groups import Group, Rollout, images_in
 from rl4reason.runtime.errors import UserError
+from rl4reason.workdirs.identity import check_hosts_agree
 
 
 class TokenOutputs(NamedTuple):

@@ -5,11 +5,10 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from rl4reason.collecting.guide import Imitation
 from rl4reason.learner import critic, objectives
 from rl4reason.learner.logprobs import TokenOutputs, token_outputs
 from rl4reason.learner.micro_batches import MicroBatch
-from rl4reason.learner.objectives import Objective
+from rl4reason.learner.objectives import Imitation, Objective
 from rl4reason.learner.user_functions import LossInputs
 from rl4reason.models.cpu_ops import LogitChunks
 from rl4reason.models.decoder import Decoder, Variables

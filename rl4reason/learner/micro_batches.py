@@ -9,10 +9,10 @@ from typing import NamedTuple
 import flax.struct
 import numpy as np
 
-from rl4reason.collecting.guide import Imitation
 from rl4reason.devices.arrays import Array
 from rl4reason.devices.mesh import shard_count
 from rl4reason.learner.batch import TrainBatch, token_weights
+from rl4reason.learner.objectives import Imitation
 from rl4reason.models.attention.packing import bucket, divide, pack, pack_size
 from rl4reason.models.attention.prefix_tree import PrefixTreeMask
 from rl4reason.models.cost import forward_flops

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import jax
@@ -239,3 +240,13 @@ def policy_loss(objective: Objective, x: LossInputs) -> tuple[jax.Array, dict[st
 def _bounded(log_ratio: Array) -> jax.Array:
   """Bounds come before `exp`: after an overflow, clipping still leaves a NaN gradient."""
   return jnp.clip(log_ratio, -_MAX_LOG_RATIO, _MAX_LOG_RATIO)
+
+
+@dataclasses.dataclass(frozen=True)
+class Imitation:
+  """A loss on the expert's tokens, which are otherwise only context."""
+
+  gain: Callable[[jax.Array], jax.Array]  # What to maximise, given the tokens' log-probabilities.
+  # None scales the gain by the row's advantage, and the whole group then shares one baseline.
+  # A number makes it a term of its own: this times the mean over an update's expert tokens.
+  weight: float | None = None

@@ -7,8 +7,8 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from rl4reason.collecting.guide import Guide, Imitation, Proposal
-from rl4reason.learner.objectives import Objective, log_shaped
+from rl4reason.collecting.guide import Guide, Proposal
+from rl4reason.learner.objectives import Imitation, Objective, log_shaped
 from rl4reason.models.tokenizer import Tokenizer
 from rl4reason.rollouts.groups import Tokens
 from rl4reason.runtime.errors import UserError

@@ -4,10 +4,9 @@ import dataclasses
 
 import jax.numpy as jnp
 
-from rl4reason.collecting.guide import Guide, Imitation, Proposal
-from rl4reason.data.example import Example
+from rl4reason.collecting.guide import Guide, Proposal
+from rl4reason.learner.objectives import Imitation
 from rl4reason.models.tokenizer import Tokenizer
-from rl4reason.rollouts.responses import Response
 
 
 class WholeTraces(Guide):
@@ -18,8 +17,3 @@ class WholeTraces(Guide):
 
   def imitation(self) -> Imitation:
     return Imitation(jnp.positive, weight=1.0)
-
-
-def ungraded(example: Example, response: Response) -> float:
-  """Stands in for the reward of SFT, which grades nothing."""
-  return 0.0

@@ -12,7 +12,7 @@ import random
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -24,6 +24,9 @@ from rl4reason.runtime import background, hosts
 from rl4reason.runtime.errors import TaskError
 from rl4reason.runtime.threads import in_parallel
 from rl4reason.runtime.user_code import UserCode
+
+if TYPE_CHECKING:  # Graders must not import JAX.
+  from rl4reason.rollouts.groups import Group
 
 _QUICK_SECONDS = 1e-3
 _NAMES_A_VERDICT = re.compile("(?i)accura|correct")
@@ -301,3 +304,23 @@ def script_of(
 def _is_finite_number(value: Any) -> bool:
   is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
   return is_number and np.asarray(value).dtype.kind not in "USc" and math.isfinite(value)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ScoredGroup:
+  """A sampled group with the reward of each of its G responses."""
+
+  group: "Group"
+  scores: Scores
+  # The objective whose dynamic sampling and overlong penalty `collect` has applied, if any.
+  collected_for: Any = dataclasses.field(default=None, kw_only=True)
+
+  @property
+  def rewards(self) -> np.ndarray:
+    """The total reward [G] of each response."""
+    return self.scores.total
+
+  @property
+  def responses(self) -> Sequence[Response]:
+    """The responses, as the reward saw them."""
+    return self.group.responses

@@ -5,7 +5,6 @@ import re
 from fractions import Fraction
 
 from rl4reason.data.example import Example
-from rl4reason.evaluation.judge import case_as_json
 from rl4reason.rewards.extraction import after_thought, extract_answer
 from rl4reason.rewards.maths.notation import normalise, rational
 from rl4reason.rewards.numbers import as_number, numbers_in
@@ -16,6 +15,7 @@ from rl4reason.runtime.defaults import auto
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import Count, NonNegative
 from rl4reason.sampling.connection import ServerConfig
+from rl4reason.sampling.generator import case_as_json
 from rl4reason.sampling.server import ServerGenerator
 
 _LABELS = (  # In the order of trust.

@@ -1,10 +1,22 @@
-"""The interface that evaluation samples through. `LocalGenerator` and `ServerGenerator` have it."""
+"""Asks a local or a served model for text, through one interface."""
 
-from collections.abc import Iterator, Sequence
-from typing import Protocol
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 from rl4reason.data.example import Example
+from rl4reason.rollouts.prompt_config import PromptConfig
 from rl4reason.rollouts.responses import Response
+from rl4reason.rollouts.sampling_config import SamplingConfig
+from rl4reason.runtime.files import PathLike
+from rl4reason.sampling.connection import ServerConfig
+from rl4reason.sampling.environments import Environment
+from rl4reason.sampling.server import ServerGenerator
+
+_LIKE_A_SPECIAL_TOKEN = re.compile(r"<(?=[|\uff5c/A-Za-z][^\s<>]{0,60}>)|\[(?=/?[A-Z_]{4,30}\])")
 
 
 class Generator(Protocol):
@@ -19,3 +31,38 @@ class Generator(Protocol):
     or `skip`. A question too long for the model, or one that a server refuses, gets no responses.
     """
     ...
+
+
+def make_generators(
+  model: PathLike,
+  server: ServerConfig,
+  prompt: PromptConfig,
+  sampling: SamplingConfig,
+  environment: Environment | None = None,
+  **loading: Any,
+) -> Callable[[str], Generator]:
+  """Returns a function that makes a generator whose responses start with a given text.
+
+  `model` is a name on the server, if that has a URL. Otherwise `load_model` gets it and `loading`.
+  """
+
+  def starting(start: str) -> PromptConfig:
+    return dataclasses.replace(prompt, prefill=start or prompt.prefill)
+
+  if server.url:
+    return lambda start: ServerGenerator(server, os.fspath(model), starting(start), sampling)
+  # A server's client needs no JAX.
+  from rl4reason.models.loading import load_model
+  from rl4reason.sampling.local import LocalGenerator
+
+  loaded = load_model(model, **loading).for_inference()
+  return lambda start: LocalGenerator(loaded, starting(start), sampling, environment)
+
+
+def case_as_json(case: Mapping[str, Any]) -> str:
+  """Returns a case for a judge as JSON, in which no text can be one of the judge's own tokens.
+
+  Otherwise a response could end the user's turn with <|im_end|>, and write the verdict itself.
+  """
+  text = json.dumps(case, ensure_ascii=False)
+  return _LIKE_A_SPECIAL_TOKEN.sub(lambda found: f"\\u{ord(found[0]):04x}", text)

@@ -6,13 +6,14 @@ from dataclasses import field
 from typing import Annotated, Any, Literal
 
 from rl4reason.collecting.guide import Guide, is_plain
+from rl4reason.collecting.rollout import ungraded
 from rl4reason.data.example import Example
 from rl4reason.devices.mesh import MeshConfig
 from rl4reason.learner.objectives import Objective
 from rl4reason.learner.optimizer import OptimizerConfig
 from rl4reason.methods import guide_named
 from rl4reason.methods.evolution.rule import EvolutionConfig
-from rl4reason.methods.sft import WholeTraces, ungraded
+from rl4reason.methods.sft import WholeTraces
 from rl4reason.models.config import ModelConfig
 from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.rewards.protocol import AnyReward, hooks_of, parts_of

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from rl4reason.collecting.rollout import ScoredGroup
 from rl4reason.data.images import Picture, key_of
 from rl4reason.devices.compiling import AotCompiler
 from rl4reason.devices.memory_plan import added_bytes, memory_breakdown, verdict
@@ -31,7 +30,7 @@ from rl4reason.models.precision import compute_dtype
 from rl4reason.models.tokenizer import scratch_tokenizer
 from rl4reason.models.vision.processor import plain_processor
 from rl4reason.models.weights import abstract_lora, abstract_params
-from rl4reason.rewards.scoring import Scores
+from rl4reason.rewards.scoring import ScoredGroup, Scores
 from rl4reason.rollouts.groups import Group, Rollout, TokenSource
 from rl4reason.runtime.defaults import value_of
 from rl4reason.runtime.errors import UserError

@@ -23,6 +23,7 @@ from typing import Any
 
 import numpy as np
 
+from rl4reason.runtime import hosts
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import default_of, is_secret
 from rl4reason.workdirs.workdir import Workdir
@@ -255,3 +256,12 @@ def _plain_bytes(value: Any) -> bytes:
   if isinstance(value, str):
     return b"'" + value.encode(errors="surrogatepass")
   return str(value if isinstance(value, _PLAIN) else type(value).__name__).encode()
+
+
+def check_hosts_agree(value: object, what: str) -> None:
+  """Refuses a call whose inputs differ between hosts, which would mix unrelated shards."""
+  if hosts.count() > 1 and len(set(hosts.gather(data_digest(value)))) > 1:
+    raise UserError(
+      f"The hosts passed different {what}. Give every host the whole batch, in the same order; "
+      "the library splits it over the devices."
+    )

@@ -3,7 +3,6 @@ import json
 import pytest
 
 import rl4reason
-from rl4reason.consistency import live
 from rl4reason.models.model import write_folder
 from rl4reason.workdirs.jsonl import read_rows
 from tests import tiny
@@ -46,7 +45,9 @@ def test_sampling_stops_when_settled_and_repairs_start_at_the_false_step(
   run, tmp_path, monkeypatch
 ):
   starts = []
-  monkeypatch.setattr(live, "generators_of", lambda _: lambda x: starts.append(x) or Scripted(x))
+  monkeypatch.setattr(
+    "rl4reason.evaluation.run.generators_of", lambda _: lambda x: starts.append(x) or Scripted(x)
+  )
   (path := tmp_path / "questions.csv").write_text("question\neasy\nhard\n")
   flags = [
     f"--model-path={tmp_path}",

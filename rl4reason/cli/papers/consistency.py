@@ -7,6 +7,7 @@ With a model, it samples until the answer is settled.
 Running the same command again resumes it.
 """
 
+import dataclasses
 import logging
 from collections.abc import Iterator
 from pathlib import Path
@@ -139,7 +140,6 @@ def _checker(args: Any) -> "rl4reason.ModelChecker | None":
 
 
 def _source(args: Any, judge: "rl4reason.Consistency") -> Any:
-  from rl4reason.consistency.live import solve
   from rl4reason.runtime import settings
 
   settings.check(judge)
@@ -150,4 +150,33 @@ def _source(args: Any, judge: "rl4reason.Consistency") -> Any:
   if not (args.model_path and args.eval_dataset):
     raise UserError("Give --responses, or --model-path and --eval-dataset.")
   args.answer_field = args.answer_field or ""  # No gold answer is needed.
-  return solve(config_from(args), judge, args.stopping, args.repairs, args.workdir)
+  return _solve(config_from(args), judge, args)
+
+
+def _solve(config: "rl4reason.EvalConfig", judge: "rl4reason.Consistency", args: Any) -> Path:
+  """Stores the responses, or those that are missing, and returns their workdir."""
+  from rl4reason.consistency.live import Solver
+  from rl4reason.evaluation import run as evaluation
+  from rl4reason.runtime import settings
+
+  settings.check(config)
+  problems = evaluation.problems_of(config)
+  examples = [problem.example for problem in problems]
+  config = dataclasses.replace(config, reward=rl4reason.CorrectAnswer(judge.answer_format))
+  if judge.domain == "proof":  # A proof has no final answer to ask for.
+    config.prompt = dataclasses.replace(config.prompt, instruction=str(config.prompt.instruction))
+  config = evaluation.resolve(config, examples, args.workdir)
+  assert isinstance(config.reward, rl4reason.CorrectAnswer)
+  judge = dataclasses.replace(judge, answer_format=config.reward.answer_format)
+  more = {"kind": "consistency", "judge": settings.describe(judge)}
+  more |= {"stop": args.stopping, "repairs": args.repairs}
+
+  def sampled(start: int) -> Iterator[list["rl4reason.Response"]]:
+    takes_prefill = not (config.server.url and config.prompt.template == "chat")
+    limits = config.k, args.stopping, args.repairs, config.seed
+    return Solver(evaluation.generators_of(config), takes_prefill, judge, *limits).solve(
+      examples, start
+    )
+
+  with evaluation.stored_responses(config, problems, more, sampled, args.workdir) as folder:
+    return folder.path
