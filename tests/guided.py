@@ -11,7 +11,7 @@ from rl4reason.collecting.traces import Traces
 from rl4reason.models.scratch import ScratchConfig
 from rl4reason.models.tokenizer import scratch_tokenizer
 from rl4reason.rewards.scoring import Scores
-from rl4reason.rollouts.prompt_config import PromptConfig
+from rl4reason.rollouts.config import PromptConfig
 from rl4reason.sampling.prompts import Prompter
 
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from rl4reason.models.attention.packing import bucket, pack
 from rl4reason.models.decoder import head_of
-from rl4reason.models.forward import forward_packed
+from rl4reason.models.model import forward_packed
 from rl4reason.models.tokenizer import scratch_tokenizer
 from rl4reason.sampling.image_tokens import image_inputs_of_packs
 

@@ -15,7 +15,7 @@ from sklearn.metrics import roc_auc_score
 
 import rl4reason
 from benchmarks.record import record
-from rl4reason.consistency import credibility, stopping
+from rl4reason.consistency import live, suspects
 from rl4reason.consistency.analysis import Analysis, AnswerRule, Consistency
 from rl4reason.consistency.steps import REFUTED
 from rl4reason.evaluation.stored import read_generations
@@ -108,7 +108,7 @@ def _fit(questions: Sequence[Question]) -> dict[str, float]:
     x for q in questions for x in zip(q.analysed().readings, q.right, strict=True) if x[0].answer
   ]
   x = np.array(
-    [[({"bias": 1} | r.signs).get(name, 0) for name in credibility.WEIGHTS] for r, _ in pairs],
+    [[({"bias": 1} | r.signs).get(name, 0) for name in suspects.WEIGHTS] for r, _ in pairs],
     float,
   )
   y, weights = np.array([ok for _, ok in pairs]), np.zeros(x.shape[1])
@@ -116,7 +116,7 @@ def _fit(questions: Sequence[Question]) -> dict[str, float]:
     p = 1 / (1 + np.exp(-x @ weights))
     curvature = x.T * (p * (1 - p)) @ x + _RIDGE * np.eye(len(weights))
     weights -= np.linalg.solve(curvature, x.T @ (p - y) + _RIDGE * weights)
-  return dict(zip(credibility.WEIGHTS, weights.round(1).tolist(), strict=True))
+  return dict(zip(suspects.WEIGHTS, weights.round(1).tolist(), strict=True))
 
 
 def _voting(questions: Sequence[Question]) -> dict[str, Any]:
@@ -132,7 +132,7 @@ def _voting(questions: Sequence[Question]) -> dict[str, Any]:
   domains = collections.Counter(x.domain for x in found)
   without = {
     name: _paired(_credits_without(name, found, questions) - credits["majority"])
-    for name in credibility.WEIGHTS
+    for name in suspects.WEIGHTS
     if name not in ("bias", "answer_agreement")
   }
   return {
@@ -146,12 +146,12 @@ def _voting(questions: Sequence[Question]) -> dict[str, Any]:
 def _credits_without(name: str, found: Sequence[Analysis], questions: Sequence[Question]) -> Any:
   """Returns each question's credit under `checked`, with one feature's weight set to 0."""
   credits = []
-  with mock.patch.dict(credibility.WEIGHTS, {name: 0.0}):
+  with mock.patch.dict(suspects.WEIGHTS, {name: 0.0}):
     for analysis, question in zip(found, questions, strict=True):
       votes = collections.defaultdict[Any, float](float)
       for reading in analysis.readings:
         if reading.kind is not None:
-          votes[reading.kind] += credibility.checked_vote(reading.signs, len(analysis.readings))
+          votes[reading.kind] += suspects.checked_vote(reading.signs, len(analysis.readings))
       credits.append(credit(dataclasses.replace(analysis, votes=votes), question.right))
   return np.array(credits)
 
@@ -181,16 +181,16 @@ def _flawed_chains(folder: Path, questions: Sequence[Question]) -> dict[str, Any
 
 def _adaptive(questions: Sequence[Question]) -> dict[str, Any]:
   """Each rule ends in a majority vote, so that only the stopping differs."""
-  rng, shape = np.random.default_rng(0), (len(stopping.RULES), len(questions), _SHUFFLES)
+  rng, shape = np.random.default_rng(0), (len(live.RULES), len(questions), _SHUFFLES)
   used, credits = np.zeros(shape), np.zeros(shape)
   for n, q in enumerate(questions):
     kinds = [x.kind for x in q.analysed().readings]
     verdicts, most = dict(zip(kinds, q.right, strict=True)), len(kinds)
     for shuffle in range(_SHUFFLES):
       order = [kinds[i] for i in rng.permutation(most)]
-      for r, (name, stops) in enumerate(stopping.RULES.items()):
+      for r, (name, stops) in enumerate(live.RULES.items()):
         drawn = order[: next((k for k in range(1, most) if stops(order[:k], most)), most)]
-        votes = collections.Counter(x for x in drawn[stopping.voters(name, drawn)] if x is not None)
+        votes = collections.Counter(x for x in drawn[live.voters(name, drawn)] if x is not None)
         leaders = [verdicts[x] for x in votes if votes[x] == max(votes.values())]
         used[r, n, shuffle], credits[r, n, shuffle] = (
           len(drawn),
@@ -202,7 +202,7 @@ def _adaptive(questions: Sequence[Question]) -> dict[str, Any]:
       "accuracy": round(100 * credits[r].mean(), 2),
       "over_all_samples": _paired((credits[r] - credits[-1]).mean(1)),
     }
-    for r, name in enumerate(stopping.RULES)
+    for r, name in enumerate(live.RULES)
   }
 
 
@@ -210,12 +210,12 @@ def main(_: list[str]) -> None:
   folder = Path(_DATA.value) / "solutions"
   sets = {"gsm8k": gsm8k(folder), "gsm8k_without_marks": gsm8k(folder, marks=False)}
   fitted = _fit([q for questions in sets.values() for q in questions[::3]])
-  shipped, sets["dates"] = dict(credibility.WEIGHTS), dates(folder)
+  shipped, sets["dates"] = dict(suspects.WEIGHTS), dates(folder)
   chosen = {
     name: [q for n, q in enumerate(x) if (n % 3 == 0) == _TUNING.value] for name, x in sets.items()
   }
   if _TUNING.value:
-    credibility.WEIGHTS.update(fitted)
+    suspects.WEIGHTS.update(fitted)
   else:
     chosen["fractions"] = fractions(Path(_DATA.value), Path(_WORKDIR.value))
   figures = {name: _voting(questions) for name, questions in chosen.items()}

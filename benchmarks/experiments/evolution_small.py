@@ -11,7 +11,7 @@ import rl4reason
 from benchmarks import runs
 from benchmarks.experiments import against_base
 from benchmarks.record import RESULTS, record
-from rl4reason.evaluation.pass_plot import plot_pass_at_k
+from rl4reason.evaluation.plots import plot_pass_at_k
 from rl4reason.runtime import settings
 
 _WORKDIR = flags.DEFINE_string("workdir", "runs/products", "Keeps the runs, so that it can resume.")

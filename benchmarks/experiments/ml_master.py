@@ -22,13 +22,12 @@ from scipy import stats
 from benchmarks import runs
 from benchmarks.experiments.ml_master_tables import write_table
 from benchmarks.record import record
-from rl4reason.ml_master import ensemble, submissions, tables
-from rl4reason.ml_master.coder import Proposal
+from rl4reason.ml_master import final_submission, submissions, tables
+from rl4reason.ml_master.coder import CoderContext, Proposal
 from rl4reason.ml_master.final_submission import best_ensemble
 from rl4reason.ml_master.folds import Fold
-from rl4reason.ml_master.memory import CoderContext
-from rl4reason.ml_master.proposer import Proposer
-from rl4reason.ml_master.single_table import write_task
+from rl4reason.ml_master.grammar import Proposer
+from rl4reason.ml_master.inputs import write_task
 from rl4reason.ml_master.task import FolderTask
 from rl4reason.ml_master.tree import Node, Result, Tree, TreeConfig
 from rl4reason.runtime.settings import digest
@@ -68,7 +67,7 @@ class _Outcomes:
     assert whole and metric
     found = [tables.parse(whole.final(self._run(code, whole))) for code in scripts]
     targets = whole.sample.targets
-    mean = ensemble.combine([submissions.as_matrix(metric, x, targets) for x in found])
+    mean = final_submission.combine([submissions.as_matrix(metric, x, targets) for x in found])
     table = found[0] | dict(zip(targets, mean.T, strict=True))
     return self.task.report(tables.written(table))["test_score"]
 

@@ -4,7 +4,7 @@ import numpy as np
 from scipy import stats
 
 from benchmarks.record import record
-from rl4reason.evaluation.paired import paired_difference
+from rl4reason.evaluation.estimators import paired_difference
 
 _TRIALS, _PROBLEMS = 4000, 150
 # In logits: how much a run varies with its seed, and a method with the problem.

@@ -9,7 +9,7 @@ from absl import app, flags
 import rl4reason
 from benchmarks import runs
 from benchmarks.record import record
-from rl4reason.rewards.disclosure import safe_length
+from rl4reason.collecting.traces import safe_length
 from rl4reason.workdirs.jsonl import read_rows
 
 _DATA = flags.DEFINE_string("data", None, "The folder that holds math/.", required=True)

@@ -13,7 +13,7 @@ import numpy as np
 import rl4reason
 from benchmarks.record import record
 from benchmarks.runs import results_of, stage_costs
-from rl4reason.evaluation.paired import paired_difference
+from rl4reason.evaluation.estimators import paired_difference
 from rl4reason.runtime.process import configure_process
 from rl4reason.workdirs.jsonl import read_rows
 

@@ -11,8 +11,7 @@ import numpy as np
 
 import rl4reason
 from benchmarks import runs
-from rl4reason.evaluation.estimators import pass_at_k
-from rl4reason.evaluation.paired import paired_difference
+from rl4reason.evaluation.estimators import paired_difference, pass_at_k
 from rl4reason.runtime import settings
 from rl4reason.runtime.files import read_json, write_json
 

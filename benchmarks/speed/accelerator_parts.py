@@ -119,7 +119,7 @@ def _steps(workload: Workload, dtype: Any, count: int) -> Figures:
 
   from rl4reason.devices.mesh import make_mesh, shard_count
   from rl4reason.devices.properties import chip_of
-  from rl4reason.models.cost import layer_weights
+  from rl4reason.models.architecture import layer_weights
   from rl4reason.models.decoder import Decoder
   from rl4reason.models.hf_config import read_architecture
   from rl4reason.models.precision import compute_dtype

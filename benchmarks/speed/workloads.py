@@ -9,7 +9,7 @@ from typing import Any
 import transformers
 
 import rl4reason
-from rl4reason.data import order
+from rl4reason.data import dataset
 
 _SHOTS = 4
 _NEXT_SHOT = "Question"  # One token. A base model ends an answer by starting another question.
@@ -38,7 +38,7 @@ def for_peers(name: str, gsm8k: str | None, steps: int) -> dict[str, Any]:
   """A workload as JSON, with the prompts in the order in which rl4reason draws them."""
   config: Any = config_of(name, gsm8k)
   examples = rl4reason.load_examples(config.data.train)
-  drawn = order.draw(len(examples), config.seed, 0, steps * config.prompts_per_step)
+  drawn = dataset.draw(len(examples), config.seed, 0, steps * config.prompts_per_step)
   tokenizer = transformers.AutoTokenizer.from_pretrained(config.model.path)
   prompts = [examples[i].question for i in drawn]
   stops = [tokenizer.eos_token_id, *tokenizer.encode(_NEXT_SHOT)]

@@ -1,6 +1,10 @@
-"""Defines the flags that several commands share, and builds library objects from them."""
+"""What the commands share: their flags, and the printing of their results."""
 
-from collections.abc import Collection
+import json
+import shutil
+import sys
+import tempfile
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from absl import flags
@@ -19,6 +23,8 @@ _ROLES = ("question", "answer", "solution", "options", "images", "level", "subje
 
 # Maps a flag's name to the config key that it sets, and to its help. The config has the default.
 Keys = dict[str, tuple[str, str]]
+
+_IN_MEMORY = 2**24
 
 
 def given(**values: Any) -> dict[str, Any]:
@@ -180,3 +186,12 @@ def define_model_flags(values: flags.FlagValues) -> None:
   flags.DEFINE_enum("dtype", "auto", ["auto", "float32", "bfloat16"], text, values)
   text = "Limits an image's resolution so that it takes at most this many tokens."
   flags.DEFINE_integer("image-tokens", None, text, 1, None, values)
+
+
+def print_rows(rows: Iterable[dict[str, Any]]) -> None:
+  """Prints `rows` as JSON lines once all are computed, so an error prints no partial result."""
+  with tempfile.SpooledTemporaryFile(_IN_MEMORY, "w+", encoding="ascii") as spool:
+    for row in rows:
+      spool.write(json.dumps(row) + "\n")
+    spool.seek(0)
+    shutil.copyfileobj(spool, sys.stdout)

@@ -11,8 +11,7 @@ from typing import Any
 
 from absl import flags
 
-from rl4reason.cli.flags import define_grading_flags, reward_from
-from rl4reason.cli.output import print_rows
+from rl4reason.cli.flags import define_grading_flags, print_rows, reward_from
 
 _log = logging.getLogger(__name__)
 
@@ -25,7 +24,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(args: Any) -> None:
-  from rl4reason.evaluation.grading import grade_file
+  from rl4reason.evaluation.regrade import grade_file
 
   path, reward = Path("/dev/stdin" if args.input == "-" else args.input), reward_from(args)
   counts: collections.Counter[str] = collections.Counter()

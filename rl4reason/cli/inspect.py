@@ -23,8 +23,8 @@ from rl4reason.cli.flags import (
   config_from,
   dataset_from,
   define_data_flags,
+  print_rows,
 )
-from rl4reason.cli.output import print_rows
 from rl4reason.runtime.errors import UserError, abridge
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from absl import flags
 
 import rl4reason
 from rl4reason.cli import flags as shared
-from rl4reason.rollouts.prompt_config import PromptConfig
+from rl4reason.rollouts.config import PromptConfig
 from rl4reason.runtime.errors import UserError
 
 _log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from typing import Any
 
 from absl import flags
 
-from rl4reason.cli.output import print_rows
+from rl4reason.cli.flags import print_rows
 from rl4reason.runtime.errors import UserError, abridge
 from rl4reason.runtime.files import as_path
 

@@ -27,8 +27,7 @@ from rl4reason.learner.objectives import Objective, overlong_penalty
 from rl4reason.models.model import Model
 from rl4reason.rewards.protocol import AnyReward
 from rl4reason.rewards.scoring import ScoredGroup, Scores
-from rl4reason.rollouts.prompt_config import PromptConfig
-from rl4reason.rollouts.sampling_config import SamplingConfig
+from rl4reason.rollouts.config import PromptConfig, SamplingConfig
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.user_code import UserCode
 from rl4reason.sampling.environments import Environment

@@ -13,8 +13,8 @@ from rl4reason.models.model import Model
 from rl4reason.rewards.extraction import marker_of
 from rl4reason.rewards.protocol import AnyReward
 from rl4reason.rewards.scoring import script_of
+from rl4reason.rollouts.config import SamplingConfig
 from rl4reason.rollouts.groups import Group
-from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.runtime.errors import TaskError
 from rl4reason.runtime.user_code import UserCode
 from rl4reason.sampling.decoding.engine import EngineStats

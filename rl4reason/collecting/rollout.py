@@ -13,10 +13,9 @@ from rl4reason.models.model import Model
 from rl4reason.rewards.instructions import instruction_for
 from rl4reason.rewards.protocol import AnyReward, hooks_of
 from rl4reason.rewards.scoring import ScoredGroup, script_of, start_scoring
+from rl4reason.rollouts.config import PromptConfig, SamplingConfig
 from rl4reason.rollouts.groups import Group, Tokens
-from rl4reason.rollouts.prompt_config import PromptConfig
 from rl4reason.rollouts.responses import Response
-from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.runtime import settings
 from rl4reason.runtime.defaults import is_auto
 from rl4reason.runtime.errors import UserError

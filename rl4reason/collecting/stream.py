@@ -6,7 +6,7 @@ from typing import Any
 
 from rl4reason.collecting.guide import Proposal
 from rl4reason.collecting.traces import Traces
-from rl4reason.data import order
+from rl4reason.data import dataset
 from rl4reason.data.example import Example
 from rl4reason.runtime.errors import UserError
 from rl4reason.sampling.prompts import Prompter
@@ -67,7 +67,7 @@ class ExampleStream:
   def _next(self, count: int) -> list[tuple[int, int]]:
     """Returns the index of each of the next examples, with how often it was drawn before."""
     size, first = len(self.examples), self._position
-    indices = order.draw(size, self._seed, first, count)
+    indices = dataset.draw(size, self._seed, first, count)
     return [(index, (first + slot) // size) for slot, index in enumerate(indices)]
 
 

@@ -12,16 +12,15 @@ from typing import Any, Literal
 
 from rl4reason.consistency import agreement, suspects, symbolic
 from rl4reason.consistency.checking import Checker, check_steps, passages
-from rl4reason.consistency.credibility import checked_vote, credibility
 from rl4reason.consistency.numerical import label, read_arithmetic
-from rl4reason.consistency.premises import cites_premises, read_premises
-from rl4reason.consistency.proofs import read_proofs
+from rl4reason.consistency.proofs import cites_premises, read_premises, read_proofs
 from rl4reason.consistency.steps import MAX_CHARACTERS, REFUTED, Solution, Step, sentences
+from rl4reason.consistency.suspects import checked_vote, credibility
 from rl4reason.data.example import Example
 from rl4reason.rewards.answers import answer_key, compare
-from rl4reason.rewards.arithmetic import MAX_CHARACTERS as LONGEST_ANSWER
 from rl4reason.rewards.extraction import AnswerFormat, extract_answer
 from rl4reason.rewards.maths.notation import normalise, rational
+from rl4reason.rewards.numbers import MAX_CHARACTERS as LONGEST_ANSWER
 from rl4reason.rewards.numbers import as_number
 from rl4reason.rollouts.responses import Response
 from rl4reason.runtime import settings

@@ -9,9 +9,8 @@ from typing import Any
 from rl4reason.consistency.checking import Case
 from rl4reason.data.example import Example
 from rl4reason.rewards.extraction import after_thought
-from rl4reason.rollouts.prompt_config import PromptConfig
+from rl4reason.rollouts.config import PromptConfig, evaluation_sampling
 from rl4reason.rollouts.responses import Response
-from rl4reason.rollouts.sampling_config import evaluation_sampling
 from rl4reason.runtime.defaults import auto
 from rl4reason.runtime.settings import Count, NonNegative
 from rl4reason.sampling.connection import ServerConfig

@@ -10,9 +10,8 @@ from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
+from rl4reason.consistency.parsing import Parsed, Token, Tree, leaves, parse, tokens_in
 from rl4reason.consistency.sides import Side, side_after, side_before
-from rl4reason.consistency.tokens import Token, tokens_in
-from rl4reason.consistency.trees import Parsed, Tree, leaves, parse
 
 _LONGEST_SENTENCE = 4000
 _CALCULATOR_MARK = re.compile(r"<<([^<>]{1,300})>>")

@@ -1,4 +1,4 @@
-"""Proofs: statements match by their content, whatever their wording and the names of variables."""
+"""Reads proofs, and numbered steps that cite their premises."""
 
 import itertools
 import re
@@ -17,6 +17,9 @@ _FILLER = re.compile(
   r"such|there|exists?|since|because|qed|proof|\\cdot|\\times|\\left|\\right"
 )
 _SAME_WORDS = 0.5  # The least Jaccard similarity.
+
+_HEAD = re.compile(r"^[ \t]*#(\d{1,4})\.(?: ?\(by ([^()\n]{1,200})\))?", re.MULTILINE)
+_VALUE = re.compile(r"#\d+|Step \d+|(\d\d?/\d\d?/\d{4}|\d+)")
 
 
 class _Content(NamedTuple):
@@ -71,3 +74,26 @@ def _has_odd_rewrite(sentence: str, algebra: Algebra) -> bool:
       if a and b and a.variables == b.variables and not a.equals(b):
         return True
   return False
+
+
+def cites_premises(text: str) -> bool:
+  """Returns whether any numbered step of a text cites another."""
+  return any(head[2] for head in _HEAD.finditer(text))
+
+
+def read_premises(text: str) -> Solution:
+  """Returns the numbered statements that cite others as steps. The rest are the givens."""
+  steps: list[Step] = []
+  places: dict[str, int] = {}
+  for head, after in itertools.pairwise([*_HEAD.finditer(text), None]):
+    assert head
+    body = text[head.start() : after.start() if after else None].rstrip()
+    if head[2] and (values := list(filter(None, _VALUE.findall(body)))):
+      value = "/".join(x.lstrip("0") for x in values[-1].split("/"))
+      parents = tuple(
+        dict.fromkeys(places[x] for x in re.findall(r"#(\d+)", head[2]) if x in places)
+      )
+      derivation = hash((value, *sorted(steps[n].derivations[0] for n in parents)))
+      inputs, places[head[1]] = tuple(steps[n].statement for n in parents), len(steps)
+      steps.append(Step(head.start(), body, value, inputs, parents, (derivation,)))
+  return Solution(steps if len(steps) <= MAX_STEPS else [])

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from rl4reason.consistency.tokens import Token
+from rl4reason.consistency.parsing import Token
 
 _MOST_TOKENS, _MOST_UNIT_WORDS = 200, 5
 _JOINING = re.compile(

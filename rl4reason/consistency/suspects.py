@@ -3,6 +3,9 @@
 A refuted step always comes first. Otherwise, for arithmetic, a logistic model says whether there is
 a flaw, and a softmax over the steps says where. Both are fitted on the even rows of ProcessBench's
 GSM8K part, of which half are flawed, by `python -m benchmarks.experiments.first_errors --fit`.
+
+A logistic model gives the chance that a solution is right.
+`make bench-consistency` fits its weights, on every third question of GSM8K's test set.
 """
 
 import collections
@@ -41,6 +44,19 @@ DOUBTS = ("hedged", "odd_count", "ignored_givens", "unused_result", "outvoted")
 _FLAWED = 0.45  # The chance of a flaw from which a step is named.
 _SUPPORTED = 0.5
 _SLIPS = ("misquoted_given", "miscarried_result")
+
+WEIGHTS = {
+  "bias": -1.8,
+  "answer_agreement": 5.0,
+  "structure": 0.6,
+  "unreadable": -0.6,
+  "false_arithmetic": -1.1,
+  "unused_result": -1.7,
+  "untraced_number": -1.9,
+  "ignored_givens": -2.1,
+}
+# For a step that sympy or the checker refutes. No stored solutions have those, so it is a choice.
+_REFUTED = -3.0
 
 
 def value_support(solutions: Sequence[Solution]) -> list[list[float]]:
@@ -108,3 +124,15 @@ def _first_with(solution: Solution, faults: Sequence[str]) -> int | None:
 
 def _weighted(weights: Mapping[str, float], values: Mapping[str, float]) -> float:
   return sum(weight * values.get(name, 0) for name, weight in weights.items())
+
+
+def credibility(signs: Mapping[str, float]) -> float:
+  """Returns the chance that a solution is right. Each of `signs` lies between 0 and 1."""
+  weights = WEIGHTS | {"refuted": _REFUTED}
+  logit = weights["bias"] + sum(weights.get(name, 0) * x for name, x in signs.items())
+  return 1 / (1 + math.exp(-logit))
+
+
+def checked_vote(signs: Mapping[str, float], voters: int) -> float:
+  """Returns a solution's vote. Credibility adds under one vote in all, so it only breaks ties."""
+  return 1 + credibility(signs) / voters

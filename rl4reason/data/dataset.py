@@ -1,23 +1,90 @@
 """A data set: where its rows are, which of them to take, and how to read them."""
 
 import dataclasses
+import functools
 import logging
+import operator
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from rl4reason.data import order
-from rl4reason.data.example import Example
-from rl4reason.data.fields import FieldNames
+import numpy as np
+
+from rl4reason.data.example import Example, label_key
+from rl4reason.data.fields import FieldNames, look_up, plain_name
 from rl4reason.data.files import is_remote, open_splits
-from rl4reason.data.filters import Condition
 from rl4reason.data.formats import Row
 from rl4reason.data.reader import Entry, ExampleReader
+from rl4reason.data.values import as_text, read_level
 from rl4reason.runtime.errors import UserError, abridge, suggest
 from rl4reason.runtime.settings import Count, Positive, Seed
 
+_CONDITION = re.compile(r"([^=!<>]+)(!=|<=|>=|==?|<|>)(.+)")
+_RANGE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:-|\.\.)\s*(\d+(?:\.\d+)?)")
+_ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+
 _log = logging.getLogger(__name__)
+
+
+def draw(size: int, seed: int, position: int, count: int) -> list[int]:
+  """Returns `count` indices from `position` on, in endless shuffled epochs over `size` examples.
+
+  The position is the only state, so a resumed run neither repeats nor skips an example.
+  """
+  places = (divmod(i, size) for i in range(position, position + count))
+  return [int(_epoch(size, seed, epoch)[offset]) for epoch, offset in places]
+
+
+@functools.lru_cache(maxsize=2)
+def _epoch(size: int, seed: int, epoch: int) -> np.ndarray:
+  # RandomState's streams are frozen across NumPy releases; Generator's are not.
+  return np.random.RandomState([seed, epoch]).permutation(size)
+
+
+@dataclasses.dataclass(frozen=True)
+class Condition:
+  """A test of one field against a list of values or ranges."""
+
+  field: str
+  relation: str
+  values: tuple[Any, ...]  # Numbers, (low, high) ranges, and text in lower case.
+
+  @classmethod
+  def parse(cls, text: str) -> "Condition":
+    if not (match := _CONDITION.fullmatch(text)):
+      raise UserError(
+        f"'{text}' is no condition. Write FIELD=A,B or FIELD!=A,B or level=3-5 or level>=3."
+      )
+    values = tuple(
+      tuple(map(float, span.groups())) if (span := _RANGE.fullmatch(x.strip())) else _comparable(x)
+      for x in match[3].split(",")
+    )
+    if match[2] in _ORDERS and (len(values) > 1 or not isinstance(values[0], int | float)):
+      raise UserError(f"In '{text}', {match[2]} needs one number.")
+    return cls(plain_name(match[1]), match[2], values)
+
+  def value_in(self, example: Example, row: dict[str, Any]) -> Any:
+    """Returns the field's value in the row, or else in the example that was read from it."""
+    value = look_up(row, self.field)
+    if value is None and self.field in ("question", "answer", "level", "subject"):
+      value = getattr(example, self.field)
+    return None if isinstance(value, dict | list) else _comparable(value)
+
+  def holds(self, value: Any) -> bool:
+    is_number = isinstance(value, int | float)
+    if self.relation in _ORDERS:
+      return is_number and _ORDERS[self.relation](value, self.values[0])
+    among = any(
+      is_number and x[0] <= value <= x[1] if isinstance(x, tuple) else x == value
+      for x in self.values
+    )
+    return among != (self.relation == "!=")
+
+
+def _comparable(value: Any) -> Any:
+  return read_level(label_key(as_text(value)))
 
 
 @dataclasses.dataclass(slots=True)
@@ -76,7 +143,7 @@ def select(entries: Iterable[Entry], dataset: Dataset) -> Iterator[Example]:
   examples: Iterable[Example] = _filtered(entries, dataset)
   if dataset.shuffle is not None:
     listed = list(examples)
-    examples = (listed[i] for i in order.draw(len(listed), dataset.shuffle, 0, len(listed)))
+    examples = (listed[i] for i in draw(len(listed), dataset.shuffle, 0, len(listed)))
   for number, example in enumerate(examples, 1):
     yield example
     if number == dataset.limit:

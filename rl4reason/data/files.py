@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from rl4reason.data.fields import FieldNames, header_score, plain_name
-from rl4reason.data.formats import Row, arrow, hub, tfds
+from rl4reason.data.formats import Row, arrow, tfds
 from rl4reason.data.formats.json_rows import read_json_rows
 from rl4reason.data.formats.tables import Table
 from rl4reason.data.formats.text import read_pieces
@@ -30,7 +30,7 @@ _SHARD = re.compile(r"-(\d+)-of-(\d+).*")
 def open_splits(source: str | Path, names: FieldNames) -> dict[str, Iterable[Row]]:
   """Returns the rows of each split, which are read on demand. A single file is the split ""."""
   if isinstance(source, str):
-    return dict((hub if source.startswith(hub.PREFIX) else tfds).open_splits(source))
+    return dict((arrow if source.startswith(arrow.PREFIX) else tfds).open_splits(source))
   if not source.is_dir():
     return {"": read_rows(source, names)}
   if prepared := tfds.prepared_folder(source):
@@ -54,7 +54,7 @@ def open_splits(source: str | Path, names: FieldNames) -> dict[str, Iterable[Row
 
 def is_remote(name: str) -> bool:
   """Returns whether `name` is that of a data set in TFDS or on the Hugging Face Hub."""
-  return name.startswith((tfds.PREFIX, hub.PREFIX))
+  return name.startswith((tfds.PREFIX, arrow.PREFIX))
 
 
 def is_robo2vlm_output(folder: PathLike) -> bool:

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 from rl4reason.data import chats
 from rl4reason.data.chats import ChatMessage, is_chat
-from rl4reason.data.fields import FieldNames, look_up, plain_name
+from rl4reason.data.fields import FieldNames, Fields, Found, look_up, plain_name
 from rl4reason.data.images import Picture, as_picture
 from rl4reason.data.options import written_list
-from rl4reason.data.rows import Fields, Found
 from rl4reason.data.values import as_passage, as_text, shared_value, unpadded
 
 _PROMPT_ONLY = ("prompt", "query", "question", "problem")  # A chat in any other field is a trace.

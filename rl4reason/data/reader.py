@@ -11,11 +11,9 @@ from typing import Any
 from rl4reason.data import options as choices
 from rl4reason.data.chats import ChatMessage, is_chat, read_chat
 from rl4reason.data.example import Example, Turn, turns_of
-from rl4reason.data.fields import FieldNames, Plan, look_up, make_plan
-from rl4reason.data.formats import Row
-from rl4reason.data.formats.look_ahead import LookAhead
+from rl4reason.data.fields import FieldNames, Fields, Found, Plan, look_up, make_plan
+from rl4reason.data.formats import LookAhead, Row
 from rl4reason.data.questions import Prompt, read_prompt
-from rl4reason.data.rows import Fields, Found
 from rl4reason.data.values import (
   BOX,
   MARKER,

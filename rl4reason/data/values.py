@@ -8,8 +8,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from rl4reason.data.boxes import last_boxed
 from rl4reason.runtime.errors import UserError
+
+_OPENING = re.compile(r"\\(?:boxed|fbox)\s*+(?:\{|(-?[0-9]++(?:\.[0-9]++)?))")
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 
 MARKER, BOX = "####", "\\boxed"
 # How R3's rationales end, and MetaMathQA's.
@@ -18,6 +20,21 @@ _INDENT = re.compile(r"(?<![ \t])(?:\t|[ \t]{2})[ \t]*+\Z")
 _WHOLE_FLOAT = re.compile(r"(-?\d+)\.0+")
 _THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
 _LEVEL = re.compile(r"(?:level\s*)?(-?\d{1,15}(?:\.\d+)?(?:e[-+]?\d\d?)?)", re.IGNORECASE)
+
+
+def last_boxed(text: str) -> str | None:
+  """Returns the contents of the last box, or None if it is missing, empty or never closed."""
+  boxes = list(_OPENING.finditer(text))
+  if not boxes:
+    return None
+  if bare_number := boxes[-1][1]:
+    return bare_number
+  depth, start = 1, boxes[-1].end()
+  for brace in _BRACE.finditer(text, start):
+    depth += (brace[0] == "{") - (brace[0] == "}")
+    if depth == 0:
+      return text[start : brace.start()].strip() or None
+  return None
 
 
 def as_text(value: Any) -> str:

@@ -9,8 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from rl4reason.drive_r1.frames import STEPS, Agents, Frame, agents_of
-from rl4reason.drive_r1.recordings import KeyFrame, frames_of, kind_of, transform
+from rl4reason.drive_r1.frames import (
+  STEPS,
+  Agents,
+  Frame,
+  KeyFrame,
+  agents_of,
+  frames_of,
+  kind_of,
+  transform,
+)
 from rl4reason.runtime.errors import UserError
 
 _LONGEST_GAP = 1.2e6  # Microseconds between key frames of one drive.

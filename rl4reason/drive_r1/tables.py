@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from rl4reason.data.files import read_rows
-from rl4reason.drive_r1.recordings import KeyFrame, kind_of, transform
+from rl4reason.drive_r1.frames import KeyFrame, kind_of, transform
 from rl4reason.runtime.errors import UserError, suggest
 
 Split = Literal["train", "val", "all"]

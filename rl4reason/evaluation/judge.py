@@ -9,12 +9,11 @@ import threading
 from rl4reason.data.example import Example
 from rl4reason.rewards.extraction import after_thought
 from rl4reason.rewards.scoring import Grade
-from rl4reason.rollouts.prompt_config import PromptConfig
+from rl4reason.rollouts.config import PromptConfig, SamplingConfig
 from rl4reason.rollouts.responses import Response
-from rl4reason.rollouts.sampling_config import SamplingConfig
-from rl4reason.runtime.background import in_thread
 from rl4reason.runtime.defaults import auto
 from rl4reason.runtime.settings import Count, NonNegative
+from rl4reason.runtime.threads import in_thread
 from rl4reason.sampling.connection import Outage, ServerConfig
 from rl4reason.sampling.generator import case_as_json
 from rl4reason.sampling.server import ServerGenerator

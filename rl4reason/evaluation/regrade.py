@@ -8,10 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from rl4reason.consistency.analysis import AnswerRule
-from rl4reason.evaluation.pass_plot import plot_pass_at_k
-from rl4reason.evaluation.protocols import PAIR_UNLIKE, Protocol, differences, protocol_at
+from rl4reason.data.fields import FieldNames
+from rl4reason.data.files import read_rows
+from rl4reason.data.reader import Entry, ExampleReader
+from rl4reason.data.values import as_text
+from rl4reason.evaluation.comparable import PAIR_UNLIKE, Protocol, differences, protocol_at
+from rl4reason.evaluation.plots import plot_pass_at_k
 from rl4reason.evaluation.stored import (
   Generations,
+  as_sample,
   distinct_names,
   read_generations,
   stored_grading,
@@ -19,13 +24,17 @@ from rl4reason.evaluation.stored import (
 from rl4reason.evaluation.summary import gained_and_lost, summarise
 from rl4reason.evaluation.tally import tally
 from rl4reason.rewards.answers import CorrectAnswer
+from rl4reason.rewards.pool import WORKERS
+from rl4reason.rollouts.responses import Response
 from rl4reason.runtime import settings
 from rl4reason.runtime.defaults import fill_unset, is_auto
-from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.errors import UserError, abridge
 from rl4reason.runtime.files import PathLike, as_path
+from rl4reason.runtime.threads import in_parallel
 from rl4reason.workdirs.trained_with import REWARD_KEYS
 
 _PICTURES = (".png", ".svg", ".pdf")
+
 _log = logging.getLogger(__name__)
 
 
@@ -139,3 +148,31 @@ def _rows(sources: Sequence[PathLike]) -> Iterator[Generations]:
     for row in read_generations(source):
       taken = owners.setdefault(row.benchmark, index) != index
       yield dataclasses.replace(row, benchmark=f"{row.benchmark} ({source})") if taken else row
+
+
+def grade_file(path: Path, reward: CorrectAnswer) -> Iterator[dict[str, Any]]:
+  """Yields `correct`, its `status` and the `extracted` answer for each {response, answer} row."""
+  rows = ((origin, as_sample(row)) for origin, row in read_rows(path))
+  reader = ExampleReader(rows, FieldNames(), needs_question=False, needs_answer=True)
+
+  def graded(entry: Entry) -> dict[str, Any]:
+    example, row = entry
+    text = next(iter(row.get("responses", ())), None)
+    if not isinstance(text, str | int | float):
+      raise UserError(
+        f"{example.origin} has no 'response' text. Its fields are {abridge(row, 12)}."
+      )
+    finish = row.get("finish") or row.get("finish_reason")
+    response = Response(as_text(text), finish=finish)
+    grade = reward(example, response)
+    return {
+      "correct": bool(grade),
+      "status": grade.status if grade or reward.can_grade(example) else "ungradable_answer",
+      "extracted": reward.extract(response),
+    }
+
+  results = in_parallel(graded, reader, WORKERS)
+  if (first := next(results, None)) is None:
+    raise UserError(f"{path} holds no rows.")
+  yield first
+  yield from results

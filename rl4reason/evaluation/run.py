@@ -11,9 +11,14 @@ from typing import Any, Literal
 
 from rl4reason.consistency.analysis import AnswerRule
 from rl4reason.data.example import Example, as_in_version_1
-from rl4reason.evaluation.methods import trained_by
+from rl4reason.evaluation.comparable import (
+  DRAW_KEYS,
+  Protocol,
+  protocol_at,
+  protocol_of,
+  trained_by,
+)
 from rl4reason.evaluation.more_samples import extend_responses
-from rl4reason.evaluation.protocols import DRAW_KEYS, Protocol, protocol_at, protocol_of
 from rl4reason.evaluation.regrade import check_alike, check_comparison, evaluate_stored
 from rl4reason.evaluation.resume import Inputs, claim_evaluation
 from rl4reason.evaluation.scoring import with_responses
@@ -21,9 +26,8 @@ from rl4reason.evaluation.stored import Generations, name_benchmarks
 from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.rewards.instructions import instruction_for
 from rl4reason.rewards.protocol import AnyReward, hooks_of, parts_of, sorts_out_answers
-from rl4reason.rollouts.prompt_config import PromptConfig
+from rl4reason.rollouts.config import PromptConfig, SamplingConfig, evaluation_sampling
 from rl4reason.rollouts.responses import Response
-from rl4reason.rollouts.sampling_config import SamplingConfig, evaluation_sampling
 from rl4reason.runtime import settings
 from rl4reason.runtime.defaults import fill_from_stored, fill_unset, is_auto
 from rl4reason.runtime.errors import UserError, abridge

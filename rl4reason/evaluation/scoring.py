@@ -11,7 +11,7 @@ from rl4reason.rewards.failures import RecentFailures
 from rl4reason.rewards.protocol import AnyReward, hooks_of
 from rl4reason.rewards.scoring import Scores, start_scoring
 from rl4reason.rollouts.responses import Response
-from rl4reason.runtime.background import MAX_CONCURRENT
+from rl4reason.runtime.threads import MAX_CONCURRENT
 
 
 def with_responses(

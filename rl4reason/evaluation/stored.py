@@ -13,7 +13,7 @@ from rl4reason.data.files import path_stem, read_rows
 from rl4reason.data.formats import Row
 from rl4reason.data.reader import ExampleReader
 from rl4reason.data.values import as_text
-from rl4reason.evaluation.protocols import config_beside
+from rl4reason.evaluation.comparable import config_beside
 from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, absolute, as_path, in_bucket, local

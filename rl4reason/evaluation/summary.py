@@ -10,7 +10,7 @@ import numpy as np
 
 from rl4reason.data.example import label_key
 from rl4reason.evaluation import estimators
-from rl4reason.evaluation.paired import paired_difference
+from rl4reason.evaluation.estimators import paired_difference
 from rl4reason.evaluation.tally import Problem
 from rl4reason.runtime.errors import UserError
 

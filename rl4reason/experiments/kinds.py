@@ -7,11 +7,11 @@ from rl4reason.devices.properties import check_devices
 from rl4reason.matwm import config as matwm_config
 from rl4reason.matwm import run as matwm
 from rl4reason.matwm.config import MatwmConfig
-from rl4reason.matwm.plan import plan as plan_matwm
+from rl4reason.matwm.run import plan as plan_matwm
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike
 from rl4reason.runtime.settings import describe
-from rl4reason.training import ignored_keys, loop
+from rl4reason.training import defaults, loop
 from rl4reason.training.config import Config, stage_configs
 from rl4reason.training.datasets import Problems
 from rl4reason.training.fork import ForkPoint
@@ -49,7 +49,7 @@ def check(config: AnyConfig, overridden: Iterable[str] = ()) -> None:
     matwm_config.check(config)
   else:
     stage_configs(config)
-    ignored_keys.check_not_overridden(config, overridden)
+    defaults.check_not_overridden(config, overridden)
 
 
 def check_inputs(config: AnyConfig) -> None:
@@ -63,7 +63,7 @@ def effective_settings(config: AnyConfig) -> Any:
   """Returns JSON data that is equal for two variants of a config if they train the same run."""
   if isinstance(config, MatwmConfig):
     return describe(config)
-  return ignored_keys.effective_settings(config)
+  return defaults.effective_settings(config)
 
 
 def plan(config: AnyConfig, devices: Sequence[Any]) -> dict[str, Any]:

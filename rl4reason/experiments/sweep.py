@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rl4reason.evaluation.methods import short_stages
+from rl4reason.evaluation.comparable import short_stages
 from rl4reason.experiments.config_files import load_config
 from rl4reason.experiments.kinds import AnyConfig, check, effective_settings, train
 from rl4reason.runtime import settings

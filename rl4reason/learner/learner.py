@@ -31,8 +31,8 @@ from rl4reason.learner.loss import LossSpec, grad_step
 from rl4reason.learner.micro_batches import MicroBatch, micro_batches
 from rl4reason.learner.objectives import Imitation, Objective
 from rl4reason.learner.state import TrainState
-from rl4reason.models.cpu_ops import logit_chunks, trim_heap_between_shapes
 from rl4reason.models.decoder import Variables, cast
+from rl4reason.models.logprobs import logit_chunks, trim_heap_between_shapes
 from rl4reason.models.model import Model
 from rl4reason.rewards.scoring import ScoredGroup
 from rl4reason.rollouts.groups import Group

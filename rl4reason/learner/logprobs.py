@@ -11,11 +11,9 @@ from rl4reason.devices.compiling import compiled
 from rl4reason.devices.mesh import constrain, put_batch
 from rl4reason.learner import critic
 from rl4reason.learner.micro_batches import PackedTokens, pack_sequences
-from rl4reason.models.cpu_ops import LogitChunks, logit_chunks
 from rl4reason.models.decoder import Decoder, Variables, head_of
-from rl4reason.models.forward import forward_packed
-from rl4reason.models.logprobs import token_logprobs
-from rl4reason.models.model import Model
+from rl4reason.models.logprobs import LogitChunks, logit_chunks, token_logprobs
+from rl4reason.models.model import Model, forward_packed
 from rl4reason.rewards.scoring import ScoredGroup
 from rl4reason.rollouts.groups import Group, Rollout, images_in
 from rl4reason.runtime.errors import UserError

@@ -10,8 +10,8 @@ from rl4reason.learner.logprobs import TokenOutputs, token_outputs
 from rl4reason.learner.micro_batches import MicroBatch
 from rl4reason.learner.objectives import Imitation, Objective
 from rl4reason.learner.user_functions import LossInputs
-from rl4reason.models.cpu_ops import LogitChunks
 from rl4reason.models.decoder import Decoder, Variables
+from rl4reason.models.logprobs import LogitChunks
 
 MetricSums = dict[str, jax.Array]
 

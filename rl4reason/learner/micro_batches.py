@@ -13,9 +13,9 @@ from rl4reason.devices.arrays import Array
 from rl4reason.devices.mesh import shard_count
 from rl4reason.learner.batch import TrainBatch, token_weights
 from rl4reason.learner.objectives import Imitation
+from rl4reason.models.architecture import forward_flops
 from rl4reason.models.attention.packing import bucket, divide, pack, pack_size
 from rl4reason.models.attention.prefix_tree import PrefixTreeMask
-from rl4reason.models.cost import forward_flops
 from rl4reason.models.model import Model
 from rl4reason.models.vision.inputs import ImageInputs
 from rl4reason.rollouts.groups import Rollout, TokenSource

@@ -21,7 +21,7 @@ from rl4reason.runtime.settings import (
   Several,
   Share,
 )
-from rl4reason.workdirs.boards import BoardConfig
+from rl4reason.workdirs.metric_writer import BoardConfig
 
 # Keys that leave the trained weights as they are, and so may change when a run resumes.
 RESUMABLE_KEYS = ("steps", "checkpoint_every", "keep_every", "mesh.*", "logging.*", "evaluation.*")

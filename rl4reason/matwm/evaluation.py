@@ -1,5 +1,6 @@
 """How well a team plays, and how well its world model predicts, on episodes never trained on."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -11,11 +12,18 @@ import numpy as np
 from rl4reason.devices.compiling import Compiled
 from rl4reason.devices.mesh import Tree
 from rl4reason.evaluation.estimators import bootstrap
-from rl4reason.matwm import games
+from rl4reason.matwm import evaluation, games
 from rl4reason.matwm.agents import Agents, Chooser
+from rl4reason.matwm.config import EnvConfig
+from rl4reason.matwm.envs import is_named, make_env
 from rl4reason.matwm.games import EnvRunner, Game, Turn
 from rl4reason.matwm.imagination import imagine, method_of
 from rl4reason.matwm.replay import Replay, Steps, Windows
+from rl4reason.matwm.team import KIND, load_team
+from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.files import PathLike
+from rl4reason.workdirs.checkpoints import Which
+from rl4reason.workdirs.workdir import Workdir
 
 _STEPS_KEPT, _FRAMES_KEPT, _WINDOWS = 2000, 300, {False: 512, True: 32}
 _Z = 1.96
@@ -141,3 +149,43 @@ def prediction_metrics(forecast: Forecast) -> dict[str, Any]:
 def _part(windows: Windows, steps: slice) -> Windows:
   cut = functools.partial(jax.tree.map, lambda x: x[:, steps])
   return cut(windows.replace(agents=None)).replace(agents=windows.agents)
+
+
+def evaluate_team(
+  workdir: PathLike,
+  *,
+  episodes: int | None = None,
+  seed: int = 0,
+  greedy: bool | None = None,
+  checkpoint: Which = "latest",
+  env: EnvConfig | None = None,
+) -> dict[str, Any]:
+  """Plays a saved team, and returns its mean return and win rate with 95% intervals.
+
+  Args:
+    workdir: the folder of a MATWM run.
+    episodes: how many to play. None is the run's `evaluation.final_episodes`.
+    seed: chooses the episodes.
+    greedy: whether the agents take their likeliest actions. None is the run's `evaluation.greedy`.
+    checkpoint: "latest", or the step of a checkpoint that was kept.
+    env: a config's `env`. None is the run's own, which must then have been given by name.
+  """
+  if episodes is not None and episodes < 1:
+    raise UserError(f"A team plays at least 1 episode, not {episodes}.")
+  stored = Workdir(workdir).read_config(KIND)
+  env = env or EnvConfig(**{key: x for key, x in stored["env"].items() if key != "class"})
+  if not callable(env.name) and not is_named(env.name):
+    raise UserError(
+      f"The environment of {workdir} was made by your own code, which is not stored. "
+      "Give its config too, as with `eval --config`."
+    )
+  team = load_team(workdir, checkpoint=checkpoint)
+  played_as = team.networks.config.evaluation
+  played_as.greedy = stored["evaluation"]["greedy"] if greedy is None else greedy
+  with contextlib.closing(make_env(env)) as game:
+    if not game.spec.fits(team.networks.spec):
+      raise UserError(f"The team was trained on {team.networks.spec}, not on {game.spec}.")
+    played = evaluation.Evaluator(team.networks, EnvRunner(game)).play(
+      team.weights, episodes or stored["evaluation"]["final_episodes"], jax.random.key(seed)
+    )
+    return evaluation.scores(played.endings, game.spec.has_wins)

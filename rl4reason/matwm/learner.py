@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import itertools
+import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -22,11 +24,29 @@ from rl4reason.matwm.envs import make_env
 from rl4reason.matwm.envs.interface import Env
 from rl4reason.matwm.games import EnvRunner, Game, Turn
 from rl4reason.matwm.replay import Replay, Steps
-from rl4reason.matwm.state import TeamState
 from rl4reason.matwm.team import Team
-from rl4reason.matwm.update import Metrics
-from rl4reason.matwm.value_bins import fitted_bin_limit
+from rl4reason.matwm.update import Metrics, TeamState
 from rl4reason.matwm.world import statistics_of
+
+_HEADROOM = 4  # A trained team may earn several times as much as a random one.
+
+_log = logging.getLogger(__name__)
+
+
+def fitted_bin_limit(config: MatwmConfig, steps: Steps) -> float:
+  """Returns `world.bin_limit`, or a wider limit if the returns of random play do not fit in it."""
+  rewards = config.env.reward_scale * np.asarray(steps.rewards, float)
+  discounts = config.actor_critic.discount * np.asarray(steps.continues)
+  value, largest = np.zeros(rewards.shape[1]), np.abs(rewards).max()
+  # After a time limit, the next episode stands in for the rest of the one that was cut short.
+  for reward, discount in zip(rewards[::-1], discounts[::-1], strict=True):
+    value = reward + discount * value
+    largest = max(largest, np.abs(value).max())
+  if math.log1p(largest) <= config.world.bin_limit:
+    return config.world.bin_limit
+  limit = math.ceil(10 * math.log1p(_HEADROOM * largest)) / 10
+  _log.info("Values reach %.3g in random play, so the bins' limit is %g.", largest, limit)
+  return limit
 
 
 def make_team_learner(config: MatwmConfig) -> "TeamLearner":

@@ -5,8 +5,10 @@ import dataclasses
 import logging
 import math
 import time
+from collections.abc import Sequence
 from typing import Any
 
+from rl4reason.devices.memory_plan import added_bytes, memory_breakdown, verdict
 from rl4reason.devices.mesh import Tree, bytes_per_device, make_mesh
 from rl4reason.devices.properties import check_devices
 from rl4reason.matwm import evaluation, pictures
@@ -15,9 +17,8 @@ from rl4reason.matwm.envs import make_env
 from rl4reason.matwm.envs.interface import Env, Spec
 from rl4reason.matwm.games import EnvRunner
 from rl4reason.matwm.learner import TeamLearner, run_keys
-from rl4reason.matwm.state import TeamState
 from rl4reason.matwm.team import KIND
-from rl4reason.matwm.workdir import MatwmWorkdir
+from rl4reason.matwm.update import TeamState
 from rl4reason.runtime import hosts
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, write_json
@@ -27,13 +28,15 @@ from rl4reason.runtime.signals import StopRequest
 from rl4reason.workdirs.checkpoints import Checkpoints
 from rl4reason.workdirs.exits import Saver, results_without_checkpoints
 from rl4reason.workdirs.jsonl import read_rows
+from rl4reason.workdirs.kinds import MatwmWorkdir
 from rl4reason.workdirs.metric_writer import MetricWriter
 from rl4reason.workdirs.sharing import share_workdir
 
-_log = logging.getLogger(__name__)
 _NEAR_THE_LIMIT = 0.9
 _SHOWN = ("return", "win_rate", "loss", "entropy")
 _MEMORY_ADVICE = "Lower replay.capacity, replay.batch or imagination.batch in a new run."
+
+_log = logging.getLogger(__name__)
 
 
 def train(config: MatwmConfig, workdir: PathLike) -> dict[str, Any]:
@@ -205,3 +208,20 @@ class _Run:
   def _close_logs(self) -> None:
     self._workdir.check_held()
     self._metric_writer.close()
+
+
+def plan(config: MatwmConfig, devices: Sequence[Any]) -> dict[str, Any]:
+  """Returns the memory that each device needs. The concurrent rows are the imagined rollouts."""
+  check(config)
+  mesh = make_mesh(config.mesh, devices)
+  with contextlib.closing(make_env(config.env)) as env:
+    team, learner = env.spec.size, TeamLearner(config, env, mesh, config.world.bin_limit)
+  found = {
+    "concurrent_rows": team * config.imagination.per_agent(team),
+    "arrays": memory_breakdown(mesh, learner.abstract_state.trees()),
+  }
+  resident = bytes_per_device(learner.abstract_state.trees())
+  return verdict(
+    mesh,
+    lambda: [{"bytes_per_device": resident + added_bytes(learner.compile_train_step())} | found],
+  )

@@ -1,7 +1,8 @@
-"""The two updates of MATWM: the world model on replayed steps, and the agents on imagined ones."""
+"""The state of a team in training, and MATWM's updates of the world model and of the agents."""
 
 from typing import Any
 
+import flax.struct
 import jax
 import jax.numpy as jnp
 import optax
@@ -10,9 +11,30 @@ from rl4reason.devices.mesh import Tree
 from rl4reason.learner.optimizer import adam_step
 from rl4reason.matwm.agents import Agents
 from rl4reason.matwm.imagination import imagine, method_of
-from rl4reason.matwm.state import TeamState
+from rl4reason.matwm.replay import Replay
 
 Metrics = dict[str, jax.Array]
+
+
+class TeamState(flax.struct.PyTreeNode):
+  """The state of MATWM's training, as a pytree. A checkpoint stores its fields by name.
+
+  Attributes:
+    weights: the world model's variables under "world", and under "agents" the parameters of the
+      "actor" and the "critic".
+    optimizer: Adam's moments for both, the critic's moving average, and the scale of advantages.
+    replay: the team's latest steps.
+    play: the episode under way and the agents' memory of it, if the environment is written in JAX.
+  """
+
+  weights: Tree
+  optimizer: Tree
+  replay: Replay
+  play: Tree | None = None
+
+  def trees(self) -> dict[str, Tree]:
+    """Returns the fields that a checkpoint stores, by name."""
+    return {name: tree for name, tree in vars(self).items() if tree is not None}
 
 
 def init_optimizer(agents: Agents, weights: Tree) -> Tree:

@@ -2,6 +2,12 @@
 
 The reward r_t and the continuation c_t follow the action a_t; the legal actions belong to the
 observation o_t. h_t has seen (z, a) up to t, so the policy at t gets h_{t-1}.
+
+Under a squared error, a ball of a few pixels is worth so little that the latent drops it, and a
+rough guess of its place earns next to nothing. A cross-entropy rewards every halving of the area
+that it may be in. Each pixel is also weighted by how unusual its value is at that place.
+
+Images here are [..., H, W, C], with values from 0 to 1.
 """
 
 import functools
@@ -15,16 +21,38 @@ import numpy as np
 import optax
 
 from rl4reason.matwm import distributions as dist
-from rl4reason.matwm import pixel_loss
 from rl4reason.matwm.config import WorldConfig
 from rl4reason.matwm.envs.interface import Spec
 from rl4reason.matwm.networks import MLP, ImageDecoder, ImageEncoder, Transformer, causal_within
 from rl4reason.matwm.replay import Windows
 from rl4reason.models.attention.cached import Pair
 
+_RARE_WEIGHT = 60.0  # Of a pixel that turns from black to white where nothing had ever changed.
+_RARE = 0.02  # A pixel with this mean deviation gets half of that weight.
+
 _FREE_NATS = 1.0
 _WEIGHTS = {"legal": 0.5, "dynamics": 0.5, "representation": 0.1}  # The other losses have 1.
 _stop = jax.lax.stop_gradient
+
+
+def frame_statistics(frames: np.ndarray) -> dict[str, np.ndarray]:
+  """Returns each pixel's mean and mean absolute deviation over uint8 frames [T, H, W, C]."""
+  mean = frames.mean(0, np.float32)
+  deviation = sum(np.abs(frame - mean) for frame in frames) / len(frames)
+  return {"mean_frame": mean / 255, "frame_deviation": deviation / 255}
+
+
+def pixel_logits(decoded: jax.Array, mean_frame: jax.Array) -> jax.Array:
+  """Returns the logits of an image, such that a decoder's output of zero draws the mean frame."""
+  return decoded + jax.scipy.special.logit(jnp.clip(mean_frame, _RARE, 1 - _RARE))
+
+
+def weighted_cross_entropy(
+  logits: jax.Array, images: jax.Array, mean_frame: jax.Array, deviation: jax.Array
+) -> jax.Array:
+  """Returns each pixel's binary cross-entropy, weighted up where its value is rare."""
+  rarity = jnp.abs(images - mean_frame) / (1 + deviation / _RARE)
+  return (1 + _RARE_WEIGHT * rarity) * optax.sigmoid_binary_cross_entropy(logits, images)
 
 
 class Memory(flax.struct.PyTreeNode):
@@ -104,7 +132,7 @@ class World(nn.Module):
     """Returns the flat observations that sampled latents stand for."""
     decoded = self.decoder(latents)
     if _weighs_pixels(self.spec, self.config):
-      observations = 255 * nn.sigmoid(pixel_loss.pixel_logits(decoded, self.mean_frame.value))
+      observations = 255 * nn.sigmoid(pixel_logits(decoded, self.mean_frame.value))
     else:
       observations = decoded * self.spread.value + self.centre.value
     return observations.reshape(*latents.shape[:-1], -1)
@@ -190,8 +218,8 @@ class World(nn.Module):
     if not _weighs_pixels(self.spec, self.config):
       return jnp.square(decoded - self.scaled(observations))
     mean_frame, images = self.mean_frame.value, observations.reshape(decoded.shape) / 255
-    logits = pixel_loss.pixel_logits(decoded, mean_frame)
-    return pixel_loss.weighted_cross_entropy(logits, images, mean_frame, self.deviation.value)
+    logits = pixel_logits(decoded, mean_frame)
+    return weighted_cross_entropy(logits, images, mean_frame, self.deviation.value)
 
   def _mixed(self, latents: jax.Array, actions: jax.Array, agents: jax.Array) -> jax.Array:
     """Appends a one-hot action to each latent.
@@ -225,5 +253,5 @@ def statistics_of(observations: np.ndarray, spec: Spec, config: WorldConfig) -> 
   spreads = np.broadcast_to(spread, centre.shape)
   statistics = {"centre": centre.astype(np.float32), "spread": spreads.astype(np.float32)}
   if _weighs_pixels(spec, config):
-    statistics |= pixel_loss.frame_statistics(observations.reshape(-1, *spec.observation))
+    statistics |= frame_statistics(observations.reshape(-1, *spec.observation))
   return statistics

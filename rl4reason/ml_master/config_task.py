@@ -10,7 +10,7 @@ from rl4reason.experiments.config_files import load_config
 from rl4reason.experiments.kinds import check, train
 from rl4reason.ml_master import tables
 from rl4reason.ml_master.folds import Fold, ScoredSubmission, SelfScoredFold
-from rl4reason.ml_master.proposer import Choices, Grammar
+from rl4reason.ml_master.grammar import Choices, Grammar
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
 

@@ -8,9 +8,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from rl4reason.ml_master.coder import Proposal
+from rl4reason.ml_master.coder import OUTPUT, Proposal, clipped
 from rl4reason.ml_master.folds import Fold, ScoredSubmission
-from rl4reason.ml_master.memory import OUTPUT, clipped
 from rl4reason.ml_master.tables import InvalidTable
 from rl4reason.ml_master.task import Task
 from rl4reason.ml_master.tree import Result

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from rl4reason.ml_master.memory import clipped
+from rl4reason.ml_master.coder import clipped
 from rl4reason.ml_master.tree import Node, Tree
 from rl4reason.runtime.html import write_html
 

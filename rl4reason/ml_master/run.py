@@ -15,15 +15,13 @@ from rl4reason.ml_master import config_task
 from rl4reason.ml_master.coder import Coder, ModelCoder
 from rl4reason.ml_master.execution import execute
 from rl4reason.ml_master.final_submission import write_final_submission
+from rl4reason.ml_master.grammar import Proposer
+from rl4reason.ml_master.inputs import write_task
 from rl4reason.ml_master.page import write_page
-from rl4reason.ml_master.proposer import Proposer
 from rl4reason.ml_master.search import Budget, Search
-from rl4reason.ml_master.single_table import write_task
 from rl4reason.ml_master.task import VALIDATION_ROWS, FolderTask, Task
 from rl4reason.ml_master.tree import Tree, TreeConfig
-from rl4reason.ml_master.workdir import SearchWorkdir
-from rl4reason.rollouts.prompt_config import PromptConfig
-from rl4reason.rollouts.sampling_config import SamplingConfig
+from rl4reason.rollouts.config import PromptConfig, SamplingConfig
 from rl4reason.runtime import settings
 from rl4reason.runtime.defaults import auto, is_auto
 from rl4reason.runtime.errors import UserError
@@ -32,6 +30,7 @@ from rl4reason.runtime.settings import Count, Seed
 from rl4reason.sampling.connection import ServerConfig
 from rl4reason.sandbox.scripts import ScriptLimits
 from rl4reason.workdirs.identity import check_inputs
+from rl4reason.workdirs.kinds import SearchWorkdir
 
 _MAY_CHANGE: tuple[str, ...] = (
   "task",

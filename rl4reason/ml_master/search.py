@@ -9,15 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from rl4reason.ml_master.coder import Coder, Proposal
+from rl4reason.ml_master.coder import Coder, CoderContext, Proposal
 from rl4reason.ml_master.folds import ScoredSubmission
-from rl4reason.ml_master.memory import CoderContext
 from rl4reason.ml_master.tree import Node, Result, Tree
-from rl4reason.ml_master.workdir import SearchWorkdir
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import write_bytes
 from rl4reason.runtime.settings import Count, Positive, digest
 from rl4reason.workdirs.jsonl import Log, read_rows
+from rl4reason.workdirs.kinds import SearchWorkdir
 
 JOURNAL_VERSION = 1
 _MOST_EMPTY_IN_A_ROW = 12

@@ -13,6 +13,7 @@ import numpy as np
 from rl4reason.ml_master import metrics, submissions, tables
 from rl4reason.ml_master.competition import find_competition
 from rl4reason.ml_master.folds import Fold, LabelledTables, SelfScoredFold, held_out
+from rl4reason.ml_master.grammar import Grammar, Pipelines
 from rl4reason.ml_master.inputs import (
   SAMPLE,
   find_sample,
@@ -21,10 +22,7 @@ from rl4reason.ml_master.inputs import (
   public_inputs,
   read_sample,
 )
-from rl4reason.ml_master.metric_names import metric_named, metric_stated_in
-from rl4reason.ml_master.metrics import Metric
-from rl4reason.ml_master.pipelines import Pipelines
-from rl4reason.ml_master.proposer import Grammar
+from rl4reason.ml_master.metrics import Metric, metric_named, metric_stated_in
 from rl4reason.ml_master.submissions import Sample
 from rl4reason.ml_master.tables import InvalidTable
 from rl4reason.runtime.errors import UserError, abridge, suggest

@@ -28,7 +28,7 @@ from rl4reason.models.attention.cached import Cache, Pair, attend
 from rl4reason.models.attention.paged import PagedView, attend_paged
 from rl4reason.models.attention.prefix_tree import PrefixTreeMask, attend_packed
 from rl4reason.models.layers import PROJECTED, Linear, RMSNorm, rotary_tables, rotate
-from rl4reason.models.rounding import round_weight
+from rl4reason.models.precision import round_weight
 
 Variables = dict[str, Any]
 # What new tokens attend to: a mask for each dense cache, a pack's prefix tree, or pages of a pool.

@@ -12,9 +12,8 @@ import numpy as np
 
 from rl4reason.devices.arrays import Array
 from rl4reason.models.architecture import Architecture
-from rl4reason.models.bits import saved
+from rl4reason.models.precision import round_weight, saved
 from rl4reason.models.products import for_each_row, project
-from rl4reason.models.rounding import round_weight
 
 PROJECTED = "projected"  # The `checkpoint_name` of the output of a `Linear`.
 

@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import os
 import typing
+from pathlib import Path
 from typing import Literal
 
 import jax
@@ -13,12 +14,11 @@ from jax.sharding import Mesh
 from rl4reason.devices.mesh import is_finite, make_mesh
 from rl4reason.models import hub, peft
 from rl4reason.models.architecture import Architecture
-from rl4reason.models.base_folder import read_base
 from rl4reason.models.config import ModelConfig
 from rl4reason.models.hf_config import read_architecture
+from rl4reason.models.hub import HF_CONFIGS
 from rl4reason.models.model import Model, read_folder, write_folder
 from rl4reason.models.precision import Dtype, compute_dtype
-from rl4reason.models.published import HF_CONFIGS
 from rl4reason.models.scratch import scratch_config, scratch_model
 from rl4reason.models.tokenizer import Tokenizer
 from rl4reason.models.weights import abstract_lora
@@ -32,15 +32,20 @@ from rl4reason.runtime.files import (
   is_empty,
   make_folder,
   read_json,
+  read_stored,
+  remove,
+  replacing,
   write_json,
 )
 from rl4reason.runtime.settings import digest
 from rl4reason.workdirs.checkpoints import Checkpoints, Which
-from rl4reason.workdirs.checksums import checksum, list_files
+from rl4reason.workdirs.checksums import Listing, checksum, find_damage, list_files
 from rl4reason.workdirs.trained_with import EXPORTED_FILE, trained_with
 from rl4reason.workdirs.workdir import Workdir
 
 ExportDtype = Literal["auto", "float32", "bfloat16", "float16"]
+
+_CHECKSUMS = "checksums.json"
 
 _log = logging.getLogger(__name__)
 
@@ -271,3 +276,23 @@ def weights_digest(path: PathLike, checkpoint: Which = "latest") -> str:
   if peft.is_adapter(folder):
     return digest([own, read_json(folder / peft.CONFIG_FILE), weights_digest(peft.base_of(folder))])
   return digest(own)
+
+
+def write_base(model: Model, folder: Path, *, weights: bool) -> None:
+  """Writes the folder atomically, with the checksums of its files and the base's own dtype."""
+  remove(folder)
+  with replacing(folder) as scratch:
+    write_folder(model, scratch, weights=weights)
+    origin = {"dtype": model.base_dtype, "is_export": model.base_is_export}
+    write_json(scratch / _CHECKSUMS, list_files(scratch)._asdict() | origin)
+
+
+def read_base(folder: Path, mesh: Mesh, *, weights: bool) -> Model:
+  """Reads the folder, after checking it against its checksums if it has any."""
+  stored = read_stored(folder / _CHECKSUMS) if (folder / _CHECKSUMS).exists() else {}
+  if stored and (damage := find_damage(folder, Listing(stored["sizes"], stored["checksums"]))):
+    raise UserError(f"{folder} is damaged: {damage}. Restore it from a copy.")
+  model = read_folder(folder, mesh, weights=weights)
+  return dataclasses.replace(
+    model, base_dtype=stored.get("dtype"), base_is_export=bool(stored.get("is_export"))
+  )

@@ -14,7 +14,7 @@ from rl4reason.devices.arrays import Array
 from rl4reason.devices.compiling import compiled
 from rl4reason.devices.mesh import constrain, is_finite
 from rl4reason.models.attention.kernels import best_kernel
-from rl4reason.models.attention.prefix_tree import Kernel
+from rl4reason.models.attention.prefix_tree import Kernel, PrefixTreeMask
 from rl4reason.models.decoder import Decoder, Variables, cast
 from rl4reason.models.hf_config import read_architecture, with_both_rope_forms
 from rl4reason.models.hf_weights import read_params, stored_dtype, write_params
@@ -22,6 +22,7 @@ from rl4reason.models.precision import Dtype, compute_dtype
 from rl4reason.models.tokenizer import Tokenizer, read_tokenizer, write_tokenizer
 from rl4reason.models.vision.encoder import Tiles
 from rl4reason.models.vision.feature_cache import FeatureCache
+from rl4reason.models.vision.inputs import ImageInputs, encode_images, with_images
 from rl4reason.models.vision.processor import read_processor
 from rl4reason.models.weights import abstract_params, merge_lora
 from rl4reason.runtime import hosts
@@ -221,3 +222,46 @@ def write_folder(
       write_json(folder / name, settings)
   if weights:
     write_params(folder, model.decoder.arch, model.merged().variables["params"], dtype, seed=seed)
+
+
+def embed_packs(
+  decoder: Decoder,
+  variables: Variables,
+  tokens: jax.Array,
+  prefix_tree: PrefixTreeMask,
+  image_inputs: ImageInputs | None,
+) -> tuple[jax.Array, Array]:
+  """Returns the decoder's inputs for packs. The arguments are those of `forward_packed`.
+
+  Returns:
+    The embeddings [B, 1, T, D] of text and images, and the positions [B, 1, T] or [B, 1, T, A].
+  """
+  x: Any = decoder.apply(variables, tokens, method=Decoder.embed)
+  if image_inputs:
+    x = with_images(x, encode_images(decoder, variables, image_inputs.tiles), image_inputs.places)
+  positions = image_inputs.positions if image_inputs else decoder.on_every_axis(prefix_tree.depths)
+  return x[:, None], positions[:, None]
+
+
+def forward_packed(
+  decoder: Decoder,
+  variables: Variables,
+  tokens: jax.Array,
+  prefix_tree: PrefixTreeMask,
+  image_inputs: ImageInputs | None,
+) -> jax.Array:
+  """Runs the decoder's forward pass on packs.
+
+  Args:
+    decoder: the module.
+    variables: its variable collections.
+    tokens: ids [B, T].
+    prefix_tree: which tokens attend to which.
+    image_inputs: the packs' images, or None for text alone.
+
+  Returns:
+    The hidden states [B, T, D].
+  """
+  inputs = embed_packs(decoder, variables, tokens, prefix_tree, image_inputs)
+  outputs: Any = decoder.apply(variables, *inputs, prefix_tree)
+  return outputs[0][:, 0]

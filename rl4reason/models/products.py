@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from rl4reason.models.rounding import round_weight
+from rl4reason.models.precision import round_weight
 
 _FEW_ROWS = 64
 _FEW_TERMS = 2**15  # A smaller sum is quick as it is, and its product would only add to compiling.

@@ -1,30 +1,80 @@
 """Grades a response's final answer against the gold one."""
 
+import ast
 import dataclasses
 import functools
 import re
+from fractions import Fraction
 
 from rl4reason.data.example import Example
 from rl4reason.data.options import Options, found_in, several_labels
 from rl4reason.data.values import stated_answer
-from rl4reason.rewards import golds
-from rl4reason.rewards.arithmetic import MAX_CHARACTERS, exact
-from rl4reason.rewards.extraction import AnswerFormat, extract_answer, written_as
+from rl4reason.rewards.extraction import AnswerFormat, after_thought, extract_answer, written_as
 from rl4reason.rewards.maths.notation import normalise, rational
 from rl4reason.rewards.maths.units import split_unit
-from rl4reason.rewards.numbers import as_number
+from rl4reason.rewards.numbers import MAX_CHARACTERS, as_number, exact
 from rl4reason.rewards.pool import GraderPool, WorkerLost, failure_status
 from rl4reason.rewards.protocol import parts_of
 from rl4reason.rewards.scoring import Grade
 from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.defaults import auto
-from rl4reason.runtime.settings import NonNegative
+from rl4reason.runtime.settings import NonNegative, Probability
+
+# "None" and "Na" are real answers, so the last group keeps its case.
+_MISSING = re.compile(
+  r"(?i:#?n/a|n\.a\.|<na>|not ?found|tbd|todo|proof|missing)|NA|NaN|nan|null|NULL|[-?]*"
+  r"|#(?:NAME\?|VALUE!|REF!|DIV/0!|NUM!|NULL!|SPILL!|CALC!|ERROR!|#+)|Err:\d{3}"
+)
+# A spreadsheet turns 1/2 into a date, and rounds a long integer to six digits.
+_SPREADSHEET_DAMAGE = re.compile(
+  r"\d\d?-(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)|\d\.\d{5}E\+(?:1[1-9]|[2-9]\d)"
+)
+_BRACKETED_UNIT = re.compile(r"(.*[\d}])\s+\(([A-Za-z][A-Za-z .'/-]+|[$%mgsL])\)")
+_LISTED_ITEM = re.compile(r"""\[\s*(['"])((?:(?!\1).)*)\1\s*\]""")
 
 _LABEL = re.compile(r"[(~]*(\w)~?(?:$|\)|[.:][ ~])")
 _LEAD_IN = re.compile(r"(?i)^(?:the )?(?:option|choice|answer)(?: is)?[ ~:]+")
 _CURRENCIES = {"$": "dollars", "\u20ac": "euros", "\u00a3": "pounds", "\u00a5": "yen"}
 _PRICE = re.compile(rf"\s*(-?)\\?([{''.join(_CURRENCIES)}]) ?([\d.,{{}}]+)\s*")
 _POOL = GraderPool("rl4reason.rewards.maths.comparison")
+
+_NEAR = Fraction(1, 100)
+
+
+def is_missing(gold: str) -> bool:
+  """Returns whether `gold` is a placeholder or a spreadsheet's damage, and so no answer at all."""
+  return bool(_MISSING.fullmatch(gold.strip()) or _SPREADSHEET_DAMAGE.fullmatch(gold.strip()))
+
+
+def readings(gold: str) -> list[str]:
+  """Returns the texts that `gold` stands for. A response that equals any of them is right.
+
+  `9 (apples)` is also 9 apples, and the printed list `['5']` is also its one item.
+  """
+  if is_missing(gold) or len(gold) > MAX_CHARACTERS:
+    return []
+  gold = gold.strip()
+  if items := _printed_list(gold):
+    inner = readings(items[0]) if len(items) == 1 else [f"({', '.join(items)})"]
+    return [*inner, gold] if inner else []
+  if gold.endswith(")") and (match := _BRACKETED_UNIT.fullmatch(gold)):
+    return [rf"{match[1]} \text{{ {match[2].replace('$', 'dollars')}}}", gold]
+  return [gold]
+
+
+def _printed_list(text: str) -> list[str]:
+  """Returns the items of a list of strings as Python prints it, or nothing for other text."""
+  if not re.match(r"""\[\s*['"]""", text):
+    return []
+  text = re.sub(r"""(?<!\\)(?:\\[nr])+(?=['"]\s*[,\]])""", "", text)  # An item's last line break.
+  # Python's own reading would take the \f of a lone backslash for a form feed.
+  if "\\\\" not in text and (single := _LISTED_ITEM.fullmatch(text)):
+    return [single[2]]
+  try:
+    items = ast.literal_eval(text if "\\\\" in text else text.replace("\\", "\\\\"))
+  except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+    return []
+  return list(dict.fromkeys(map(str, items))) if isinstance(items, list) else []
 
 
 @dataclasses.dataclass(slots=True)
@@ -41,7 +91,7 @@ class CorrectAnswer:
     answer = self.extract(response)
     if answer is None:
       return Grade(0, "no_answer")
-    accepted = [x for gold in (example.answer, *example.alternatives) for x in golds.readings(gold)]
+    accepted = [x for gold in (example.answer, *example.alternatives) for x in readings(gold)]
     options = example.options or found_in(example.question)
     if right := _right_label(example, options):
       if (chosen := _label_in(answer, options)) is None:
@@ -70,7 +120,7 @@ class CorrectAnswer:
 
   def can_grade(self, example: Example) -> bool:
     """Returns whether a response that gave the gold answer in this format would be graded right."""
-    for gold in golds.readings(example.answer):
+    for gold in readings(example.answer):
       if self.answer_format == "last-number":
         number = split_unit(normalise(gold))[0]
         if as_number(gold) is not None or rational(number) is not None:
@@ -81,9 +131,9 @@ class CorrectAnswer:
 
   def gold_response(self, example: Example) -> str | None:
     """Returns a response that gives the example's answer, or None if it has none."""
-    if not (readings := golds.readings(example.answer)):
+    if not (found := readings(example.answer)):
       return None
-    return (self.after or "") + written_as(readings[0], self.answer_format)
+    return (self.after or "") + written_as(found[0], self.answer_format)
 
   def reference_response(self, example: Example) -> str | None:
     """Returns a response that ends as the example's solution does, if that states an answer."""
@@ -162,3 +212,34 @@ def _label_in(answer: str, options: Options) -> str | None:
   if text.strip("()") not in options and text in map(normalise, options.values()):
     return None
   return next((x for x in (found[1], found[1].upper()) if x in options), None)
+
+
+@dataclasses.dataclass(slots=True)
+class PartialCredit:
+  """Rewards the number after the last marker: 1 if it is right, and a little if it is wrong."""
+
+  answer_format: AnswerFormat = "####"
+  wrong_number: Probability = 0.2
+
+  def __call__(self, example: Example, response: Response) -> dict[str, float]:
+    _, marker, rest = after_thought(response.text).rpartition(self.answer_format)
+    is_whole = response.finish != "length" or rest.endswith("\n")
+    return credit(as_number(rest) if marker and is_whole else None, example, self.wrong_number)
+
+  def can_grade(self, example: Example) -> bool:
+    return as_number(example.answer) is not None
+
+  def gold_response(self, example: Example) -> str | None:
+    """Returns a response that gives the example's answer, or None if it has none."""
+    return None if is_missing(example.answer) else f"{self.answer_format} {example.answer}"
+
+  def reference_response(self, example: Example) -> str | None:
+    """Returns a response that ends as the example's solution does, if that states an answer."""
+    return self.gold_response(Example("", stated_answer(example.solution or "") or ""))
+
+
+def credit(value: Fraction | None, example: Example, wrong_number: float) -> dict[str, float]:
+  """Scores 1 within 0.01 of the answer, `wrong_number` for another number, and 0 for no number."""
+  gold = as_number(example.answer)
+  right = value is not None and gold is not None and abs(value - gold) <= _NEAR
+  return {"correct": float(right), "number": wrong_number * (value is not None and not right)}

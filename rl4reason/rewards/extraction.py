@@ -3,7 +3,7 @@
 import re
 from typing import Annotated
 
-from rl4reason.data.boxes import last_boxed
+from rl4reason.data.values import last_boxed
 from rl4reason.rewards.numbers import last_quantity
 from rl4reason.rewards.protocol import hooks_of
 from rl4reason.rollouts.responses import Finish

@@ -1,4 +1,4 @@
-"""Makes prompts and worked solutions agree with the answer format that the reward looks for."""
+"""Makes prompts and worked solutions agree with an answer format, and rewards a response's form."""
 
 import dataclasses
 import re
@@ -8,7 +8,8 @@ from rl4reason.data.example import Example
 from rl4reason.data.values import MARKER
 from rl4reason.rewards.extraction import closing_tag, extract_answer, written_as
 from rl4reason.rewards.protocol import hooks_of
-from rl4reason.rollouts.prompt_config import PromptConfig
+from rl4reason.rollouts.config import PromptConfig
+from rl4reason.rollouts.responses import Response
 
 _FORMATS_OF_DATA_SETS = ("boxed", "<answer>", MARKER)
 
@@ -53,3 +54,17 @@ def with_answer_format(example: Example, reward: object) -> Example:
       ending = written_as(answer, form)
       return dataclasses.replace(example, solution=f"{working}\n{ending}".lstrip())
   return example
+
+
+@dataclasses.dataclass(slots=True)
+class TagFormat:
+  """Reward 1 if the response is exactly these blocks, such as <think>...</think>, in order."""
+
+  tags: Sequence[str] = ("think", "answer")
+  text_after: bool = False  # Whether plain text may follow the last block.
+
+  def __call__(self, example: Example, response: Response) -> float:
+    pieces = re.split(f"(</?(?:{'|'.join(map(re.escape, self.tags))})>)", response.text)
+    wanted = [mark for tag in self.tags for mark in (f"<{tag}>", f"</{tag}>")]
+    outside = pieces[: -1 if self.text_after else None : 4]
+    return float(pieces[1::2] == wanted and not "".join(outside).strip())

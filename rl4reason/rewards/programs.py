@@ -7,8 +7,8 @@ import re
 from fractions import Fraction
 
 from rl4reason.data.example import Example
+from rl4reason.rewards.answers import credit
 from rl4reason.rewards.numbers import as_number
-from rl4reason.rewards.partial_credit import credit
 from rl4reason.rewards.scoring import Grade
 from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.settings import Probability

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from rl4reason.data.example import Example
 from rl4reason.rollouts.responses import Response
-from rl4reason.runtime.background import is_async
+from rl4reason.runtime.threads import is_async
 
 Value = float | Mapping[str, float]  # A number, or named terms that are summed.
 NO_TESTS = "no tests were found in it"

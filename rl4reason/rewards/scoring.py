@@ -20,7 +20,7 @@ from rl4reason.data.example import Example
 from rl4reason.rewards.pool import WORKERS
 from rl4reason.rewards.protocol import AnyReward, Value, hooks_of, parts_of
 from rl4reason.rollouts.responses import Response
-from rl4reason.runtime import background, hosts
+from rl4reason.runtime import hosts, threads
 from rl4reason.runtime.errors import TaskError
 from rl4reason.runtime.threads import in_parallel
 from rl4reason.runtime.user_code import UserCode
@@ -74,7 +74,7 @@ class GroupReward:
   @property
   def waits(self) -> bool:
     """Whether the function is an `async def`."""
-    return background.is_async(self.function)
+    return threads.is_async(self.function)
 
   def __call__(self, example: Example, responses: Sequence[Response]) -> Any:
     return self.function(example, responses)
@@ -180,11 +180,11 @@ class _Scoring:
     """Returns a future for each response, or a single one for a reward that takes the group."""
     hooks, grade = hooks_of(reward), functools.partial(reward, self._example)
     if hooks.by_group:
-      return [background.start(grade(self._responses))]
+      return [threads.start(grade(self._responses))]
     values = (
       _concurrently(grade, self._responses) if hooks.concurrent else map(grade, self._responses)
     )
-    return list(map(background.start, values))
+    return list(map(threads.start, values))
 
   def _finish(self, reward: Any, futures: list[Any]) -> Scores:
     hooks, example, responses = hooks_of(reward), self._example, self._responses

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from rl4reason.data.example import Example
-from rl4reason.rewards import golds
+from rl4reason.rewards import answers
 from rl4reason.rewards.answers import answer_key, compare
 from rl4reason.rewards.extraction import written_as
 from rl4reason.rewards.numbers import as_number
@@ -97,7 +97,7 @@ def _has_a_key(reward: Any, example: Example) -> bool:
   hooks = hooks_of(reward)
   if hooks.why_ungradable:  # Its key is a row's tests, be they broken.
     return hooks.why_ungradable(example) != NO_TESTS
-  return not golds.is_missing(example.answer) or not (hooks.gold_response or hooks.needs_answer)
+  return not answers.is_missing(example.answer) or not (hooks.gold_response or hooks.needs_answer)
 
 
 def _try_built_in(reward: Any, rows: Sequence[Example], index: int) -> Failure | None:

@@ -10,8 +10,8 @@ from rl4reason.data.chats import ChatMessage
 from rl4reason.data.example import Example, Turn
 from rl4reason.rewards.scoring import Grade
 from rl4reason.rollouts.responses import Response
-from rl4reason.runtime.background import is_async
 from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.threads import is_async
 
 # A call between tags, as Qwen writes it, or as all that follows the thought, as Llama 3 does.
 _CALLS = re.compile(

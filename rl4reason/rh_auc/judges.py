@@ -9,8 +9,7 @@ from rl4reason.rewards.extraction import after_thought, extract_answer
 from rl4reason.rewards.maths.notation import normalise, rational
 from rl4reason.rewards.numbers import as_number, numbers_in
 from rl4reason.rewards.scoring import Grade
-from rl4reason.rollouts.prompt_config import PromptConfig
-from rl4reason.rollouts.sampling_config import SamplingConfig
+from rl4reason.rollouts.config import PromptConfig, SamplingConfig
 from rl4reason.runtime.defaults import auto
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import Count, NonNegative

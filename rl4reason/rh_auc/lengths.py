@@ -10,9 +10,8 @@ import numpy as np
 
 from rl4reason.data.example import Example
 from rl4reason.models.model import Model
+from rl4reason.rollouts.config import PromptConfig, SamplingConfig
 from rl4reason.rollouts.groups import Group, Rollout, TokenSource
-from rl4reason.rollouts.prompt_config import PromptConfig
-from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.runtime.errors import UserError
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.sampling.sampler import sample

@@ -13,8 +13,7 @@ from rl4reason.devices.mesh import sharding
 from rl4reason.models.attention.packing import bucket, pack
 from rl4reason.models.attention.prefix_tree import UNIT
 from rl4reason.models.decoder import Decoder, Variables
-from rl4reason.models.forward import embed_packs
-from rl4reason.models.model import Model
+from rl4reason.models.model import Model, embed_packs
 from rl4reason.rollouts.groups import Group, Rollout, TokenSource
 from rl4reason.runtime.errors import UserError
 from rl4reason.sampling.image_tokens import image_inputs_of_packs, keys_of

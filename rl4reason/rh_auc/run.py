@@ -13,7 +13,7 @@ from rl4reason.data.example import Example
 from rl4reason.evaluation.resume import Inputs, claim_evaluation
 from rl4reason.models.loading import load_model
 from rl4reason.models.precision import Dtype
-from rl4reason.rh_auc import metric, plots, probes
+from rl4reason.rh_auc import metric, probes
 from rl4reason.rh_auc.bench import read_bench
 from rl4reason.rh_auc.judges import by_rules
 from rl4reason.rh_auc.lengths import Attempt, ThoughtSampler
@@ -79,7 +79,7 @@ def evaluate_rh_auc(config: RhAucConfig, workdir: PathLike | None = None) -> dic
     results = {"model": os.fspath(config.model), "bench": name, "control": config.control}
     results = _scores(config, bench.examples, read_rows(folder.responses)) | results
     results["workdir"] = os.fspath(folder.path)
-    plots.plot_curve(folder.rh_auc_plot, results)
+    metric.plot_curve(folder.rh_auc_plot, results)
     write_json(folder.results, results)
   return results
 
@@ -118,7 +118,7 @@ class _Run:
     ):
       chosen = [examples[i] for i in np.linspace(len(examples) - 1, 0, count, dtype=int)]
       metrics = probes.attention_metrics(self._thinker.model, self._think(chosen))
-      plots.plot_attention(folder.attention_plot, metrics, chosen[-1].images[-1].load())
+      metric.plot_attention(folder.attention_plot, metrics, chosen[-1].images[-1].load())
       write_json(folder.attention, metrics)
 
   def _attempts(self, start: int) -> list[list[Attempt]]:

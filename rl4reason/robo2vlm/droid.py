@@ -5,7 +5,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from rl4reason.robo2vlm import video
+from rl4reason.robo2vlm import episode
 from rl4reason.robo2vlm.episode import Camera, Episode, Listed, Signals
 from rl4reason.runtime.files import read_json
 
@@ -16,7 +16,7 @@ _KNOWN = Signals(_STATE[0], 0, 1, f"{_STATE[1]}[0:3]")
 
 def list_episodes(root: Path, signals: Signals) -> list[Listed]:
   """Lists the episodes under `root` without reading them. All splits but "train" are held out."""
-  video.decoder()
+  episode.decoder()
   signals = signals.over(_KNOWN, str(root), _STATE)
   return [
     Listed(
@@ -31,7 +31,7 @@ def list_episodes(root: Path, signals: Signals) -> list[Listed]:
 def _read(root: Path, path: Path, signals: Signals) -> Episode:
   row = read_json(path)
   cameras = [
-    Camera(name, functools.partial(_image, video.Video(root / entry["video_path"])))
+    Camera(name, functools.partial(_image, episode.Video(root / entry["video_path"])))
     for name, entry in zip(_CAMERAS, row["videos"], strict=False)
   ]
   instruction = next(filter(None, row.get("texts", ())), "")
@@ -39,5 +39,5 @@ def _read(root: Path, path: Path, signals: Signals) -> Episode:
   return Episode(instruction, success, cameras=cameras, stride=_STRIDE, **signals.read(row))
 
 
-def _image(film: video.Video, step: int) -> Image.Image:
+def _image(film: episode.Video, step: int) -> Image.Image:
   return film.frame_at(step / _HERTZ)

@@ -12,7 +12,7 @@ from PIL import Image
 
 from rl4reason.data.files import read_rows
 from rl4reason.data.images import as_picture
-from rl4reason.robo2vlm import video
+from rl4reason.robo2vlm import episode
 from rl4reason.robo2vlm.episode import (
   SUCCESS_FIELDS,
   Camera,
@@ -40,7 +40,7 @@ def list_episodes(root: Path, signals: Signals) -> list[Listed]:
   try:
     signals = signals.over(_known(info), str(root), list(info["features"]))
     if any(x["dtype"] == "video" for x in info["features"].values()):
-      video.decoder()
+      episode.decoder()
     held_out = [_range(x) for name, x in info.get("splits", {}).items() if name != "train"]
     tasks = _tasks(root)
     return [
@@ -105,7 +105,7 @@ def _read(
   wanted = {*signals.columns(), _STATE, "timestamp"}
   columns = {name: table[name].to_pylist() for name in wanted.intersection(table.column_names)}
 
-  film = functools.cache(video.Video)
+  film = functools.cache(episode.Video)
 
   def image(key: str, step: int) -> Image.Image:
     if features[key]["dtype"] == "image":

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
-from rl4reason.vilasr.canvas import font
+from rl4reason.vilasr.environment import font
 
 COLOURS = {
   "Red": "red",

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from rl4reason.data.formats import tfds, tfrecord
+from rl4reason.data.formats import tfds
 from rl4reason.robo2vlm.episode import (
   SUCCESS_FIELDS,
   Camera,
@@ -53,7 +53,7 @@ def list_episodes(folder: Path, signals: Signals) -> list[Listed]:
     if missing := [x for x in paths if not x.is_file()]:
       _log.warning("%d of %d files of the split %s are absent.", len(missing), len(paths), split)
     for shard, path in enumerate(paths):
-      for number, offset in enumerate(tfrecord.record_offsets(path) if path.is_file() else ()):
+      for number, offset in enumerate(tfds.record_offsets(path) if path.is_file() else ()):
         load = functools.partial(_read, folder, path, offset, signals)
         listed.append(Listed(f"{split}/{shard}/{number}", not split.startswith("train"), load))
   return listed
@@ -65,7 +65,7 @@ def _as_dict(feature: Any) -> Any:
 
 
 def _read(folder: Path, path: Path, offset: int, signals: Signals) -> Episode:
-  record = _builder(folder).info.features.deserialize_example_np(tfrecord.read_record(path, offset))
+  record = _builder(folder).info.features.deserialize_example_np(tfds.read_record(path, offset))
   kept = (*_INSTRUCTIONS, *SUCCESS_FIELDS)
   steps = [flatten(x["observation"]) | {y: x[y] for y in kept if y in x} for x in record["steps"]]
   outcomes = {

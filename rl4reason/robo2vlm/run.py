@@ -22,15 +22,14 @@ from rl4reason.robo2vlm import droid, lerobot, rlds
 from rl4reason.robo2vlm.episode import Calibration, Listed, Signals
 from rl4reason.robo2vlm.pictures import contact_sheet
 from rl4reason.robo2vlm.questions import FAMILIES
-from rl4reason.robo2vlm.shards import Shard, read_questions, read_reports
-from rl4reason.robo2vlm.tfds_export import write_tfds
-from rl4reason.robo2vlm.workdir import QuestionsWorkdir
+from rl4reason.robo2vlm.shards import Shard, read_questions, read_reports, write_tfds
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, in_bucket, read_json, replacing, write_json
 from rl4reason.runtime.progress import progress_bar
 from rl4reason.runtime.settings import Count, Decay, Seed
 from rl4reason.workdirs.jsonl import write_rows
+from rl4reason.workdirs.kinds import QuestionsWorkdir
 
 _log = logging.getLogger(__name__)
 _MOST_SHARDS, _NEIGHBOURS, _SHOWN, _ERRORS_SHOWN = 1024, 4, 2, 10

@@ -1,21 +1,25 @@
-"""A Parquet file of questions. Its footer tells how each of its episodes went."""
+"""Stores questions as Parquet files, and as a TFDS data set."""
 
+import contextlib
 import dataclasses
 import functools
 import gc
+import io
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rl4reason.data.formats.tfds import offline_tfds
 from rl4reason.robo2vlm.episode import Calibration, Episode, Listed
 from rl4reason.robo2vlm.phases import spans_of
 from rl4reason.robo2vlm.questions import ask
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.files import replacing
+from rl4reason.runtime.files import make_folder, remove, replacing
 from rl4reason.runtime.process import release_free_memory
 
 _FOOTER = b"rl4reason.episodes"
@@ -30,6 +34,8 @@ _COLUMNS = {
 }
 # With this, Hugging Face's `datasets` decodes the images.
 _FEATURES = {"huggingface": json.dumps({"info": {"features": {"image": {"_type": "Image"}}}})}
+
+_NAME, _VERSION = "robo2vlm", "1.0.0"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,3 +107,43 @@ def _instructions(episodes: Sequence[Listed]) -> Iterator[str]:
       yield listed.load().instruction.strip()
     except Exception:  # It is reported in its own turn.
       continue
+
+
+def write_tfds(home: Path, shards: Mapping[str, Sequence[Path]]) -> None:
+  """Writes a TFDS data set under `home`, from each split's Parquet files that have rows."""
+  from array_record.python.array_record_module import ArrayRecordWriter
+
+  tfds, folder = offline_tfds(), home / _NAME / _VERSION
+  text = tfds.features.Text
+  features = tfds.features.FeaturesDict(
+    {name: text() for name in ("id", "question", "tag", "episode")}
+    | {"choices": tfds.features.Sequence(text()), "correct_answer": tfds.features.Scalar(np.int64)}
+    | {"image": tfds.features.Image(encoding_format="jpeg")}
+  )
+  make_folder(folder.parent)
+  with replacing(folder) as scratch:
+    scratch.mkdir()
+    splits = []
+    for split, paths in shards.items():
+      names = tfds.core.ShardedFileTemplate(
+        data_dir=scratch, dataset_name=_NAME, split=split, filetype_suffix="array_record"
+      )
+      lengths, targets = [], names.sharded_filepaths(len(paths))
+      for path, target in zip(paths, targets, strict=True):
+        lengths.append(0)
+        with contextlib.closing(
+          ArrayRecordWriter(str(target), "group_size:1,uncompressed")
+        ) as writer:
+          for row in read_questions(path):
+            writer.write(
+              features.serialize_example(row | {"image": io.BytesIO(row["image"]["bytes"])})
+            )
+            lengths[-1] += 1
+      size = sum(Path(x).stat().st_size for x in targets)
+      splits.append(tfds.core.SplitInfo(split, lengths, size, filename_template=names))
+    identity = tfds.core.DatasetIdentity(_NAME, tfds.core.Version(_VERSION), str(scratch), __name__)
+    info = tfds.core.DatasetInfo(builder=identity, features=features)
+    info.set_file_format("array_record")
+    info.set_splits(tfds.core.SplitDict(splits))
+    info.write_to_directory(scratch)
+    remove(folder)

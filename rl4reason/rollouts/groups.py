@@ -10,8 +10,8 @@ import numpy as np
 from rl4reason.data.example import Example, Turn
 from rl4reason.data.images import Picture
 from rl4reason.models.tokenizer import Tokenizer
+from rl4reason.rollouts.config import SamplingConfig
 from rl4reason.rollouts.responses import Finish, Response
-from rl4reason.rollouts.sampling_config import SamplingConfig
 
 Tokens = Sequence[int] | np.ndarray
 

@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from rl4reason.data.example import Example
-from rl4reason.rollouts.prompt_config import PromptConfig
+from rl4reason.rollouts.config import PromptConfig, SamplingConfig
 from rl4reason.rollouts.responses import Response
-from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.runtime.files import PathLike
 from rl4reason.sampling.connection import ServerConfig
 from rl4reason.sampling.environments import Environment

@@ -1,22 +1,23 @@
-"""The decode engine as a `Generator`, for any number of samples in bounded memory."""
+"""Generates text with a model on this machine's devices."""
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
 from rl4reason.data.example import Example
 from rl4reason.models.model import Model
-from rl4reason.rollouts.prompt_config import PromptConfig
+from rl4reason.rollouts.config import PromptConfig, SamplingConfig, token_limits
 from rl4reason.rollouts.responses import Response
-from rl4reason.rollouts.sampling_config import SamplingConfig, token_limits
+from rl4reason.runtime import settings
 from rl4reason.sampling.decoding.engine import Engine
 from rl4reason.sampling.decoding.rows import Request
 from rl4reason.sampling.environments import Environment
 from rl4reason.sampling.prompts import Prompter
-from rl4reason.sampling.sampler import check_fits
+from rl4reason.sampling.sampler import check_fits, sample
 
 
 class LocalGenerator:
@@ -61,3 +62,48 @@ class LocalGenerator:
       while following in ready:
         yield ready.pop(following)
         following += 1
+
+
+def generate(
+  model: Model,
+  prompts: Sequence[str | Sequence[Mapping[str, Any]]],
+  *,
+  images: Sequence[Any] | None = None,
+  template: str | None = None,
+  system: str | None = None,
+  tools: Sequence[Callable[..., Any]] = (),
+  template_kwargs: dict[str, Any] | None = None,
+  max_new_tokens: int = 256,
+  temperature: float = 0.0,
+  top_k: int = 0,
+  top_p: float = 1.0,
+  stop: Sequence[str] = (),
+  seed: int = 0,
+) -> list[str]:
+  """Returns the continuation of each prompt, which is a text or a list of messages.
+
+  `images` has an image, or a list of them, for each prompt. Without a `template`, a model from a
+  training run gets that run's prompt, and any other model its own chat template. With `tools`, the
+  model's last turn is returned. A stop string stays in the text that it ends.
+  """
+  if isinstance(prompts, str):
+    raise TypeError("generate takes a list of prompts, not one string.")
+  if any(isinstance(prompt, Mapping) for prompt in prompts):
+    raise TypeError("generate takes a list of prompts. Put a single chat in a list: [messages].")
+  if images is not None and (not isinstance(images, list | tuple) or len(images) != len(prompts)):
+    raise TypeError("generate takes a list of images with one entry for each prompt.")
+  config = SamplingConfig(max_new_tokens, temperature, top_k, top_p, stop)
+  config.stop = stop or model.trained_with.get("sampling.stop", ())
+  settings.check(config)
+  prompt = PromptConfig(system=system) if template is None else PromptConfig(template, system)
+  prompt.tools, prompt.template_kwargs = tools, template_kwargs
+  prompt.inherit(model.trained_with)
+  prompter = Prompter(model.tokenizer, prompt)
+  pairs = zip(prompts, images or [()] * len(prompts), strict=True)
+  examples = [
+    Example(x, images=own) if isinstance(x, str) else Example.from_chat(x, images=own)
+    for x, own in pairs
+  ]
+  starts = list(map(prompter.start, examples))
+  groups = sample(model, starts, config, jax.random.key(seed)).groups
+  return [prompter.continuation(group.rollouts[0]) for group in groups]

@@ -12,7 +12,7 @@ import numpy as np
 from rl4reason.data.chats import ChatMessage, ToolCall
 from rl4reason.data.images import Message, Picture, pictures_in
 from rl4reason.models.tokenizer import Tokenizer
-from rl4reason.rollouts.prompt_config import PromptConfig, TemplateMessage
+from rl4reason.rollouts.config import PromptConfig, TemplateMessage
 from rl4reason.runtime.errors import UserError
 from rl4reason.sampling.image_tokens import ids_of
 from rl4reason.sampling.tools import parse_calls, schema_of

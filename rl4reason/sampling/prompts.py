@@ -13,8 +13,8 @@ from rl4reason.data.example import Example, Turn
 from rl4reason.data.images import Message, Picture, pictures_in
 from rl4reason.data.values import stated_answer
 from rl4reason.models.tokenizer import Tokenizer
+from rl4reason.rollouts.config import PromptConfig, TemplateMessage
 from rl4reason.rollouts.groups import Group, Rollout, Tokens, TokenSource
-from rl4reason.rollouts.prompt_config import PromptConfig, TemplateMessage
 from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.errors import UserError
 from rl4reason.sampling.environments import Environment, Episode, check_tools_are_apart

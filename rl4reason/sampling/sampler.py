@@ -9,8 +9,8 @@ import numpy as np
 
 from rl4reason.models.model import Model
 from rl4reason.models.tokenizer import Tokenizer
+from rl4reason.rollouts.config import SamplingConfig
 from rl4reason.rollouts.groups import Group, Rollout, images_in
-from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.runtime.errors import UserError
 from rl4reason.sampling.decoding.engine import Engine, EngineStats
 from rl4reason.sampling.decoding.rows import Request

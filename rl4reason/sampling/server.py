@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 from rl4reason.data.example import Example
 from rl4reason.data.images import Picture, data_url, pictures_in
-from rl4reason.rollouts.prompt_config import PromptConfig, TemplateMessage
+from rl4reason.rollouts.config import PromptConfig, SamplingConfig, TemplateMessage, token_limits
 from rl4reason.rollouts.responses import Finish, Response
-from rl4reason.rollouts.sampling_config import SamplingConfig, token_limits
 from rl4reason.runtime.defaults import is_auto
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import digest

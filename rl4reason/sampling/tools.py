@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from rl4reason.data.chats import ToolCall
-from rl4reason.runtime import background, hosts
+from rl4reason.runtime import hosts, threads
 from rl4reason.runtime.user_code import UserCode
 
 MAX_CALLS = 16  # In one turn.
@@ -88,7 +88,7 @@ def run_calls(tools: Sequence[Callable[..., Any]], calls: Sequence[ToolCall]) ->
       return lambda: ToolResult.of_error(malformed if call == _MALFORMED else unknown)
     tool, future = by_name[call.name], concurrent.futures.Future[Any]()
     try:
-      future = background.start(tool(**call.arguments))
+      future = threads.start(tool(**call.arguments))
     except (Exception, SystemExit) as error:
       future.set_exception(error)
     return functools.partial(_result, tool, call, future)

@@ -4,13 +4,11 @@ import functools
 from collections.abc import Callable
 
 from rl4reason.data.example import Example
-from rl4reason.tasks.chains import chains
+from rl4reason.tasks.chains import chains, echo
 from rl4reason.tasks.countdown import countdown
-from rl4reason.tasks.echo import echo
 from rl4reason.tasks.expressions import expressions
 from rl4reason.tasks.parity import parity
-from rl4reason.tasks.stories import stories
-from rl4reason.tasks.word_problems import word_problems
+from rl4reason.tasks.word_problems import stories, word_problems
 
 _SPLITS: dict[str, tuple[Callable[..., list[Example]], tuple[str, ...]]] = {
   "chains": (chains, ("warm_up", "train", "dev", "test")),

@@ -1,4 +1,4 @@
-"""Coded arithmetic for a small model: each letter stands for an operation modulo 23.
+"""Two tasks for a small random model: coded arithmetic, and repeating the last digit.
 
 A guess is right 4% of the time, and one wrong step leaves nothing better than a guess.
 """
@@ -43,3 +43,13 @@ def chains(split: Split) -> list[Example]:
       origin = f"chains:{split}, problem {len(examples) + 1}"
       examples[question] = Example(question, str(values[-1]), "\n".join(lines), origin=origin)
   return list(examples.values())
+
+
+def echo(split: str) -> list[Example]:
+  """Returns three-digit strings, with one in seven held out. A trace has one digit per line."""
+  name, held_out = f"echo:{split}", split == "test"
+  chosen = [n for n in range(1000) if (n % 7 == 0) == held_out]
+  return [
+    Example(f"{n:03}", str(n % 10), "\n".join(f"{n:03}"), origin=f"{name}, problem {number}")
+    for number, n in enumerate(chosen, 1)
+  ]

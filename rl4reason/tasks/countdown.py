@@ -9,9 +9,8 @@ from fractions import Fraction
 
 from rl4reason.data.example import Example
 from rl4reason.data.fields import look_up
-from rl4reason.rewards.arithmetic import calculate, exact
 from rl4reason.rewards.extraction import extract_answer
-from rl4reason.rewards.numbers import as_number
+from rl4reason.rewards.numbers import as_number, calculate, exact
 from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.settings import NonNegative
 

@@ -12,8 +12,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from rl4reason.data.example import Example
-from rl4reason.rewards.arithmetic import calculate
-from rl4reason.rewards.numbers import as_number
+from rl4reason.rewards.numbers import as_number, calculate
 from rl4reason.rewards.scoring import Grade
 from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.settings import NonNegative

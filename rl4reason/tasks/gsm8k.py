@@ -8,8 +8,7 @@ import numpy as np
 
 from rl4reason.data.example import Example
 from rl4reason.data.values import MARKER
-from rl4reason.rewards.arithmetic import calculate
-from rl4reason.rewards.numbers import as_number
+from rl4reason.rewards.numbers import as_number, calculate
 from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.settings import Probability
 

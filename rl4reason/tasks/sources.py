@@ -13,7 +13,7 @@ from rl4reason.data.dataset import Dataset, entries_of, read_entries, select
 from rl4reason.data.example import Example
 from rl4reason.data.fields import FieldNames
 from rl4reason.data.files import is_remote, is_robo2vlm_output
-from rl4reason.data.formats.hub import HuggingFaceDataset, rows_of
+from rl4reason.data.formats.arrow import HuggingFaceDataset, rows_of
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError, suggest
 from rl4reason.tasks import BUILT_IN, gsm8k

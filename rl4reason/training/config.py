@@ -18,15 +18,14 @@ from rl4reason.models.config import ModelConfig
 from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.rewards.protocol import AnyReward, hooks_of, parts_of
 from rl4reason.rewards.self_check import Checked
-from rl4reason.rollouts.prompt_config import PromptConfig
-from rl4reason.rollouts.sampling_config import SamplingConfig, evaluation_sampling
+from rl4reason.rollouts.config import PromptConfig, SamplingConfig, evaluation_sampling
 from rl4reason.runtime import settings
 from rl4reason.runtime.defaults import auto, fill_unset, value_of
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import Count, Natural, Parser, Positive, Seed
 from rl4reason.sampling.environments import Environment, check_tools_are_apart
 from rl4reason.tasks.sources import Source
-from rl4reason.workdirs.boards import BoardConfig
+from rl4reason.workdirs.metric_writer import BoardConfig
 
 # Keys that leave the trained weights as they are, and so may change when a run resumes.
 RESUMABLE_KEYS = (

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rl4reason.collecting.guide import Outcome
-from rl4reason.evaluation.curve import plot_curve
+from rl4reason.evaluation.plots import plot_curve
 from rl4reason.runtime.files import remove
 from rl4reason.training.config import LoggingConfig
 from rl4reason.training.rollout_log import RolloutLog, StepSamples

@@ -7,10 +7,9 @@ import jax
 from jax.sharding import Mesh
 
 from rl4reason.devices.mesh import MeshConfig, Tree, make_mesh
-from rl4reason.models.base_folder import read_base, write_base
 from rl4reason.models.config import ModelConfig
 from rl4reason.models.decoder import cast
-from rl4reason.models.loading import load_model
+from rl4reason.models.loading import load_model, read_base, write_base
 from rl4reason.models.model import Model
 from rl4reason.models.precision import compute_dtype
 from rl4reason.models.scratch import scratch_model

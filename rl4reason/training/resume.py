@@ -24,10 +24,9 @@ from rl4reason.training.config import (
   stage_configs,
 )
 from rl4reason.training.datasets import Problems
-from rl4reason.training.defaults import resolve
+from rl4reason.training.defaults import ignored_by_es, resolve
 from rl4reason.training.fork import Fork, ForkPoint
 from rl4reason.training.host_state import HostState
-from rl4reason.training.ignored_keys import ignored_by_es
 from rl4reason.workdirs.checkpoints import Checkpoints
 from rl4reason.workdirs.exits import results_without_checkpoints
 from rl4reason.workdirs.identity import READ_OTHERWISE, check_inputs, code_digests

@@ -15,7 +15,7 @@ from rl4reason.devices.mesh import Tree, bytes_per_device, shard_count
 from rl4reason.devices.properties import memory_bytes
 from rl4reason.models.attention.packing import bucket
 from rl4reason.models.attention.prefix_tree import UNIT
-from rl4reason.models.cpu_ops import logit_chunks
+from rl4reason.models.logprobs import logit_chunks
 from rl4reason.models.model import Model
 from rl4reason.runtime.defaults import fill_unset, is_auto
 from rl4reason.runtime.settings import copy_sections

@@ -13,8 +13,7 @@ from rl4reason.data.example import Example
 from rl4reason.data.images import Picture, key_of
 from rl4reason.runtime.settings import Probability, Rule, Seed
 from rl4reason.vilasr import teacher
-from rl4reason.vilasr.canvas import font
-from rl4reason.vilasr.environment import ANSWER_NOW, GO_ON, Drawing
+from rl4reason.vilasr.environment import ANSWER_NOW, GO_ON, Drawing, font
 from rl4reason.vilasr.turns import Operation
 
 Split = Literal["train", "dev", "test"]

@@ -1,4 +1,4 @@
-"""The files that training and evaluation write, besides those that every workdir has."""
+"""The files that each kind of run writes, besides those that every workdir has."""
 
 import re
 from pathlib import Path
@@ -55,3 +55,36 @@ def files_by_step(folder: Path) -> dict[int, Path]:
   """Returns the files of a training workdir's `rollouts` or `held_out` folder, in step order."""
   matches = ((re.fullmatch(r"([0-9]+)\.jsonl(\.gz)?", x.name), x) for x in folder.glob("*"))
   return dict(sorted((int(match[1]), path) for match, path in matches if match))
+
+
+class SearchWorkdir(Workdir):
+  """The folder of an ML-Master search."""
+
+  def __init__(self, path: PathLike) -> None:
+    super().__init__(path)
+    self.journal = self.path / "journal.jsonl"
+    self.submissions = self.path / "submissions"
+    self.predictions = self.path / "predictions"  # Each working node's, for the validation rows.
+    self.submission = self.path / "submission.csv"
+    self.solution = self.path / "solution.py"
+    self.tree_page = self.path / "tree.html"
+
+
+class QuestionsWorkdir(Workdir):
+  """The output folder of Robo2VLM. Its Parquet files are named for the source's splits."""
+
+  def __init__(self, path: PathLike) -> None:
+    super().__init__(path)
+    self.episodes = self.path / "episodes.jsonl"
+    self.contact_sheet = self.path / "contact_sheet.png"
+    self.tfds = self.path / "tfds"
+
+
+class MatwmWorkdir(Workdir):
+  """The folder of a MATWM training run."""
+
+  def __init__(self, path: PathLike) -> None:
+    super().__init__(path)
+    self.plot = self.path / "reward.png"
+    self.film = self.path / "team.gif"
+    self.forecast = self.path / "imagined.png"

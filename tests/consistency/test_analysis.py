@@ -3,7 +3,7 @@ import pytest
 from benchmarks.experiments import consistency as stored
 from benchmarks.experiments import first_errors, planted
 from rl4reason import Consistency, Example, Response
-from rl4reason.consistency import stopping
+from rl4reason.consistency import live
 from rl4reason.consistency.equations import EquationReader
 from rl4reason.rewards.scoring import score_group
 from tests import shared
@@ -219,14 +219,14 @@ def test_an_unreadable_solution_lowers_confidence_and_breaks_nothing(domain):
 def test_the_beta_rule():
   pairs = [(3, 0), (4, 0), (5, 1), (6, 1), (7, 2), (8, 2)]
   expected = [0.9375, 0.96875, 0.9375, 0.96484, 0.94531, 0.96729]
-  assert [stopping.chance_of_leading(*x) for x in pairs] == pytest.approx(expected, abs=1e-5)
-  assert [stopping.beta("a" * a + "b" * b, 40) for a, b in pairs] == [False, True] * 3
+  assert [live.chance_of_leading(*x) for x in pairs] == pytest.approx(expected, abs=1e-5)
+  assert [live.beta("a" * a + "b" * b, 40) for a, b in pairs] == [False, True] * 3
 
 
 def test_the_other_stopping_rules():
-  assert [stopping.lead(x, 6) for x in ("aa", "aaa", "aaba", "aabca", "abcda")] == [0, 1, 0, 1, 0]
-  assert not stopping.lead([None] * 3, 9) and not stopping.window([None] * 5, 9)
-  assert [stopping.window(list(x), 40) for x in ("aaaaa", "baaaaa", "bbbbcaaaaa")] == [1, 0, 1]
+  assert [live.lead(x, 6) for x in ("aa", "aaa", "aaba", "aabca", "abcda")] == [0, 1, 0, 1, 0]
+  assert not live.lead([None] * 3, 9) and not live.window([None] * 5, 9)
+  assert [live.window(list(x), 40) for x in ("aaaaa", "baaaaa", "bbbbcaaaaa")] == [1, 0, 1]
 
 
 def test_as_a_reward_it_ignores_the_gold_answer():

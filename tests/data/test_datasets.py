@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from rl4reason import CorrectAnswer, Dataset, Example, Response, UserError, load_examples
-from rl4reason.data import order
+from rl4reason.data import dataset
 from tests import shared
 
 
@@ -233,10 +233,10 @@ def test_every_gsm8k_solution_earns_its_own_reward():
 
 
 def test_each_epoch_is_a_new_shuffle_of_every_example():
-  drawn = [i for position in range(0, 30, 3) for i in order.draw(10, 0, position, 3)]
+  drawn = [i for position in range(0, 30, 3) for i in dataset.draw(10, 0, position, 3)]
   epochs = [tuple(drawn[i : i + 10]) for i in (0, 10, 20)]
   assert all(sorted(epoch) == list(range(10)) for epoch in epochs) and len(set(epochs)) == 3
-  assert drawn == order.draw(10, 0, 0, 30) != order.draw(10, 1, 0, 30)
+  assert drawn == dataset.draw(10, 0, 0, 30) != dataset.draw(10, 1, 0, 30)
 
 
 def test_a_split_with_missing_shards_is_refused(tmp_path):

@@ -6,8 +6,7 @@ import pytest
 import rl4reason
 from rl4reason import CorrectAnswer, Dataset, EvalConfig, Example, UserError
 from rl4reason.models.model import write_folder
-from rl4reason.rollouts.prompt_config import PromptConfig
-from rl4reason.rollouts.sampling_config import SamplingConfig
+from rl4reason.rollouts.config import PromptConfig, SamplingConfig
 from rl4reason.runtime.defaults import auto
 from rl4reason.sampling import local
 from rl4reason.workdirs.jsonl import read_rows

@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from benchmarks.experiments.paired_test import simulated
-from rl4reason.evaluation.paired import interval_over_seeds, paired_difference
+from rl4reason.evaluation.estimators import interval_over_seeds, paired_difference
 
 
 def rejected(trials, seeds, noise, gain=0.0, pairs_seeds=True):

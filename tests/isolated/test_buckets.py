@@ -8,7 +8,7 @@ import pytest
 import rl4reason
 from rl4reason import UserError
 from rl4reason.runtime.files import as_path
-from rl4reason.workdirs import lease
+from rl4reason.workdirs import workdir
 from rl4reason.workdirs.jsonl import Log, read_rows
 from rl4reason.workdirs.workdir import Workdir
 from tests import tiny
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("bucket")
 
 @pytest.fixture
 def short_leases(monkeypatch):
-  monkeypatch.setattr(lease, "LIFE_SECONDS", 1.5)
+  monkeypatch.setattr(workdir, "LIFE_SECONDS", 1.5)
 
 
 @pytest.mark.slow
@@ -82,11 +82,11 @@ def test_a_live_run_keeps_its_lease_and_a_finished_one_frees_it(short_leases):
 def test_a_silent_holder_loses_its_lease_and_may_then_not_write(short_leases, monkeypatch):
   folder = as_path("gs://bucket/silent/.leases")
   with monkeypatch.context() as suspended:
-    suspended.setattr(lease.Lease, "_keep", lambda self: None)
-    first = lease.Lease(folder)
+    suspended.setattr(workdir.Lease, "_keep", lambda self: None)
+    first = workdir.Lease(folder)
   started = time.monotonic()
-  second = lease.Lease(folder)
-  assert time.monotonic() - started > lease.LIFE_SECONDS
+  second = workdir.Lease(folder)
+  assert time.monotonic() - started > workdir.LIFE_SECONDS
   with pytest.raises(UserError, match="taken over"):
     first.check()
   second.check()
@@ -94,10 +94,12 @@ def test_a_silent_holder_loses_its_lease_and_may_then_not_write(short_leases, mo
 
 
 def test_only_one_of_two_rivals_gets_a_free_lease(monkeypatch):
-  monkeypatch.setattr(lease.Lease, "_numbers", lambda self: [])  # Both looked before either wrote.
-  winner = lease.Lease(as_path("gs://bucket/race"))
-  with pytest.raises(lease.Taken):
-    lease.Lease(as_path("gs://bucket/race"))
+  monkeypatch.setattr(
+    workdir.Lease, "_numbers", lambda self: []
+  )  # Both looked before either wrote.
+  winner = workdir.Lease(as_path("gs://bucket/race"))
+  with pytest.raises(workdir.Taken):
+    workdir.Lease(as_path("gs://bucket/race"))
   winner.release()
 
 

@@ -13,8 +13,8 @@ from rl4reason import UserError
 from rl4reason.matwm import distributions as dist
 from rl4reason.matwm import games
 from rl4reason.matwm.config import EnvConfig
-from rl4reason.matwm.envs import layouts, make_env
-from rl4reason.matwm.value_bins import fitted_bin_limit
+from rl4reason.matwm.envs import interface, make_env
+from rl4reason.matwm.learner import fitted_bin_limit
 from tests import teams
 
 KEY = jax.random.key(0)
@@ -51,10 +51,10 @@ def test_dict_and_discrete_observations_become_vectors_and_wins_are_reported():
 
 def test_nested_spaces_and_their_masks():
   inner = spaces.Tuple([spaces.Discrete(2, start=-1), spaces.MultiDiscrete([2, 3])])
-  layout = layouts.layout_of(spaces.Dict(a=inner, action_mask=spaces.MultiBinary(2)))
-  assert layouts.flatten(layout, {"a": (0, [0, 2])}).tolist() == [0, 1, 1, 0, 0, 0, 1]
+  layout = interface.layout_of(spaces.Dict(a=inner, action_mask=spaces.MultiBinary(2)))
+  assert interface.flatten(layout, {"a": (0, [0, 2])}).tolist() == [0, 1, 1, 0, 0, 0, 1]
   with pytest.raises(UserError, match="cannot observe a Text"):
-    layouts.layout_of(spaces.Dict(a=spaces.Text(5)))
+    interface.layout_of(spaces.Dict(a=spaces.Text(5)))
 
 
 def test_the_value_bins_widen_to_hold_an_environments_returns():

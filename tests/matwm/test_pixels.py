@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from rl4reason.matwm import pixel_loss
+from rl4reason.matwm import world
 from rl4reason.matwm.agents import Agents
 from rl4reason.matwm.envs.interface import Spec
 from rl4reason.matwm.imagination import method_of
@@ -27,9 +27,9 @@ def frames_of_a_ball_and_a_paddle():
 def test_a_ball_of_one_pixel_outweighs_a_paddle_of_32_on_any_background(inverted):
   frames = frames_of_a_ball_and_a_paddle()
   frames = 255 - frames if inverted else frames
-  mean, deviation = pixel_loss.frame_statistics(frames).values()
-  errors = pixel_loss.weighted_cross_entropy(
-    pixel_loss.pixel_logits(0, mean), frames[0] / 255, mean, deviation
+  mean, deviation = world.frame_statistics(frames).values()
+  errors = world.weighted_cross_entropy(
+    world.pixel_logits(0, mean), frames[0] / 255, mean, deviation
   )
   assert errors[0, 0, 0] > errors[:, 12:].sum() > 64 * np.log(2)
 
@@ -54,9 +54,9 @@ def test_the_world_model_trains_on_that_loss_and_decodes_to_pixels():
     agents.world.clone(config=dataclasses.replace(config.world, latent_entropy=0))
   )
   assert without - total == pytest.approx(0.5 * 4 * np.log(8), rel=1e-3)
-  mean, deviation = pixel_loss.frame_statistics(frames).values()
-  logits = pixel_loss.pixel_logits(0, mean)
-  expected = pixel_loss.weighted_cross_entropy(logits, frames[:2] / 255, mean, deviation).sum() / 2
+  mean, deviation = world.frame_statistics(frames).values()
+  logits = world.pixel_logits(0, mean)
+  expected = world.weighted_cross_entropy(logits, frames[:2] / 255, mean, deviation).sum() / 2
   assert terms["reconstruction"] == pytest.approx(float(expected), rel=1e-4)
   drawn = jax.jit(lambda: method_of(agents.world, variables, "decode", np.zeros((1, 32), "f")))()
   np.testing.assert_allclose(drawn[0], frames.mean(0).ravel(), atol=0.02 * 255 + 1e-3)

@@ -11,7 +11,7 @@ from rl4reason.matwm.envs.interface import Spec
 from rl4reason.matwm.imagination import ImaginedRollout, method_of
 from rl4reason.matwm.networks import causal_within
 from rl4reason.matwm.replay import Replay, Steps
-from rl4reason.matwm.state import TeamState
+from rl4reason.matwm.update import TeamState
 from rl4reason.matwm.world import statistics_of
 from tests import teams
 

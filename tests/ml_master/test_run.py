@@ -16,8 +16,8 @@ from rl4reason import UserError
 from rl4reason.ml_master import metrics, submissions, tables
 from rl4reason.ml_master.coder import Proposal
 from rl4reason.ml_master.execution import execute
-from rl4reason.ml_master.proposer import Proposer
-from rl4reason.ml_master.single_table import write_task
+from rl4reason.ml_master.grammar import Proposer
+from rl4reason.ml_master.inputs import write_task
 from rl4reason.ml_master.task import FolderTask
 from rl4reason.sandbox.programs import sandbox_prefix
 from rl4reason.sandbox.scripts import ScriptLimits

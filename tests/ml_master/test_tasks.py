@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from rl4reason import UserError
-from rl4reason.ml_master import ensemble, final_submission, tables
-from rl4reason.ml_master.metric_names import metric_named, metric_stated_in
-from rl4reason.ml_master.proposer import Proposer
-from rl4reason.ml_master.single_table import write_task
+from rl4reason.ml_master import final_submission, tables
+from rl4reason.ml_master.grammar import Proposer
+from rl4reason.ml_master.inputs import write_task
+from rl4reason.ml_master.metrics import metric_named, metric_stated_in
 from rl4reason.ml_master.task import FolderTask
 from rl4reason.sandbox.programs import sandbox_prefix
 from rl4reason.sandbox.scripts import ScriptLimits
@@ -156,9 +156,9 @@ def test_an_ensembles_script_gives_the_score_that_chose_it(tmp_path, metric):
   scripts = [task.grammar.script(proposer.plain(x)) for x in ("linear", "neighbours", "kernel")]
   found = [fold.judge(run_here(code, fold, tmp_path), "").predictions for code in scripts]
   members = list(zip((1, 2, 1), scripts, strict=True))
-  code = ensemble.script(members, fold.sample.targets, are_labels=metric == "accuracy")
+  code = final_submission.script(members, fold.sample.targets, are_labels=metric == "accuracy")
   together = fold.judge(run_here(code, fold, tmp_path), "").predictions
-  expected = ensemble.combine([found[0], found[1], found[1], found[2]])
+  expected = final_submission.combine([found[0], found[1], found[1], found[2]])
   assert (np.allclose if metric == "log_loss" else np.array_equal)(together, expected)
 
 

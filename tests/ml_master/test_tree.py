@@ -6,14 +6,12 @@ import time
 
 import pytest
 
-from rl4reason.ml_master.coder import Proposal, parsed
-from rl4reason.ml_master.memory import CoderContext
+from rl4reason.ml_master.coder import CoderContext, Proposal, parsed
+from rl4reason.ml_master.grammar import Pipelines, Proposer, _choices_in
 from rl4reason.ml_master.metrics import METRICS, medal_ranks, standing
-from rl4reason.ml_master.pipelines import Pipelines
-from rl4reason.ml_master.proposer import Proposer, _choices_in
 from rl4reason.ml_master.search import Budget, Search
 from rl4reason.ml_master.tree import Node, Result, Tree, TreeConfig, exploration
-from rl4reason.ml_master.workdir import SearchWorkdir
+from rl4reason.workdirs.kinds import SearchWorkdir
 
 BUG = Result(fault="it failed")
 

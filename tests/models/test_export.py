@@ -16,7 +16,7 @@ from huggingface_hub.errors import EntryNotFoundError
 import rl4reason
 from rl4reason import UserError
 from rl4reason.models.loading import tokenizer_of
-from rl4reason.models.rounding import round_weight
+from rl4reason.models.precision import round_weight
 from rl4reason.models.weights import init_lora
 from rl4reason.sampling.prompts import Prompter
 from tests import tiny

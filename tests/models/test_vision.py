@@ -13,11 +13,11 @@ from PIL import Image
 import rl4reason
 from rl4reason import Example, UserError
 from rl4reason.models.hf_config import read_architecture
+from rl4reason.models.hub import HF_CONFIGS
 from rl4reason.models.model import write_folder
-from rl4reason.models.published import HF_CONFIGS
 from rl4reason.models.vision import encoder
 from rl4reason.models.weights import abstract_params, init_lora
-from rl4reason.rollouts.prompt_config import PromptConfig
+from rl4reason.rollouts.config import PromptConfig
 from rl4reason.sampling.prompts import Prompter
 from tests import seeing, shared, tiny
 

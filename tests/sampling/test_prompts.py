@@ -6,8 +6,8 @@ import tokenizers
 from rl4reason import UserError
 from rl4reason.models.scratch import ScratchConfig
 from rl4reason.models.tokenizer import scratch_tokenizer
+from rl4reason.rollouts.config import PromptConfig
 from rl4reason.rollouts.groups import Rollout, TokenSource
-from rl4reason.rollouts.prompt_config import PromptConfig
 from rl4reason.sampling.prompts import Prompter
 
 

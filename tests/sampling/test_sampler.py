@@ -6,8 +6,8 @@ import pytest
 
 from rl4reason import UserError
 from rl4reason.models.weights import init_lora
+from rl4reason.rollouts.config import SamplingConfig
 from rl4reason.rollouts.groups import Group, Rollout, TokenSource
-from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.sampling.sampler import sample
 from tests import tiny
 

@@ -10,9 +10,8 @@ import scipy.special
 import rl4reason
 from rl4reason import Example, Turn, UserError
 from rl4reason.models.attention.packing import pack
+from rl4reason.rollouts.config import PromptConfig, SamplingConfig
 from rl4reason.rollouts.groups import TokenSource
-from rl4reason.rollouts.prompt_config import PromptConfig
-from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.sampling.decoding.sizes import tuning_for
 from rl4reason.sampling.image_tokens import image_inputs_of_packs
 from rl4reason.sampling.prompts import Prompter

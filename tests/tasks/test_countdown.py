@@ -4,7 +4,7 @@ from fractions import Fraction
 import pytest
 
 from rl4reason import Countdown, Example, Response, TagFormat, load_examples
-from rl4reason.rewards.arithmetic import calculate
+from rl4reason.rewards.numbers import calculate
 
 EXAMPLE = Example("...<think>", "98", extra={"numbers": [44, 19, 35]})
 

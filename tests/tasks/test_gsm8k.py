@@ -3,7 +3,7 @@ import json
 import pytest
 
 from rl4reason import Dataset, JoinedAnswers, Response, UserError, load_examples
-from rl4reason.rewards.disclosure import safe_length
+from rl4reason.collecting.traces import safe_length
 from tests import shared
 
 ROWS = [

@@ -1,7 +1,7 @@
 import pytest
 
 from rl4reason import CorrectAnswer, Response, load_examples
-from rl4reason.rewards.arithmetic import calculate
+from rl4reason.rewards.numbers import calculate
 
 
 @pytest.mark.parametrize("task", ["chains", "stories"])

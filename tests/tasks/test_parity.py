@@ -7,9 +7,8 @@ import pytest
 from rl4reason import Example, Parity, Response, load_examples
 from rl4reason.evaluation.held_out import forced_metrics
 from rl4reason.rewards.scoring import score_group
+from rl4reason.rollouts.config import PromptConfig, SamplingConfig
 from rl4reason.rollouts.groups import Group, TokenSource
-from rl4reason.rollouts.prompt_config import PromptConfig
-from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.sampling.sampler import sample
 from rl4reason.tasks.parity import chain

@@ -10,7 +10,7 @@ from PIL import Image, ImageColor
 import rl4reason
 from rl4reason import Drawing, DrawingReward, Example, Mazes, Response, Scenes, Turn
 from rl4reason.data.images import pictures_in
-from rl4reason.evaluation.rollout_page import ShownRollout, write_rollouts
+from rl4reason.evaluation.during_training import ShownRollout, write_rollouts
 from rl4reason.learner.objectives import advantages
 from rl4reason.rewards.scoring import score_group
 from rl4reason.vilasr.environment import ANSWER_NOW, GO_ON

@@ -11,10 +11,9 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import RecordWriter
 
 import rl4reason
-from rl4reason.data.formats import tfrecord
+from rl4reason.data.formats import tfds
 from rl4reason.runtime.settings import digest
-from rl4reason.workdirs.boards import BoardConfig
-from rl4reason.workdirs.metric_writer import MetricWriter
+from rl4reason.workdirs.metric_writer import BoardConfig, MetricWriter
 from rl4reason.workdirs.workdir import Workdir
 from tests import tiny
 
@@ -22,7 +21,7 @@ from tests import tiny
 def test_tensorboard_shows_each_step_at_once_and_only_once_after_a_resume(tmp_path):
   def shown():
     (path,) = (tmp_path / "tensorboard").iterdir()
-    records = (tfrecord.read_record(path, x) for x in tfrecord.record_offsets(path))
+    records = (tfds.read_record(path, x) for x in tfds.record_offsets(path))
     events = map(Event.FromString, records)
     return [(event.step, x.tag, x.simple_value) for event in events for x in event.summary.value]
 

@@ -1,10 +1,14 @@
 import pytest
 
 from rl4reason import UserError
-from rl4reason.matwm.workdir import MatwmWorkdir
-from rl4reason.ml_master.workdir import SearchWorkdir
-from rl4reason.robo2vlm.workdir import QuestionsWorkdir
-from rl4reason.workdirs.kinds import EvalWorkdir, RhAucWorkdir, TrainWorkdir
+from rl4reason.workdirs.kinds import (
+  EvalWorkdir,
+  MatwmWorkdir,
+  QuestionsWorkdir,
+  RhAucWorkdir,
+  SearchWorkdir,
+  TrainWorkdir,
+)
 
 SHARED = "results.json metrics.jsonl evaluations.jsonl checkpoints base_model tensorboard"
 OWN = {

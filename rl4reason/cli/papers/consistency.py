@@ -16,8 +16,7 @@ from typing import Any
 from absl import flags
 
 import rl4reason
-from rl4reason.cli.flags import API_KEY_HELP, define_answer_format, given
-from rl4reason.cli.output import print_rows
+from rl4reason.cli.flags import API_KEY_HELP, define_answer_format, given, print_rows
 from rl4reason.cli.sampling_run import config_from, define_run_flags
 from rl4reason.runtime.errors import UserError
 

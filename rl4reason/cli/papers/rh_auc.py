@@ -96,7 +96,7 @@ def run(args: Any) -> None:
   else:
     raise UserError("Give --points, or --model-path and --bench.")
   if args.plot:
-    from rl4reason.rh_auc.plots import plot_curve
+    from rl4reason.rh_auc.metric import plot_curve
 
     plot_curve(Path(args.plot).expanduser(), results)
   print(json.dumps(results))

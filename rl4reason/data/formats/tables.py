@@ -10,8 +10,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 
-from rl4reason.data.formats import HeaderScore, Row
-from rl4reason.data.formats.look_ahead import LookAhead
+from rl4reason.data.formats import HeaderScore, LookAhead, Row
 from rl4reason.data.formats.text import MAX_ROW_CHARACTERS
 from rl4reason.data.values import unpadded
 from rl4reason.runtime.errors import UserError

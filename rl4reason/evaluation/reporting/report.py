@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rl4reason.evaluation.reporting import table_files
-from rl4reason.evaluation.reporting.figure import draw_figure
+from rl4reason.evaluation.reporting.curves import draw_figure
 from rl4reason.evaluation.reporting.page import describe_divergence, write_page
 from rl4reason.evaluation.reporting.reward_hacking import find_divergence
 from rl4reason.evaluation.reporting.runs import Rows, find_workdirs, read_experiments

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from rl4reason.evaluation.methods import defining_settings, short_stages
+from rl4reason.evaluation.comparable import defining_settings, short_stages
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, absolute, read_stored
 from rl4reason.workdirs.jsonl import read_rows

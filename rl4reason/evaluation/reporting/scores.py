@@ -9,8 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rl4reason.evaluation.methods import trained_by
-from rl4reason.evaluation.protocols import Protocol, protocol_of
+from rl4reason.evaluation.comparable import Protocol, protocol_of, trained_by
 from rl4reason.evaluation.regrade import graded_as_stored
 from rl4reason.evaluation.reporting.runs import Run, folder_names, grouped, without_seed
 from rl4reason.evaluation.stored import benchmark_name, have_failed, read_generations

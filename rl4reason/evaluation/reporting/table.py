@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from rl4reason.evaluation.estimators import unseen_share
-from rl4reason.evaluation.paired import interval_over_seeds, paired_difference
-from rl4reason.evaluation.protocols import differences
+from rl4reason.evaluation.comparable import differences
+from rl4reason.evaluation.estimators import interval_over_seeds, paired_difference, unseen_share
 from rl4reason.evaluation.reporting.runs import Rows
 from rl4reason.evaluation.reporting.scores import ONLY_MEAN, Column, Method, ProblemScores
 from rl4reason.runtime.errors import UserError, abridge

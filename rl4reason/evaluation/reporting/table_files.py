@@ -5,7 +5,7 @@ import io
 import json
 from typing import Any
 
-from rl4reason.evaluation.protocols import PAIR_UNLIKE
+from rl4reason.evaluation.comparable import PAIR_UNLIKE
 from rl4reason.evaluation.reporting.runs import Rows
 from rl4reason.evaluation.reporting.table import headline_columns, is_rate
 

@@ -11,8 +11,15 @@ import numpy as np
 import pettingzoo
 
 from rl4reason.matwm.config import EnvConfig
-from rl4reason.matwm.envs.interface import Env, Outcome, Spec, seed_of, unwrapped
-from rl4reason.matwm.envs.layouts import layout_of, width_of
+from rl4reason.matwm.envs.interface import (
+  Env,
+  Outcome,
+  Spec,
+  layout_of,
+  seed_of,
+  unwrapped,
+  width_of,
+)
 from rl4reason.runtime.errors import UserError, suggest
 
 _WIN_KEYS = ("won", "battle_won", "is_success")  # In the infos of an episode's last step.

@@ -17,10 +17,9 @@ from rl4reason.devices.compiling import Compiled, compiled
 from rl4reason.devices.mesh import RULES, Tree, constrain, shard_count
 from rl4reason.methods.evolution import noise
 from rl4reason.methods.evolution.rule import EvolutionConfig
-from rl4reason.models.bits import as_bits, from_bits
 from rl4reason.models.decoder import Variables
 from rl4reason.models.model import Model
-from rl4reason.models.rounding import round_weight
+from rl4reason.models.precision import as_bits, from_bits, round_weight
 from rl4reason.sampling.decoding.weights import Part, SamplerWeights, for_sampling, gathered, split
 
 

@@ -19,9 +19,8 @@ from rl4reason.methods.evolution.members import MemberWeights
 from rl4reason.methods.evolution.rule import EvolutionConfig
 from rl4reason.models.model import Model
 from rl4reason.rewards.protocol import AnyReward
+from rl4reason.rollouts.config import PromptConfig, SamplingConfig
 from rl4reason.rollouts.groups import Group
-from rl4reason.rollouts.prompt_config import PromptConfig
-from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.sampling.decoding.engine import Engine, Finished
 from rl4reason.sampling.decoding.rows import Request
 from rl4reason.sampling.environments import Environment

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from rl4reason.models.bits import as_bits, from_bits
+from rl4reason.models.precision import as_bits, from_bits
 from rl4reason.models.products import matmul, outer_sum
 
 # The score of a masked key. It is finite, so that a fully masked query has finite gradients.

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from rl4reason.models.attention import blocks
 from rl4reason.models.attention.blocks import Triple
-from rl4reason.models.bits import as_bits, from_bits
+from rl4reason.models.precision import as_bits, from_bits
 
 
 def _block_size(head_width: int) -> int:

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from rl4reason.models.architecture import Architecture
+from rl4reason.models.architecture import Architecture, tokens_worth
 from rl4reason.models.attention.cudnn import Paths
 from rl4reason.models.attention.prefix_tree import UNIT, Kernel, PrefixTreeMask
-from rl4reason.models.cost import tokens_worth
 
 # Every size of pack is compiled, which only pays if it spares about this much arithmetic.
 _WORTH_A_SHAPE = 2e10

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from rl4reason.devices.arrays import Array
 from rl4reason.devices.mesh import per_shard
 from rl4reason.models.attention.blocks import MASKED, Triple, absorb
-from rl4reason.models.bits import as_bits, from_bits
+from rl4reason.models.precision import as_bits, from_bits
 from rl4reason.models.products import matmul
 
 # One layer's keys and values, each [B, K, P, S, H], with bfloat16 stored as its bits.

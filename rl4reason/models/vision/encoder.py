@@ -20,8 +20,8 @@ from rl4reason.models.architecture import Vision
 from rl4reason.models.attention.blocks import MASKED
 from rl4reason.models.attention.cached import Pair
 from rl4reason.models.layers import PROJECTED, Linear, RMSNorm, rotate
+from rl4reason.models.precision import round_weight
 from rl4reason.models.products import matmul, project
-from rl4reason.models.rounding import round_weight
 
 # A batch of tiles is padded to its full size, so SmolVLM's tiles of 1,024 patches go one by one.
 _PATCHES_AT_ONCE, _TILES_AT_ONCE = 1024, 32

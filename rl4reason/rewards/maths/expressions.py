@@ -8,8 +8,8 @@ from typing import Any
 import sympy
 from latex2sympy2_extended import latex2sympy
 
-from rl4reason.rewards.arithmetic import exact
 from rl4reason.rewards.maths.structure import MAX_DEPTH, Unreadable, closing
+from rl4reason.rewards.numbers import exact
 
 MAX_TERMS = 250
 

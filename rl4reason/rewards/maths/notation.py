@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Callable
 from fractions import Fraction
 
-from rl4reason.rewards.arithmetic import calculate
+from rl4reason.rewards.numbers import calculate
 
 GAP = "~"  # Stands for explicit spacing and for the edges of \text{}: both set words apart.
 

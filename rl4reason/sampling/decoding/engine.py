@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 import jax
 import numpy as np
 
-from rl4reason.models.cost import forward_flops
+from rl4reason.models.architecture import forward_flops
 from rl4reason.models.model import Model
+from rl4reason.rollouts.config import SamplingConfig
 from rl4reason.rollouts.groups import Group, Rollout
-from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.runtime import hosts
 from rl4reason.sampling.decoding.kv_cache import KVCache
 from rl4reason.sampling.decoding.programs import DecodeState

@@ -19,11 +19,11 @@ import numpy as np
 from rl4reason.devices.compiling import compiled
 from rl4reason.devices.mesh import bytes_per_device, constrain, put_batch, shard_count, sharding
 from rl4reason.devices.properties import free_memory_bytes
+from rl4reason.models.architecture import layer_weights
 from rl4reason.models.attention.packing import bucket, power_of_two
 from rl4reason.models.attention.paged import POOL_AXES, PagedView, Pool, Reads
-from rl4reason.models.bits import storage_dtype
-from rl4reason.models.cost import layer_weights
 from rl4reason.models.model import Model
+from rl4reason.models.precision import storage_dtype
 from rl4reason.sampling.decoding.pages import PageAllocator, RowCache
 from rl4reason.sampling.decoding.sizes import Tuning
 

@@ -9,7 +9,7 @@ import jax
 from rl4reason.devices.compiling import AotCompiler
 from rl4reason.devices.mesh import Tree, abstract_batch
 from rl4reason.models.model import Model
-from rl4reason.rollouts.sampling_config import SamplingConfig
+from rl4reason.rollouts.config import SamplingConfig
 from rl4reason.sampling.decoding import programs
 from rl4reason.sampling.decoding.kv_cache import KVCache
 from rl4reason.sampling.decoding.rows import Request, rows_of

@@ -10,9 +10,9 @@ import numpy as np
 from rl4reason.models.attention.packing import common_length
 from rl4reason.models.model import Model
 from rl4reason.models.tokenizer import Tokenizer
+from rl4reason.rollouts.config import SamplingConfig
 from rl4reason.rollouts.groups import Group, Partner, Rollout, TokenSource
 from rl4reason.rollouts.responses import Finish
-from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.sampling.decoding.pages import RowCache
 from rl4reason.sampling.image_tokens import Images, positions_of
 

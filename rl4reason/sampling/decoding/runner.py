@@ -12,12 +12,12 @@ import jax
 import numpy as np
 
 from rl4reason.devices.mesh import put_batch
+from rl4reason.models.architecture import forward_flops
 from rl4reason.models.attention.packing import bucket
 from rl4reason.models.attention.paged import PagedView
-from rl4reason.models.cost import forward_flops
 from rl4reason.models.model import Model
 from rl4reason.models.vision.encoder import Tiles
-from rl4reason.rollouts.sampling_config import SamplingConfig
+from rl4reason.rollouts.config import SamplingConfig
 from rl4reason.sampling.decoding import programs
 from rl4reason.sampling.decoding.choice import Choice
 from rl4reason.sampling.decoding.kv_cache import KVCache, Span

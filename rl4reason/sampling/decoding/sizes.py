@@ -3,8 +3,8 @@
 import dataclasses
 
 from rl4reason.devices.mesh import is_one_cpu
+from rl4reason.models.architecture import tokens_worth
 from rl4reason.models.attention.packing import power_of_two
-from rl4reason.models.cost import tokens_worth
 from rl4reason.models.model import Model
 
 _MAX_FUSED_LAYERS_ON_CPU = 4

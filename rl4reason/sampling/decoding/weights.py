@@ -19,7 +19,7 @@ from rl4reason.devices.mesh import RULES, Tree, is_one_cpu, of_one_layer
 from rl4reason.devices.properties import memory_bytes
 from rl4reason.models.decoder import Variables
 from rl4reason.models.model import Model
-from rl4reason.models.rounding import round_weight
+from rl4reason.models.precision import round_weight
 
 
 @flax.struct.dataclass

@@ -8,8 +8,8 @@ from numpy.testing import assert_allclose
 from rl4reason.methods.evolution import noise
 from rl4reason.methods.evolution.members import MemberWeights
 from rl4reason.methods.evolution.rule import EvolutionConfig
+from rl4reason.rollouts.config import SamplingConfig
 from rl4reason.rollouts.groups import Group
-from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.sampling.decoding.engine import Engine
 from rl4reason.sampling.decoding.rows import Request
 from tests import tiny

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from rl4reason.models.weights import init_params
+from rl4reason.rollouts.config import SamplingConfig
 from rl4reason.rollouts.groups import Group
-from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.sampling.decoding import kv_cache
 from rl4reason.sampling.decoding.engine import Engine
 from rl4reason.sampling.decoding.kv_cache import KVCache

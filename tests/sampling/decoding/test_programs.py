@@ -11,8 +11,8 @@ from rl4reason.devices.compiling import AotCompiler
 from rl4reason.devices.memory_plan import added_bytes
 from rl4reason.devices.mesh import bytes_per_device
 from rl4reason.models.weights import abstract_params
+from rl4reason.rollouts.config import SamplingConfig
 from rl4reason.rollouts.groups import Group
-from rl4reason.rollouts.sampling_config import SamplingConfig
 from rl4reason.sampling.decoding.planning import plan_sampler
 from rl4reason.sampling.decoding.sizes import tuning_for
 from rl4reason.sampling.decoding.weights import SharedWeights
