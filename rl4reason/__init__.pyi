@@ -54,6 +54,7 @@ from .methods.adaback import AdaBack as AdaBack
 from .methods.bread import Bread as Bread
 from .methods.luffy import Luffy as Luffy
 from .methods.r3 import ReverseCurriculum as ReverseCurriculum
+from .methods.step import StepContext as StepContext
 from .ml_master.run import MlMasterConfig as MlMasterConfig
 from .ml_master.run import run_ml_master as run_ml_master
 from .models.config import ModelConfig as ModelConfig

@@ -9,9 +9,9 @@ from unittest import mock
 import rl4reason
 from benchmarks.record import record
 from benchmarks.speed import workloads
+from rl4reason.collecting.step_metrics import StepSamples
 from rl4reason.runtime.process import configure_process
 from rl4reason.training.logs import RunLogger
-from rl4reason.training.rollout_log import StepSamples
 from rl4reason.workdirs.jsonl import read_rows
 
 _STEPS = 4
@@ -33,7 +33,7 @@ def main() -> None:
 
   with (
     tempfile.TemporaryDirectory() as workdir,
-    mock.patch.object(StepSamples, "of_batch", timed(StepSamples.of_batch)),
+    mock.patch.object(StepSamples, "of_groups", timed(StepSamples.of_groups)),
     mock.patch.object(RunLogger, "step", timed(RunLogger.step)),
   ):
     rl4reason.train(config, workdir)

@@ -59,7 +59,7 @@ def run(args: Any) -> None:
     examples = iter(rl4reason.load_examples(config.data.train)[: args.limit])
   else:
     raise UserError("Give --data, or a --config that has data.train.")
-  if config and (config.method == "sft" or config.environment):
+  if config and (config.algorithm.is_supervised or config.environment):
     examples = (example.from_first_turn() for example in examples)
   first = list(itertools.islice(examples, _SAMPLE))
   render = _renderer(config, args.model_path, first)

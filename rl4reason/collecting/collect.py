@@ -11,7 +11,7 @@ import numpy as np
 
 from rl4reason.collecting.guide import Guide, Outcome, Proposal, is_plain, reacts_to_rewards
 from rl4reason.collecting.proposals import Costs, Proposer
-from rl4reason.collecting.retries import Draw
+from rl4reason.collecting.retries import sample_in_rounds
 from rl4reason.collecting.rollout import (
   PolicySampler,
   check_request,
@@ -21,7 +21,7 @@ from rl4reason.collecting.rollout import (
   ungraded,
 )
 from rl4reason.collecting.step_metrics import describe_guided_rewards, describe_samples
-from rl4reason.collecting.stream import ExampleStream, StepExamples
+from rl4reason.collecting.stream import ExampleStream, Keep, StepExamples
 from rl4reason.data.example import Example
 from rl4reason.learner.objectives import Objective, overlong_penalty
 from rl4reason.models.model import Model
@@ -30,6 +30,7 @@ from rl4reason.rewards.scoring import ScoredGroup, Scores
 from rl4reason.rollouts.config import PromptConfig, SamplingConfig
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.user_code import UserCode
+from rl4reason.sampling.decoding.rows import Request
 from rl4reason.sampling.environments import Environment
 from rl4reason.sampling.prompts import Prompter
 
@@ -64,6 +65,7 @@ def collect(
   sampling: SamplingConfig | None = None,
   prompt: PromptConfig | None = None,
   environment: Environment | None = None,
+  keep: Keep | None = None,
 ) -> RolloutBatch:
   """Samples and scores one step's groups, in as many rounds of `rollout` and `score` as it takes.
 
@@ -83,6 +85,7 @@ def collect(
     sampling: the temperature and the limits.
     prompt: how an example becomes a prompt.
     environment: answers the model's turns.
+    keep: a function of an example. Those for which it is false are skipped for the next ones.
 
   Returns:
     The groups to pass to `learner.make_batch`. Their `metrics` describe the samples.
@@ -113,38 +116,38 @@ def collect(
   prompter = Prompter(model.tokenizer, prompt, environment)
   proposer = Proposer(model, stream, prompter, sampling, reward, guide, n)
   sampler = PolicySampler(model, prompter, sampling)
-  objective, draws = dataclasses.replace(objective), list[Draw]()
+  objective, costs = dataclasses.replace(objective), Costs()
+  propose = functools.partial(proposer.propose, wanted, step, keep)
 
-  def submit(index: int, proposals: Sequence[Proposal], attempt: int, first_number: int) -> None:
+  def submit(draw: int, proposals: Sequence[Proposal], attempt: int, first_number: int) -> None:
     starts = list(map(proposer.start, proposals))
     if reward is ungraded:  # No reward will look at the environment, so it need not be played.
       starts = [dataclasses.replace(group, partner=None) for group in starts]
-    sampler.submit(starts, round_key(key, index, attempt), first_number, tag=(index, attempt))
+    tag = draw, attempt, dict(enumerate(proposals, first_number))
+    sampler.submit(starts, round_key(key, draw, attempt), first_number, tag)
 
-  def draw_more() -> None:
-    proposals, submit_round = proposer.propose(wanted, step), functools.partial(submit, len(draws))
-    draws.append(Draw(guide, model.tokenizer, proposals, submit_round))
+  def outcome_of(request: Request, x: ScoredGroup) -> tuple[int, int, int, Outcome]:
+    draw, attempt, proposals = request.tag
+    scores = _with_overlong_penalty(x, objective.overlong_buffer, sampling.max_new_tokens)
+    outcome = Outcome(x.group, scores, proposals[request.number], collected_for=objective)
+    return draw, attempt, request.number, outcome
 
-  draw_more()
-  costs = Costs()
-  for scored in scored_as_sampled(reward, sampler.run, functools.partial(costs.timing, "reward")):
-    for request, x in scored:
-      index, attempt = request.tag
-      proposal = draws[index].proposal(attempt, request.number)
-      scores = _with_overlong_penalty(x, objective.overlong_buffer, sampling.max_new_tokens)
-      outcome = Outcome(x.group, scores, proposal, collected_for=objective)
-      draws[index].record(attempt, request.number, outcome)
-    # A guide that reacts to rewards must see all of one draw's before it proposes the next.
-    if len(draws) == rounds or (reacts_to_rewards(guide) and draws[-1].unfinished):
-      continue
-    # The next draw starts as soon as it is sure to be needed, so it is made in just the same cases
-    # as if each draw had waited for the last.
-    so_far = [x for draw in draws for x in (draw.tried() if draw.unfinished else draw.chosen)]
-    if len(_informative(so_far, objective)) + sum(draw.unfinished for draw in draws) < wanted:
-      draw_more()
+  scored = scored_as_sampled(reward, sampler.run, functools.partial(costs.timing, "reward"))
+  finished = ([outcome_of(*x) for x in some] for some in scored)
+  informative = functools.partial(_informative, objective=objective)
+  if rounds == 1 and not reacts_to_rewards(guide):
+    submit(0, propose(), 0, 0)
+    by_number = {number: outcome for some in finished for *_, number, outcome in some}
+    tried = [by_number[number] for number in sorted(by_number)]
+    by_slot = {x.proposal.slot: x for x in tried}
+    drawn = [by_slot[slot] for slot in sorted(by_slot)]
+  else:
+    drawn, tried = sample_in_rounds(
+      guide, model.tokenizer, propose, submit, finished,
+      informative=informative, wanted=wanted, most_draws=rounds,
+    )  # fmt: skip
 
-  drawn = [outcome for draw in draws for outcome in draw.chosen]
-  kept, tried = _informative(drawn, objective), [x for draw in draws for x in draw.tried()]
+  kept = informative(drawn)
   metrics = describe_samples(drawn)
   if not is_plain(guide):
     metrics |= proposer.record_hints([outcome.proposal for outcome in drawn])

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from rl4reason.collecting.guide import Guide, Proposal, is_plain
 from rl4reason.collecting.step_metrics import describe_hints
-from rl4reason.collecting.stream import ExampleStream
+from rl4reason.collecting.stream import ExampleStream, Keep
 from rl4reason.models.model import Model
 from rl4reason.rewards.extraction import marker_of
 from rl4reason.rewards.protocol import AnyReward
@@ -38,14 +38,18 @@ class Proposer:
     self.prompter, self._traces = stream.tokenized(prompter, room, marker_of(reward))
     self._stream, self._reward, self._guide, self._n = stream, reward, guide, n
 
-  def propose(self, count: int, step: int) -> list[Proposal]:
+  def propose(self, count: int, step: int, keep: Keep | None = None) -> list[Proposal]:
     """Returns the guide's first proposals for the next `count` examples."""
     traces = None if is_plain(self._guide) else self._traces
-    unguided = self._stream.propose(count, self._n, traces)
+    wanted = count, self._n, traces
+    unguided = self._stream.propose_kept(*wanted, keep) if keep else self._stream.propose(*wanted)
     with UserCode("guide"):
       proposals = self._guide.propose(unguided, self.prompter.tokenizer, step)
     if not proposals:
-      raise TaskError("The guide's propose() returned no proposals.")
+      raise TaskError(
+        "The guide's propose() returned no proposals. To skip examples, "
+        "pass keep= to collect in a step function."
+      )
     return proposals
 
   def start(self, proposal: Proposal) -> Group:

@@ -1,16 +1,59 @@
-"""Follows a guide through its attempts at one draw of examples, as their groups finish."""
+"""Samples again within a step: a guide's retries, and the further draws of dynamic sampling."""
 
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
-from rl4reason.collecting.guide import Guide, Outcome, Proposal
+from rl4reason.collecting.guide import Guide, Outcome, Proposal, reacts_to_rewards
 from rl4reason.models.tokenizer import Tokenizer
 from rl4reason.runtime.errors import TaskError
 from rl4reason.runtime.user_code import UserCode
 
 MAX_GUIDE_ROUNDS = 64
+
+
+def sample_in_rounds(
+  guide: Guide,
+  tokenizer: Tokenizer,
+  propose: Callable[[], list[Proposal]],
+  submit: Callable[[int, Sequence[Proposal], int, int], None],
+  finished: Iterable[list[tuple[int, int, int, Outcome]]],
+  *,
+  informative: Callable[[list[Outcome]], list[Outcome]],
+  wanted: int,
+  most_draws: int,
+) -> tuple[list[Outcome], list[Outcome]]:
+  """Returns the guide's choice for each example that was drawn, and every outcome.
+
+  Args:
+    guide: may ask for retries.
+    tokenizer: the guide is given it.
+    propose: draws the next examples.
+    submit: queues proposals, given their draw, their attempt and the first one's number.
+    finished: yields outcomes as they come, each after its draw, attempt and number.
+    informative: selects the outcomes that count towards `wanted`.
+    wanted: the number of groups at which drawing stops.
+    most_draws: the number of draws at which it stops anyway.
+  """
+  draws: list[Draw] = []
+
+  def draw_more() -> None:
+    draws.append(Draw(guide, tokenizer, propose(), functools.partial(submit, len(draws))))
+
+  draw_more()
+  for some in finished:
+    for index, attempt, number, outcome in some:
+      draws[index].record(attempt, number, outcome)
+    # A guide that reacts to rewards must see all of one draw's before it proposes the next.
+    if len(draws) == most_draws or (reacts_to_rewards(guide) and draws[-1].unfinished):
+      continue
+    # The next draw starts as soon as it is sure to be needed, so it is made in just the same cases
+    # as if each draw had waited for the last.
+    so_far = [x for draw in draws for x in (draw.tried() if draw.unfinished else draw.chosen)]
+    if len(informative(so_far)) + sum(draw.unfinished for draw in draws) < wanted:
+      draw_more()
+  return [x for draw in draws for x in draw.chosen], [x for draw in draws for x in draw.tried()]
 
 
 @dataclasses.dataclass
@@ -45,10 +88,6 @@ class Draw:
   def unfinished(self) -> int:
     """The number of groups that have been submitted and have no outcome yet."""
     return sum(len(x.proposals) - len(x.outcomes) for x in self._rounds)
-
-  def proposal(self, attempt: int, number: int) -> Proposal:
-    """Returns the proposal that was submitted with this number in this round."""
-    return self._rounds[attempt].proposals[number]
 
   def record(self, attempt: int, number: int, outcome: Outcome) -> None:
     """Stores an outcome, shows the guide what it may now see, and submits its retries."""

@@ -1,17 +1,73 @@
-"""The metrics that describe a step's groups."""
+"""Describes a step's groups for its logs: their metrics, and the attempts at each problem."""
 
 import collections
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rl4reason.collecting.guide import Outcome, Proposal
+from rl4reason.learner.batch import TrainSequence
 from rl4reason.rewards.scoring import Scores
 from rl4reason.sampling.tools import ToolResult
 
 # These are left out of a step whose rewards do not tell right from wrong.
 VERDICT_METRICS = ("accuracy", "all_right", "all_wrong")
+_SUMMED = (
+  *("generated_tokens", "groups", "decode_steps", "trace_tokens", "no_trace"),
+  *("seconds_sample", "seconds_reward"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Attempt:
+  """One sampled response, without its text."""
+
+  proposal: Proposal
+  is_unaided: bool
+  is_right: bool | None  # None if the reward does not tell right from wrong.
+
+
+@dataclasses.dataclass(frozen=True)
+class StepSamples:
+  """What one training step sampled, as the logs need it."""
+
+  drawn: Sequence[Outcome]  # The groups that the step's metrics describe.
+  stored: Sequence[Outcome]  # These and any that a guide replaced.
+  attempts: Sequence[Attempt]
+  # The rows of each group that was trained on.
+  trained: Mapping[Outcome, Sequence[TrainSequence | None]] = dataclasses.field(
+    default_factory=dict
+  )
+
+  @classmethod
+  def of_groups(cls, drawn: Sequence[Outcome], tried: Sequence[Outcome]) -> "StepSamples":
+    """Describes the groups that were `drawn`, among all that a guide `tried`."""
+    attempts = [
+      Attempt(x.proposal, not revealed, bool(right) if x.scores.has_verdicts else None)
+      for x in tried
+      for row, revealed, right, counts in zip(
+        x.group.rollouts, x.proposal.revealed(), x.scores.right, x.scores.counts, strict=True
+      )
+      if row.sampled.any() and counts
+    ]
+    return cls(drawn, tried, attempts)
+
+
+def merge_collected(
+  parts: Sequence[tuple[StepSamples, dict[str, float]]],
+) -> tuple[StepSamples, dict[str, float]]:
+  """Returns the samples and metrics of a step that collected any number of times."""
+  if len(parts) == 1:
+    return parts[0][0], dict(parts[0][1])
+  drawn = [x for samples, _ in parts for x in samples.drawn]
+  metrics: dict[str, float] = {"generated_tokens": 0}
+  for name in dict.fromkeys(name for _, part in parts for name in part):
+    values = [part[name] for _, part in parts if name in part]
+    metrics[name] = sum(values) / len(values) if name not in _SUMMED else sum(values)
+  tried = [x for samples, _ in parts for x in samples.stored]
+  return StepSamples.of_groups(drawn, tried), metrics | describe_samples(drawn)
 
 
 def describe_samples(outcomes: Sequence[Outcome]) -> dict[str, float]:

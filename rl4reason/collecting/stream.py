@@ -1,15 +1,20 @@
 """The order in which training draws its examples, and how far it has got."""
 
+import dataclasses
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rl4reason.collecting.guide import Proposal
 from rl4reason.collecting.traces import Traces
 from rl4reason.data import dataset
 from rl4reason.data.example import Example
-from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.errors import TaskError, UserError
 from rl4reason.sampling.prompts import Prompter
+
+_MOST_DROPPED = 1000
+
+Keep = Callable[[Example], object]  # Tells whether to train on an example that was drawn.
 
 
 class ExampleStream:
@@ -51,6 +56,17 @@ class ExampleStream:
       )
     self._position += len(proposals)
     return proposals
+
+  def propose_kept(self, count: int, n: int, traces: Traces | None, keep: Keep) -> list[Proposal]:
+    """Returns what `propose` would, had the examples that `keep` drops not been in the stream."""
+    kept, dropped = list[Proposal](), 0
+    while len(kept) < count and (drawn := self.propose(1, n, traces)):
+      if keep(drawn[0].example):
+        kept.append(dataclasses.replace(drawn[0], slot=len(kept)))
+        dropped = 0
+      elif (dropped := dropped + 1) >= max(_MOST_DROPPED, 2 * len(self.examples)):
+        raise TaskError(f"keep has dropped {dropped} draws in a row, which cover every example.")
+    return kept
 
   def tokenized(self, prompter: Prompter, room: int, marker: str | None) -> tuple[Prompter, Traces]:
     """Returns the prompter to use for this step, and the examples' tokenised expert traces.

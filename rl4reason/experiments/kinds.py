@@ -7,11 +7,9 @@ from rl4reason.devices.properties import check_devices
 from rl4reason.matwm import config as matwm_config
 from rl4reason.matwm import run as matwm
 from rl4reason.matwm.config import MatwmConfig
-from rl4reason.matwm.run import plan as plan_matwm
-from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike
 from rl4reason.runtime.settings import describe
-from rl4reason.training import defaults, loop
+from rl4reason.training import defaults, run
 from rl4reason.training.config import Config, stage_configs
 from rl4reason.training.datasets import Problems
 from rl4reason.training.fork import ForkPoint
@@ -34,13 +32,11 @@ def train(
       count, the data order, the optimiser and the KL reference carry over.
   """
   check(config)
-  if fork is not None and isinstance(config, MatwmConfig):
-    raise UserError("Only a language model's run can be forked, and this config is MATWM's.")
   check_devices()
-  if isinstance(config, MatwmConfig):
-    return matwm.train(config, workdir)
   point = fork if fork is None or isinstance(fork, ForkPoint) else ForkPoint.parse(fork)
-  return loop.train(config, workdir, point)
+  if isinstance(config, MatwmConfig):
+    return matwm.train(config, workdir, point)
+  return run.train(config, workdir, point)
 
 
 def check(config: AnyConfig, overridden: Iterable[str] = ()) -> None:
@@ -69,5 +65,5 @@ def effective_settings(config: AnyConfig) -> Any:
 def plan(config: AnyConfig, devices: Sequence[Any]) -> dict[str, Any]:
   """Compiles a config's programs for `devices`, and reports whether they fit in their memory."""
   if isinstance(config, MatwmConfig):
-    return plan_matwm(config, devices)
+    return matwm.plan(config, devices)
   return plan_language(config, devices)

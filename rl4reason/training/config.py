@@ -5,18 +5,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import field
 from typing import Annotated, Any, Literal
 
-from rl4reason.collecting.guide import Guide, is_plain
-from rl4reason.collecting.rollout import ungraded
+from rl4reason.collecting.guide import Guide
 from rl4reason.data.example import Example
 from rl4reason.devices.mesh import MeshConfig
 from rl4reason.learner.objectives import Objective
 from rl4reason.learner.optimizer import OptimizerConfig
-from rl4reason.methods import guide_named
+from rl4reason.methods import METHODS, guide_named
 from rl4reason.methods.evolution.rule import EvolutionConfig
-from rl4reason.methods.sft import WholeTraces
+from rl4reason.methods.step import Method, StepFn
 from rl4reason.models.config import ModelConfig
 from rl4reason.rewards.answers import CorrectAnswer
-from rl4reason.rewards.protocol import AnyReward, hooks_of, parts_of
+from rl4reason.rewards.protocol import AnyReward, parts_of
 from rl4reason.rewards.self_check import Checked
 from rl4reason.rollouts.config import PromptConfig, SamplingConfig, evaluation_sampling
 from rl4reason.runtime import settings
@@ -42,7 +41,7 @@ RESUMABLE_KEYS = (
 )
 Editable = Literal[
   "reward", "guide", "environment", "weights", "evaluation.reward",
-  "objective.advantage", "objective.loss", "optimizer.transform", "prompt.tools",
+  "objective.advantage", "objective.loss", "optimizer.transform", "prompt.tools", "method",
 ]  # fmt: skip
 _UPDATES_FOR_CLIPPING = 4  # As in GSPO's paper.
 _NEED_UPDATES = {"sequence_clipped": "GSPO", "cispo": "CISPO"}
@@ -111,7 +110,7 @@ class Config:
   epochs: Count = 1  # Passes over those updates.
   # Tokens in one pass on a data shard, which affects memory and speed only; see `sizing`.
   micro_batch_tokens: Count = auto(2048)
-  method: Literal["rl", "sft", "es"] = "rl"
+  method: Literal["rl", "sft", "es"] | StepFn = "rl"
   reward: AnyReward = field(default_factory=CorrectAnswer)
   guide: Annotated[Guide, Parser(guide_named)] = field(default_factory=Guide)
   environment: Environment | None = None  # Answers the model's turns.
@@ -128,6 +127,11 @@ class Config:
   mesh: MeshConfig = field(default_factory=MeshConfig)
   # The inputs that may have changed since the run began. config.json records each change.
   allow_edits: Sequence[Editable] = ()
+
+  @property
+  def algorithm(self) -> Method:
+    """The step function that `method` names or is, with what the harness must know of it."""
+    return METHODS[self.method] if isinstance(self.method, str) else Method(self.method)
 
   @property
   def has_turns(self) -> bool:
@@ -177,16 +181,10 @@ def stage_configs(config: Config) -> dict[str, Config]:
     for key in stage.changes:
       if any(f"{key}.".startswith(f"{fixed}.") for fixed in _FIXED_ACROSS_STAGES) or key == "data":
         raise UserError(f"Stage '{stage.name}' cannot change {key}: all stages share it.")
-    stages[stage.name] = changed = stage_config(config, stage)
+    changed = stage_config(config, stage)
     defaults = method_defaults(changed)
     fill_unset(changed, defaults, defaults)
-    if changed.method == "sft":
-      if not (config.stages or is_plain(changed.guide) or isinstance(changed.guide, WholeTraces)):
-        raise UserError("method=sft samples nothing, so it has no use for a guide. Set guide=none.")
-      stages[stage.name] = changed = _as_supervised(changed)
-    elif changed.method == "es":
-      _check_evolution(changed)
-      changed.samples_per_prompt, changed.objective, changed.mini_batches = 1, Objective(), 1
+    stages[stage.name] = changed = changed.algorithm.settle(changed)
     _check_together(changed)
   if config.evaluation.lenient_baseline and config.has_turns:
     raise UserError(
@@ -223,50 +221,28 @@ def method_defaults(config: Config) -> dict[str, Any]:
   """
   objective, prompts = config.objective, config.prompts_per_step
   is_asymmetric = objective.loss == "clipped" and objective.clip_low != objective.clip_high
-  needs_updates = config.method == "rl" and (objective.loss in list(_NEED_UPDATES) or is_asymmetric)
+  is_rl = config.algorithm.has_gradient and not config.algorithm.is_supervised
+  needs_updates = is_rl and (objective.loss in list(_NEED_UPDATES) or is_asymmetric)
   divisors = [n for n in range(2, prompts + 1) if prompts % n == 0] or [1]
   several = min(divisors, key=lambda n: abs(n - _UPDATES_FOR_CLIPPING))
   return {
     "mini_batches": several if needs_updates and config.epochs == 1 else 1,
-    "sampling.temperature": 0.0 if config.method == "es" else 1.0,
+    "sampling.temperature": 1.0 if config.algorithm.has_gradient else 0.0,
   }
+
+
+def takes_one_update(config: Config) -> bool:
+  """Returns whether every ratio is surely 1. A user's step function may update as it likes."""
+  return isinstance(config.method, str) and config.mini_batches * config.epochs == 1
 
 
 def check_differs_from_grpo(config: Config) -> None:
   """Refuses to begin a run under another method's name that would take exactly GRPO's steps."""
   loss = config.objective.loss
-  if isinstance(loss, str) and loss in _NEED_UPDATES and config.mini_batches * config.epochs == 1:
+  if isinstance(loss, str) and loss in _NEED_UPDATES and takes_one_update(config):
     raise UserError(
       f"With one update a step, {_NEED_UPDATES[loss]}'s ratio is always 1, so it is plain GRPO. "
       "Set mini_batches or epochs above 1."
-    )
-
-
-def _as_supervised(config: Config) -> Config:
-  """Returns `config` with the settings of RL replaced by those that make the same loop do SFT."""
-  return dataclasses.replace(
-    config,
-    guide=WholeTraces(),
-    samples_per_prompt=1,
-    objective=Objective(),
-    reward=ungraded,
-    sampling=dataclasses.replace(config.sampling, temperature=1.0),
-  )
-
-
-def _check_evolution(config: Config) -> None:
-  config.es.check(config.prompts_per_step)
-  if type(config.guide).observe is not Guide.observe or config.guide.imitation():
-    raise UserError(
-      "method=es gives every member the same prompts and has no loss, so it cannot use a guide "
-      "that adapts to rewards or imitates traces. Set guide to none or r3."
-    )
-  if hooks_of(config.reward).compares_responses:
-    raise UserError("method=es scores each response alone, so it cannot use a GroupReward.")
-  if config.es.noise_rank and config.model.lora_rank:
-    raise UserError(
-      "Low-rank noise updates the weights themselves, which LoRA freezes. "
-      "Set es.noise_rank or model.lora_rank to 0."
     )
 
 
@@ -286,7 +262,7 @@ def _check_together(config: Config) -> None:
   config.guide.check(config)
   config.guide.check_sampling(objective, config.samples_per_prompt, config.environment)
   objective.check_sampling(config.samples_per_prompt, config.sampling.max_new_tokens)
-  if config.sampling.temperature == 0 and config.method != "es":
+  if config.sampling.temperature == 0 and config.algorithm.has_gradient:
     raise UserError("sampling.temperature must be above 0: greedy samples would all be the same.")
   if config.prompts_per_step % config.mini_batches:
     raise UserError(
@@ -297,6 +273,6 @@ def _check_together(config: Config) -> None:
       "objective.loss=reinforce has no importance ratio, so it allows one update per rollout. "
       "Set mini_batches and epochs to 1, or objective.loss=clipped."
     )
-  if config.method != "es":
+  if config.algorithm.has_gradient:
     objective.check()
     config.optimizer.check("optimizer", config.steps)

@@ -60,7 +60,7 @@ def traces_pass(
   A trace that competes with sampled rows, as in LUFFY, must earn its reward, or its advantage would
   be negative. One that only gives hints, or is imitated by SFT, must not state a wrong answer.
   """
-  if config.method != "sft" and config.guide.imitation():
+  if not config.algorithm.is_supervised and config.guide.imitation():
     prompter = Prompter(model.tokenizer, config.prompt, config.environment)
     return hosts.spread(functools.partial(_earns_reward, prompter, reward), examples)
   # The last number of a bare equation or a program is not meant as its answer.
@@ -113,7 +113,7 @@ class Problems:
     train, parts = {}, []
     with _naming("data.train"):
       for name, stage in stages.items():
-        is_sft = stage.method == "sft"
+        is_sft = stage.algorithm.is_supervised
         keeps = is_sft or sorts_out_answers(stage.reward)
         examples = load_examples(with_split(stage.data.train or (), "train"), keep_unanswered=keeps)
         if stage.data.transform:
@@ -212,9 +212,9 @@ class Problems:
         examples = screen.without_held_out(examples, held_out, stage)
       if not is_plain(stage.guide):
         # SFT grades nothing itself, so its traces answer to the reward that evaluates it.
-        grader = graded if stage.method == "sft" else stage
+        grader = graded if stage.algorithm.is_supervised else stage
         examples = screen.with_traces(examples, stage, grader)
-      if stage.method == "sft" and held_out and len(stages) == 1:
+      if stage.algorithm.is_supervised and held_out and len(stages) == 1:
         check_teaches_format(examples, graded.reward)
       train[name] = examples
     return Problems(train, held_out, screen.left_out, self.benchmarks)
@@ -303,7 +303,7 @@ class _ExampleFilter:
   def with_traces(self, examples: list[Example], config: Config, grader: Config) -> list[Example]:
     """Drops unusable traces. SFT leaves an example without one out; a guide gives it plain RL."""
     examples = [with_answer_format(example, grader.reward) for example in examples]
-    fate = "They are left out." if config.method == "sft" else "They get plain RL."
+    fate = "They are left out." if config.algorithm.is_supervised else "They get plain RL."
     fault = (
       "no worked solution (see solution_field), or one that is longer than data.max_trace_tokens "
       "or the model's context"
@@ -314,7 +314,7 @@ class _ExampleFilter:
     fault = "a worked solution that the reward does not count as right"
     fix = " Check that reward.answer_format matches the way that they end."
     good = self._keep(good, passed, "train_trace_wrong", fault, fate, fix)
-    if config.method == "sft":
+    if config.algorithm.is_supervised:
       return good
     kept = set(map(id, good))
     return [x if id(x) in kept else dataclasses.replace(x, solution=None) for x in examples]

@@ -19,6 +19,7 @@ from rl4reason.training.config import (
   stage_config,
   stage_configs,
   stage_key,
+  takes_one_update,
 )
 from rl4reason.training.datasets import Problems
 
@@ -104,7 +105,9 @@ def resolve(config: Config, problems: Problems, stored: Mapping[str, Any]) -> Co
 def _chosen(config: Config, examples: Sequence[Example]) -> dict[str, Any]:
   """Returns the values that suit `config`, for the keys that it leaves unset."""
   instruction = instruction_for(config.reward, config.prompt, examples)
-  if instruction and config.method == "sft" and not _any_states_its_answer(examples, config):
+  if (
+    instruction and config.algorithm.is_supervised and not _any_states_its_answer(examples, config)
+  ):
     instruction = ""  # Asking for a format that no trace has would teach the model to ignore it.
   values = method_defaults(config) | {"prompt.instruction": instruction}
   return {key: value for key, value in values.items() if is_unset(config, key)}
@@ -130,12 +133,12 @@ def effective_settings(config: Config) -> list[dict[str, Any]]:
   stages = []
   for stage in stage_configs(config).values():
     is_built_in = not (stage.objective.shaping or callable(stage.objective.loss))
-    if is_built_in and stage.mini_batches * stage.epochs == 1:
+    if is_built_in and takes_one_update(stage):
       stage.objective.loss = "clipped"  # With every ratio at 1, all losses have one gradient.
     described, idle = settings.flatten(settings.describe(stage)), ["stages", *_idle_keys(stage)]
     stages.append({k: x for k, x in described.items() if not _matches(k, idle)})
   base = settings.flatten(settings.describe(config))
-  evaluated = ("reward*", "environment*") if config.method == "sft" else ()
+  evaluated = ("reward*", "environment*") if config.algorithm.is_supervised else ()
   return [*stages, {key: x for key, x in base.items() if _matches(key, evaluated)}]
 
 
@@ -167,12 +170,13 @@ def ignored_by_es(config: Config) -> list[str]:
 
 
 def _idle_keys(config: Config) -> list[str]:
-  objective, is_es = config.objective, config.method == "es"
-  has_critic, one_update = objective.has_critic, config.mini_batches * config.epochs == 1
+  objective, is_es = config.objective, not config.algorithm.has_gradient
+  has_critic, one_update = objective.has_critic, takes_one_update(config)
   conditions = {
     "es.*": not is_es,
     "optimizer.* epochs micro_batch_tokens": is_es,
-    "sampling.top_k sampling.top_p": config.method == "sft" or not config.sampling.temperature,
+    "sampling.top_k sampling.top_p": config.algorithm.is_supervised
+    or not config.sampling.temperature,
     "optimizer.decay_steps": config.optimizer.schedule == "constant",
     "model.scratch.*": config.model.path is not None,
     "model.lora_alpha": not config.model.lora_rank,

@@ -19,7 +19,7 @@ from rl4reason.training.host_state import HostState
 from rl4reason.workdirs.checkpoints import Checkpoints, Which
 from rl4reason.workdirs.jsonl import read_rows, write_rows
 from rl4reason.workdirs.kinds import TrainWorkdir, files_by_step
-from rl4reason.workdirs.workdir import config_changes, dotted_keys, show_change
+from rl4reason.workdirs.workdir import Workdir, config_changes, dotted_keys, show_change
 
 _START_ANEW = (
   "To start a new run from these weights, leave out --fork, and set model.path to the parent and "
@@ -58,7 +58,27 @@ class ForkPoint:
       return cls(whole)
     return cls(run, checkpoint)
 
-  def check_is_origin(self, stored: Mapping[str, Any], workdir: TrainWorkdir) -> None:
+  def find(self, kind: str) -> tuple[dict[str, Any], Checkpoints, int]:
+    """Returns the parent's config.json, its checkpoints, and the step that this point selects."""
+    parent = TrainWorkdir(self.workdir)
+    checkpoints = Checkpoints(parent.checkpoints)
+    try:
+      config = parent.read_config(kind)
+      return config, checkpoints, hosts.on_primary(lambda: checkpoints.find(self.checkpoint))
+    except UserError as error:
+      raise CannotFork(f"Cannot fork: {error}") from None
+
+  def origin(self, config: Mapping[str, Any], step: int, changes: Any) -> dict[str, Any]:
+    """Logs a new fork, and returns its config.json's entry `fork`. `config` is the parent's."""
+    parent = os.fspath(TrainWorkdir(self.workdir).path)
+    lines = [f"  {key}: {show_change(*change)}" for key, change in changes.items()]
+    _log.info("\n".join([f"Forking {parent} at step {step}.", *lines]))
+    origin = {"parent": parent, "checkpoint": str(self.checkpoint), "step": step}
+    origin |= {"changes": changes, "is_shared": self.is_shared}
+    origin["first_seed"] = config.get("fork", {}).get("first_seed", config["seed"])
+    return origin | ({"parent_fork": config["fork"]} if "fork" in config else {})
+
+  def check_is_origin(self, stored: Mapping[str, Any], workdir: Workdir) -> None:
     """Refuses a workdir whose run, with the config `stored`, was not forked from this point."""
     origin = stored.get("fork", {})
     is_same_step = str(self.checkpoint) in (origin.get("checkpoint"), str(origin.get("step")))
@@ -68,7 +88,7 @@ class ForkPoint:
         f"{self.checkpoint}. Give the fork a new workdir."
       )
 
-  def _is_parent(self, origin: Mapping[str, Any], workdir: TrainWorkdir) -> bool:
+  def _is_parent(self, origin: Mapping[str, Any], workdir: Workdir) -> bool:
     """Knows the parent by its path or, if that has moved, by the metrics that the fork copied."""
     parent, steps = TrainWorkdir(self.workdir), origin["step"]
     if origin["parent"] == os.fspath(parent.path):
@@ -90,12 +110,7 @@ class Fork:
 
   def __init__(self, point: ForkPoint) -> None:
     self._point, self.parent = point, TrainWorkdir(point.workdir)
-    self._checkpoints = Checkpoints(self.parent.checkpoints)
-    try:
-      self.config = self.parent.read_config("train")
-      step = hosts.on_primary(lambda: self._checkpoints.find(point.checkpoint))
-    except UserError as error:
-      raise CannotFork(f"Cannot fork: {error}") from None
+    self.config, self._checkpoints, step = point.find("train")
     source = self.parent.checkpoints / str(step)
     self.host = HostState.from_json(self._checkpoints.load_host(step), source)
     self.is_reread = False
@@ -138,15 +153,7 @@ class Fork:
     host.stage_ends.pop(host.stage, None)
     host.kept_steps = [host.step]
 
-    lines = [f"  {key}: {show_change(*change)}" for key, change in changes.items()]
-    _log.info("\n".join([f"Forking {self.parent.path} at step {host.step}.", *lines]))
-    origin: dict[str, Any] = {
-      "parent": os.fspath(self.parent.path),
-      "checkpoint": str(self._point.checkpoint),
-    }
-    origin |= {"step": host.step, "changes": changes, "is_shared": self._point.is_shared}
-    origin["first_seed"] = self.config.get("fork", {}).get("first_seed", self.config["seed"])
-    origin |= {"parent_fork": self.config["fork"]} if "fork" in self.config else {}
+    origin = self._point.origin(self.config, host.step, changes)
     weights = {name: x for name, x in old_inputs.items() if name == "weights"}
     edits = [edit for edit in self.config.get("edits", ()) if edit["at"] < host.step]
     return {"fork": origin, "inputs": {**inputs, **weights}} | ({"edits": edits} if edits else {})

@@ -29,24 +29,19 @@ class Health:
     self._logged = collections.Counter[str]()
 
   def check_samples(
-    self, metrics: Mapping[str, Any], outcomes: Iterable[Outcome], *, is_last: bool
+    self, metrics: Mapping[str, Any], outcomes: Iterable[Outcome], rows: int, *, is_last: bool
   ) -> None:
     """Logs a step's failed grades and tool calls, and raises before the update if they are common.
 
     Args:
       metrics: those of the step's samples.
       outcomes: some of its groups, from which an error is quoted.
+      rows: the number of responses.
       is_last: whether the stage ends with this step.
     """
     if "length" not in metrics:  # Nothing was sampled.
       return
     counts = {name: int(metrics.get(name, 0)) for name in COUNTED}
-    config = self._config
-    rows = config.prompts_per_step * config.samples_per_prompt
-    if config.method == "es":
-      rows *= config.es.population // config.es.teams
-    else:
-      rows = sum(len(x.rewards) for x in outcomes) or rows
     if errors := counts["grader_errors"]:
       self._log(
         "grader", "The grader failed on %d of %d responses. They are left out.", errors, rows

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from rl4reason.collecting.guide import Outcome
+from rl4reason.collecting.step_metrics import StepSamples
 from rl4reason.evaluation.plots import plot_curve
 from rl4reason.runtime.files import remove
 from rl4reason.training.config import LoggingConfig
-from rl4reason.training.rollout_log import RolloutLog, StepSamples
+from rl4reason.training.rollout_log import RolloutLog
 from rl4reason.workdirs.jsonl import Log, read_rows
 from rl4reason.workdirs.kinds import TrainWorkdir, files_by_step
 from rl4reason.workdirs.metric_writer import MetricWriter
@@ -44,7 +45,7 @@ class RunLogger:
     self._metrics.step(row)
     if row.get("skipped_updates"):
       _log.warning("Step %d: skipped an update whose gradient was not finite.", row["step"])
-    if "reward" not in row:  # Nothing was sampled.
+    if "length" not in row or not drawn:  # Nothing was sampled.
       return
     every = self._config.samples_every
     if every and (row["step"] == 1 or row["step"] % every == 0):

@@ -152,7 +152,7 @@ def _plan_stage(config: Config, model: Model) -> dict[str, Any]:
   )
   parts = (
     _evolution(config, model, starts)
-    if config.method == "es"
+    if not config.algorithm.has_gradient
     else _descent(config, model, starts, finished)
   )
   arrays = {"weights": model.variables, **parts.arrays, "sampler_weights": parts.sampler_weights}

@@ -34,7 +34,7 @@ from rl4reason.workdirs.kinds import TrainWorkdir
 from rl4reason.workdirs.sharing import share_workdir
 
 _USER_CODE = ("reward", "guide", "environment")
-_USER_MATHS = ("objective.advantage", "objective.loss", "optimizer.transform")
+_USER_MATHS = ("method", "objective.advantage", "objective.loss", "optimizer.transform")
 _DECIDES_DEFAULTS = re.compile(
   r"(^|\.)(objective|method|reward|data|prompt|prompts_per_step|mini_batches|epochs)(\.|$)|^stages$"
 )
@@ -150,7 +150,9 @@ def _inherited_defaults(config: Config, problems: Problems, fork: Fork) -> dict[
 
 def _log_ignored_keys(config: Config) -> None:
   stages = [stage_config(config, stage) for stage in config.stages or [Stage("")]]
-  if all(stage.method == "es" for stage in stages) and (keys := ignored_by_es(stages[0])):
+  if all(not stage.algorithm.has_gradient for stage in stages) and (
+    keys := ignored_by_es(stages[0])
+  ):
     _log.info("Evolution strategies ignore %s.", ", ".join(keys))
 
 

@@ -1,6 +1,5 @@
 """Stores what each step was trained on: its groups, and its attempts at each problem."""
 
-import dataclasses
 import gzip
 import json
 import math
@@ -9,59 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from rl4reason.collecting.collect import RolloutBatch
 from rl4reason.collecting.guide import Outcome, Proposal
+from rl4reason.collecting.step_metrics import Attempt, StepSamples
 from rl4reason.data.example import Turn
 from rl4reason.evaluation.stored_rollouts import problem_id
-from rl4reason.learner.batch import TrainBatch, TrainSequence
-from rl4reason.methods.evolution.population import PopulationFitness
+from rl4reason.learner.batch import TrainSequence
 from rl4reason.runtime.files import make_folder, remove, size_of, write_bytes
 from rl4reason.training.config import LoggingConfig
 from rl4reason.workdirs.jsonl import Log, read_rows
 from rl4reason.workdirs.kinds import TrainWorkdir, files_by_step
-
-
-@dataclasses.dataclass(frozen=True)
-class Attempt:
-  """One sampled response, without its text."""
-
-  proposal: Proposal
-  is_unaided: bool
-  is_right: bool | None  # None if the reward does not tell right from wrong.
-
-
-@dataclasses.dataclass(frozen=True)
-class StepSamples:
-  """What one training step sampled, as the logs need it."""
-
-  drawn: Sequence[Outcome]  # The groups that the step's metrics describe.
-  stored: Sequence[Outcome]  # These and any that a guide replaced.
-  trained: Mapping[Outcome, Sequence[TrainSequence | None]]  # The rows of each group of the update.
-  attempts: Sequence[Attempt]
-
-  @classmethod
-  def of_batch(cls, scored: RolloutBatch, batch: TrainBatch) -> "StepSamples":
-    """Describes a gradient step, in which `batch` was made from `scored`."""
-    attempts = [
-      Attempt(x.proposal, not revealed, bool(right) if x.scores.has_verdicts else None)
-      for x in scored.tried
-      for row, revealed, right, counts in zip(
-        x.group.rollouts, x.proposal.revealed(), x.scores.right, x.scores.counts, strict=True
-      )
-      if row.sampled.any() and counts
-    ]
-    return cls(scored.drawn, scored.tried, dict(zip(scored, batch.groups, strict=True)), attempts)
-
-  @classmethod
-  def of_population(cls, population: PopulationFitness) -> "StepSamples":
-    """Describes a step of evolution strategies, which keeps the text of only a few responses."""
-    attempts = [
-      Attempt(proposal, not any(proposal.revealed()), right)
-      for proposal, verdicts in population.verdicts.items()
-      for right in verdicts
-    ]
-    samples = population.samples
-    return cls(samples, samples, {outcome: [None] for outcome in samples}, attempts)
 
 
 class RolloutLog:

@@ -76,7 +76,7 @@ class MemoryModel:
 
   def update(self, micro_batch_tokens: int, remat: bool) -> float:
     """Returns the peak bytes of an update. A sequence is never cut, so a pack holds the longest."""
-    if self.config.method == "es":
+    if not self.config.algorithm.has_gradient:
       return self.resident + 2 * self._trained
     arch, mesh = self.model.decoder.arch, self.model.mesh
     size, split = np.dtype(self.model.decoder.dtype).itemsize, shard_count(mesh, "mlp")
@@ -100,7 +100,9 @@ class MemoryModel:
     for x in jax.tree.leaves(self.model.variables):
       whole = gathered(x.sharding).shard_shape(x.shape)
       is_copied = x.dtype != dtype or whole != x.sharding.shard_shape(x.shape)
-      copies += math.prod(whole) * dtype.itemsize * (is_copied or self.config.method == "es")
+      copies += (
+        math.prod(whole) * dtype.itemsize * (is_copied or not self.config.algorithm.has_gradient)
+      )
     # Weights that would take more than a third of a device stay sharded.
     memory = memory_bytes(self.model.mesh)
     return (
@@ -121,7 +123,7 @@ class MemoryModel:
 
   @property
   def _copies(self) -> int:
-    return 1 if self.config.method == "es" else 3 + bool(self.config.objective.kl)
+    return 1 if not self.config.algorithm.has_gradient else 3 + bool(self.config.objective.kl)
 
   @property
   def _trained(self) -> int:
@@ -160,7 +162,7 @@ def with_sizes(config: Config, model: Model) -> Config:
   while tokens > _MIN_TOKENS and memory.update(tokens, model.decoder.remat) > memory.budget:
     tokens //= 2
   # With ES, each row may also hold a member's noise.
-  rows = int(config.sampling.max_rows) if is_cpu or config.method == "es" else _MAX_ROWS
+  rows = int(config.sampling.max_rows) if is_cpu or not config.algorithm.has_gradient else _MAX_ROWS
   while rows > _MIN_ROWS and rows > memory.rows_that_fit():
     rows //= 2
   sized, sizes = copy_sections(config), {"micro_batch_tokens": tokens, "sampling.max_rows": rows}

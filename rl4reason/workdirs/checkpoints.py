@@ -56,7 +56,7 @@ class Checkpoints:
       raise UserError(
         f"In a bucket or on several hosts, a workdir's path cannot hold [ ] * ? or \\: {folder}"
       )
-    self._folder = folder
+    self.folder = folder
     self._known_intact: set[int] = set()  # Checking a checkpoint means reading all of it.
 
   def resumable(self) -> int | None:
@@ -73,7 +73,7 @@ class Checkpoints:
   def find(self, which: Which) -> int:
     """Returns the step that `which` selects. If it is damaged, this raises and picks no other."""
     if not (steps := self._finished()):
-      raise UserError(f"{self._folder.parent} has no checkpoint yet.")
+      raise UserError(f"{self.folder.parent} has no checkpoint yet.")
     step = steps[0] if which == "latest" else self._step_named(which, steps)
     if damage := self._damage(step):
       raise UserError(
@@ -91,7 +91,7 @@ class Checkpoints:
       arrays: named trees of arrays. It may be None for a step that is already saved.
       host: JSON state, which must have `best_step` and may have `stage_ends` and `kept_steps`.
     """
-    path = self._folder / str(step)
+    path = self.folder / str(step)
 
     def begin() -> bool:
       if self.has(step):
@@ -120,22 +120,22 @@ class Checkpoints:
 
   def copy_from(self, other: "Checkpoints", step: int, host: dict[str, Any]) -> None:
     """Copies a checkpoint of another run, with `host` as its state. Only one host calls this."""
-    path, listed = self._folder / str(step), other._read_host(step)
+    path, listed = self.folder / str(step), other._read_host(step)
     self._delete(path)
     make_folder(path)
-    copy(other._folder / str(step) / "arrays", path / "arrays")
+    copy(other.folder / str(step) / "arrays", path / "arrays")
     self._write_host(step, host, listed)
     if damage := self._damage(step):  # The other run may have deleted it meanwhile.
       self._delete(path)
-      raise UserError(f"Could not copy a checkpoint of {other._folder.parent}. {damage}")
+      raise UserError(f"Could not copy a checkpoint of {other.folder.parent}. {damage}")
 
   def has(self, step: int) -> bool:
     """Returns whether `step` has an undamaged checkpoint."""
-    return (self._folder / str(step) / "host.json").exists() and self._is_intact(step)
+    return (self.folder / str(step) / "host.json").exists() and self._is_intact(step)
 
   def tree_names(self, step: int) -> set[str]:
     """Returns the names of the trees that a checkpoint holds, such as "weights"."""
-    files = self._read_host(step).get("files") or list_files(self._folder / str(step) / "arrays")[0]
+    files = self._read_host(step).get("files") or list_files(self.folder / str(step) / "arrays")[0]
     return {name.partition("/")[0] for name in files if "/" in name}
 
   def load_host(self, step: int) -> dict[str, Any]:
@@ -149,7 +149,7 @@ class Checkpoints:
     """Loads the trees named in `like`, with its shapes and shardings, whichever mesh saved them."""
     from orbax.checkpoint import v1 as ocp
 
-    path = self._folder / str(step)
+    path = self.folder / str(step)
     wanted = shapes_of(like)
     try:
       with _orbax_context(wanted), _orbax_safe_path(path) as plain:
@@ -163,7 +163,7 @@ class Checkpoints:
   def weights_digest(self, step: int) -> str:
     """Returns a digest of the files that hold a step's weights."""
     checksums = self._read_host(step).get("checksums")
-    checksums = checksums or list_files(self._folder / str(step) / "arrays").checksums
+    checksums = checksums or list_files(self.folder / str(step) / "arrays").checksums
     return digest({name: x for name, x in checksums.items() if name.startswith("weights/")})
 
   def _step_named(self, which: Which, steps: list[int]) -> int:
@@ -172,26 +172,26 @@ class Checkpoints:
     else:
       host = self.load_host(steps[0])
       if which == "best" and host["best_step"] is None:
-        raise UserError(f"{self._folder.parent} has no best checkpoint: none has been evaluated.")
+        raise UserError(f"{self.folder.parent} has no best checkpoint: none has been evaluated.")
       # The stage that the run is in has got as far as the latest checkpoint.
       stages = ({host["stage"]: steps[0]} if host.get("stage") else {}) | host.get("stage_ends", {})
       step = host["best_step"] if which == "best" else stages.get(which)
     if step not in steps or isinstance(which, bool):
       choices = ", ".join(map(str, ["latest", "best", *stages, *steps[::-1]]))
       wanted = f"of its best step, {step}" if which == "best" else repr(which)
-      raise UserError(f"{self._folder.parent} has no checkpoint {wanted}. Choose from: {choices}.")
+      raise UserError(f"{self.folder.parent} has no checkpoint {wanted}. Choose from: {choices}.")
     return step
 
   def _write_host(self, step: int, host: dict[str, Any], listed: dict[str, Any]) -> None:
     """Writes host.json, with the sizes and checksums that `listed` has, or else with new ones."""
-    path = self._folder / str(step)
+    path = self.folder / str(step)
     if "checksums" not in listed:
       listed["files"], listed["checksums"] = list_files(path / "arrays")
     stored = json.loads(json.dumps(host | {x: listed[x] for x in ("files", "checksums")}))
     write_json(path / "host.json", stored | {"checksum": digest(stored)})
 
   def _read_host(self, step: int) -> dict[str, Any]:
-    return read_stored(self._folder / str(step) / "host.json")
+    return read_stored(self.folder / str(step) / "host.json")
 
   def _is_intact(self, step: int) -> bool:
     return step in self._known_intact or not self._damage(step)
@@ -202,7 +202,7 @@ class Checkpoints:
     A checkpoint that has no checksums is checked by the sizes of its files.
     """
     self._known_intact.discard(step)
-    path = self._folder / str(step)
+    path = self.folder / str(step)
     try:
       stored = self._read_host(step)
     except UserError:
@@ -220,7 +220,7 @@ class Checkpoints:
     return sorted((int(x.name) for x in self._steps() if (x / "host.json").exists()), reverse=True)
 
   def _steps(self) -> list[Path]:
-    return [path for path in self._folder.glob("*") if path.name.isdecimal()]
+    return [path for path in self.folder.glob("*") if path.name.isdecimal()]
 
   def _delete(self, path: Path) -> None:
     """Deletes only what `save` writes, since a user may have put an export in the folder."""

@@ -7,7 +7,6 @@ import rl4reason
 from rl4reason import Stage, UserError
 from rl4reason.experiments.sweep import planned_runs, stage_digests, sweep
 from rl4reason.runtime import settings
-from rl4reason.training import loop
 from rl4reason.training.config import stage_configs
 from rl4reason.workdirs.checkpoints import Checkpoints
 from rl4reason.workdirs.jsonl import read_rows
@@ -162,8 +161,10 @@ def test_a_fork_within_a_recipe_changes_only_the_stages_to_come(recipe, tmp_path
 
 
 def test_a_sweep_trains_a_shared_stage_once_with_the_same_results(recipe, tmp_path, monkeypatch):
-  steps, collect = [], loop.collect
-  monkeypatch.setattr(loop, "collect", lambda *a, **k: steps.append(k["n"]) or collect(*a, **k))
+  steps, collect = [], rl4reason.collect
+  monkeypatch.setattr(
+    "rl4reason.methods.step.collect", lambda *a, **k: steps.append(k["n"]) or collect(*a, **k)
+  )
   varied = {"stages.rl.reward.tolerance": ["0.0", "0.01"]}
   runs = planned_runs([recipe], [0], varied, {})
   results = sweep(runs, tmp_path / "sweep")

@@ -4,15 +4,21 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
 
-from rl4reason.collecting.guide import Guide, Outcome, Proposal, is_plain
+from rl4reason.collecting.guide import Guide, Outcome, is_plain
 from rl4reason.collecting.proposals import Costs, Proposer
 from rl4reason.collecting.rollout import scored_as_sampled
-from rl4reason.collecting.step_metrics import VERDICT_METRICS, RunningMetrics, describe_samples
+from rl4reason.collecting.step_metrics import (
+  VERDICT_METRICS,
+  Attempt,
+  RunningMetrics,
+  StepSamples,
+  describe_samples,
+)
 from rl4reason.collecting.stream import ExampleStream
 from rl4reason.methods.evolution import noise
 from rl4reason.methods.evolution.members import MemberWeights
@@ -39,9 +45,7 @@ class PopulationFitness:
   seed: np.ndarray  # The members' noise can be drawn again from this.
   fitness: np.ndarray  # Each member's mean reward.
   metrics: dict[str, float]
-  samples: list[Outcome]  # A few members' responses to the first prompt, for the log.
-  # For each prompt, whether each response to it was right, or None where the reward does not say.
-  verdicts: Mapping[Proposal, Sequence[bool | None]] = dataclasses.field(default_factory=dict)
+  samples: StepSamples  # Only a few members' responses to the first prompt keep their text.
 
 
 def evaluate_population(
@@ -91,9 +95,14 @@ def evaluate_population(
   metrics = tally.metrics() | costs.metrics(engine.stats)
   if not is_plain(guide):
     metrics |= proposer.record_hints(proposals) | tally.rewards_by_hint()
-  samples = [tally.samples[member] for member in sorted(tally.samples)]
-  verdicts = {proposal: tally.verdicts(slot) for slot, proposal in enumerate(proposals)}
-  return PopulationFitness(seed, tally.fitness(), metrics, samples, verdicts)
+  shown = [tally.samples[member] for member in sorted(tally.samples)]
+  attempts = [
+    Attempt(proposal, not any(proposal.revealed()), right)
+    for slot, proposal in enumerate(proposals)
+    for right in tally.verdicts(slot)
+  ]
+  samples = StepSamples(shown, shown, attempts, {outcome: [None] for outcome in shown})
+  return PopulationFitness(seed, tally.fitness(), metrics, samples)
 
 
 def trials(starts: Sequence[Group], config: EvolutionConfig, key: jax.Array) -> Iterator[Request]:
