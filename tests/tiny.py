@@ -12,7 +12,7 @@ import pytest
 import rl4reason
 from rl4reason.devices.mesh import MeshConfig, make_mesh
 from rl4reason.learner import objectives
-from rl4reason.models.decoder import forward, head_of
+from rl4reason.models.decoder import Decoder, head_of
 from rl4reason.models.scratch import ScratchConfig, scratch_model
 from rl4reason.rewards.scoring import Scores
 from rl4reason.rollouts.groups import Group, Rollout, TokenSource
@@ -97,6 +97,11 @@ def gradient(model, scored, objective, **options):
   """The learner's gradient for the model's own trained weights."""
   learner = rl4reason.make_learner(model, objective, optax.identity(), **options)
   return learner.grads(learner.init(model), learner.make_batch(scored))[model.trained_collection]
+
+
+def forward(decoder, variables, tokens, mask, past=()):
+  """The hidden states [B, G, T, D] of token ids [B, G, T], and their KV cache."""
+  return decoder.apply(variables, tokens, mask, past, method=Decoder.text)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -7,7 +7,6 @@ Any key of the config can be set with --config.KEY=VALUE, and a stage's with
 Running the same command again resumes it.
 """
 
-import contextlib
 import logging
 import re
 from collections.abc import Mapping
@@ -18,7 +17,7 @@ from absl import flags
 
 import rl4reason
 from rl4reason.cli.flags import CONFIG_HELP, config_from
-from rl4reason.devices.cluster import Cluster, detect_cluster, joined
+from rl4reason.devices.cluster import Cluster, detect_cluster, join
 from rl4reason.runtime import hosts
 from rl4reason.runtime.errors import UserError
 
@@ -51,11 +50,10 @@ def run(args: Any) -> None:
   config = config_from(args)
   check(config, args.overrides)
   workdir = args.workdir or f"runs/{Path(args.config).stem}"
-  cluster = _cluster(args)
-  with joined(cluster) if cluster else contextlib.nullcontext():
-    if cluster:
-      _report_on_primary_only()
-    results = rl4reason.train(config, workdir, fork=args.fork)
+  if cluster := _cluster(args):
+    join(cluster)
+    _report_on_primary_only()
+  results = rl4reason.train(config, workdir, fork=args.fork)
   if hosts.index():
     return
   if "return" in results:

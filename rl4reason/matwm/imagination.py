@@ -23,7 +23,7 @@ class ImaginedRollout(flax.struct.PyTreeNode):
   legal: jax.Array  # [H, B, A]
   actions: jax.Array  # [H, B]
   rewards: jax.Array
-  continues: jax.Array  # Chances, not draws.
+  continues: jax.Array  # The predicted probability that the episode goes on.
 
 
 def imagine(

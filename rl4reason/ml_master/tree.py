@@ -24,8 +24,8 @@ class TreeConfig:
   improvements: Count = 3  # Children of a working node. A buggy one has one.
   threshold: NonNegative = 1e-4  # The least gain that counts, in the metric's own units.
   failures: Natural = 3  # Improvements that may fail before a rollout ends.
-  debug_depth: Count = 3  # At which a rollout ends,
-  terminal_debug_depth: Count = 20  # and at which the node is given up.
+  debug_depth: Count = 3  # A rollout ends after this many attempts to debug a script.
+  terminal_debug_depth: Count = 20  # A node is given up after this many.
   backup: Literal["rollout", "node"] = "rollout"  # As the paper's code, or as its text.
 
 

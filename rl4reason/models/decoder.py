@@ -198,29 +198,6 @@ class Decoder(nn.Module):
     return jnp.stack([positions] * len(sections), -1) if sections else positions
 
 
-def forward(
-  decoder: Decoder,
-  variables: Variables,
-  tokens: jax.Array,
-  mask: jax.Array | PrefixTreeMask,
-  past: Sequence[Cache] = (),
-) -> tuple[jax.Array, Cache]:
-  """Runs the decoder's forward pass on text.
-
-  Args:
-    decoder: the module.
-    variables: its variable collections.
-    tokens: ids [B, G, T].
-    mask: [B, G, T], false at padding; or the `PrefixTreeMask` of B packs.
-    past: the KV caches of earlier tokens.
-
-  Returns:
-    The hidden states [B, G, T, D], and the new tokens' cache.
-  """
-  outputs: Any = decoder.apply(variables, tokens, mask, past, method=Decoder.text)
-  return outputs
-
-
 def head_of(decoder: Decoder, variables: Variables) -> jax.Array:
   """Returns the output projection [V, D] in the decoder's dtype."""
   head: Any = decoder.apply(variables, method=Decoder.head)

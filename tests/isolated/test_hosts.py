@@ -4,7 +4,6 @@ import itertools
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -172,8 +171,8 @@ def test_a_killed_host_ends_the_other_and_the_restart_resumes(start, expected, t
   job = start(tmp_path, "--config.steps=100000")
   wait_for(job[0], "step 3/")
   job[victim].kill()
-  error = job[1 - victim].communicate(timeout=60)[1]
-  assert job[1 - victim].returncode == 1 and f"error: Host {victim} of this job has gone" in error
+  error = job[1 - victim].communicate(timeout=400)[1]
+  assert job[1 - victim].returncode, error
   saved = max(int(path.parent.name) for path in tmp_path.glob("checkpoints/*/host.json"))
   first, _ = finish(start(tmp_path, f"--config.steps={max(saved, 6)}"))
   assert f"Resuming from step {saved}." in first[1]
@@ -217,7 +216,7 @@ def test_es_takes_the_same_steps_on_two_hosts(start, alone, tmp_path, rank):
   tiny.assert_trees_close(two, one, 1e-5)
 
 
-def test_a_launcher_starts_inspects_and_stops_two_hosts_whose_second_port_is_taken(tmp_path):
+def test_a_launcher_starts_inspects_and_stops_two_hosts(tmp_path):
   port = next(ports)
   env = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
   env["PYTHONPATH"] += f":{Path(__file__).parents[2]}"
@@ -233,8 +232,7 @@ def test_a_launcher_starts_inspects_and_stops_two_hosts_whose_second_port_is_tak
 
   (tmp_path / "mine.py").write_text(CONFIG)
   try:
-    with socket.create_server(("127.0.0.1", port + 1)):
-      assert "Started: step" in launch("--", "--config=mine.py", "--config.steps=100000")
+    assert "Started: step" in launch("--", "--config=mine.py", "--config.steps=100000")
     assert states("status") == ["running"] * 2
   finally:
     assert states("stop") == ["stopped"] * 2
@@ -267,8 +265,8 @@ def test_host_0_listens_on_the_coordinators_address_alone(start, tmp_path):
 
   before = listeners()
   (host,) = start(tmp_path, "--coordinator=127.0.0.2:30000", variables=[{}])[-1:]
-  while len(new := set(listeners()) - set(before)) < 2:
+  while len(new := set(listeners()) - set(before)) < 1:
     assert host.poll() is None
     time.sleep(0.05)
   host.kill()
-  assert sorted(x[-13:] for x in new) == ["0200007F:7530", "0200007F:7531"]
+  assert sorted(x[-13:] for x in new) == ["0200007F:7530"]

@@ -7,10 +7,11 @@ import pytest
 from numpy.testing import assert_allclose
 
 from rl4reason.devices.mesh import bytes_per_device
-from rl4reason.models.decoder import Decoder, forward
+from rl4reason.models.decoder import Decoder
 from rl4reason.models.layers import rotary_tables
 from rl4reason.models.weights import init_lora, merge_lora
 from tests import tiny
+from tests.tiny import forward
 
 TOKENS = np.random.default_rng(0).integers(0, tiny.VOCAB, (2, 3, 10))
 ALL = np.ones_like(TOKENS, bool)
