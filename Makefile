@@ -65,7 +65,7 @@ bench: bench-w bench-l ## Time workloads W, L and G
 bench-w: .venv/.run $(PEER_ENVS) ## Time workload W against TRL and Tunix
 	$(BIN)/python -m benchmarks.speed.side_by_side --workload=w --peers=$(PEERS) --rounds=$(ROUNDS)
 
-bench-l: .venv/.run ## Time long-tailed sampling against 7f8cc2d
+bench-l: .venv/.run ## Time long-tailed sampling
 	$(BIN)/python -m benchmarks.speed.long_tail
 
 bench-g: .venv/.run $(PEER_ENVS) ## Time workload G against TRL and Tunix
@@ -190,7 +190,7 @@ bench-scenes: .venv/.run ## Teach SmolVLM directions by SFT and GRPO, and swap i
 bench-vision-real: .venv/.run ## Take a few steps with SmolVLM, and measure its RH-AUC
 	$(BIN)/python -m benchmarks.experiments.vision_real --data=$(DATA)
 
-bench-vision-step: .venv/.run ## Time SmolVLM's step against 7f8cc2d
+bench-vision-step: .venv/.run ## Time SmolVLM's step
 	$(BIN)/python -m benchmarks.speed.vision_step
 
 bench-driving: .venv/.run ## Train Drive-R1 on rendered roads

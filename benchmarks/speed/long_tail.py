@@ -1,4 +1,4 @@
-"""Workload L: samples responses of log-normal lengths, in turns with an earlier commit."""
+"""Workload L: samples responses of log-normal lengths."""
 
 import tempfile
 from pathlib import Path
@@ -7,10 +7,9 @@ import numpy as np
 from absl import app, flags
 
 from benchmarks.record import record
-from benchmarks.speed.trainers import earlier_tree, figures_of, speedup, steps, take_turns
+from benchmarks.speed.trainers import figures_of, steps, take_turns
 
-_AGAINST = flags.DEFINE_string("against", "7f8cc2d", "The commit to compare with.")
-_ROUNDS = flags.DEFINE_integer("rounds", 1, "Timed passes each, after one to warm up.", 1)
+_ROUNDS = flags.DEFINE_integer("rounds", 1, "Timed passes, after one to warm up.", 1)
 
 _PROMPTS, _GROUP = 64, 8
 _SIZES = {"prompt_tokens": 32, "new_tokens": 2048, "slots": 32, "warm_up_responses": 64}
@@ -25,19 +24,13 @@ def main(_: list[str]) -> None:
   lengths = np.clip(_MEDIAN * np.exp(spread), 1, _SIZES["new_tokens"]).astype(int)
   workload = _SIZES | {"lengths": lengths.tolist(), "release_memory": False}
   with tempfile.TemporaryDirectory() as name:
-    folder = Path(name)
-    tree = earlier_tree(_AGAINST.value, folder / "tree")
-    now = steps("long_tail", workload, folder / "now")
-    then = steps("long_tail", workload, folder / "then", tree)
-    reports = take_turns({"now": now, "then": then}, _ROUNDS.value)
+    reports = take_turns({"now": steps("long_tail", workload, Path(name))}, _ROUNDS.value)
   tokens, longest = int(lengths.sum()), int(lengths.max())
   if {report["generated_tokens"] for own in reports.values() for report in own[1:]} != {tokens}:
     raise RuntimeError(f"A pass did not sample exactly {tokens} tokens: {reports}")
   summary = {
     "workload": _SIZES | {"responses": lengths.size, "tokens": tokens, "longest": longest},
     "seed": 0,
-    "against": _AGAINST.value,
-    "speedup": speedup(reports["now"], [reports["then"]]),
     "decode_steps_bound": round(1.25 * tokens / _SIZES["slots"] + longest),
   }
   figures = {who: figures_of(own) for who, own in reports.items()}

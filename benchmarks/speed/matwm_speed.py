@@ -1,4 +1,4 @@
-"""Times MATWM's command line in turns with an earlier commit, each with an empty compile cache."""
+"""Times MATWM's command line, with an empty compile cache."""
 
 import os
 import statistics
@@ -7,16 +7,13 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 from absl import app, flags
 
 from benchmarks.record import ROOT, record
-from benchmarks.speed.trainers import earlier_tree
 from rl4reason.workdirs.jsonl import read_rows
 
-_COMMIT = flags.DEFINE_string("commit", "7f8cc2d", "The commit to compare with.")
-_ROUNDS = flags.DEFINE_integer("rounds", 2, "How often each command runs at each commit.")
+_ROUNDS = flags.DEFINE_integer("rounds", 2, "How often each command runs.")
 _SHORT_3M = ["steps=4", "evaluation.final_episodes=1", "logging.pictures=False"]
 
 
@@ -41,14 +38,10 @@ def _3m_step_seconds(root: Path) -> float:
 
 
 def main(_: list[str]) -> None:
-  figures: dict[str, Any] = {"against": _COMMIT.value}
-  with tempfile.TemporaryDirectory() as folder:
-    trees = earlier_tree(_COMMIT.value, Path(folder) / "earlier"), ROOT
-    for name, measure in {"tiny_cold": _tiny_seconds, "smax_3m_step": _3m_step_seconds}.items():
-      rounds = [[round(measure(root), 2) for root in trees] for _round in range(_ROUNDS.value)]
-      then, now = zip(*rounds, strict=True)
-      speedup = round(statistics.median(a / b for a, b in rounds), 2)
-      figures[name] = {"seconds_then": then, "seconds_now": now, "speedup": speedup}
+  figures = {
+    name: {"seconds_now": [round(measure(ROOT), 2) for _round in range(_ROUNDS.value)]}
+    for name, measure in {"tiny_cold": _tiny_seconds, "smax_3m_step": _3m_step_seconds}.items()
+  }
   record("matwm_speed", "make bench-matwm-speed", figures)
 
 

@@ -1,6 +1,7 @@
-"""A workload through the real training loop, a step a turn."""
+"""A workload through the real training loop, a step a turn. It must run at other commits too."""
 
 import dataclasses
+import json
 
 from rl4reason.runtime.process import configure_process
 
@@ -11,9 +12,7 @@ import jax
 import rl4reason
 from benchmarks.speed import workloads
 from benchmarks.speed.turns import Turns, count_compilations
-from rl4reason.collecting.guide import Proposal
-from rl4reason.models.tokenizer import Tokenizer
-from rl4reason.workdirs.jsonl import read_rows
+from rl4reason import Proposal, Tokenizer
 
 _REPORTED = (
   *("generated_tokens", "trained_tokens", "seconds_sample", "seconds_update", "idle_slots"),
@@ -27,7 +26,7 @@ def main() -> None:
   class Pausing(rl4reason.Guide):
     def propose(self, unguided: list[Proposal], tokenizer: Tokenizer, step: int) -> list[Proposal]:
       if step:
-        last = read_rows(turns.workdir / "metrics.jsonl")[-1]
+        last = json.loads((turns.workdir / "metrics.jsonl").read_text().splitlines()[-1])
         turns.counts.update({name: last[name] for name in _REPORTED})
       turns.pause()
       return unguided

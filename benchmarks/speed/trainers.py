@@ -108,8 +108,6 @@ def earlier_tree(commit: str, folder: Path) -> Path:
   subprocess.run(["git", "clone", "--quiet", ROOT, folder], check=True)
   subprocess.run(["git", "checkout", "--quiet", commit], cwd=folder, check=True)
   (scripts := folder / "benchmarks/speed").mkdir(exist_ok=True)
-  for script in ("step_ours.py", "step_long_tail.py", "step_vision.py", "turns.py"):
+  for script in ("step_ours.py", "turns.py"):
     shutil.copy(Path(__file__).with_name(script), scripts)
-  if (workloads := folder / "benchmarks/workloads.py").exists():  # They use that commit's own API.
-    workloads.rename(scripts / workloads.name)
   return folder
