@@ -169,7 +169,7 @@ bench-matwm: .venv/.marl ## Train MATWM's presets and ablations
 bench-matwm-pong: .venv/.marl ## Train MATWM on pixels
 	$(BIN)/python -m benchmarks.experiments.matwm_pong
 
-bench-matwm-speed: .venv/.marl ## Time MATWM in turns with the last release
+bench-matwm-speed: .venv/.marl ## Time MATWM's command line
 	$(BIN)/python -m benchmarks.speed.matwm_speed
 
 bench-mappo: .venv/.marl ## Tune MAPPO and IPPO, and find the steps that they need to match MATWM

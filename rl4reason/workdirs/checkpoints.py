@@ -40,6 +40,8 @@ _BYTES_IN_FLIGHT = 2**29  # For each tree, between the devices and the disk.
 _INTEGRITY_KEYS = ("files", "checksums", "checksum")
 
 _log = logging.getLogger(__name__)
+# Orbax warns at every save of what `_orbax_context` asks for on purpose.
+logging.getLogger("absl").addFilter(lambda x: "No prioritized params found" not in str(x.msg))
 
 
 class Checkpoints:
