@@ -17,7 +17,7 @@ import numpy as np
 
 import rl4reason
 from rl4reason.cli.main import main
-from tests import scene, seeing, tiny
+from tests import scene, tiny
 
 MODEL = "steps=2 mesh.fsdp=1 model.scratch.width=16 model.scratch.layers=1 model.scratch.heads=2"
 SMALL = f"{MODEL} prompts_per_step=4 evaluation.problems=2 logging.tensorboard=false"
@@ -128,6 +128,8 @@ def write_inputs():
   scene.write(Path("episodes"), 2)
   Path("table.csv").write_text("x,y\n" + "".join(f"{n},{n > 30}\n" for n in range(60)))
   Path("bench").mkdir()
+  from tests import seeing  # It imports torch, which reading an archive does not need.
+
   seeing.noise(16, 16).save("bench/noise.png")
   for half in ("reason", "halu"):
     row = {"id": 0, "question": "A?", "image": "noise.png", "answer": "1", "question_type": "free"}
