@@ -72,9 +72,9 @@ from .rewards.scoring import GroupReward as GroupReward
 from .rewards.scoring import ScoredGroup as ScoredGroup
 from .rewards.scoring import Scores as Scores
 from .rewards.trl import trl_reward as trl_reward
-from .rh_auc.metric import rh_auc as rh_auc
-from .rh_auc.run import RhAucConfig as RhAucConfig
-from .rh_auc.run import evaluate_rh_auc as evaluate_rh_auc
+from .rhauc.metric import rh_auc as rh_auc
+from .rhauc.run import RhAucConfig as RhAucConfig
+from .rhauc.run import evaluate_rh_auc as evaluate_rh_auc
 from .robo2vlm.run import Robo2VlmConfig as Robo2VlmConfig
 from .robo2vlm.run import run_robo2vlm as run_robo2vlm
 from .rollouts.config import PromptConfig as PromptConfig

@@ -80,3 +80,7 @@ def test_links_lead_somewhere():
 
   links = [(x, y) for x, text in PAGES.items() for y in re.findall(r"\]\((?!http)([^)]+)", text)]
   assert links and [link for link in links if not exists(*link)] == []
+
+
+def test_no_folder_hides_a_public_name():
+  assert not {path.stem for path in (ROOT / "rl4reason").iterdir()} & set(rl4reason.__all__)

@@ -14,7 +14,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from PIL import Image
 
 from rl4reason.collecting.guide import Outcome, Proposal
 from rl4reason.data.chats import ToolCall
@@ -101,6 +100,8 @@ class MemoryCodec:
       case ["example", index]:
         return self._stage.examples.examples[index]
       case ["picture", key, size, text]:
+        from PIL import Image
+
         return Picture(key, tuple(size), lambda: Image.open(io.BytesIO(base64.b64decode(text))))
       case ["tokenizer"]:
         return self._stage.model.tokenizer

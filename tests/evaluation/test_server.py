@@ -14,7 +14,7 @@ from PIL import Image
 import rl4reason
 from rl4reason import EvalConfig, UserError
 from rl4reason.rewards.scoring import Grade, score_group
-from rl4reason.rh_auc.judges import ServedJudge
+from rl4reason.rhauc.judges import ServedJudge
 from rl4reason.sampling import connection
 from rl4reason.sampling.connection import ServerConfig, asked_wait
 from rl4reason.sampling.server import ServerGenerator

@@ -123,7 +123,7 @@ def test_a_project_around_its_virtual_environment_is_not_mounted(tmp_path):
   program = (
     f"import os, sqlite3; print(*map(os.path.exists, {[*paths, '/usr/src', '/usr/include']}))"
   )
-  script = f"from rl4reason.runtime.sandbox import *; print(Sandbox(20).run({program!r}).output)"
+  script = f"from rl4reason.sandbox.programs import *; print(Sandbox(20).run({program!r}).output)"
   found = subprocess.check_output(
     [tmp_path / "bin/python", "-c", script], cwd=Path(programs.__file__).parents[2]
   )

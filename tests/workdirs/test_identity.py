@@ -79,7 +79,7 @@ def test_what_counts_as_an_edit(tmp_path, old, new, is_edit):
 
 
 def test_a_digest_is_the_same_in_every_process(tmp_path):
-  script = SOURCE + "from rl4reason.runtime.identity import *; print(code_digest(Digit(0)))"
+  script = SOURCE + "from rl4reason.workdirs.identity import *; print(code_digest(Digit(0)))"
   command = [sys.executable, "-c", script]
   assert len({subprocess.check_output(command, env={"PYTHONHASHSEED": x}) for x in "12"}) == 1
 

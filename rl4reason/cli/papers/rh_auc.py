@@ -96,14 +96,14 @@ def run(args: Any) -> None:
   else:
     raise UserError("Give --points, or --model-path and --bench.")
   if args.plot:
-    from rl4reason.rh_auc.metric import plot_curve
+    from rl4reason.rhauc.metric import plot_curve
 
     plot_curve(Path(args.plot).expanduser(), results)
   print(json.dumps(results))
 
 
 def _of_points(path: Path) -> dict[str, Any]:
-  from rl4reason.rh_auc.metric import read_points
+  from rl4reason.rhauc.metric import read_points
 
   columns = read_points(path)
   points = [{"reasoning": x, "perception": y} for x, y in zip(*columns, strict=True)]
@@ -111,7 +111,7 @@ def _of_points(path: Path) -> dict[str, Any]:
 
 
 def _config(args: Any) -> "rl4reason.RhAucConfig":
-  from rl4reason.rh_auc.judges import ServedJudge
+  from rl4reason.rhauc.judges import ServedJudge
   from rl4reason.sampling.connection import ServerConfig
 
   try:

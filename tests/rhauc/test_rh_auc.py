@@ -8,10 +8,10 @@ import rl4reason
 from rl4reason import Example
 from rl4reason.models.model import write_folder
 from rl4reason.models.scratch import ScratchConfig, scratch_model
-from rl4reason.rh_auc import metric, probes
-from rl4reason.rh_auc.bench import read_bench
-from rl4reason.rh_auc.judges import by_rules
-from rl4reason.rh_auc.lengths import ThoughtSampler
+from rl4reason.rhauc import metric, probes
+from rl4reason.rhauc.bench import read_bench
+from rl4reason.rhauc.judges import by_rules
+from rl4reason.rhauc.lengths import ThoughtSampler
 from rl4reason.workdirs.jsonl import read_rows
 from tests import seeing, shared, tiny
 

@@ -14,7 +14,7 @@ from rl4reason.data.files import read_rows
 from rl4reason.data.images import as_picture
 from rl4reason.data.options import listed_in, read_options, with_options
 from rl4reason.data.values import as_text
-from rl4reason.rh_auc.metric import HALVES
+from rl4reason.rhauc.metric import HALVES
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import read_json
 from rl4reason.tasks.sources import load_examples

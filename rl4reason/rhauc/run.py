@@ -13,10 +13,10 @@ from rl4reason.data.example import Example
 from rl4reason.evaluation.resume import Inputs, claim_evaluation
 from rl4reason.models.loading import load_model
 from rl4reason.models.precision import Dtype
-from rl4reason.rh_auc import metric, probes
-from rl4reason.rh_auc.bench import read_bench
-from rl4reason.rh_auc.judges import by_rules
-from rl4reason.rh_auc.lengths import Attempt, ThoughtSampler
+from rl4reason.rhauc import metric, probes
+from rl4reason.rhauc.bench import read_bench
+from rl4reason.rhauc.judges import by_rules
+from rl4reason.rhauc.lengths import Attempt, ThoughtSampler
 from rl4reason.rollouts.groups import Group
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
