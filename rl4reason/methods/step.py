@@ -104,7 +104,7 @@ class StepContext:
     return self._learner
 
   def model(self, state: TrainState) -> Model:
-    """Returns the policy of `state`. It shares the state's arrays, so the next update ends it."""
+    """Returns the policy of `state`. It shares its arrays, so it is invalid after an update."""
     if self._learner:
       return self._learner.model(state)
     return dataclasses.replace(self._stage.model, variables=state.variables)
@@ -139,7 +139,7 @@ class StepContext:
 
   @contextlib.contextmanager
   def sampling(self) -> Iterator[dict[str, Any]]:
-    """Yields the keywords of `collect`. Until the step's first update, a signal ends the block."""
+    """Yields the keywords for `collect`. A signal may interrupt the block before any update."""
     calls, stage = len(self._sampled), self._stage
     key = jax.random.fold_in(self.key, 2**31 - calls) if calls else self.key
     names = ("prompts_per_step", "sampling", "prompt", "environment")
@@ -152,7 +152,7 @@ class StepContext:
         "key": key,
         "step": self.step,
       }
-      with UserCode("guide"):  # A fault in its state must show before the update overwrites ours.
+      with UserCode("guide"):  # A state that cannot be saved must fail before the update.
         json.dumps(stage.guide.get_state())
 
   def record(self, samples: StepSamples, metrics: Metrics, responses: int) -> None:
@@ -176,7 +176,7 @@ def take_step(run: StepContext, state: TrainState) -> tuple[TrainState, Metrics,
   run._stage.memory = run.memory
   samples, metrics = merge_collected(run._sampled)
   if learner := run._learner:
-    metrics |= merge_metrics(learner.updates) | own | {"learning_rate": learner.rate}
+    metrics |= merge_metrics(learner.updates) | {"learning_rate": learner.rate}
     samples = dataclasses.replace(samples, trained=learner.trained)
   return state, metrics | own, samples
 

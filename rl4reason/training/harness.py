@@ -28,7 +28,7 @@ class Schedule(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-  """A step that has been computed, and that does not count until the harness has logged it."""
+  """The result of one training step, which the harness logs and then marks as finished."""
 
   arrays: dict[str, Tree]  # What its checkpoint would hold.
   metrics: Row
