@@ -7,15 +7,14 @@ rl4reason configs --config=grpo_tiny --config.objective=dapo
 import json
 from typing import Any
 
-from absl import flags
-
+from rl4reason.cli.flag_types import Flag, Flags
 from rl4reason.cli.flags import CONFIG_HELP, config_from
 from rl4reason.experiments.shipped import shipped_configs, summary
 from rl4reason.runtime import settings
 
 
-def define_flags(values: flags.FlagValues) -> None:
-  flags.DEFINE_string("config", None, CONFIG_HELP, values)
+def flags() -> Flags:
+  return {"config": Flag(CONFIG_HELP)}
 
 
 def run(args: Any) -> None:

@@ -10,16 +10,17 @@ With a config, it also checks that config's data, model and size. Keys can be se
 import json
 from typing import Any
 
-from absl import flags
-
 import rl4reason
+from rl4reason.cli.flag_types import Flag, Flags
 from rl4reason.cli.flags import CONFIG_HELP, config_from
 from rl4reason.runtime.errors import UserError
 
 
-def define_flags(values: flags.FlagValues) -> None:
-  flags.DEFINE_string("config", None, CONFIG_HELP, values)
-  flags.DEFINE_string("workdir", "runs", "The folder or gs:// path that a run would write.", values)
+def flags() -> Flags:
+  return {
+    "config": Flag(CONFIG_HELP),
+    "workdir": Flag("The folder or gs:// path that a run would write.", default="runs"),
+  }
 
 
 def run(args: Any) -> None:

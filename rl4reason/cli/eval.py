@@ -12,14 +12,15 @@ only the responses that are new.
 import dataclasses
 import json
 import os
-from typing import Any
-
-from absl import flags
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import rl4reason
 from rl4reason.cli import flags as shared
-from rl4reason.cli.sampling_run import config_from, define_run_flags, paths_in
+from rl4reason.cli.flag_types import Flag, Flags
+from rl4reason.cli.flags import eval_config_from, paths_in, run_flags
 from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.settings import Count
 from rl4reason.workdirs.workdir import Workdir
 
 _WITH_RESPONSES = (
@@ -29,60 +30,30 @@ _WITH_RESPONSES = (
 _WITH_A_TEAM = ("model-path", "config", "episodes", "seed", "checkpoint")
 
 
-def define_flags(values: flags.FlagValues) -> None:
-  text = "A training config whose prompt, reward, environment and held-out data are used."
-  flags.DEFINE_string("config", None, text, values)
-  flags.DEFINE_multi_string(
-    "ood-dataset", [], "An out-of-domain benchmark. These get an average of their own.", values
-  )
-  flags.DEFINE_multi_string(
-    "responses",
-    [],
-    "Grades the responses stored in this file or workdir, instead of sampling.",
-    values,
-  )
-  flags.DEFINE_multi_string(
-    "against",
-    [],
-    "A baseline run's stored responses. Reports the paired difference from it, and the problems "
-    "gained and lost. Its prompt, limits and sampling are the defaults.",
-    values,
-  )
-  shared.define_pair_unlike(values)
-  flags.DEFINE_integer(
-    "k",
-    None,
-    "The number of responses for each problem (default: 1, or all that are stored).",
-    1,
-    None,
-    values,
-  )
-  flags.DEFINE_string(
-    "plot", None, "Draws the pass@k curves of all the runs in this image file.", values
-  )
-  flags.DEFINE_enum(
-    "answer-rule",
-    None,
-    ["checked", "structure"],
-    "Also reports the accuracy of the answer that this rule of `consistency` picks.",
-    values,
-  )
-  flags.DEFINE_string(
-    "train-dataset",
-    None,
-    "The training set. Warns of evaluation questions that also occur in it.",
-    values,
-  )
-  flags.DEFINE_integer(
-    "episodes",
-    None,
-    "How many episodes a MATWM team plays (default: as many as at the end of its training).",
-    1,
-    None,
-    values,
-  )
-  shared.define_grading_flags(values)
-  define_run_flags(values)
+def flags() -> Flags:
+  return {
+    "config": Flag("A training config, whose prompt, reward, environment and held-out data count."),
+    "ood-dataset": Flag("An out-of-domain benchmark. These are averaged apart.", Sequence[str]),
+    "responses": Flag(
+      "Grades this file's or workdir's responses, and samples none.", Sequence[str]
+    ),
+    "against": Flag(
+      "A baseline run's stored responses. Reports the paired difference from it, and the problems "
+      "gained and lost. Its prompt, limits and sampling are the defaults.",
+      Sequence[str],
+    ),
+    "pair-unlike": shared.PAIR_UNLIKE,
+    "k": Flag("The number of responses to a problem (default: 1, or all that are stored).", Count),
+    "plot": Flag("Draws the pass@k curves of all the runs in this image file."),
+    "answer-rule": Flag(
+      "Also reports the accuracy of the answer that this rule of `consistency` picks.",
+      Literal["checked", "structure"],
+    ),
+    "train-dataset": Flag("The training set. Warns of evaluation questions that also occur in it."),
+    "episodes": Flag("How many episodes a MATWM team plays (default: as after training).", Count),
+    **shared.grading_flags(),
+    **run_flags(),
+  }
 
 
 def run(args: Any) -> None:
@@ -104,7 +75,7 @@ def run(args: Any) -> None:
       pair_unlike=args.pair_unlike,
     )
   elif args.config or (args.model_path and args.eval_dataset):
-    config = config_from(args)
+    config = eval_config_from(args)
     config.out_of_domain = [shared.dataset_from(args, path) for path in paths_in(args.ood_dataset)]
     config.reward, config.answer_rule = reward, args.answer_rule
     config.train_data = args.train_dataset

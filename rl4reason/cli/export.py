@@ -3,32 +3,26 @@
 rl4reason export --workdir=runs/tiny --output=runs/tiny-hf
 """
 
-from typing import Any
-
-from absl import flags
+from typing import Any, Literal
 
 import rl4reason
-from rl4reason.cli.flags import define_checkpoint
+from rl4reason.cli.flag_types import Flag, Flags
+from rl4reason.cli.flags import CHECKPOINT_HELP
 
 
-def define_flags(values: flags.FlagValues) -> None:
-  flags.DEFINE_string(
-    "workdir", None, "The folder of the training run to export.", values, required=True
-  )
-  flags.DEFINE_string(
-    "output", None, "The folder to write, which must be new or empty.", values, required=True
-  )
-  define_checkpoint(values)
-  text = "Writes only the LoRA adapters, as a folder that PEFT loads."
-  flags.DEFINE_boolean("adapter", False, text, values)
-  flags.DEFINE_enum(
-    "dtype",
-    "auto",
-    ["auto", "float32", "bfloat16", "float16"],
-    "The precision of the saved weights. auto is the base's own, rounded so that small updates are "
-    "kept. float32 gives the master weights.",
-    values,
-  )
+def flags() -> Flags:
+  return {
+    "workdir": Flag("The folder of the training run to export.", required=True),
+    "output": Flag("The folder to write, which must be new or empty.", required=True),
+    "checkpoint": Flag(CHECKPOINT_HELP, default="latest"),
+    "adapter": Flag("Writes only the LoRA adapters, as a folder that PEFT loads.", bool, False),
+    "dtype": Flag(
+      "The precision of the saved weights. auto is the base's own, rounded so that small updates "
+      "are kept. float32 gives the master weights.",
+      Literal["auto", "float32", "bfloat16", "float16"],
+      "auto",
+    ),
+  }
 
 
 def run(args: Any) -> None:

@@ -1,15 +1,17 @@
 """What the commands share: their flags, and the printing of their results."""
 
 import json
+import logging
+import os
+import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from absl import flags
-
 import rl4reason
+from rl4reason.cli.flag_types import Flag, Flags, flags_of, set_keys
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
 
@@ -19,12 +21,60 @@ API_KEY_HELP = (
 )
 CONFIG_HELP = "The name of a shipped config (see `rl4reason configs`), or a .py file."
 MODEL_HELP = "A model's name on the Hugging Face Hub, a Hugging Face folder, or a training workdir."
+CHECKPOINT_HELP = "The checkpoint to load from a workdir: latest, best, a step, or a stage's name."
+PAIR_UNLIKE = Flag(
+  "Compares runs even if they were prompted, sampled or graded in different ways.", bool, False
+)
+# These are the helps of fields that several configs have, for `flags_of`.
+LOADING = {
+  "dtype": "The precision that the model computes in. auto is bfloat16 where that is faster.",
+  "image-tokens": "Limits an image's resolution so that it takes at most this many tokens.",
+}
+SAMPLING = {
+  "template=prompt.template": "How a question becomes a prompt: chat, math, raw, or your own text "
+  "with {question} in it (default: the template that the model was trained with, or else chat).",
+  "system=prompt.system": "The system message of a chat.",
+  "max-tokens=sampling.max_new_tokens": "The maximum number of tokens in a response.",
+  "temp=sampling.temperature": "The sampling temperature. 0 decodes greedily.",
+  "top-k=sampling.top_k": "Samples from only this many of the likeliest tokens, or all with 0.",
+  "top-p=sampling.top_p": "Samples from the likeliest tokens whose probabilities sum to this.",
+  "stop=sampling.stop": "Ends a response after this text.",
+  "seed": "The random seed for sampling.",
+  "checkpoint": CHECKPOINT_HELP,
+}
 _ROLES = ("question", "answer", "solution", "options", "images", "level", "subject")
-
-# Maps a flag's name to the config key that it sets, and to its help. The config has the default.
-Keys = dict[str, tuple[str, str]]
-
+_DATA = {
+  "split": "The split to read from a folder or a TFDS data set, such as test.",
+  "where": "Keeps only the rows that meet a condition, such as level=3-5.",
+  "shuffle": "Shuffles the rows with this seed.",
+  "limit": "Reads only this many rows. `eval` takes this many from each benchmark.",
+  "rewrite": "Rewrites the examples. All but answer_only are for GSM8K.",
+  **{f"{role}-field": f"The field that holds the {role}." for role in _ROLES},
+  "answer-style": "How multiple-choice answers name their options (default: as the file shows).",
+  "decimal": "The decimal mark of the numbers in a CSV file.",
+}
+_GRADING = {
+  "answer-format": "Where a response gives its answer: boxed, last-number, or after a marker such "
+  "as #### or <answer> (default: the format that the run used, or else boxed).",
+  "tolerance": "The relative error allowed in a numeric answer.",
+}
+_EVALUATION = {
+  **SAMPLING,
+  **LOADING,
+  "instruction=prompt.instruction": "Text to add after every question (default: a request for the "
+  "answer format).",
+  "prefill=prompt.prefill": "Text that starts every response (default: as the model was trained).",
+  "max-rows=sampling.max_rows": "The maximum number of responses that one device decodes at once.",
+  "server-url=server.url": "Samples from this OpenAI-compatible server instead of loading a model.",
+  "api-key-env=server.api_key_env": API_KEY_HELP,
+  "concurrency=server.concurrency": "How many requests are sent to the server at once.",
+  "timeout=server.timeout": "Seconds to wait for a reply (default: 600, and 0.2 a token).",
+  "retries=server.retries": "How many times a failed request is retried.",
+  "allow-edits": "Give `server` to resume with a server whose URL or model has changed.",
+}
 _IN_MEMORY = 2**24
+
+_log = logging.getLogger(__name__)
 
 
 def given(**values: Any) -> dict[str, Any]:
@@ -43,149 +93,63 @@ def config_from(args: Any) -> Any:
   return config
 
 
-def define_checkpoint(values: flags.FlagValues) -> None:
-  """Defines `--checkpoint`, which chooses among a workdir's checkpoints."""
-  text = "The checkpoint to load from a workdir: latest, best, a step, or a stage's name."
-  flags.DEFINE_string("checkpoint", "latest", text, values)
-
-
-def define_pair_unlike(values: flags.FlagValues) -> None:
-  """Defines `--pair-unlike`, which allows a comparison that is not like with like."""
-  text = "Compares runs even if they were prompted, sampled or graded in different ways."
-  flags.DEFINE_boolean("pair-unlike", False, text, values)
-
-
-def define_keys(keys: Keys, values: flags.FlagValues, booleans: Collection[str] = ()) -> None:
-  """Defines a flag for each of `keys`. Those named in `booleans` need no value."""
-  for name, (_, text) in keys.items():
-    if name in booleans:
-      flags.DEFINE_boolean(name, None, text, values)
-    else:
-      flags.DEFINE_string(name, None, text, values)
-
-
-def set_keys(keys: Keys, args: Any, config: Any) -> None:
-  """Sets the keys of `config` whose flags were given on the command line."""
-  names = [name for name in args.given if name in keys]
-  settings.override(config, {keys[x][0]: getattr(args, x.replace("-", "_")) for x in names})
-
-
-def define_data_flags(values: flags.FlagValues) -> None:
-  """Defines the flags that choose a data set's rows and fields, for `dataset_from`."""
-  flags.DEFINE_string(
-    "split", None, "The split to read from a folder or a TFDS data set, such as test.", values
-  )
-  flags.DEFINE_multi_string(
-    "where", [], "Keeps only the rows that meet a condition, such as level=3-5.", values
-  )
-  flags.DEFINE_integer("shuffle", None, "Shuffles the rows with this seed.", 0, 2**32 - 1, values)
-  flags.DEFINE_integer(
-    "limit",
-    None,
-    "Reads only this many rows. `eval` takes this many from each benchmark.",
-    1,
-    None,
-    values,
-  )
-  flags.DEFINE_string(
-    "rewrite",
-    None,
-    "Rewrites the examples: answer_only, or for GSM8K also base7, joined or programs.",
-    values,
-  )
-  for role in _ROLES:
-    flags.DEFINE_string(f"{role}-field", None, f"The field that holds the {role}.", values)
-  text = "How multiple-choice answers name their options (default: as the whole file shows)."
-  flags.DEFINE_enum("answer-style", None, ["label", "text", "from_0", "from_1"], text, values)
-  flags.DEFINE_enum(
-    "decimal", None, [".", ","], "The decimal mark of the numbers in a CSV file.", values
-  )
+def data_flags() -> Flags:
+  """Returns the flags that choose a data set's rows and fields, for `dataset_from`."""
+  return flags_of(rl4reason.Dataset(""), _DATA)
 
 
 def dataset_from(args: Any, path: str) -> "rl4reason.Dataset":
   """Returns the data set at `path`, to be read as the data flags in `args` say."""
-  names = [
-    "split",
-    "where",
-    "shuffle",
-    "limit",
-    "rewrite",
-    "decimal",
-    "answer_style",
-    *(f"{r}_field" for r in _ROLES),
-  ]
-  return rl4reason.Dataset(path, **{name: getattr(args, name) for name in names})
-
-
-def define_answer_format(values: flags.FlagValues) -> None:
-  """Defines `--answer-format`, which says where a response gives its answer."""
-  flags.DEFINE_string(
-    "answer-format",
-    None,
-    "Where a response gives its answer: boxed, last-number, or after a marker such as #### or "
-    "<answer> (default: the format that the run used, or else boxed).",
-    values,
+  return rl4reason.Dataset(
+    path, **{x.key: getattr(args, x.key) for x in data_flags().values() if x.key}
   )
 
 
-def define_grading_flags(values: flags.FlagValues) -> None:
-  """Defines the flags that say how answers are found and compared, for `reward_from`."""
-  define_answer_format(values)
-  flags.DEFINE_float(
-    "tolerance", None, "The relative error allowed in a numeric answer.", 0, None, values
-  )
+def grading_flags() -> Flags:
+  """Returns the flags that say how answers are found and compared, for `reward_from`."""
+  return flags_of(rl4reason.CorrectAnswer(), _GRADING)
 
 
 def reward_from(args: Any) -> "rl4reason.CorrectAnswer":
   """Returns the verifier that the grading flags in `args` describe."""
-  reward = rl4reason.CorrectAnswer(
-    **given(answer_format=args.answer_format, tolerance=args.tolerance)
-  )
-  settings.check(reward)
-  return reward
+  return set_keys(grading_flags(), args, rl4reason.CorrectAnswer())
 
 
-def define_sampling_flags(
-  values: flags.FlagValues, *, tokens: int | None, temperature: float, top_p: float
-) -> None:
-  """Defines the flags for loading a model and sampling from it, with these defaults."""
-  flags.DEFINE_string(
-    "template",
-    None,
-    "How a question becomes a prompt: chat, math, raw, or your own text with {question} in it "
-    "(default: the template that the model was trained with, or else chat).",
-    values,
-  )
-  flags.DEFINE_string("system", None, "The system message of a chat.", values)
-  flags.DEFINE_integer(
-    "max-tokens", tokens, "The maximum number of tokens in a response.", 1, None, values
-  )
-  flags.DEFINE_float(
-    "temp", temperature, "The sampling temperature. 0 decodes greedily.", 0, None, values
-  )
-  flags.DEFINE_integer(
-    "top-k", 0, "Samples from only this many of the likeliest tokens. 0 keeps all.", 0, None, values
-  )
-  flags.DEFINE_float(
-    "top-p",
-    top_p,
-    "Samples from the likeliest tokens whose probabilities sum to this.",
-    0,
-    1,
-    values,
-  )
-  flags.DEFINE_multi_string("stop", [], "Ends a response after this text.", values)
-  flags.DEFINE_integer("seed", 0, "The random seed for sampling.", 0, 2**32 - 1, values)
-  define_checkpoint(values)
-  define_model_flags(values)
+def run_flags() -> Flags:
+  """Returns the flags for the model, the benchmarks, the sampling and the workdir."""
+  return {
+    "model-path": Flag(f"{MODEL_HELP} With --server-url, it is the name on the server."),
+    "eval-dataset": Flag("A benchmark: a file, a folder or a built-in set.", Sequence[str]),
+    "workdir": Flag("The folder for responses and results (default: runs/COMMAND-DIGEST)."),
+    "use-gpus": Flag("Which GPUs to use, such as 0,1 (default: all)."),
+    **flags_of(rl4reason.EvalConfig("", ()), _EVALUATION),
+    **data_flags(),
+  }
 
 
-def define_model_flags(values: flags.FlagValues) -> None:
-  """Defines the flags for a local model's precision and the resolution of its images."""
-  text = "The precision that the model computes in. auto is bfloat16 where that is faster."
-  flags.DEFINE_enum("dtype", "auto", ["auto", "float32", "bfloat16"], text, values)
-  text = "Limits an image's resolution so that it takes at most this many tokens."
-  flags.DEFINE_integer("image-tokens", None, text, 1, None, values)
+def eval_config_from(args: Any) -> "rl4reason.EvalConfig":
+  """Returns the config that the flags in `args` describe, after selecting the GPUs to use."""
+  if args.use_gpus is not None and not args.server_url:
+    _use_gpus(args.use_gpus)
+  datasets = [dataset_from(args, path) for path in paths_in(args.eval_dataset)]
+  config = rl4reason.EvalConfig(args.model_path, datasets, k=args.k or 1)
+  return set_keys(flags_of(config, _EVALUATION), args, config)
+
+
+def paths_in(given: list[str]) -> list[str]:
+  """Returns the paths in a repeated flag. A value is split at commas unless it is itself a path."""
+  return [x for text in given for x in ([text] if os.path.exists(text) else text.split(",")) if x]
+
+
+def _use_gpus(text: str) -> None:
+  numbers = re.split(r"[\s,]+", text.strip("[] "))
+  if not all(number.isdecimal() for number in numbers):
+    raise UserError(f"--use-gpus takes the GPUs' numbers, such as 0,1, not '{text}'.")
+  os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(numbers)
+  import jax  # Imported only now, because it reads CUDA_VISIBLE_DEVICES once.
+
+  if jax.default_backend() != "gpu":
+    _log.warning("--use-gpus: JAX finds no GPU, and runs on the %s.", jax.default_backend().upper())
 
 
 def print_rows(rows: Iterable[dict[str, Any]]) -> None:

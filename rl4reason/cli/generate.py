@@ -5,19 +5,22 @@ rl4reason generate --model-path=HuggingFaceTB/SmolLM2-135M-Instruct --prompt="Wh
 
 import sys
 import unicodedata
+from collections.abc import Sequence
 from typing import Any
 
-from absl import flags
-
 import rl4reason
-from rl4reason.cli.flags import MODEL_HELP, define_sampling_flags
+from rl4reason.cli.flag_types import Flag, Flags, flags_of
+from rl4reason.cli.flags import LOADING, MODEL_HELP, SAMPLING
 
 
-def define_flags(values: flags.FlagValues) -> None:
-  flags.DEFINE_string("model-path", None, MODEL_HELP, values, required=True)
-  flags.DEFINE_string("prompt", None, "The text to answer or continue.", values, required=True)
-  flags.DEFINE_multi_string("image", [], "An image file to show the model with the prompt.", values)
-  define_sampling_flags(values, tokens=256, temperature=0.0, top_p=1.0)
+def flags() -> Flags:
+  defaults = rl4reason.EvalConfig("", (), sampling=rl4reason.SamplingConfig(temperature=0.0))
+  return {
+    "model-path": Flag(MODEL_HELP, required=True),
+    "prompt": Flag("The text to answer or continue.", required=True),
+    "image": Flag("An image file to show the model with the prompt.", Sequence[str]),
+    **flags_of(defaults, SAMPLING | LOADING),
+  }
 
 
 def run(args: Any) -> None:

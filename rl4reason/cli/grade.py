@@ -9,18 +9,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from absl import flags
-
-from rl4reason.cli.flags import define_grading_flags, print_rows, reward_from
+from rl4reason.cli.flag_types import Flag, Flags
+from rl4reason.cli.flags import grading_flags, print_rows, reward_from
 
 _log = logging.getLogger(__name__)
 
 
-def define_flags(values: flags.FlagValues) -> None:
-  flags.DEFINE_string(
-    "input", None, "The file of rows to grade, or - for standard input.", values, required=True
-  )
-  define_grading_flags(values)
+def flags() -> Flags:
+  return {
+    "input": Flag("The file of rows to grade, or - for standard input.", required=True),
+    **grading_flags(),
+  }
 
 
 def run(args: Any) -> None:

@@ -11,18 +11,17 @@ list of messages that a chat template will be given.
 import collections
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from absl import flags
-
 import rl4reason
+from rl4reason.cli.flag_types import Flag, Flags
 from rl4reason.cli.flags import (
   CONFIG_HELP,
   MODEL_HELP,
   config_from,
+  data_flags,
   dataset_from,
-  define_data_flags,
   print_rows,
 )
 from rl4reason.runtime.errors import UserError, abridge
@@ -36,14 +35,16 @@ _SAMPLE = 1000  # The default instruction is chosen from this many examples.
 _log = logging.getLogger(__name__)
 
 
-def define_flags(values: flags.FlagValues) -> None:
-  text = (
-    "A file, a folder, tfds:NAME, hf:NAME or a built-in set (default: the config's data.train)."
-  )
-  flags.DEFINE_multi_string("data", [], text, values)
-  flags.DEFINE_string("config", None, f"{CONFIG_HELP} Its prompt is applied.", values)
-  flags.DEFINE_string("model-path", None, f"{MODEL_HELP} Only its tokenizer is read.", values)
-  define_data_flags(values)
+def flags() -> Flags:
+  return {
+    "data": Flag(
+      "A file, a folder, tfds:NAME, hf:NAME or a built-in set (default: the config's data.train).",
+      Sequence[str],
+    ),
+    "config": Flag(f"{CONFIG_HELP} Its prompt is applied."),
+    "model-path": Flag(f"{MODEL_HELP} Only its tokenizer is read."),
+    **data_flags(),
+  }
 
 
 def run(args: Any) -> None:

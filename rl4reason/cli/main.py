@@ -28,13 +28,14 @@ from rl4reason.cli import (
   sweep,
   train,
 )
+from rl4reason.cli.flag_types import to_absl
 from rl4reason.cli.papers import consistency, ml_master, rh_auc, robo2vlm
 from rl4reason.runtime.errors import UserError, suggest
 from rl4reason.runtime.files import FULL
 from rl4reason.runtime.process import configure_process
 
-# Each module's docstring is its help. `define_flags(values)` declares its flags, and `run(args)`
-# gets them as attributes. JAX is imported only inside `run`, so that --help is quick.
+# Each module's docstring is its help. `flags()` returns its flags, and `run(args)` gets them as
+# attributes. JAX is imported only inside those two, so that other commands start quickly.
 _COMMANDS = {
   "train": train,
   "configs": configs,
@@ -112,11 +113,11 @@ def _dispatch(args: list[str]) -> None:
   if args[0] not in _COMMANDS:
     raise UserError(f"There is no command '{args[0]}'. {suggest(args[0], _COMMANDS)}")
   command = _COMMANDS[args[0]]
+  configure_process()
   if {"-h", "--help"} & set(args):
     _print_help(command)
     return
   parsed = parse_command(command, args[1:])
-  configure_process()
   _log_to_stderr()
   _hide_repeated_save_errors()
   command.run(parsed)
@@ -124,7 +125,7 @@ def _dispatch(args: list[str]) -> None:
 
 def parse_command(command: types.ModuleType, args: Sequence[str]) -> types.SimpleNamespace:
   """Returns a command's flags as attributes, with `given`, `overrides` and `paths` added."""
-  command.define_flags(values := flags.FlagValues())
+  values = to_absl(command.flags())
   paths = _parse(list(args), values, takes_paths=hasattr(command, "TAKES_PATHS"))
   parsed = values.flag_values_dict()
   overrides = {x.removeprefix(_KEY): parsed.pop(x) for x in list(parsed) if x.startswith(_KEY)}
@@ -134,11 +135,10 @@ def parse_command(command: types.ModuleType, args: Sequence[str]) -> types.Simpl
 
 
 def _print_help(command: types.ModuleType) -> None:
-  command.define_flags(values := flags.FlagValues())
   # The formatter strips an example's indent from a docstring that has no other text.
   print(re.sub(r"(?m)^rl4reason ", "  rl4reason ", str(command.__doc__)))
-  ungrouped = flags.FlagValues()  # absl would list `values` by the module that defined each flag.
-  ungrouped.append_flag_values(values)
+  ungrouped = flags.FlagValues()  # absl would list each flag under its module.
+  ungrouped.append_flag_values(to_absl(command.flags()))
   print(ungrouped.get_help())
 
 

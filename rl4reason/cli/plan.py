@@ -10,15 +10,18 @@ import json
 import os
 from typing import Any
 
-from absl import flags
-
+from rl4reason.cli.flag_types import Flag, Flags
 from rl4reason.cli.flags import CONFIG_HELP, config_from
 
 
-def define_flags(values: flags.FlagValues) -> None:
-  flags.DEFINE_string("config", None, CONFIG_HELP, values, required=True)
-  text = "h100, a100-80gb, a100-40gb, l4 or t4, with :N for several; or a slice such as v5e:8x8."
-  flags.DEFINE_string("topology", None, text, values, required=True)
+def flags() -> Flags:
+  return {
+    "config": Flag(CONFIG_HELP, required=True),
+    "topology": Flag(
+      "h100, a100-80gb, a100-40gb, l4 or t4, with :N for several; or a slice such as v5e:8x8.",
+      required=True,
+    ),
+  }
 
 
 def run(args: Any) -> None:

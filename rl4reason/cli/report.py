@@ -6,23 +6,28 @@
 Each folder is a workdir of `train` or `eval`, or holds some up to three levels down.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
-from absl import flags
-
 import rl4reason
-from rl4reason.cli.flags import define_pair_unlike
+from rl4reason.cli.flag_types import Flag, Flags
+from rl4reason.cli.flags import PAIR_UNLIKE
 from rl4reason.runtime.errors import UserError
 
 TAKES_PATHS = True
 
 
-def define_flags(values: flags.FlagValues) -> None:
-  text = "A file to write: the page (.html), the table (.csv, .tex, .json) or the figure (.pdf, "
-  flags.DEFINE_multi_string("output", ["report.html"], text + ".svg, .png).", values)
-  text = "The name or a folder of the method to compare the others with (default: the first)."
-  flags.DEFINE_string("baseline", None, text, values)
-  define_pair_unlike(values)
+def flags() -> Flags:
+  return {
+    "output": Flag(
+      "A file to write: the page (.html), the table (.csv, .tex, .json) or the figure (.pdf, "
+      ".svg, .png).",
+      Sequence[str],
+      ["report.html"],
+    ),
+    "baseline": Flag("The name or a folder of the method to compare with (default: the first)."),
+    "pair-unlike": PAIR_UNLIKE,
+  }
 
 
 def run(args: Any) -> None:

@@ -10,17 +10,18 @@ of attempts at it and of those that solved it.
 import json
 from typing import Any
 
-from absl import flags
-
 import rl4reason
+from rl4reason.cli.flag_types import Flag, Flags
+from rl4reason.runtime.settings import Count
 
 
-def define_flags(values: flags.FlagValues) -> None:
-  flags.DEFINE_string("workdir", None, "The folder of the training run.", values, required=True)
-  flags.DEFINE_integer("step", None, "Prints only this step, counted from 1.", 1, None, values)
-  flags.DEFINE_string("problem", None, "Prints only the problem with this id.", values)
-  text = "Prints a line for each problem instead, with its attempts and successes."
-  flags.DEFINE_boolean("by-problem", False, text, values)
+def flags() -> Flags:
+  return {
+    "workdir": Flag("The folder of the training run.", required=True),
+    "step": Flag("Prints only this step, counted from 1.", Count),
+    "problem": Flag("Prints only the problem with this id."),
+    "by-problem": Flag("Prints each problem's attempts and successes instead.", bool, False),
+  }
 
 
 def run(args: Any) -> None:

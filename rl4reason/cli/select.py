@@ -5,27 +5,33 @@ rl4reason select --responses=runs/samples --solution=shortest --output=traces.js
 """
 
 import json
-from typing import Any
-
-from absl import flags
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import rl4reason
 from rl4reason.cli import flags as shared
-from rl4reason.cli.sampling_run import paths_in
+from rl4reason.cli.flag_types import Flag, Flags
+from rl4reason.cli.flags import paths_in
 from rl4reason.runtime.errors import UserError
 
 
-def define_flags(values: flags.FlagValues) -> None:
-  text = "A file of stored generations, or an evaluation's workdir."
-  flags.DEFINE_multi_string("responses", None, text, values, required=True)
-  flags.DEFINE_string("output", None, "The new .jsonl file to write.", values, required=True)
-  text = "LOW:HIGH keeps the problems whose share of right responses lies between the two."
-  flags.DEFINE_string("pass-rate", "0:1", text, values)
-  text = "Makes this right response each row's trace, and leaves out the rows that have none."
-  flags.DEFINE_enum("solution", None, ["shortest", "first", "longest"], text, values)
-  text = "The data set that was evaluated, which gives rows back their images and other fields."
-  flags.DEFINE_string("data", None, text, values)
-  shared.define_grading_flags(values)
+def flags() -> Flags:
+  return {
+    "responses": Flag(
+      "A file of stored generations, or an evaluation's workdir.", Sequence[str], required=True
+    ),
+    "output": Flag("The new .jsonl file to write.", required=True),
+    "pass-rate": Flag(
+      "LOW:HIGH keeps the problems whose share of right responses lies between the two.",
+      default="0:1",
+    ),
+    "solution": Flag(
+      "Makes this right response each row's trace, and leaves out the rows that have none.",
+      Literal["shortest", "first", "longest"],
+    ),
+    "data": Flag("The data set that was evaluated, which gives rows back their other fields."),
+    **shared.grading_flags(),
+  }
 
 
 def run(args: Any) -> None:

@@ -6,10 +6,10 @@ Keys that all runs share can be set with --config.KEY=VALUE.
 Running the same command again resumes it.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
-from absl import flags
-
+from rl4reason.cli.flag_types import Flag, Flags
 from rl4reason.cli.flags import print_rows
 from rl4reason.runtime.errors import UserError, abridge
 from rl4reason.runtime.files import as_path
@@ -19,25 +19,15 @@ _PRINTED += ("reward_after",)
 _PRINTED += ("env_steps", "return", "win_rate", "error")
 
 
-def define_flags(values: flags.FlagValues) -> None:
-  flags.DEFINE_multi_string(
-    "config",
-    None,
-    "The configs to train, as shipped names or .py files separated by commas.",
-    values,
-    required=True,
-  )
-  flags.DEFINE_multi_string(
-    "vary", [], "A config key and the values to try for it, as KEY=A,B.", values
-  )
-  flags.DEFINE_string("seeds", "0", "The seeds to train each config with, such as 0,1,2.", values)
-  flags.DEFINE_string(
-    "workdir",
-    None,
-    "The folder for the runs, each in NAME/seed-N, and for report.html.",
-    values,
-    required=True,
-  )
+def flags() -> Flags:
+  return {
+    "config": Flag(
+      "The configs to train: shipped names or .py files, with commas.", Sequence[str], required=True
+    ),
+    "vary": Flag("A config key and the values to try for it, as KEY=A,B.", Sequence[str]),
+    "seeds": Flag("The seeds to train each config with, such as 0,1,2.", default="0"),
+    "workdir": Flag("The folder for report.html, and for each run in NAME/seed-N.", required=True),
+  }
 
 
 def run(args: Any) -> None:

@@ -13,35 +13,28 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from absl import flags
-
 import rl4reason
+from rl4reason.cli.flag_types import Flag, Flags
 from rl4reason.cli.flags import CONFIG_HELP, config_from
 from rl4reason.devices.cluster import Cluster, detect_cluster, join
 from rl4reason.runtime import hosts
 from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.settings import Count, Natural
 
 
-def define_flags(values: flags.FlagValues) -> None:
-  flags.DEFINE_string("config", None, CONFIG_HELP, values, required=True)
-  flags.DEFINE_string(
-    "workdir",
-    None,
-    "The folder or gs:// path for checkpoints, metrics and results (default: runs/CONFIG).",
-    values,
-  )
-  text = "Continues from a checkpoint of another run, given as RUN:STEP or RUN:STAGE."
-  flags.DEFINE_string("fork", None, text, values)
-  text = (
-    "The number of processes in a multi-host job (default: that of Slurm or a TPU slice, or 1)."
-  )
-  flags.DEFINE_integer("hosts", None, text, 1, None, values)
-  flags.DEFINE_integer(
-    "host-id", None, "This process's index in a multi-host job, from 0.", 0, None, values
-  )
-  flags.DEFINE_string(
-    "coordinator", None, "The ADDRESS:PORT of host 0, to which the other hosts connect.", values
-  )
+def flags() -> Flags:
+  return {
+    "config": Flag(CONFIG_HELP, required=True),
+    "workdir": Flag(
+      "The folder or gs:// path for checkpoints, metrics and results (default: runs/CONFIG)."
+    ),
+    "fork": Flag("Continues from a checkpoint of another run, given as RUN:STEP or RUN:STAGE."),
+    "hosts": Flag(
+      "The number of processes in a job (default: that of Slurm or a TPU slice, or 1).", Count
+    ),
+    "host-id": Flag("This process's index in a multi-host job, from 0.", Natural),
+    "coordinator": Flag("The ADDRESS:PORT of host 0, to which the other hosts connect."),
+  }
 
 
 def run(args: Any) -> None:

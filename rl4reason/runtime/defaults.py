@@ -38,12 +38,17 @@ def value_of(config: Any, key: str) -> Any:
   return functools.reduce(getattr, key.split("."), config)
 
 
+def set_value(config: Any, key: str, value: Any) -> None:
+  """Sets a dotted key in place."""
+  *sections, name = key.split(".")
+  setattr(functools.reduce(getattr, sections, config), name, value)
+
+
 def fill_unset(config: Any, keys: Iterable[str], values: Mapping[str, Any]) -> None:
   """Sets, in place, each of the dotted `keys` that is unset and that `values` has."""
   for key in keys:
     if key in values and is_unset(config, key):
-      *sections, name = key.split(".")
-      setattr(functools.reduce(getattr, sections, config), name, values[key])
+      set_value(config, key, values[key])
 
 
 def fill_from_stored(config: Any, keys: Iterable[str], stored: Mapping[str, Any]) -> None:

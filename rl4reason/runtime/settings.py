@@ -70,8 +70,8 @@ def check(config: Any, prefix: str = "") -> None:
   """Raises a `UserError` that names the first field whose value its annotation forbids."""
   for name, hint in _hints(config).items():
     value = getattr(config, name)
-    if not _fits(value, hint):
-      raise UserError(f"{prefix}{name} must be {_wording(hint)}, not {value!r:.80}.")
+    if not fits(value, hint):
+      raise UserError(f"{prefix}{name} must be {wording(hint)}, not {value!r:.80}.")
     # A user's own dataclass keeps to its annotations as it sees fit.
     if dataclasses.is_dataclass(hint) or is_ours(value):
       check(value, f"{prefix}{name}.")
@@ -105,7 +105,7 @@ def override(config: Any, changes: Mapping[str, Any]) -> None:
         setattr(owner, section, kinds[0].named(getattr(owner, section)))
       owner = getattr(owner, section)
     value, hint = changes[key], _hint(owner, name, key)
-    setattr(owner, name, _parse(value, hint) if isinstance(value, str) else value)
+    setattr(owner, name, parse(value, hint) if isinstance(value, str) else value)
 
 
 class Section(dict[str, Any]):
@@ -227,6 +227,12 @@ def flatten(described: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
   return flat
 
 
+def hint_of(config: Any, key: str) -> Any:
+  """Returns the annotation of the field that a dotted key names."""
+  *sections, name = key.split(".")
+  return _hint(functools.reduce(getattr, sections, config), name, key)
+
+
 def _hints(config: Any) -> dict[str, Any]:
   if not dataclasses.is_dataclass(config):
     return {}
@@ -241,7 +247,7 @@ def _hint(owner: Any, name: str, key: str) -> Any:
   return hints[name]
 
 
-def _parse(text: str, hint: Any) -> Any:
+def parse(text: str, hint: Any) -> Any:
   """Returns the first reading of `text` that fits `hint`, or the text, for `check` to refuse."""
   if typing.get_origin(hint) is Annotated and isinstance(hint.__metadata__[0], Parser):
     return hint.__metadata__[0].parse(text)
@@ -254,21 +260,22 @@ def _parse(text: str, hint: Any) -> Any:
   with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError):
     readings.append(ast.literal_eval(text))
   readings.append((text,) if text else ())
-  return next((reading for reading in readings if _fits(reading, hint)), text)
+  return next((reading for reading in readings if fits(reading, hint)), text)
 
 
-def _fits(value: Any, hint: Any) -> bool:
+def fits(value: Any, hint: Any) -> bool:
+  """Returns whether an annotation allows `value`."""
   origin, args = typing.get_origin(hint), typing.get_args(hint)
   if hint is Any:
     return True
   if origin is Annotated:
-    return _fits(value, args[0]) and (isinstance(args[1], Parser) or args[1].holds(value))
+    return fits(value, args[0]) and (isinstance(args[1], Parser) or args[1].holds(value))
   if origin is Literal:
     return value in args
   if origin in (typing.Union, types.UnionType):
-    return any(_fits(value, option) for option in args)
+    return any(fits(value, option) for option in args)
   if origin in (tuple, list, typing.get_origin(typing.Sequence)):
-    return isinstance(value, list | tuple) and all(_fits(item, args[0]) for item in value)
+    return isinstance(value, list | tuple) and all(fits(item, args[0]) for item in value)
   if hint in (int, float):
     kind = numbers.Integral if hint is int else numbers.Real
     is_number: bool = isinstance(value, kind) and not isinstance(value, bool)
@@ -276,16 +283,17 @@ def _fits(value: Any, hint: Any) -> bool:
   return isinstance(value, origin or hint)
 
 
-def _wording(hint: Any) -> str:
+def wording(hint: Any) -> str:
+  """Returns the values that an annotation allows, in words."""
   origin, args = typing.get_origin(hint), typing.get_args(hint)
   if origin is Annotated:
-    return _wording(args[0]) + (f", {args[1].wording}" if isinstance(args[1], Rule) else "")
+    return wording(args[0]) + (f", {args[1].wording}" if isinstance(args[1], Rule) else "")
   if origin is Literal:
     return f"one of {', '.join(args)}"
   if origin in (typing.Union, types.UnionType):
-    return " or ".join(dict.fromkeys(map(_wording, args)))
+    return " or ".join(dict.fromkeys(map(wording, args)))
   if origin in (tuple, list, typing.get_origin(typing.Sequence)):
-    return f"a list, each item {_wording(args[0])}"
+    return f"a list, each item {wording(args[0])}"
   if typing.Protocol in getattr(hint, "__bases__", ()):  # Ours all describe functions.
     return _TYPE_WORDS[Callable]
   return _TYPE_WORDS.get(origin or hint) or f"of type {(origin or hint).__name__}"

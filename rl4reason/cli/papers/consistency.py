@@ -11,81 +11,58 @@ import dataclasses
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-
-from absl import flags
+from typing import Any, Literal
 
 import rl4reason
-from rl4reason.cli.flags import API_KEY_HELP, define_answer_format, given, print_rows
-from rl4reason.cli.sampling_run import config_from, define_run_flags
+from rl4reason.cli.flag_types import Flag, Flags, flags_of
+from rl4reason.cli.flags import (
+  API_KEY_HELP,
+  eval_config_from,
+  given,
+  grading_flags,
+  print_rows,
+  run_flags,
+)
 from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.settings import Count, Natural
 
 _WITH_RESPONSES = ("responses", "page", "answer-format", "answer-rule", "domain")
 _CHECKER = ("checker-model", "checker-url", "checker-api-key-env")
+_JUDGE = {
+  "answer-rule=rule": "How the answer is chosen: by majority, with ties settled by faults "
+  "(checked), by votes weighted by the steps' agreement (structure), or by majority alone.",
+  "domain": "The kind of reasoning that the steps hold (default: detected from the responses).",
+}
 
 _log = logging.getLogger(__name__)
 
 
-def define_flags(values: flags.FlagValues) -> None:
-  flags.DEFINE_string(
-    "responses",
-    None,
-    "Analyses stored responses instead of sampling: a file of {question, responses} rows, or a "
-    "workdir.",
-    values,
-  )
-  flags.DEFINE_string(
-    "page", None, "Draws the step graphs of the first questions in this HTML file.", values
-  )
-  rules = ["checked", "structure", "majority"]
-  domains = ["numerical", "premises", "symbolic", "proof"]
-  flags.DEFINE_enum(
-    "answer-rule",
-    "checked",
-    rules,
-    "How the answer is chosen: by majority, with ties settled by the steps' faults (checked), by "
-    "votes weighted by the steps' agreement (structure), or by majority alone.",
-    values,
-  )
-  flags.DEFINE_enum(
-    "domain",
-    None,
-    domains,
-    "The kind of reasoning that the steps hold (default: detected from the responses).",
-    values,
-  )
-  flags.DEFINE_string(
-    "checker-model",
-    None,
-    "A model that judges each step, to find errors of meaning: a hub name, a folder or a workdir, "
-    "or its name on --checker-url.",
-    values,
-  )
-  flags.DEFINE_string(
-    "checker-url", None, "The OpenAI-compatible server that has the checker model.", values
-  )
-  flags.DEFINE_string("checker-api-key-env", None, API_KEY_HELP, values)
-  flags.DEFINE_integer(
-    "k", 16, "The maximum number of responses to sample for a question.", 1, None, values
-  )
-  stops = ["lead", "beta", "window", "never"]
-  flags.DEFINE_enum(
-    "stopping",
-    "lead",
-    stops,
-    "The rule that decides when enough responses agree to stop sampling.",
-    values,
-  )
-  flags.DEFINE_integer(
-    "repairs",
-    0,
-    "How many times to resample the best response from its first suspect step.",
-    0,
-    None,
-    values,
-  )
-  define_answer_format(values)
-  define_run_flags(values)
+def flags() -> Flags:
+  return {
+    "responses": Flag(
+      "Analyses stored responses instead of sampling: a file of {question, responses} rows, "
+      "or a workdir."
+    ),
+    "page": Flag("Draws the step graphs of the first questions in this HTML file."),
+    **flags_of(rl4reason.Consistency(), _JUDGE),
+    "answer-format": grading_flags()["answer-format"],
+    "checker-model": Flag(
+      "A model that judges each step, to find errors of meaning: a hub name, a folder or a "
+      "workdir, or its name on --checker-url."
+    ),
+    "checker-url": Flag("The OpenAI-compatible server that has the checker model."),
+    "checker-api-key-env": Flag(API_KEY_HELP),
+    "k": Flag("The maximum number of responses to sample for a question.", Count, 16),
+    "stopping": Flag(
+      "The rule that decides when enough responses agree to stop sampling.",
+      Literal["lead", "beta", "window", "never"],
+      "lead",
+    ),
+    "repairs": Flag(
+      "How often to resample the best response from its first suspect step.", Natural, 0
+    ),
+    **run_flags(),
+  }
 
 
 def run(args: Any) -> None:
@@ -149,7 +126,7 @@ def _source(args: Any, judge: "rl4reason.Consistency") -> Any:
   if not (args.model_path and args.eval_dataset):
     raise UserError("Give --responses, or --model-path and --eval-dataset.")
   args.answer_field = args.answer_field or ""  # No gold answer is needed.
-  return _solve(config_from(args), judge, args)
+  return _solve(eval_config_from(args), judge, args)
 
 
 def _solve(config: "rl4reason.EvalConfig", judge: "rl4reason.Consistency", args: Any) -> Path:

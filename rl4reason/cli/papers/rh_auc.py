@@ -10,78 +10,41 @@ import json
 from pathlib import Path
 from typing import Any
 
-from absl import flags
-
 import rl4reason
-from rl4reason.cli.flags import API_KEY_HELP, MODEL_HELP, define_model_flags
+from rl4reason.cli.flag_types import Flag, Flags, flags_of, set_keys
+from rl4reason.cli.flags import API_KEY_HELP, LOADING, MODEL_HELP
 from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.settings import Count, NonNegative
+
+_KEYS = {
+  "control": "How the length of reasoning is varied: by a token budget, by appending 'Wait' to "
+  "extend it, or by steering the model's activations.",
+  "max-tokens=max_thinking_tokens": "The limit on reasoning tokens, unless --control is budget.",
+  "limit": "Uses only this many reasoning questions, and as many perception questions.",
+  "attention-questions": "How many questions to measure attention on, for the attention plot.",
+  **LOADING,
+}
 
 
-def define_flags(values: flags.FlagValues) -> None:
-  flags.DEFINE_string(
-    "points",
-    None,
-    "Computes RH-AUC from this table's reasoning and perception columns, without a model.",
-    values,
-  )
-  flags.DEFINE_string("plot", None, "Draws the curve in this .png, .svg or .pdf file.", values)
-  flags.DEFINE_string("model-path", None, MODEL_HELP, values)
-  flags.DEFINE_string(
-    "bench", None, "The folder of RH-Bench, or of a benchmark in its layout.", values
-  )
-  controls = ["budget", "extension", "steering"]
-  flags.DEFINE_enum(
-    "control",
-    "budget",
-    controls,
-    "How the length of reasoning is varied: by a token budget, by appending 'Wait' to extend "
-    "it, or by steering the model's activations.",
-    values,
-  )
-  flags.DEFINE_list(
-    "settings",
-    [],
-    "The values of --control to measure, such as 0,32,128: token budgets, numbers of "
-    "extensions, or steering strengths.",
-    values,
-  )
-  flags.DEFINE_integer(
-    "max-tokens",
-    512,
-    "The maximum number of reasoning tokens, unless --control is budget.",
-    1,
-    None,
-    values,
-  )
-  flags.DEFINE_integer(
-    "limit",
-    None,
-    "Uses only this many reasoning questions, and as many perception questions.",
-    1,
-    None,
-    values,
-  )
-  flags.DEFINE_integer(
-    "attention-questions",
-    16,
-    "How many questions to measure attention on, for the attention plot.",
-    0,
-    None,
-    values,
-  )
-  define_model_flags(values)
-  flags.DEFINE_string(
-    "workdir", None, "The folder for responses and results (default: runs/rh-auc-DIGEST).", values
-  )
-  flags.DEFINE_string(
-    "judge-url", None, "Grades answers with a model on this OpenAI-compatible server.", values
-  )
-  flags.DEFINE_string("judge-model", None, "The name of the judge model on that server.", values)
-  flags.DEFINE_integer(
-    "judge-max-tokens", 2048, "The limit on the judge's reply, with any thinking.", 1, None, values
-  )
-  flags.DEFINE_float("judge-temp", 0.0, "The judge's sampling temperature.", 0, None, values)
-  flags.DEFINE_string("api-key-env", None, API_KEY_HELP, values)
+def flags() -> Flags:
+  return {
+    "points": Flag("Computes RH-AUC from this table's reasoning and perception columns alone."),
+    "plot": Flag("Draws the curve in this .png, .svg or .pdf file."),
+    "model-path": Flag(MODEL_HELP),
+    "bench": Flag("The folder of RH-Bench, or of a benchmark in its layout."),
+    "settings": Flag(
+      "The values of --control to measure, such as 0,32,128: token budgets, numbers of "
+      "extensions, or steering strengths.",
+      default="",
+    ),
+    **flags_of(rl4reason.RhAucConfig("", ""), _KEYS),
+    "workdir": Flag("The folder for responses and results (default: runs/rh-auc-DIGEST)."),
+    "judge-url": Flag("Grades answers with a model on this OpenAI-compatible server."),
+    "judge-model": Flag("The name of the judge model on that server."),
+    "judge-max-tokens": Flag("The limit on the judge's reply, with any thinking.", Count, 2048),
+    "judge-temp": Flag("The judge's sampling temperature.", NonNegative, 0.0),
+    "api-key-env": Flag(API_KEY_HELP),
+  }
 
 
 def run(args: Any) -> None:
@@ -115,12 +78,11 @@ def _config(args: Any) -> "rl4reason.RhAucConfig":
   from rl4reason.sampling.connection import ServerConfig
 
   try:
-    levels = list(map(float, args.settings))
+    levels = [float(x) for x in args.settings.split(",") if x]
   except ValueError:
     raise UserError("--settings takes numbers, such as 0,32,128.") from None
-  config = rl4reason.RhAucConfig(args.model_path, args.bench, control=args.control, settings=levels)
-  config.max_thinking_tokens, config.limit, config.dtype = args.max_tokens, args.limit, args.dtype
-  config.attention_questions, config.image_tokens = args.attention_questions, args.image_tokens
+  config = rl4reason.RhAucConfig(args.model_path, args.bench, settings=levels)
+  set_keys(flags_of(config, _KEYS), args, config)
   if bool(args.judge_url) != bool(args.judge_model):
     raise UserError("Give --judge-url and --judge-model together.")
   if args.judge_url:
