@@ -2,16 +2,15 @@
 
 import dataclasses
 import hashlib
-import json
 import string
 import typing
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from rl4reason.data import chats
 from rl4reason.data.chats import ChatMessage, ToolCall, with_images
-from rl4reason.data.images import Message, as_message, as_picture, pictures_in
+from rl4reason.data.images import Message, as_message, as_picture
 from rl4reason.runtime.errors import UserError
 
 _UNWRITTEN = str.maketrans("", "", string.whitespace + "$\\")
@@ -163,21 +162,6 @@ def turns_of(chat: Sequence[ChatMessage]) -> list[Turn]:
     else:
       turns.append(Turn(own.text, tuple(x.text for x in replies), own.tool_calls, "tool"))
   return turns
-
-
-def as_in_version_1(example: Example) -> Example:
-  """Returns an example as a workdir without `inputs` saw it: from its first turn, and bare."""
-  return dataclasses.replace(example.from_first_turn(), history=()) if example.history else example
-
-
-def version_1_digest(examples: Iterable[Example]) -> str:
-  """Returns the digest by which a workdir without `inputs` knows its examples."""
-  digest = hashlib.sha256()
-  for example in map(as_in_version_1, examples):
-    images = [*example.images, *pictures_in(x for t in example.earlier_turns for x in t.reply)]
-    more = [turn.text for turn in example.earlier_turns] + [image.key for image in images]
-    digest.update(json.dumps([example.question, example.answer, example.solution, *more]).encode())
-  return digest.hexdigest()[:16]
 
 
 def label_key(label: object) -> str:

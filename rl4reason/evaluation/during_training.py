@@ -138,9 +138,7 @@ class HeldOutEvaluator:
     mark = digest([k, describe(dataclasses.replace(sampling, max_rows=1)), *scored_by])[:8]
     path = self.workdir.generations / f"step-{step}-{mark}.jsonl"
     generator = LocalGenerator(model, self.prompt, sampling, self.environment)
-    results = final_pass_at_k(
-      generator, self._problems(), self.reward, k, path, self.workdir.check_held
-    )
+    results = final_pass_at_k(generator, self._problems(), self.reward, k, path, self.workdir)
     return results | {"responses": f"{path.parent.name}/{path.name}"}
 
   def _problems(self) -> list[Generations]:

@@ -2,11 +2,10 @@
 
 import collections
 import dataclasses
-import functools
 import logging
 import random
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ import jax
 
 from rl4reason.data.example import Example, label_key
 from rl4reason.evaluation.regrade import evaluate_stored
+from rl4reason.evaluation.resume import store_rows
 from rl4reason.evaluation.scoring import with_responses
 from rl4reason.evaluation.stored import Generations
 from rl4reason.models.model import Model
@@ -25,12 +25,10 @@ from rl4reason.rollouts.config import SamplingConfig
 from rl4reason.rollouts.groups import Rollout, Tokens
 from rl4reason.rollouts.responses import Response
 from rl4reason.runtime import hosts
-from rl4reason.runtime.files import make_folder
-from rl4reason.runtime.progress import progress_bar
 from rl4reason.sampling.generator import Generator
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.sampling.sampler import sample
-from rl4reason.workdirs.jsonl import Log
+from rl4reason.workdirs.workdir import Workdir
 
 _SAMPLES_KEPT = 3
 
@@ -137,34 +135,18 @@ def final_pass_at_k(
   reward: AnyReward,
   k: int,
   path: Path,
-  check_held: Callable[[], None],
+  workdir: Workdir,
 ) -> dict[str, Any]:
   """Samples k responses to each problem, and returns the metrics that `eval` reports.
 
   Responses are appended to `path` as they finish, and a second call resumes from there.
   """
-  log: Any = None
   examples = [problem.example for problem in problems]
 
-  def begin() -> int:
-    nonlocal log
-    make_folder(path.parent)
-    log = Log(path)
-    return log.count
+  def rows_from(start: int) -> Iterator[dict[str, Any]]:
+    stream = generator.generate(examples, k, 0, start)
+    return (x.as_row() for x in with_responses(problems[start:], stream, reward))
 
-  def store(row: Generations) -> None:
-    check_held()
-    log.write(row.as_row())
-
-  def grade() -> dict[str, Any]:
-    log.close()
-    return evaluate_stored(path, reward if isinstance(reward, CorrectAnswer) else None)
-
-  done = hosts.on_primary(begin)
-  _log.info("Storing %d responses to each held-out problem in %s.", k, path)
-  stream = generator.generate(examples, k, 0, done)
-  with progress_bar(done, len(examples), "problem") as advance:
-    for row in with_responses(problems[done:], stream, reward):
-      hosts.on_primary(functools.partial(store, row))
-      advance({})
-  return hosts.on_primary(grade)
+  store_rows(path, len(problems), rows_from, workdir)
+  verifier = reward if isinstance(reward, CorrectAnswer) else None
+  return hosts.on_primary(lambda: evaluate_stored(path, verifier))

@@ -7,12 +7,12 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from rl4reason.evaluation.resume import store_rows
 from rl4reason.evaluation.scoring import with_responses
 from rl4reason.evaluation.stored import Generations, have_failed
 from rl4reason.rewards.protocol import AnyReward
 from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.files import remove, replacing
-from rl4reason.runtime.progress import progress_bar
 from rl4reason.workdirs.jsonl import Log, read_lines
 from rl4reason.workdirs.kinds import EvalWorkdir
 
@@ -46,17 +46,18 @@ def extend_responses(
   if not (missing := sum(k - count for count in counts)):
     return
   _log.info("Sampling %d more responses, for %d to each problem.", missing, k)
-  log, rows = Log(folder.extended_responses), _rows(folder)
-  with progress_bar(0, len(counts), "problem") as advance:
-    for count, run in itertools.groupby(counts):
-      start, end = log.count, log.count + len(list(run))
+
+  def rows_from(start: int) -> Iterator[Row]:
+    stored = itertools.islice(_rows(folder), start, None)
+    for count, run in itertools.groupby(counts[start:]):
+      end = start + len(list(run))
       own: Iterable[Generations] = problems[start:end]  # These have no responses to add.
       if count < k:
         own = with_responses(problems[start:end], sampled(start, end, count), reward)
-      for new in own:
-        folder.check_held()
-        log.write(_joined(next(rows), new.as_row()))
-        advance({})
+      yield from (_joined(old, new.as_row()) for new, old in zip(own, stored, strict=False))
+      start = end
+
+  store_rows(folder.extended_responses, len(counts), rows_from, folder)
   _adopt_extended(folder)
 
 

@@ -1,21 +1,25 @@
-"""Finds and holds an evaluation's workdir, so that stored responses serve only their own inputs."""
+"""Holds an evaluation's workdir and stores its rows, so that it resumes with the same inputs."""
 
 import contextlib
 import dataclasses
-import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
-from rl4reason.data.example import Example, version_1_digest
-from rl4reason.runtime import settings
-from rl4reason.runtime.files import PathLike, as_path
+from rl4reason.data import version_1
+from rl4reason.data.example import Example
+from rl4reason.runtime import hosts
+from rl4reason.runtime.files import PathLike, make_folder
+from rl4reason.runtime.progress import progress_bar
 from rl4reason.sampling.connection import ServerConfig, server_digests
 from rl4reason.workdirs.identity import check_inputs, data_digest
-from rl4reason.workdirs.jsonl import read_lines
+from rl4reason.workdirs.jsonl import Log, Row, read_lines
 from rl4reason.workdirs.kinds import EvalWorkdir, RhAucWorkdir
 from rl4reason.workdirs.workdir import Workdir
 
-_SAMPLED_BYTES = 2**16
+_log = logging.getLogger(__name__)
 _Folder = TypeVar("_Folder", EvalWorkdir, RhAucWorkdir)
 
 
@@ -36,29 +40,6 @@ class Inputs:
     from rl4reason.models.loading import weights_digest  # A server's client needs no JAX.
 
     return data | {"weights": weights_digest(self.model, self.checkpoint)}
-
-  def version_1_marks(self) -> dict[str, str]:
-    """Returns the keys by which a config.json without `inputs` knows them."""
-    weights = f"{self.model} on a server" if self.server else self._version_1_weights()
-    return {"weights": weights, "examples": version_1_digest(self.examples)}
-
-  def _version_1_weights(self) -> str:
-    folder = as_path(self.model)
-    if not folder.is_dir():
-      return str(self.model)
-    if (run := Workdir(folder)).exists():
-      from rl4reason.workdirs.checkpoints import Checkpoints
-
-      settled = {name: x for name, x in run.read_config("train").items() if name != "steps"}
-      step = Checkpoints(run.checkpoints).find(self.checkpoint)
-      return f"step {step} of {settings.digest(settled)}"
-    mark = hashlib.sha256()
-    for path in sorted(folder.glob("*.safetensors")):
-      with path.open("rb") as file:
-        for place in range(64):
-          file.seek(path.stat().st_size * place // 64)
-          mark.update(file.read(_SAMPLED_BYTES))
-    return mark.hexdigest()[:16]
 
 
 @contextlib.contextmanager
@@ -89,8 +70,43 @@ def claim_evaluation(
   folder = layout(workdir) if workdir else layout.named_for(naming, not_in_name)
   with folder.locked():
     if "weights" in folder.stored_config():
-      described = described | inputs.version_1_marks()
+      mark = version_1.weights_mark(inputs.model, inputs.checkpoint, is_served=bool(inputs.server))
+      examples = version_1.examples_digest(inputs.examples)
+      described = described | {"weights": mark, "examples": examples}
     folder.check_config(described, may_change)
     done = sum(1 for _ in read_lines(folder.responses))
     allowed = [*allow_edits, *["served_model"] * ("server" in allow_edits)]
     yield folder, described | check_inputs(folder, digests, allowed, done)
+
+
+def store_rows(
+  path: Path,
+  count: int,
+  rows_from: Callable[[int], Iterable[Row]],
+  workdir: Workdir,
+  described: Row | None = None,
+) -> None:
+  """Appends the rows that a JSON Lines file lacks. Every host calls it, and the primary writes.
+
+  Args:
+    path: the file, which need not exist yet.
+    count: the number of problems.
+    rows_from: yields the rows from a problem's index on. It is not called if none is missing.
+    workdir: the held workdir that has the file.
+    described: its config.json. Only settings that have given a row should bind the workdir, so
+      this is written with the first.
+  """
+  hosts.on_primary(lambda: make_folder(path.parent))
+  log = functools.cache(lambda: Log(path))
+  if done := hosts.on_primary(lambda: log().count):
+    _log.info("%s has the responses to %d of %d problems.", workdir.path, done, count)
+  if done < count:
+    rows = rows_from(done)
+    _log.info("Storing responses in %s.", path)
+    with progress_bar(done, count, "problem") as advance:
+      for index, row in enumerate(rows, done):
+        if described and index == done:
+          workdir.write(workdir.write_config, described)
+        workdir.write(lambda x: log().write(x), row)
+        advance({})
+  hosts.on_primary(lambda: log().close())

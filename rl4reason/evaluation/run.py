@@ -10,7 +10,8 @@ from dataclasses import field
 from typing import Any, Literal
 
 from rl4reason.consistency.analysis import AnswerRule
-from rl4reason.data.example import Example, as_in_version_1
+from rl4reason.data import version_1
+from rl4reason.data.example import Example
 from rl4reason.evaluation.comparable import (
   DRAW_KEYS,
   Protocol,
@@ -20,7 +21,7 @@ from rl4reason.evaluation.comparable import (
 )
 from rl4reason.evaluation.more_samples import extend_responses
 from rl4reason.evaluation.regrade import check_alike, check_comparison, evaluate_stored
-from rl4reason.evaluation.resume import Inputs, claim_evaluation
+from rl4reason.evaluation.resume import Inputs, claim_evaluation, store_rows
 from rl4reason.evaluation.scoring import with_responses
 from rl4reason.evaluation.stored import Generations, name_benchmarks
 from rl4reason.rewards.answers import CorrectAnswer
@@ -32,14 +33,12 @@ from rl4reason.runtime import settings
 from rl4reason.runtime.defaults import fill_from_stored, fill_unset, is_auto
 from rl4reason.runtime.errors import UserError, abridge
 from rl4reason.runtime.files import PathLike, write_json
-from rl4reason.runtime.progress import progress_bar
 from rl4reason.runtime.settings import Count, Seed
 from rl4reason.sampling.connection import ServerConfig
 from rl4reason.sampling.environments import Environment
 from rl4reason.sampling.generator import Generator, make_generators
 from rl4reason.tasks.sources import Source, load_benchmarks, load_examples, with_split
 from rl4reason.workdirs.identity import code_digests
-from rl4reason.workdirs.jsonl import Log
 from rl4reason.workdirs.kinds import EvalWorkdir, TrainWorkdir
 from rl4reason.workdirs.trained_with import REWARD_KEYS, trained_with
 
@@ -109,7 +108,7 @@ def evaluate(
     _log.warning("At temperature 0 all %d samples of a problem are the same.", config.k)
   problems = problems_of(config)
   if workdir and "weights" in EvalWorkdir(workdir).stored_config():
-    problems = [dataclasses.replace(x, example=as_in_version_1(x.example)) for x in problems]
+    problems = [dataclasses.replace(x, example=version_1.as_seen(x.example)) for x in problems]
   examples = [problem.example for problem in problems]
   config = resolve(config, examples, workdir, protocol_at(against[0]) if against else {})
   for baseline in () if pair_unlike else against:
@@ -242,20 +241,11 @@ def stored_responses(
   ):
     if raises_k:  # Only k changes, since a new way of grading must not outlast this call.
       folder.write_config(folder.stored_config() | {"k": config.k})
-    log = Log(folder.responses)
-    if done := log.count:
-      _log.info("%s has the responses to %d of %d problems.", folder.path, done, len(problems))
-    if done < len(problems):
-      stream = sampled(done)
-      _log.info("Storing responses in %s.", folder.responses)
-      with progress_bar(done, len(problems), "problem") as advance:
-        for index, row in enumerate(with_responses(problems[done:], stream, config.reward), done):
-          if index == done:  # Only settings that have given a response bind the workdir.
-            folder.write_config(described)
-          folder.check_held()
-          log.write(row.as_row())
-          advance({})
-      log.close()
+
+    def rows_from(start: int) -> Iterator[dict[str, Any]]:
+      return (x.as_row() for x in with_responses(problems[start:], sampled(start), config.reward))
+
+    store_rows(folder.responses, len(problems), rows_from, folder, described)
     yield folder
 
 

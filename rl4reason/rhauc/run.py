@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 
 from rl4reason.data.example import Example
-from rl4reason.evaluation.resume import Inputs, claim_evaluation
+from rl4reason.evaluation.resume import Inputs, claim_evaluation, store_rows
 from rl4reason.models.loading import load_model
 from rl4reason.models.precision import Dtype
 from rl4reason.rhauc import metric, probes
@@ -21,10 +21,9 @@ from rl4reason.rollouts.groups import Group
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, as_path, read_json, write_json
-from rl4reason.runtime.progress import progress_bar
 from rl4reason.runtime.settings import Count, Natural, Rule
 from rl4reason.runtime.threads import in_parallel
-from rl4reason.workdirs.jsonl import Log, read_rows
+from rl4reason.workdirs.jsonl import read_rows
 from rl4reason.workdirs.kinds import RhAucWorkdir
 
 _DEFAULT_SETTINGS: dict[str, Sequence[float]] = {
@@ -98,20 +97,8 @@ class _Run:
     self._folder, self._described = folder, described
 
   def finish(self) -> None:
-    log, folder, examples = Log(self._folder.responses), self._folder, self._examples
-    if (done := log.count) < len(examples):
-      attempts = (
-        x for start in range(done, len(examples), _QUESTIONS_AT_ONCE) for x in self._attempts(start)
-      )
-      with progress_bar(done, len(examples), "question") as advance:
-        for example, own in zip(examples[done:], attempts, strict=True):
-          folder.check_held()
-          if log.count == done:  # Only settings that have given an answer bind the workdir.
-            folder.write_config(self._described)
-          row = {"half": example.subject, "id": example.extra.get("id"), "attempts": own}
-          log.write({"question": example.question, "answer": example.answer} | row)
-          advance({})
-      log.close()
+    folder, examples = self._folder, self._examples
+    store_rows(folder.responses, len(examples), self._rows_from, folder, self._described)
     count = min(self._config.attention_questions, len(examples))
     if count and (
       not folder.attention.exists() or read_json(folder.attention)["questions"] != count
@@ -120,6 +107,12 @@ class _Run:
       metrics = probes.attention_metrics(self._thinker.model, self._think(chosen))
       metric.plot_attention(folder.attention_plot, metrics, chosen[-1].images[-1].load())
       write_json(folder.attention, metrics)
+
+  def _rows_from(self, first: int) -> Iterator[dict[str, Any]]:
+    for start in range(first, len(self._examples), _QUESTIONS_AT_ONCE):
+      for example, own in zip(self._examples[start:], self._attempts(start), strict=False):
+        row = {"half": example.subject, "id": example.extra.get("id"), "attempts": own}
+        yield {"question": example.question, "answer": example.answer} | row
 
   def _attempts(self, start: int) -> list[list[Attempt]]:
     config, thinker = self._config, self._thinker

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from rl4reason.collecting.guide import is_plain
 from rl4reason.collecting.traces import tokenize_trace
-from rl4reason.data.example import Example, as_in_version_1, version_1_digest
+from rl4reason.data import version_1
+from rl4reason.data.example import Example
 from rl4reason.evaluation.during_training import LENIENT_TOKENS
 from rl4reason.evaluation.stored import name_benchmarks
 from rl4reason.models.model import Model
@@ -22,7 +23,6 @@ from rl4reason.rewards.self_check import Findings, check_reward
 from rl4reason.rollouts.responses import Response
 from rl4reason.runtime import hosts
 from rl4reason.runtime.errors import UserError, abridge
-from rl4reason.runtime.settings import digest
 from rl4reason.runtime.user_code import UserCode
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.sampling.sampler import close_finished_rows
@@ -136,8 +136,8 @@ class Problems:
     """
     source, count = config.data.eval, config.evaluation.problems
     held_out = [] if source is None else load_examples(with_split(source, "test"))[:count]
-    train = {name: list(map(as_in_version_1, own)) for name, own in self.train.items()}
-    return dataclasses.replace(self, train=train, held_out=list(map(as_in_version_1, held_out)))
+    train = {name: list(map(version_1.as_seen, own)) for name, own in self.train.items()}
+    return dataclasses.replace(self, train=train, held_out=list(map(version_1.as_seen, held_out)))
 
   def system_message(self) -> str:
     """Returns the system message that all training rows share, as in LUFFY's Parquet files."""
@@ -155,7 +155,7 @@ class Problems:
 
   def version_1_digest(self) -> str:
     """Returns the digest that a checkpoint holds if its config.json has no `inputs`."""
-    return digest(list(map(version_1_digest, [*self.train.values(), self.held_out])))
+    return version_1.data_digest([*self.train.values(), self.held_out])
 
   def train_fingerprints(self) -> set[str]:
     """Returns a digest of each training question, by which `eval` finds those it has seen."""
