@@ -8,6 +8,7 @@ from setuptools import find_packages, setup
 HERE = Path(__file__).parent
 VERSION = re.findall(r'__version__ = "(.+)"', (HERE / "rl4reason/__init__.py").read_text())[0]
 MARL = ["jaxmarl>=0.2", "mpe2>=1.2", "pettingzoo[butterfly]>=1.28"]
+GCS = ["gcsfs>=2025.2"]
 ROBOT = ["av>=13"]
 SEARCH = ["pandas>=2.2", "scikit-learn>=1.6"]
 
@@ -28,7 +29,6 @@ setup(
     "etils[epath]>=1.13",
     "filelock>=3.13",
     "flax>=0.12.8",
-    "gcsfs>=2025.2",
     "google-crc32c>=1.5",
     "httpx>=0.28",
     "huggingface-hub>=1.0",
@@ -61,11 +61,12 @@ setup(
     "cuda12": ["jax[cuda12]"],  # For NVIDIA's drivers before 580.
     "datasets": ["datasets>=4"],
     "docs": ["furo", "myst-parser>=4", "sphinx>=8"],  # To build the manual as a site.
+    "gcs": GCS,
     "gym": ["reasoning-gym>=0.1.25"],
     "marl": MARL,
     "robot": ROBOT,
     "search": SEARCH,
-    "tpu": ["jax[tpu]"],
+    "tpu": ["jax[tpu]", *GCS],
     "wandb": ["wandb>=0.19"],
     # torch is the reference that logits are checked against; the library never imports it.
     "test": [
@@ -78,6 +79,7 @@ setup(
       "torch==2.13.0",
       "wandb>=0.19",
       "zstandard>=0.23",  # JAX then compresses its compilation cache faster than with zlib.
+      *GCS,
       *MARL,
       *ROBOT,
       *SEARCH,

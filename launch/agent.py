@@ -52,7 +52,7 @@ def install(python: str, extra: str) -> None:
     _make_environment(python)
   pip, package = (
     [".venv/bin/pip", "install", "--quiet"],
-    f"{wheel}[{extra}]" if extra else str(wheel),
+    f"{wheel}[{extra},gcs]" if extra else str(wheel),
   )
   subprocess.check_call([*pip, package, *(["-r", str(own)] if own.exists() else [])])
   # pip would keep an earlier wheel that has the same version number.

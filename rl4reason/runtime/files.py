@@ -5,6 +5,7 @@ A path may be in a Cloud Storage bucket, which has whole objects but no folders,
 
 import contextlib
 import errno
+import importlib.util
 import json
 import os
 import shutil
@@ -26,6 +27,8 @@ def as_path(path: PathLike) -> Path:
     return Path(text).expanduser()
   if not text.startswith("gs://") or not text.removeprefix("gs://").strip("/"):
     raise UserError(f"Cannot use {text}. Give a local folder, or gs://BUCKET/FOLDER.")
+  if not importlib.util.find_spec("gcsfs"):
+    raise UserError(f"{text} needs the package gcsfs. Run: pip install 'rl4reason[gcs]'")
   import fsspec
   from etils import epath
 

@@ -86,7 +86,7 @@ def test_a_slice_is_started_inspected_and_stopped(launch, tmp_path):
     assert (folder / "args").read_text().splitlines() == ["train", *TRAIN]
     variables = (folder / "env").read_text().splitlines()
     assert {"TPU_WORKER_HOSTNAMES=10.0.0.7,10.0.0.8", f"TPU_WORKER_ID={worker}"} < {*variables}
-    assert "hf_secret" not in str(variables) and ".whl[tpu]" in (folder / "pip.log").read_text()
+    assert "hf_secret" not in str(variables) and ".whl[tpu,gcs]" in (folder / "pip.log").read_text()
   assert states(launch("tpu_vm", "status")) == ["running"] * 2
   assert states(launch("tpu_vm", "stop")) == ["stopped"] * 2
   assert launch("tpu_vm", "logs").stdout.count("Saved.") == 2
@@ -96,7 +96,7 @@ def test_a_slurm_job_gets_a_cuda_environment(launch, tmp_path):
   started = launch("slurm", "--", *TRAIN)
   assert "Started: step 1 of 60" in started.stdout, started.stderr
   assert (tmp_path / "project/args").read_text().splitlines() == ["train", *TRAIN]
-  assert ".whl[cuda12]" in (tmp_path / "project/rl4reason-job/pip.log").read_text()
+  assert ".whl[cuda12,gcs]" in (tmp_path / "project/rl4reason-job/pip.log").read_text()
   assert states(launch("slurm", "stop")) == ["stopped"]
   assert "Saved." in launch("slurm", "logs").stdout
 
