@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
-import shutil
+import signal
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -24,23 +26,43 @@ def plain_step(run, state):
   return run.learner.train_step(state, run.learner.make_batch(run.collect(state)))
 
 
+def repeating(method, **changes):
+  """A run with so few questions that they return by the second step, for a filter to act on."""
+  few = rl4reason.Dataset("echo:train", limit=24)
+  return tiny.config(method=method, checkpoint_every=2, data__train=few, **changes)
+
+
+# The process kills itself in its fourth step, when the last checkpoint is that of the second.
+KILLED = """
+import importlib, os, sys, rl4reason
+from rl4reason.training import logs
+from tests.methods.test_step_functions import repeating
+
+log = logs.RunLogger.step
+logs.RunLogger.step = lambda *x: os.kill(os.getpid(), 9) if x[1]["step"] == 4 else log(*x)
+step = getattr(importlib.import_module(sys.argv[1]), sys.argv[2])
+rl4reason.train(repeating(step), sys.argv[3])
+"""
+
+
 @pytest.mark.parametrize("step", EXAMPLES)
-def test_an_example_resumes_exactly_from_what_a_kill_leaves(step, tmp_path):
-  config = tiny.config(method=step, checkpoint_every=2)
+def test_an_example_resumes_exactly_after_a_kill(step, tmp_path):
+  config = repeating(step)
   rl4reason.train(config, whole := tmp_path / "whole")
-  shutil.copytree(whole, killed := tmp_path / "killed")
-  shutil.rmtree(killed / "checkpoints/4")
-  (killed / "results.json").unlink()
+  killed = tmp_path / "killed"
+  command = [sys.executable, "-c", KILLED, step.__module__, step.__name__, killed]
+  assert subprocess.run(command).returncode == -signal.SIGKILL
+  assert len(tiny.metrics(killed)) == 3 and not (killed / "checkpoints/4").exists()
   rl4reason.train(config, killed)
   assert tiny.metrics(killed) == tiny.metrics(whole)
   assert len(list(rl4reason.read_rollouts(killed))) == len(list(rl4reason.read_rollouts(whole))) > 0
 
 
 def test_the_examples_run_in_a_sweep_and_a_report_and_differ_from_grpo(tmp_path):
-  runs = {x.__name__: tiny.config(method=x, steps=2) for x in (replay_step, high_entropy_step)}
-  sweep(runs | {"grpo": tiny.config(steps=2)}, tmp_path)
-  assert len({row["method"] for row in rl4reason.report([tmp_path])}) == 3
-  assert len({tiny.metrics(x)[1]["grad_norm"] for x in tmp_path.iterdir() if x.is_dir()}) == 3
+  runs = {x.__name__: repeating(x, steps=3) for x in EXAMPLES}
+  sweep(runs | {"grpo": repeating("rl", steps=3)}, tmp_path)
+  assert len({row["method"] for row in rl4reason.report([tmp_path])}) == 4
+  assert len({tiny.metrics(x)[2]["grad_norm"] for x in tmp_path.iterdir() if x.is_dir()}) == 4
 
 
 def test_the_plain_step_is_grpo_under_a_schedule_too(tmp_path):
