@@ -121,7 +121,7 @@ def _steps(workload: Workload, dtype: Any, count: int) -> Figures:
   from rl4reason.devices.properties import chip_of
   from rl4reason.models.architecture import layer_weights
   from rl4reason.models.decoder import Decoder
-  from rl4reason.models.hf_config import read_architecture
+  from rl4reason.models.hf.config import read_architecture
   from rl4reason.models.precision import compute_dtype
   from rl4reason.models.tokenizer import scratch_tokenizer
   from rl4reason.models.weights import init_params

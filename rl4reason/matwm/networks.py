@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from rl4reason.models.architecture import Architecture
 from rl4reason.models.attention.cached import Pair
 from rl4reason.models.decoder import Block
-from rl4reason.models.layers import Linear, RMSNorm, rotary_tables
+from rl4reason.models.layers.basic import Linear, RMSNorm, rotary_tables
 
 _EPS = 1e-4
 _CONVOLUTIONS = 4

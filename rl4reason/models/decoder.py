@@ -27,7 +27,7 @@ from rl4reason.models.attention.blocks import SAVED
 from rl4reason.models.attention.cached import Cache, Pair, attend
 from rl4reason.models.attention.paged import PagedView, attend_paged
 from rl4reason.models.attention.prefix_tree import PrefixTreeMask, attend_packed
-from rl4reason.models.layers import PROJECTED, Linear, RMSNorm, rotary_tables, rotate
+from rl4reason.models.layers.basic import PROJECTED, Linear, RMSNorm, rotary_tables, rotate
 from rl4reason.models.precision import round_weight
 
 Variables = dict[str, Any]

@@ -16,8 +16,8 @@ from rl4reason.devices.mesh import constrain, is_finite
 from rl4reason.models.attention.kernels import best_kernel
 from rl4reason.models.attention.prefix_tree import Kernel, PrefixTreeMask
 from rl4reason.models.decoder import Decoder, Variables, cast
-from rl4reason.models.hf_config import read_architecture, with_both_rope_forms
-from rl4reason.models.hf_weights import read_params, stored_dtype, write_params
+from rl4reason.models.hf.config import read_architecture, with_both_rope_forms
+from rl4reason.models.hf.weights import read_params, stored_dtype, write_params
 from rl4reason.models.precision import Dtype, compute_dtype
 from rl4reason.models.tokenizer import Tokenizer, read_tokenizer, write_tokenizer
 from rl4reason.models.vision.encoder import Tiles

@@ -8,7 +8,7 @@ import jax
 from jax.sharding import Mesh
 
 from rl4reason.models.decoder import Decoder
-from rl4reason.models.hf_config import read_architecture
+from rl4reason.models.hf.config import read_architecture
 from rl4reason.models.model import Model
 from rl4reason.models.tokenizer import Tokenizer, scratch_tokenizer
 from rl4reason.models.vision.processor import plain_processor

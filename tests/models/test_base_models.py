@@ -10,8 +10,8 @@ import tokenizers
 import transformers
 
 import rl4reason
-from rl4reason.models.hf_config import read_architecture
-from rl4reason.models.hf_weights import write_params
+from rl4reason.models.hf.config import read_architecture
+from rl4reason.models.hf.weights import write_params
 from rl4reason.models.tokenizer import read_tokenizer, write_tokenizer
 from rl4reason.models.weights import init_params
 from tests import tiny

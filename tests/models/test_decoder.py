@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 from rl4reason.devices.mesh import bytes_per_device
 from rl4reason.models.decoder import Decoder
-from rl4reason.models.layers import rotary_tables
+from rl4reason.models.layers.basic import rotary_tables
 from rl4reason.models.weights import init_lora, merge_lora
 from tests import tiny
 from tests.tiny import forward

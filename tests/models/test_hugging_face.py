@@ -13,7 +13,7 @@ import transformers
 import rl4reason
 from rl4reason import UserError
 from rl4reason.devices.mesh import bytes_per_device
-from rl4reason.models.hf_weights import write_params
+from rl4reason.models.hf.weights import write_params
 from rl4reason.models.model import write_folder
 from rl4reason.models.tokenizer import scratch_tokenizer
 from rl4reason.models.weights import init_lora

@@ -19,7 +19,7 @@ from rl4reason.devices.mesh import constrain
 from rl4reason.models.architecture import Vision
 from rl4reason.models.attention.blocks import MASKED
 from rl4reason.models.attention.cached import Pair
-from rl4reason.models.layers import PROJECTED, Linear, RMSNorm, rotate
+from rl4reason.models.layers.basic import PROJECTED, Linear, RMSNorm, rotate
 from rl4reason.models.precision import round_weight
 from rl4reason.models.products import matmul, project
 

@@ -20,7 +20,7 @@ from rl4reason.devices.mesh import constrain
 from rl4reason.models.attention.cached import Pair
 from rl4reason.models.attention.paged import POOL_AXES, PagedView, Pool
 from rl4reason.models.decoder import Block, Decoder, Variables, head_of
-from rl4reason.models.layers import rotary_tables
+from rl4reason.models.layers.basic import rotary_tables
 from rl4reason.models.logprobs import entropy_of, log_distribution, pick
 from rl4reason.models.vision.encoder import Tiles
 from rl4reason.models.vision.inputs import encode_images, with_images

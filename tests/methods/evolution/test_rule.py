@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from rl4reason import GroupReward, UserError
 from rl4reason.methods.evolution import noise
 from rl4reason.methods.evolution.rule import EvolutionConfig, coefficients, standard_scores
-from rl4reason.models.layers import Linear
+from rl4reason.models.layers.basic import Linear
 from rl4reason.training.config import stage_configs
 from tests import tiny
 

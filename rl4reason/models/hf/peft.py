@@ -12,7 +12,7 @@ import safetensors
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from rl4reason.models.architecture import Architecture
-from rl4reason.models.hf_weights import as_published, save_tensors, their_name
+from rl4reason.models.hf.weights import as_published, save_tensors, their_name
 from rl4reason.models.model import Model
 from rl4reason.models.tokenizer import Tokenizer, read_tokenizer, write_tokenizer
 from rl4reason.models.weights import abstract_lora

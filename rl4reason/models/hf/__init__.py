@@ -1,0 +1,1 @@
+"""Reads and writes the files of Hugging Face: configs, weights and adapters."""

@@ -1,0 +1,1 @@
+"""The kinds of layer that a decoder is built from, besides attention."""
