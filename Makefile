@@ -71,6 +71,11 @@ bench-l: .venv/.run ## Time long-tailed sampling
 bench-g: .venv/.run $(PEER_ENVS) ## Time workload G against TRL and Tunix
 	$(BIN)/python -m benchmarks.speed.side_by_side --workload=g --peers=$(PEERS) --rounds=$(ROUNDS) --gsm8k=$(GSM8K)
 
+bench-families: .venv/.run .venv/peers/trl/.installed ## Time workload W on a Qwen3.5 and an MoE, against TRL
+	for model in qwen3_5 qwen3_moe; do \
+	  $(BIN)/python -m benchmarks.speed.side_by_side --workload=$$model --peers=trl --rounds=$(ROUNDS) || exit; \
+	done
+
 bench-against: .venv/.run ## Time workload W against COMMIT
 	$(BIN)/python -m benchmarks.speed.side_by_side --rounds=4 --against=$(COMMIT)
 

@@ -30,8 +30,8 @@ def slow(*values):
   return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
-def mesh(data=1, fsdp=1, tensor=1):
-  return make_mesh(MeshConfig(data, fsdp, tensor))
+def mesh(data=1, fsdp=1, tensor=1, expert=1):
+  return make_mesh(MeshConfig(data, fsdp, tensor, expert))
 
 
 def model(on=None, seed=0):

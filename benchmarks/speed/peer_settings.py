@@ -14,10 +14,12 @@ _PRECISIONS = {"trl": ("bfloat16", "mixed", "float32"), "tunix": ("float32", "bf
 # TRL's batches are in rows and Tunix's in groups. The likeliest best comes first.
 _BATCHES = {
   "w": {"trl": (8, 16, 4), "tunix": (1, 2)},
+  "qwen3_5": {"trl": (8, 4, 2)},
+  "qwen3_moe": {"trl": (16, 32, 8)},
   "g": {"trl": (2, 4, 8), "tunix": (1,)},
 }
 # A trial of G is smaller than its step, and has responses of one length so that trials compare.
-_TRIAL_SIZES = {"w": {}, "g": {"prompts_per_step": 1, "new_tokens": 64, "stop_ids": []}}
+_TRIAL_SIZES = {"g": {"prompts_per_step": 1, "new_tokens": 64, "stop_ids": []}}
 
 
 class PeerSearch:
@@ -34,6 +36,8 @@ class PeerSearch:
     """Returns the best precision at the first batch size, with the best batch size for it."""
     batches = _BATCHES[self._workload["name"]][peer]
     best = self._best_of(peer, [(x, batches[0]) for x in precisions or _PRECISIONS[peer]])
+    if "moe" in self._workload["name"]:  # Transformers has a loop over experts, too.
+      best = self._best_of(peer, [best, (f"{best[0]} eager", best[1])])
     precision, batch = self._best_of(peer, [(best[0], x) for x in batches])
     return {"precision": precision, "batch": batch}
 
@@ -53,7 +57,7 @@ class PeerSearch:
       return dict(known)
     warm_up = int(peer == "tunix")  # Its first step compiles.
     settings = {"precision": precision, "batch": batch, "limits": [None] * warm_up + [limit]}
-    workload = {**self._workload, **_TRIAL_SIZES[self._workload["name"]], **settings}
+    workload = {**self._workload, **_TRIAL_SIZES.get(self._workload["name"], {}), **settings}
     with contextlib.closing(trainers.steps(peer, workload, self._folder / "trial")) as steps:
       report = [next(steps) for _ in range(1 + warm_up)][-1]
     failure = {"failed": report["failed"], "limit": limit} if "failed" in report else None

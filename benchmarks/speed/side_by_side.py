@@ -8,9 +8,11 @@ from typing import Any
 
 from absl import app, flags
 
+import rl4reason
 from benchmarks.record import record
 from benchmarks.speed import workloads
 from benchmarks.speed.peer_settings import PeerSearch
+from benchmarks.speed.random_models import CONFIGS, random_model
 from benchmarks.speed.trainers import (
   PEERS,
   Report,
@@ -21,7 +23,7 @@ from benchmarks.speed.trainers import (
   take_turns,
 )
 
-_WORKLOAD = flags.DEFINE_enum("workload", "w", ["w", "g"], "See docs/results.md.")
+_WORKLOAD = flags.DEFINE_enum("workload", "w", ["w", "g", *CONFIGS], "See docs/results.md.")
 _GSM8K = flags.DEFINE_string("gsm8k", None, "GSM8K's train.jsonl, for workload g.")
 _PEERS = flags.DEFINE_list("peers", list(PEERS), "Which peers to time.")
 _AGAINST = flags.DEFINE_string("against", None, "A commit of ours to compare with, not the peers.")
@@ -54,15 +56,17 @@ def _against_peers(workload: dict[str, Any], folder: Path) -> None:
   trainers = {who: steps(scripts[who], workload | x, folder / who) for who, x in settings.items()}
   reports = take_turns(trainers, _ROUNDS.value)
   peers = [reports[who] for who in reports if scripts[who] in PEERS]
+  left_out = ("prompts", "gsm8k", *["model"] * (workload["name"] in CONFIGS))
   summary = {
-    "workload": {key: x for key, x in workload.items() if key not in ("prompts", "gsm8k")},
+    "workload": {key: x for key, x in workload.items() if key not in left_out},
     "seed": 0,
     "step_speedup": speedup(reports["rl4reason"], peers),
     "sampling_speedup": speedup(reports["rl4reason"], peers, "seconds_sample"),
   }
   figures = {who: settings[who] | figures_of(own) for who, own in reports.items()}
-  if is_w:
+  if workload["name"] != "g":
     _check_work(workload, reports)
+  if is_w:
     in_float32 = [reports.get(f"{peer}_float32", reports[peer]) for peer in _PEERS.value]
     summary["step_speedup_in_float32"] = speedup(reports["rl4reason_float32"], in_float32)
     relaunch = steps("ours", workload | settings["rl4reason"], folder / "rl4reason")
@@ -70,7 +74,8 @@ def _against_peers(workload: dict[str, Any], folder: Path) -> None:
       again = next(relaunch)
     kept = ("since_launch", "cache_hits", "cache_misses")
     figures["rl4reason"]["restart"] = {key: round(again.get(key, 0), 1) for key in kept}
-  command = f"make {'bench-w' if is_w else 'bench-g'} PEERS={','.join(_PEERS.value)}"
+  target = "families" if workload["name"] in CONFIGS else workload["name"]
+  command = f"make bench-{target} PEERS={','.join(_PEERS.value)}"
   command += f" ROUNDS={_ROUNDS.value}"
   record(f"workload_{workload['name']}", command, summary | figures)
 
@@ -88,6 +93,9 @@ def main(_: list[str]) -> None:
     raise app.UsageError(f"Workload g needs --gsm8k=FILE, and there is no file {gsm8k}.")
   workload = workloads.for_peers(name, gsm8k, _ROUNDS.value + 2)
   with tempfile.TemporaryDirectory() as folder:
+    if name in CONFIGS:  # Workload W on another model.
+      workload["model"] = f"{folder}/model"
+      rl4reason.export(random_model(name), workload["model"])
     if _AGAINST.value:
       _against_commit(_AGAINST.value, workload, Path(folder))
     else:

@@ -33,7 +33,7 @@ def main() -> None:
 
   count_compilations(turns)
   config = workloads.config_of(turns.workload["name"], turns.workload["gsm8k"])
-  config.model.dtype = turns.workload["precision"]
+  config.model.path, config.model.dtype = turns.workload["model"], turns.workload["precision"]
   # A guide is refused without traces, though this one shows none.
   examples = rl4reason.load_examples(config.data.train or ())
   config.data.train = [dataclasses.replace(x, solution=x.answer) for x in examples]

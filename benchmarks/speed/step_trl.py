@@ -23,10 +23,11 @@ def main() -> None:
       turns.pause()
 
   rows, stops = workload["prompts_per_step"] * workload["samples_per_prompt"], workload["stop_ids"]
+  precision, _, experts = workload["precision"].partition(" ")
   config = trl.GRPOConfig(
     output_dir=str(turns.workdir),
     use_cpu=True,
-    bf16=workload["precision"] == "mixed",
+    bf16=precision == "mixed",
     gradient_checkpointing=False,
     per_device_train_batch_size=workload["batch"],
     gradient_accumulation_steps=rows // workload["batch"],
@@ -44,8 +45,10 @@ def main() -> None:
     report_to="none",
     disable_tqdm=True,
   )
-  dtype = torch.bfloat16 if workload["precision"] == "bfloat16" else torch.float32
-  model = transformers.AutoModelForCausalLM.from_pretrained(workload["model"], dtype=dtype)
+  dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
+  model = transformers.AutoModelForCausalLM.from_pretrained(
+    workload["model"], dtype=dtype, experts_implementation=experts or None
+  )
   model.generate = turns.timed("seconds_sample", model.generate)
   trl.GRPOTrainer(
     model=model,

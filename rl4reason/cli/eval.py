@@ -111,7 +111,8 @@ def _follow_training(config: Any, training: Any, args: Any) -> None:
   """Fills in from a training config all that the flags leave open."""
   if not isinstance(training, rl4reason.Config):
     raise UserError("--config must be that of a language model.")
-  config.model = config.model or training.model.path
+  if not config.model:
+    config.model, config.quantise = training.model.path, config.quantise or training.model.quantise
   if not config.datasets and (held_out := training.data.eval) is not None:
     is_mix = isinstance(held_out, list | tuple) and all(
       isinstance(x, str | os.PathLike | rl4reason.Dataset) for x in held_out

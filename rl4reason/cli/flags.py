@@ -41,6 +41,7 @@ SAMPLING = {
   "stop=sampling.stop": "Ends a response after this text.",
   "seed": "The random seed for sampling.",
   "checkpoint": CHECKPOINT_HELP,
+  "quantise": "Stores the layers' matrices in 8 or 4 bits, so that a larger model fits.",
 }
 _ROLES = ("question", "answer", "solution", "options", "images", "level", "subject")
 _DATA = {

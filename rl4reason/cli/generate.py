@@ -27,7 +27,11 @@ def run(args: Any) -> None:
   # Checks the images first, since loading the model is slow.
   images = rl4reason.Example(args.prompt, "", images=args.image).images
   model = rl4reason.load_model(
-    args.model_path, dtype=args.dtype, checkpoint=args.checkpoint, image_tokens=args.image_tokens
+    args.model_path,
+    dtype=args.dtype,
+    checkpoint=args.checkpoint,
+    image_tokens=args.image_tokens,
+    quantise=args.quantise,
   ).for_inference()
   (text,) = rl4reason.generate(
     model,

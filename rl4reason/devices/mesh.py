@@ -16,7 +16,8 @@ from rl4reason.runtime.settings import Rule
 
 # Logical axis -> mesh axes. Models and batches name only the logical ones.
 RULES: dict[str, tuple[str, ...]] = {
-  "batch": ("data", "fsdp"),
+  "batch": ("data", "fsdp", "expert"),
+  "expert": ("expert",),
   "embed": ("fsdp",),
   "heads": ("tensor",),
   "mlp": ("tensor",),
@@ -37,12 +38,13 @@ class MeshConfig:
   data: AxisSize = 1
   fsdp: AxisSize = -1
   tensor: AxisSize = 1
+  expert: AxisSize = 1
 
 
 def make_mesh(config: MeshConfig | None = None, devices: Sequence[Any] | None = None) -> Mesh:
-  """Builds the (data, fsdp, tensor) mesh, by default from the devices of all hosts.
+  """Builds the (data, fsdp, tensor, expert) mesh, by default from the devices of all hosts.
 
-  A single device gives a 1x1x1 mesh.
+  A single device gives a mesh whose axes all have size 1.
   """
   sizes = dataclasses.asdict(config or MeshConfig())
   asked = ", ".join(f"mesh.{name}={size}" for name, size in sizes.items())
@@ -154,6 +156,8 @@ def _spec(mesh: Mesh | AbstractMesh, shape: Sequence[int], axes: Axes) -> Partit
 
   A dimension that its mesh axes do not divide, such as 9 heads on 2 devices, is replicated.
   """
+  if shard_count(mesh, "expert") == 1:  # It is a batch axis too, and a spec may name it only once.
+    axes = [None if axis == "expert" else axis for axis in axes]
   return PartitionSpec(
     *(
       RULES[axis] if axis and size % shard_count(mesh, axis) == 0 else None

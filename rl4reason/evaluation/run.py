@@ -72,6 +72,7 @@ class EvalConfig:
   seed: Seed = 0
   checkpoint: int | str = "latest"  # Of a workdir: "latest", "best", a step or a stage's name.
   dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+  quantise: Literal["int8", "nf4"] | None = None  # Stores the layers' matrices in 8 or 4 bits.
   image_tokens: Count | None = None  # The most for an image.
   train_data: Source | None = None  # Checked for the questions. A workdir knows its own.
   reward: AnyReward = field(default_factory=CorrectAnswer)
@@ -285,6 +286,7 @@ def generators_of(config: EvalConfig) -> Callable[[str], Generator]:
   return make_generators(
     config.model, config.server, config.prompt, config.sampling, config.environment,
     dtype=config.dtype, checkpoint=config.checkpoint, image_tokens=config.image_tokens,
+    quantise=config.quantise,
   )  # fmt: skip
 
 

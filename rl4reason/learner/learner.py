@@ -67,6 +67,7 @@ def make_learner(
   if not isinstance(objective, Objective):
     raise UserError("objective must be an rl4reason.Objective, such as Objective.named('grpo').")
   objective.check()
+  model.check_trainable()
   if imitation and objective.has_critic:
     raise UserError("An expert's tokens have no value to learn, so imitation excludes a critic.")
   if not isinstance(micro_batch_tokens, int) or micro_batch_tokens < 1:

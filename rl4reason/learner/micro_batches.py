@@ -1,6 +1,6 @@
 """Packs training sequences into micro-batches, each with one pack for every data shard.
 
-`runtime.arrays` names the axes.
+Axis letters are those of `devices/arrays.py`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -102,7 +102,7 @@ def pack_sequences(
   for start in range(0, len(members), shards):
     by_shard = members[start : start + shards]
     lanes = [[sequences[i] for i in own] for own in by_shard]
-    packs = pack(lanes, size, kernel, worst_case=worst_case)
+    packs = pack(lanes, size, kernel, recurrence=arch.recurrence, worst_case=worst_case)
     is_scored = np.zeros(packs.tokens.shape, bool)
     token_index, slots = np.full((shards, count, width), -1, np.int32), {}
     for shard, own in enumerate(by_shard):

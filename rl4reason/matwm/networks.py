@@ -8,10 +8,11 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from rl4reason.models.architecture import Architecture
+from rl4reason.models.architecture import Architecture, Rope
 from rl4reason.models.attention.cached import Pair
 from rl4reason.models.decoder import Block
-from rl4reason.models.layers.basic import Linear, RMSNorm, rotary_tables
+from rl4reason.models.layers.basic import Linear, RMSNorm
+from rl4reason.models.layers.rotary import rotary_tables
 
 _EPS = 1e-4
 _CONVOLUTIONS = 4
@@ -95,12 +96,12 @@ class Transformer(nn.Module):
     """
     width, heads = self.width, self.heads
     sizes = width, width, self.layers, heads, heads, width // heads
-    arch = Architecture(0, *sizes, context=0, rope_theta=_ROPE_THETA)
+    arch = Architecture(0, *sizes, context=0)
     with jax.ensure_compile_time_eval():  # Or a CPU would take a sine for every term of a score.
-      rotary: Any = rotary_tables(jnp.arange(sees.shape[-1]), arch)
+      rotary: Any = rotary_tables(jnp.arange(sees.shape[-1]), Rope(_ROPE_THETA), arch.head_width)
     masks: list[Any] = [sees[:, None]]
     if cache:
-      rotary = jax.tree.map(lambda runner: jax.lax.dynamic_slice_in_dim(runner, slot, 1), rotary)
+      rotary = jax.tree.map(lambda table: jax.lax.dynamic_slice_in_dim(table, slot, 1), rotary)
       masks.append(jnp.ones((len(inputs), 1, 1, 1), bool))
     x, pairs = RMSNorm(_EPS)(MLP(0, 0, width)(inputs))[:, None], []
     for layer in range(self.layers):

@@ -14,6 +14,7 @@ from rl4reason.devices.mesh import Tree
 from rl4reason.learner.objectives import Objective
 from rl4reason.learner.state import TrainState
 from rl4reason.methods.evolution import noise
+from rl4reason.methods.evolution.members import check_model
 from rl4reason.methods.evolution.population import evaluate_population
 from rl4reason.methods.evolution.rule import EvolutionConfig, coefficients
 from rl4reason.methods.step import Method, StepContext
@@ -71,4 +72,6 @@ def _settle(config: "Config") -> "Config":
   return dataclasses.replace(config, samples_per_prompt=1, objective=Objective(), mini_batches=1)
 
 
-ES = Method(es_step, _settle, has_gradient=False)
+ES = Method(
+  es_step, _settle, lambda model, config: check_model(model, config.es), has_gradient=False
+)

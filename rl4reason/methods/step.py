@@ -37,12 +37,14 @@ class Method:
   Attributes:
     step: takes one training step.
     settle: returns a stage's config as the method runs it, or refuses one that it cannot run.
+    check_model: refuses a model that the method cannot train with a config.
     has_gradient: whether it needs an optimiser's state, and memory for a backward pass.
     is_supervised: whether it trains on the examples' traces, and samples nothing.
   """
 
   step: StepFn
   settle: Callable[["Config"], "Config"] = lambda config: config
+  check_model: Callable[[Model, "Config"], None] = lambda model, config: None
   has_gradient: bool = True
   is_supervised: bool = False
 

@@ -17,6 +17,8 @@ from rl4reason.models.config import ModelConfig
 from rl4reason.models.hf import hub, peft
 from rl4reason.models.hf.config import read_architecture
 from rl4reason.models.hf.hub import HF_CONFIGS
+from rl4reason.models.hf.weights import write_params
+from rl4reason.models.layers.quantised import Format
 from rl4reason.models.model import Model, read_folder, write_folder
 from rl4reason.models.precision import Dtype, compute_dtype
 from rl4reason.models.scratch import scratch_config, scratch_model
@@ -57,8 +59,9 @@ def load_model(
   dtype: Dtype = "auto",
   checkpoint: Which = "latest",
   image_tokens: int | None = None,
+  quantise: Format | None = None,
 ) -> Model:
-  """Loads a model, with any LoRA adapters merged.
+  """Loads a model, with any LoRA adapters merged unless their base is quantised.
 
   Args:
     path: a workdir, or a Hugging Face model or PEFT adapter, as a folder or by its hub name
@@ -68,11 +71,16 @@ def load_model(
       so; a learner makes its own float32 copy.
     checkpoint: for a workdir, "latest", "best", a stored step, or a stage's name.
     image_tokens: the most tokens for an image.
+    quantise: stores the layers' matrices as "int8" or "nf4". A run that trained on a quantised
+      base keeps that base.
   """
+  if quantise not in (None, *typing.get_args(Format)):
+    raise UserError(f"quantise must be int8, nf4 or None, not {quantise!r:.40}.")
   mesh = mesh or make_mesh()
   folder = as_path(path)
   if (workdir := Workdir(folder)).exists():
-    model = _from_workdir(workdir, mesh, checkpoint).merged()
+    model = _from_workdir(workdir, mesh, checkpoint)
+    model = model if model.is_quantised else model.merged().quantised(quantise)
   elif checkpoint != "latest":
     raise UserError(f"{path} is not a workdir, so it has no {checkpoint} checkpoint.")
   else:
@@ -81,10 +89,12 @@ def load_model(
       folder = hub.download(name := os.fspath(path))
       source = f"{name.partition('@')[0]}@{folder.name}"
     if peft.is_adapter(folder):
-      base = load_model(peft.base_of(folder), mesh, dtype="float32")
-      model = peft.with_adapter(base, folder).merged()
+      base = load_model(peft.base_of(folder), mesh, dtype="float32", quantise=quantise)
+      model = peft.with_adapter(base, folder)
+      model = model if quantise else model.merged()
     else:
-      model = dataclasses.replace(read_folder(folder, mesh, dtype=dtype), source=source)
+      model = read_folder(folder, mesh, dtype=dtype, quantise=quantise)
+      model = dataclasses.replace(model, source=source)
     model.check_finite(path)
   model = dataclasses.replace(model, trained_with=trained_with(path))
   model = model.with_decoder(dtype=compute_dtype(dtype, model.decoder.arch, mesh))
@@ -282,7 +292,10 @@ def write_base(model: Model, folder: Path, *, weights: bool) -> None:
   """Writes the folder atomically, with the checksums of its files and the base's own dtype."""
   remove(folder)
   with replacing(folder) as scratch:
-    write_folder(model, scratch, weights=weights)
+    write_folder(model, scratch, weights=False)
+    if weights:  # They are not merged, so that a quantised base stays so.
+      params = model.variables["params"] | model.variables.get("frozen", {})
+      write_params(scratch, model.decoder.arch, params, "float32")
     origin = {"dtype": model.base_dtype, "is_export": model.base_is_export}
     write_json(scratch / _CHECKSUMS, list_files(scratch)._asdict() | origin)
 

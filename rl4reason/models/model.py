@@ -16,15 +16,17 @@ from rl4reason.devices.mesh import constrain, is_finite
 from rl4reason.models.attention.kernels import best_kernel
 from rl4reason.models.attention.prefix_tree import Kernel, PrefixTreeMask
 from rl4reason.models.decoder import Decoder, Variables, cast
-from rl4reason.models.hf.config import read_architecture, with_both_rope_forms
+from rl4reason.models.hf.config import read_architecture
+from rl4reason.models.hf.rope import with_both_rope_forms
 from rl4reason.models.hf.weights import read_params, stored_dtype, write_params
+from rl4reason.models.layers.quantised import Format
 from rl4reason.models.precision import Dtype, compute_dtype
 from rl4reason.models.tokenizer import Tokenizer, read_tokenizer, write_tokenizer
 from rl4reason.models.vision.encoder import Tiles
 from rl4reason.models.vision.feature_cache import FeatureCache
 from rl4reason.models.vision.inputs import ImageInputs, encode_images, with_images
 from rl4reason.models.vision.processor import read_processor
-from rl4reason.models.weights import abstract_params, merge_lora
+from rl4reason.models.weights import abstract_params, dequantised, merge_lora, quantised
 from rl4reason.runtime import hosts
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import in_bucket, local, read_json, write_json
@@ -69,6 +71,11 @@ class Model:
     return "lora" if "lora" in self.variables else "params"
 
   @property
+  def is_quantised(self) -> bool:
+    """Whether the layers' matrices are stored in 8 or 4 bits."""
+    return any(jnp.issubdtype(x.dtype, jnp.integer) for x in jax.tree.leaves(self.variables))
+
+  @property
   def version(self) -> str:
     """A checksum of the weights, by which a group records which policy sampled it."""
     self.check_not_donated()
@@ -86,6 +93,11 @@ class Model:
         "These weights were donated to train_step, which has overwritten them. Use the state that "
         "it returned, and learner.model(state) of that state."
       )
+
+  def check_trainable(self) -> None:
+    """Refuses a quantised model that has no adapters to train."""
+    if self.is_quantised and self.trained_collection != "lora":
+      raise UserError("Quantised weights cannot be trained. Use init_model with a lora_rank.")
 
   def check_finite(self, name: object) -> None:
     """Refuses weights that hold NaN or infinity. `name` says whose they are."""
@@ -142,9 +154,16 @@ class Model:
       self if hosts.count() == 1 else self.with_variables(**jax.tree.map(gather, self.variables))
     )
 
+  def quantised(self, to: Format | None) -> "Model":
+    """Returns a copy whose layers' matrices are quantised, unless `to` is None or they are."""
+    if not to or self.is_quantised:
+      return self
+    params = quantised(self.variables["params"], self.decoder.arch, self.mesh, to)
+    return self.with_variables(params=params)
+
   def merged(self) -> "Model":
-    """Returns the model with all its weights in "params", and any LoRA adapters folded in."""
-    params = {**self.variables["params"], **self.variables.get("frozen", {})}
+    """Returns the model with all its weights in "params", unquantised and with LoRA folded in."""
+    params = dequantised({**self.variables["params"], **self.variables.get("frozen", {})})
     if "lora" in self.variables:
       params = merge_lora(params, self.variables["lora"], self.decoder.lora_scale)
     return dataclasses.replace(self, variables={"params": params}, source=None)
@@ -164,18 +183,23 @@ def _checksums(variables: Variables) -> jax.Array:
 
 
 def read_folder(
-  folder: Path, mesh: Mesh, *, weights: bool = True, dtype: Dtype = "float32"
+  folder: Path,
+  mesh: Mesh,
+  *,
+  weights: bool = True,
+  dtype: Dtype = "float32",
+  quantise: Format | None = None,
 ) -> Model:
-  """Reads the model in a Hugging Face folder, set to multiply in `dtype`. No weight is rounded."""
+  """Reads the model in a Hugging Face folder, set to multiply in `dtype`. See `read_params`."""
   if in_bucket(folder):
     with local(folder) as copy:
-      return read_folder(copy, mesh, weights=weights, dtype=dtype)
+      return read_folder(copy, mesh, weights=weights, dtype=dtype, quantise=quantise)
   hf_config = read_json(folder / "config.json")
   arch = read_architecture(hf_config, str(folder / "config.json"))
   generation_file = folder / "generation_config.json"
   generation_config = read_json(generation_file) if generation_file.exists() else {}
   products = compute_dtype(dtype, arch, mesh)
-  variables = {"params": read_params(folder, arch, mesh, products)} if weights else {}
+  variables = {"params": read_params(folder, arch, mesh, products, quantise)} if weights else {}
   tokenizer = read_tokenizer(folder, hf_config, generation_config)
   if arch.vision:
     processor = read_processor(folder, arch.vision)
@@ -208,11 +232,13 @@ def write_folder(
   # Transformers 4 reads torch_dtype, and transformers 5 reads dtype.
   types = {"dtype": dtype, "torch_dtype": dtype}
   parts = {
-    name: with_both_rope_forms(x) | types
+    name: (with_both_rope_forms(x) if name == "text_config" else x) | types
     for name, x in model.hf_config.items()
     if name in ("text_config", "vision_config")
   }
-  write_json(folder / "config.json", with_both_rope_forms(model.hf_config) | parts | types)
+  config = with_both_rope_forms(model.hf_config) | parts | types
+  config.pop("auto_map", None)  # It names the publisher's code, which is not copied.
+  write_json(folder / "config.json", config)
   generation_config = {k: x for k, x in model.generation_config.items() if k not in _NOT_EXPORTED}
   generation_config["eos_token_id"] = list(model.tokenizer.stop_ids)
   write_json(folder / "generation_config.json", generation_config)

@@ -48,7 +48,12 @@ def round_weight(weight: jax.Array, dtype: DTypeLike) -> jax.Array:
   """
   if weight.dtype == jnp.float32 and jnp.dtype(dtype) == jnp.bfloat16:
     return _to_bfloat16(weight)
-  return weight.astype(dtype)
+  return weight.astype(dtype_as(weight, dtype))
+
+
+def dtype_as(weight: Any, dtype: DTypeLike) -> Any:
+  """Returns a weight's dtype once its model is cast to `dtype`. Quantised codes keep theirs."""
+  return jnp.dtype(dtype if jnp.issubdtype(weight.dtype, jnp.floating) else weight.dtype)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -112,7 +112,8 @@ def _heat(model: Model, thought: Group, weights: np.ndarray) -> np.ndarray:
 
 
 def _packed(model: Model, whole: Rollout) -> tuple[Any, Any, Any]:
-  packs = pack([[whole.tokens]], bucket(len(whole.tokens), UNIT), model.kernel)
+  size, recurrence = bucket(len(whole.tokens), UNIT), model.decoder.arch.recurrence
+  packs = pack([[whole.tokens]], size, model.kernel, recurrence=recurrence)
   return packs.tokens, packs.prefix_tree, image_inputs_of_packs(packs, whole.images, model)
 
 

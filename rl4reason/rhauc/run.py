@@ -152,6 +152,13 @@ class _Run:
   def _thinker(self) -> ThoughtSampler:
     config = self._config
     model = load_model(config.model, dtype=config.dtype, image_tokens=config.image_tokens)
+    if model.decoder.arch.recurrence and (
+      config.attention_questions or config.control == "steering"
+    ):
+      raise UserError(
+        "The attention plot and steering need attention in every layer, and this model has "
+        "recurrent ones. Pass --attention-questions=0, and choose another --control than steering."
+      )
     model = model.for_inference()
     most = int(config.settings[-1]) if config.control == "budget" else config.max_thinking_tokens
     thinker = ThoughtSampler(model, most)

@@ -38,7 +38,7 @@ def positions_of(ids: np.ndarray, images: Images, model: Model) -> np.ndarray:
 
   In the second case, an image takes as many positions as its longer side has tokens.
   """
-  if not model.decoder.arch.rope_sections:
+  if not model.decoder.arch.has_position_axes:
     return np.arange(len(ids), dtype=np.int32)
   steps, within = (ids >= 0).astype(np.int32), np.zeros((len(ids), 3), np.int32)
   for start in np.flatnonzero((ids < 0) & (_places(ids) == 0)):
@@ -57,7 +57,7 @@ def image_inputs_of_packs(packs: Packs, images: Images, model: Model) -> ImageIn
   if not (packs.ids < 0).any():
     return None
   positions = packs.prefix_tree.depths
-  if model.decoder.arch.rope_sections:
+  if model.decoder.arch.has_position_axes:
     positions = np.zeros((*positions.shape, 3), np.int32)
     for b, paths in enumerate(packs.paths):
       for path in paths:

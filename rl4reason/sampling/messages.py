@@ -14,14 +14,16 @@ from rl4reason.data.images import Message, Picture, pictures_in
 from rl4reason.models.tokenizer import Tokenizer
 from rl4reason.rollouts.config import PromptConfig, TemplateMessage
 from rl4reason.runtime.errors import UserError
+from rl4reason.sampling.call_formats import MARKERS, parse_calls
 from rl4reason.sampling.image_tokens import ids_of
-from rl4reason.sampling.tools import parse_calls, schema_of
+from rl4reason.sampling.tools import schema_of
 
 _ANSWER = "\x00!"  # No template writes this itself.
 _ASKED, _ANSWERED = TemplateMessage("user", ("?",)), TemplateMessage("assistant", (_ANSWER,))
 # For a chat template that knows no tools, we write them in the form that Qwen's does.
 _OFFER = "You can call these tools:\n{}\nTo call one, write:\n{}"
 _CALL = '<tool_call>\n{{"name": "{}", "arguments": {}}}\n</tool_call>'
+_CALL_ID = "call00000"
 _RESULT = "<tool_response>\n{}\n</tool_response>"
 
 
@@ -46,6 +48,12 @@ class ChatFormat:
       )
     self._schemas = list(map(schema_of, config.tools))
     self._knows_tools = "tool_calls" in str(tokenizer.hf.chat_template)
+    self._takes_system = True
+    if config.tools and not self._knows_tools:
+      try:
+        self.opening([_ASKED])
+      except UserError:  # The offer of tools then goes into the user's first message.
+        self._takes_system = False
     opened = self.opening([_ASKED])
     answered = self._apply([_ASKED, TemplateMessage("assistant", ("!",)), _ASKED], opens=False)
     header = _common_prefix(opened, answered)
@@ -54,8 +62,8 @@ class ChatFormat:
     self.gap = gap[0] if gap and header == opened else ""
     self._header = header
     if config.tools:
-      probe = ToolCall("probe", '{"x": 1}')
-      self._is_tagged = "<tool_call>" in (written := self.with_calls("", [probe]))
+      written = self.with_calls("", [probe := ToolCall("probe", '{"x": "y"}')])
+      self._marker = next((marker for marker in MARKERS if marker in written), None)
       if self.calls_in(written) != [probe]:
         raise UserError(
           f"We cannot read tool calls as the model's template writes them: {written!r:.200}"
@@ -74,7 +82,7 @@ class ChatFormat:
 
   def calls_in(self, turn: str) -> list[ToolCall]:
     """Returns the tool calls that the text of a turn makes."""
-    return parse_calls(turn, is_tagged=self._is_tagged) if self._schemas else []
+    return parse_calls(turn, self._marker, self._schemas) if self._schemas else []
 
   def with_calls(self, text: str, calls: Sequence[ToolCall]) -> str:
     """Returns the text of a turn that ends in these calls, as the template writes it."""
@@ -93,12 +101,18 @@ class ChatFormat:
     return text
 
   def _apply(self, chat: Sequence[TemplateMessage], *, opens: bool) -> str:
-    chat = chat if self._knows_tools else _without_tool_roles(chat, self._schemas)
+    chat = (
+      chat if self._knows_tools else _without_tool_roles(chat, self._schemas, self._takes_system)
+    )
     messages = [
       ChatMessage(x.role, "", tool_calls=x.tool_calls).as_json()
       | {"content": _content(x.parts, self._tokenizer)}
       for x in chat
     ]
+    for message in messages:  # Mistral's template refuses calls and results without such ids.
+      message |= {"tool_call_id": _CALL_ID} if message["role"] == "tool" else {}
+      for call in message.get("tool_calls", ()):
+        call["id"] = _CALL_ID
     # Llama 3.2's template would print today's date, and a resumed run would see new prompts.
     options = {"date_string": "26 Jul 2024"} | self._options
     tools = self._schemas if self._schemas and self._knows_tools else None
@@ -116,7 +130,7 @@ def _common_prefix(a: str, b: str) -> str:
 
 
 def _without_tool_roles(
-  chat: Sequence[TemplateMessage], schemas: Sequence[Any]
+  chat: Sequence[TemplateMessage], schemas: Sequence[Any], takes_system: bool
 ) -> list[TemplateMessage]:
   """Writes the tools, their calls and their results into ordinary messages."""
   plain: list[TemplateMessage] = []
@@ -133,6 +147,8 @@ def _without_tool_roles(
     return plain
   listed = "\n".join(json.dumps(schema["function"], ensure_ascii=False) for schema in schemas)
   offer = _OFFER.format(listed, _CALL.format("NAME", "{...}"))
+  if not takes_system:
+    return [plain[0]._replace(parts=(f"{offer}\n\n", *plain[0].parts)), *plain[1:]]
   if plain[0].role == "system":
     return [TemplateMessage("system", (*plain[0].parts, f"\n\n{offer}")), *plain[1:]]
   return [TemplateMessage("system", (offer,)), *plain]

@@ -1,25 +1,22 @@
-"""Describes Python functions to a model, finds its calls of them, and runs those calls."""
+"""Describes Python functions to a model, and runs its calls of them."""
 
 import concurrent.futures
 import contextlib
 import functools
 import inspect
 import json
-import re
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from rl4reason.data.chats import ToolCall
 from rl4reason.runtime import hosts, threads
 from rl4reason.runtime.user_code import UserCode
+from rl4reason.sampling.call_formats import MALFORMED
 
 MAX_CALLS = 16  # In one turn.
 MAX_RESULT_CHARACTERS = 100_000
 
-_TAGGED = re.compile(r"(?s)<tool_call>(.*?)(?:</tool_call>|\Z)")
-_BARE = re.compile(r'(?s)\s*(?:<\|python_tag\|>(.*)|(\{\s*"(?:name|type)".*))')
 _TYPES = {int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
-_MALFORMED = ToolCall("")
 # What a sound tool raises for arguments that it cannot use, such as a calculator for "1 / 0".
 _BAD_ARGUMENTS = (
   *(ValueError, TypeError, LookupError, ArithmeticError, SyntaxError, NameError, AttributeError),
@@ -47,20 +44,6 @@ def schema_of(function: Callable[..., Any]) -> dict[str, Any]:
   return {"type": "function", "function": own | {"parameters": parameters}}
 
 
-def parse_calls(text: str, *, is_tagged: bool) -> list[ToolCall]:
-  """Returns the calls that a turn makes outside its thought. A malformed one has an empty name.
-
-  Args:
-    text: the turn.
-    is_tagged: whether calls stand between <tool_call> tags, as Qwen writes them. Otherwise a call
-      is the whole turn, as Llama 3 writes it.
-  """
-  text = text.rpartition("</think>")[2].partition("<think>")[0]
-  if is_tagged:
-    return list(map(_parse_call, _TAGGED.findall(text)))
-  return [_parse_call(found[1] or found[2] or "")] if (found := _BARE.match(text)) else []
-
-
 class ToolResult(str):
   """What a call gives the model to read. `outcome` says how it ended."""
 
@@ -84,8 +67,8 @@ def run_calls(tools: Sequence[Callable[..., Any]], calls: Sequence[ToolCall]) ->
   def begin(call: ToolCall) -> Callable[[], ToolResult]:
     if call.name not in by_name:
       unknown = f"there is no tool {call.name!r:.60}. The tools are: {', '.join(by_name)}."
-      malformed = 'a call must be a JSON object with a "name" and a dict of arguments.'
-      return lambda: ToolResult.of_error(malformed if call == _MALFORMED else unknown)
+      malformed = 'a call must have a "name" and named arguments, in the form that was described.'
+      return lambda: ToolResult.of_error(malformed if call == MALFORMED else unknown)
     tool, future = by_name[call.name], concurrent.futures.Future[Any]()
     try:
       future = threads.start(tool(**call.arguments))
@@ -112,18 +95,6 @@ def _result(
     is_refusal = has_arguments and isinstance(error, _BAD_ARGUMENTS)
     cause = f"{type(error).__name__}: {error}"
     return ToolResult.of_error(cause, "refused" if is_refusal else "failed")
-
-
-def _parse_call(text: str) -> ToolCall:
-  try:
-    call = json.loads(text)
-    arguments = call.get("arguments", call.get("parameters", {}))
-    arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    if isinstance(call["name"], str) and isinstance(arguments, dict):
-      return ToolCall(call["name"], json.dumps(arguments))
-  except (ValueError, KeyError, AttributeError, RecursionError):
-    pass
-  return _MALFORMED
 
 
 def _as_text(result: Any) -> str:

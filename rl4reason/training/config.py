@@ -256,6 +256,7 @@ def _check_together(config: Config) -> None:
   for number, reward in enumerate(parts_of(config.reward)):
     if isinstance(config.reward, list | tuple) and type(reward).__module__.startswith("rl4reason."):
       settings.check(reward, f"reward.{number}.")
+  config.model.check()
   config.prompt.check()
   check_tools_are_apart(config.prompt.tools, config.environment)
   config.logging.check()

@@ -15,6 +15,7 @@ from rl4reason.models.precision import compute_dtype
 from rl4reason.models.scratch import scratch_model
 from rl4reason.models.weights import init_lora
 from rl4reason.runtime import hosts, settings
+from rl4reason.runtime.errors import UserError
 from rl4reason.training.config import Config
 from rl4reason.workdirs.workdir import Workdir
 
@@ -30,6 +31,7 @@ def init_model(
     key: seeds new weights. `jax.random.key(config.seed)` gives those that `train` starts from.
   """
   settings.check(config, "model.")
+  config.check()
   mesh = mesh if isinstance(mesh, Mesh) else make_mesh(mesh)
   key = jax.random.key(0) if key is None else key
   return trainable(starting_model(config, mesh, key), config, key)
@@ -43,10 +45,18 @@ def step_key(seed: int, step: int) -> jax.Array:
 def starting_model(config: ModelConfig, mesh: Mesh, key: jax.Array) -> Model:
   """Returns the model that `config` names, with unrounded weights and no adapters yet."""
   if config.path is None:
-    model = scratch_model(config.scratch, mesh, _subkey(key, "weights"))
+    model = scratch_model(config.scratch, mesh, _subkey(key, "weights")).quantised(config.quantise)
   else:
     dtype = config.dtype if config.lora_rank else "float32"
-    model = load_model(config.path, mesh, dtype=dtype, checkpoint=config.checkpoint)
+    model = load_model(
+      config.path, mesh, dtype=dtype, checkpoint=config.checkpoint, quantise=config.quantise
+    )
+    if "lora" in model.variables and config.quantise:
+      raise UserError(
+        f"{config.path} has adapters, which would be lost in a quantised base. Continue their run "
+        "with --fork, or leave model.quantise out."
+      )
+    model = model.merged() if "lora" in model.variables else model
   model = model.with_image_tokens(config.image_tokens)
   return model.with_frozen_encoder() if config.freeze_encoder else model
 

@@ -26,7 +26,7 @@ from rl4reason.methods.evolution.population import trials
 from rl4reason.models.decoder import Decoder
 from rl4reason.models.loading import architecture_of
 from rl4reason.models.model import Model
-from rl4reason.models.precision import compute_dtype
+from rl4reason.models.precision import compute_dtype, dtype_as
 from rl4reason.models.tokenizer import scratch_tokenizer
 from rl4reason.models.vision.processor import plain_processor
 from rl4reason.models.weights import abstract_lora, abstract_params
@@ -126,7 +126,10 @@ def _abstract_model(config: Config, devices: Sequence[Any]) -> Model:
   # No text is involved, so any tokenizer will do.
   processor = plain_processor(arch.vision) if arch.vision else None
   tokenizer = dataclasses.replace(scratch_tokenizer(""), processor=processor)
-  decoder, variables = Decoder(arch, dtype), {"params": abstract_params(arch, mesh)}
+  decoder, variables = (
+    Decoder(arch, dtype),
+    {"params": abstract_params(arch, mesh, settings.quantise)},
+  )
   model = Model(decoder, variables, tokenizer, mesh, {}, {}).with_image_tokens(
     settings.image_tokens
   )
@@ -135,7 +138,7 @@ def _abstract_model(config: Config, devices: Sequence[Any]) -> Model:
     lora = abstract_lora(arch, mesh, rank, encoder=not settings.freeze_encoder)
     model = model.with_variables(lora=lora)
   frozen = {name: x for name, x in model.variables.items() if name != model.trained_collection}
-  return model.with_variables(**jax.tree.map(lambda x: x.update(dtype=dtype), frozen))
+  return model.with_variables(**jax.tree.map(lambda x: x.update(dtype=dtype_as(x, dtype)), frozen))
 
 
 def _plan_stage(config: Config, model: Model) -> dict[str, Any]:

@@ -65,6 +65,8 @@ class Run(Harness):
       model = model_setup.stored_base(config.model, mesh, fork.parent if fork else workdir)
     else:
       model = model_setup.starting_model(config.model, mesh, key)
+    for stage in opened.stages.values():
+      stage.algorithm.check_model(model, stage)
     # Dropping examples from a run that began with them would change its data order.
     overlaps = host.data_digest is not None
     self._problems = opened.problems.usable(config, opened.stages, model, keeps_overlap=overlaps)

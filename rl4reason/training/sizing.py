@@ -13,10 +13,12 @@ import numpy as np
 
 from rl4reason.devices.mesh import Tree, bytes_per_device, shard_count
 from rl4reason.devices.properties import memory_bytes
+from rl4reason.models.architecture import layer_weights
 from rl4reason.models.attention.packing import bucket
 from rl4reason.models.attention.prefix_tree import UNIT
 from rl4reason.models.logprobs import logit_chunks
 from rl4reason.models.model import Model
+from rl4reason.models.precision import dtype_as
 from rl4reason.runtime.defaults import fill_unset, is_auto
 from rl4reason.runtime.settings import copy_sections
 from rl4reason.sampling.decoding.kv_cache import CACHE_SHARE
@@ -81,24 +83,40 @@ class MemoryModel:
     arch, mesh = self.model.decoder.arch, self.model.mesh
     size, split = np.dtype(self.model.decoder.dtype).itemsize, shard_count(mesh, "mlp")
     queries, keys = arch.heads * arch.head_width, arch.kv_heads * arch.head_width
-    projections = 2 * (queries + keys + arch.mlp_width) / split + 2 * arch.width
+    hidden, mixed, rest = arch.mlp_width, queries + keys, 0.0
+    if experts := arch.experts:  # Each token is copied for its experts, along the expert axis too.
+      copies = experts.active * shard_count(mesh, "expert")
+      hidden, rest = hidden + copies * experts.width, rest + 16 * copies * arch.width
+    if sizes := arch.recurrence:  # The convolution's inputs, and a state for every eight tokens.
+      mixed = max(mixed, sizes.channels)
+      rest += (48 * sizes.channels + 2 * sizes.state_bytes / 8) / split
+    projections = 2 * (mixed + hidden) / split + 2 * arch.width
     saved = arch.layers * (4 * arch.width + (0 if remat else size * projections))
     # One layer's backward pass, with the padded copies that a fused attention kernel makes.
-    working = 8 * projections + 64 * (queries + keys) / split
+    working = 8 * projections + 64 * (queries + keys) / split + rest
     tokens = max(micro_batch_tokens, bucket(self.longest, UNIT, per_doubling=4))
     chunks, vocabulary = logit_chunks(mesh), arch.vocab_size / split
     logits = _COPIES_OF_LOGITS * 4 * chunks.tokens * (chunks.vocabulary or vocabulary)
     head = 2 * size * vocabulary * arch.width
     # A micro-batch's gradient exists beside the sum of the earlier ones.
     return (
-      self.resident + 2 * self._trained + head + logits + self._encoder + tokens * (saved + working)
+      self.resident
+      + 2 * self._trained
+      + head
+      + logits
+      + self._encoder
+      + self._layer
+      + tokens * (saved + working)
     )
 
   def free_while_sampling(self) -> float:
     """Returns the bytes that are left for the KV cache and for the sampler's temporary arrays."""
-    dtype, copies = np.dtype(self.model.decoder.dtype), 0
+    copies = 0
     for x in jax.tree.leaves(self.model.variables):
-      whole = gathered(x.sharding).shard_shape(x.shape)
+      whole, dtype = (
+        gathered(x.sharding).shard_shape(x.shape),
+        dtype_as(x, self.model.decoder.dtype),
+      )
       is_copied = x.dtype != dtype or whole != x.sharding.shard_shape(x.shape)
       copies += (
         math.prod(whole) * dtype.itemsize * (is_copied or not self.config.algorithm.has_gradient)
@@ -116,8 +134,10 @@ class MemoryModel:
     arch, mesh, free = self.model.decoder.arch, self.model.mesh, self.free_while_sampling()
     split = math.gcd(arch.kv_heads, shard_count(mesh, "heads"))
     size = np.dtype(self.model.decoder.dtype).itemsize
-    token = 2 * arch.layers * arch.kv_heads // split * arch.head_width * size
-    by_cache = CACHE_SHARE * free / (token * self.config.sampling.max_new_tokens / 2)
+    token = 2 * arch.attention_layers * arch.kv_heads // split * arch.head_width * size
+    by_cache = (
+      CACHE_SHARE * free / (token * self.config.sampling.max_new_tokens / 2 + arch.state_bytes)
+    )
     by_logits = (1 - CACHE_SHARE) * free / (2 * _COPIES_OF_LOGITS * 4 * arch.vocab_size)
     return min(by_cache, by_logits)
 
@@ -128,6 +148,15 @@ class MemoryModel:
   @property
   def _trained(self) -> int:
     return _float32_bytes(self.model.variables[self.model.trained_collection])
+
+  @property
+  def _layer(self) -> float:
+    """One layer's weights as the products take them, if they must be gathered or expanded."""
+    arch, mesh = self.model.decoder.arch, self.model.mesh
+    count = layer_weights(arch) / arch.layers * self.model.is_quantised
+    if experts := arch.experts:
+      count += 3 * experts.count * experts.width * arch.width / shard_count(mesh, "expert")
+    return 2 * 4 * count / shard_count(mesh, "mlp")
 
   @property
   def _encoder(self) -> int:

@@ -9,15 +9,18 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 import rl4reason
+from rl4reason.devices import memory_plan
 from rl4reason.devices.compiling import Compiled
 from rl4reason.devices.topology import assuming_cudnn
 from rl4reason.experiments.kinds import plan
 from rl4reason.learner.apply_step import OptimizerStep
+from rl4reason.models.config import ModelConfig
+from rl4reason.models.loading import architecture_of
 from rl4reason.models.model import Model
 from rl4reason.runtime import settings
 from rl4reason.sampling.decoding.sizes import tuning_for
 from rl4reason.training import plan as planning
-from tests import tiny
+from tests import shared, tiny
 
 KERNELS = {"cuda": ("cudnn", "__cudnn$fmha"), "tpu": ("pallas", "tpu_custom_call")}
 SMALL = {"prompts_per_step": 2, "samples_per_prompt": 2, "sampling.max_new_tokens": 8}
@@ -73,3 +76,26 @@ def test_float32_is_not_tf32(monkeypatch):
   texts = lowered(monkeypatch, "vilasr_tiny", "cuda", changes, "blockwise")
   products = re.findall(r"stablehlo.dot_general .*", "\n".join(texts))
   assert len(products) > 50 and [x for x in products if "HIGHEST, HIGHEST" not in x] == []
+
+
+PUBLISHED = (
+  *("Llama3", "Mistral-7B-Instruct-v0.3", "Olmo-3.1-32B-Instruct", "Qwen2.5-Instruct", "Qwen3"),
+  *("Qwen2.5-VL-Instruct", "Qwen3-30B-A3B", "Qwen3-VL-30B-A3B-Instruct", "Qwen3.5-27B"),
+  *("Qwen3.5-35B-A3B", "Qwen3.5-9B", "phi-4"),
+)
+
+
+@pytest.mark.parametrize("platform", KERNELS)
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_5_moe", *tiny.slow(*PUBLISHED)])
+def test_a_family_lowers(monkeypatch, tmp_path, name, platform):
+  families = None if name in PUBLISHED else pytest.importorskip("tests.families")  # It needs torch.
+  folder = (
+    families.save_random(tmp_path, name) if families else shared.path(f"model_configs/{name}")
+  )
+  kernel, call = KERNELS[platform]
+  changes = SMALL | {"model.path": folder, "model.dtype": "bfloat16", "model.lora_rank": 2}
+  if platform == "cuda" and architecture_of(ModelConfig(folder)).head_width > 128:
+    kernel, call = "blockwise", "dot_general"
+  monkeypatch.setattr(planning, "memory_bytes", lambda mesh: 2**40)
+  monkeypatch.setattr(memory_plan, "memory_bytes", lambda mesh: 2**40)
+  assert any(call in text for text in lowered(monkeypatch, "grpo_tiny", platform, changes, kernel))

@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from rl4reason.devices.mesh import bytes_per_device
+from rl4reason.models.architecture import Rope
 from rl4reason.models.decoder import Decoder
-from rl4reason.models.layers.basic import rotary_tables
 from rl4reason.models.weights import init_lora, merge_lora
 from tests import tiny
 from tests.tiny import forward
@@ -82,9 +82,9 @@ def test_attention_can_be_read_out(model):
 
 
 def test_positions_may_have_three_axes(model, hidden):
-  arch = dataclasses.replace(model.decoder.arch, rope_sections=(1, 2, 1))
+  arch = dataclasses.replace(model.decoder.arch, ropes=(Rope(axes=(0, 1, 1, 2)),))
   assert_allclose(run(Decoder(arch), model.variables, TOKENS, ALL)[0], hidden, atol=1e-6)
-  _, sines = rotary_tables(jnp.array([[3, 5, 7]]), arch)
+  [(_, sines)] = Decoder(arch).rotary(jnp.array([[3, 5, 7]]))
   assert_allclose(sines[0], np.sin([3, 5e-1, 5e-2, 7e-3]), atol=1e-6)
 
 

@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import jax
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -15,45 +14,10 @@ from rl4reason import UserError
 from rl4reason.devices.mesh import bytes_per_device
 from rl4reason.models.hf.weights import write_params
 from rl4reason.models.model import write_folder
-from rl4reason.models.tokenizer import scratch_tokenizer
-from rl4reason.models.weights import init_lora
 from tests import tiny
+from tests.families import VOCAB, save_random
 
-SIZES = {
-  "vocab_size": 64,
-  "hidden_size": 32,
-  "intermediate_size": 48,
-  "num_hidden_layers": 2,
-  "num_attention_heads": 4,
-  "num_key_value_heads": 2,
-  "max_position_embeddings": 512,
-}
-LLAMA3_ROPE = {
-  "rope_type": "llama3",
-  "factor": 8.0,
-  "low_freq_factor": 1.0,
-  "high_freq_factor": 4.0,
-  "original_max_position_embeddings": 64,
-}
-FAMILIES = {
-  "llama3": ("llama", {"head_dim": 16, "rope_parameters": LLAMA3_ROPE | {"rope_theta": 500.0}}),
-  "llama_biased": ("llama", {"attention_bias": True, "mlp_bias": True}),
-  "qwen2": ("qwen2", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
-  "qwen3": ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
-}
-TOKENS = np.random.default_rng(0).integers(0, 64, (2, 70))
-
-
-def save_random(folder, family, dtype=torch.float32, **options):
-  kind, fields = FAMILIES[family]
-  torch.manual_seed(0)
-  config = transformers.AutoConfig.for_model(kind, **SIZES, **fields)
-  model = transformers.AutoModelForCausalLM.from_config(config)
-  for name, weight in model.named_parameters():  # Biases start at 0 and norms at 1, hiding slips.
-    weight.data.normal_(1.0 if "norm" in name else 0.0, 0.25)
-  model.to(dtype).save_pretrained(folder, **options)
-  scratch_tokenizer("0123456789").hf.save_pretrained(folder)
-  return folder
+TOKENS = np.random.default_rng(0).integers(0, VOCAB, (2, 70))
 
 
 def their_logits(path, tokens=TOKENS):
@@ -87,27 +51,12 @@ def folder(tmp_path):
   return save_random(tmp_path / "model", "qwen3")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_logits_match_and_an_export_with_lora_matches_too(tmp_path, family):
-  source = save_random(tmp_path / "source", family)
-  model, expected = load(source), their_logits(source)
-  np.testing.assert_allclose(our_logits(model), expected, atol=1e-4)
-
-  lora = init_lora(model.decoder.arch, model.mesh, 2, jax.random.key(0))
-  adapted = model.with_variables(lora=jax.tree.map(lambda x: x + 0.05, lora)).with_decoder(
-    lora_scale=2.0
-  )
-  write_folder(adapted, tmp_path / "export")
-  exported = their_logits(tmp_path / "export")
-  np.testing.assert_allclose(exported, our_logits(adapted), atol=1e-3)
-  assert np.abs(exported - expected).max() > 0.1
-
-
 @pytest.mark.parametrize(
   "name",
   [
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     *tiny.slow("HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M-Instruct"),
+    *tiny.slow("ibm-granite/granite-4.0-350m"),
   ],
 )
 def test_real_models_match(name):
@@ -152,7 +101,9 @@ def test_many_bfloat16_files_load_straight_into_shards_and_back(tmp_path):
 def test_the_older_spelling_of_rope_reads_the_same(tmp_path):
   source = save_random(tmp_path, "llama3")
   expected = load(source).decoder.arch
-  edit_json(source / "config.json", rope_parameters=None, rope_theta=500, rope_scaling=LLAMA3_ROPE)
+  rope = json.loads((source / "config.json").read_text())["rope_parameters"]
+  older = {"rope_parameters": None, "rope_theta": rope.pop("rope_theta"), "rope_scaling": rope}
+  edit_json(source / "config.json", **older)
   assert load(source).decoder.arch == expected
 
 
@@ -170,7 +121,10 @@ def test_stop_tokens_are_gathered_from_every_file(folder):
     ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
     ({"use_sliding_window": True}, "use_sliding_window"),
     ({"layer_types": ["sliding_attention"] * 2}, "sliding_attention"),
-    ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_scaling of type 'yarn'"),
+    ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "rope_scaling of type 'dynamic'"),
+    ({"rope_scaling": {"type": "yarn", "factor": 4, "mscale": 2}}, "rope_scaling.mscale=2"),
+    ({"model_type": "gemma4"}, "'gemma4'. Supported: .*Gemma3ForCausalLM.*Qwen3_5Moe"),
+    ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
     ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
     ({"quantization_config": {"bits": 4}}, "quantization_config"),
     ({"logit_scale": 2}, "logit_scale"),
@@ -192,7 +146,7 @@ def test_an_unsupported_config_is_named(folder, fields, message):
   [
     (lambda t: t.pop("model.layers.1.mlp.up_proj.weight"), "missing.*layers.1.mlp.up_proj.weight"),
     (lambda t: t.update({"score.weight": np.ones(3)}), "unused.*score.weight"),
-    (lambda t: t.update({"lm_head.weight": np.ones((64, 32))}), "unused.*lm_head.weight"),
+    (lambda t: t.update({"lm_head.weight": np.ones((VOCAB, 32))}), "unused.*lm_head.weight"),
     (lambda t: t.update({"model.norm.weight": np.ones(32, np.int8)}), "model.norm.weight is I8"),
   ],
 )

@@ -15,9 +15,10 @@ from rl4reason.collecting.traces import tokenize_trace
 from rl4reason.data.chats import ToolCall
 from rl4reason.models.scratch import ScratchConfig, scratch_model
 from rl4reason.models.tokenizer import read_tokenizer, scratch_tokenizer
+from rl4reason.sampling.call_formats import parse_calls
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.sampling.sampler import sample
-from rl4reason.sampling.tools import parse_calls, run_calls
+from rl4reason.sampling.tools import run_calls
 from tests import shared, tiny
 
 
@@ -102,7 +103,7 @@ def test_bad_calls_and_exceptions_come_back_as_text():
     '{"name": "slow", "arguments": {"seconds": []}}',
   ]
   text = "".join(f"<tool_call>{body}</tool_call>" for body in bodies)
-  results = run_calls([add, slow], parse_calls(text, is_tagged=True))
+  results = run_calls([add, slow], parse_calls(text, "<tool_call>"))
   starts = [
     "Error: TypeError",
     "Error: there is no tool",
@@ -111,8 +112,8 @@ def test_bad_calls_and_exceptions_come_back_as_text():
     "Error: TypeError",
   ]
   assert [x[: len(y)] for x, y in zip(results, starts, strict=True)] == starts
-  assert parse_calls(f"<think>{text}</think>No.", is_tagged=True) == []
-  assert parse_calls('{"answer": 3}', is_tagged=False) == []
+  assert parse_calls(f"<think>{text}</think>No.", "<tool_call>") == []
+  assert parse_calls('{"answer": 3}', None) == []
 
 
 def test_a_tools_result_cannot_end_its_turn():

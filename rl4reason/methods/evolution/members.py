@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import NamedSharding, PartitionSpec
 
 from rl4reason.devices.compiling import Compiled, compiled
@@ -20,7 +21,16 @@ from rl4reason.methods.evolution.rule import EvolutionConfig
 from rl4reason.models.decoder import Variables
 from rl4reason.models.model import Model
 from rl4reason.models.precision import as_bits, from_bits, round_weight
+from rl4reason.runtime.errors import UserError
 from rl4reason.sampling.decoding.weights import Part, SamplerWeights, for_sampling, gathered, split
+
+
+def check_model(model: Model, config: EvolutionConfig) -> None:
+  """Refuses a model or a mesh that this kind of noise cannot perturb."""
+  if model.decoder.arch.experts and config.noise_rank:
+    raise UserError("Low-rank noise would leave this model's experts out. Set es.noise_rank=0.")
+  if model.decoder.arch.experts and shard_count(model.mesh, "expert") > 1:
+    raise UserError("With method=es, each data shard needs all its experts. Set mesh.expert=1.")
 
 
 class MemberWeights:
@@ -51,6 +61,8 @@ class MemberWeights:
       timing: makes a context in which the noise is drawn.
       run: calls a compiled function. With an `AotCompiler`, the weights may be only shapes.
     """
+    check_model(model, config)
+    model.check_trainable()
     self._model, self._seed, self._config = model, seed, config
     self._timing, self._run, self.is_exclusive = timing, run, not config.noise_rank
     self._base = None if self.is_exclusive else split(for_sampling(model))
@@ -94,17 +106,15 @@ class MemberWeights:
       return Part(self._run(_perturbed, *static_args, *args), "shard" if varied else None)
 
     outside, stacked = split(model.variables)
-    return part(outside, None), part(stacked, model.decoder.arch.layers)
+    return part(outside, None), part(stacked, len(jax.tree.leaves(stacked)[0]))
 
   def _low_rank(self, members: np.ndarray) -> tuple[Part, Part]:
     """Returns the unperturbed weights, with the noise of `members` [B, adapters] as LoRA."""
     assert self._base
     (outside, stacked), decoder = self._base, self._model.decoder
-    stacks = stacked["params"].items()
-    shapes = tuple(
-      (name, x["weight"].shape[1:]) for name, x in stacks if noise.is_matrix(x["weight"])
-    )
-    static_args = shapes, self._config.noise_rank, decoder.dtype, decoder.arch.layers
+    stacks = flatten_dict(stacked["params"]).items()
+    shapes = tuple((path, x.shape[1:]) for path, x in stacks if noise.is_matrix(x))
+    static_args = shapes, self._config.noise_rank, decoder.dtype, len(jax.tree.leaves(stacked)[0])
     lora = self._run(_factors, *static_args, self._seed, *self._config.noise_of(members))
     return Part(outside), Part(stacked | {"lora": lora}, "row")
 
@@ -152,7 +162,7 @@ def _perturbed(
 
 @compiled(static_argnums=(0, 1, 2, 3))
 def _factors(
-  shapes: tuple[tuple[str, tuple[int, ...]], ...],
+  shapes: tuple[tuple[tuple[str, ...], tuple[int, ...]], ...],
   rank: int,
   dtype: str,
   layers: int,
@@ -167,11 +177,11 @@ def _factors(
 
   def adapters(layer: jax.Array, direction: jax.Array, scale: jax.Array) -> Tree:
     pairs = {}
-    for name, shape in shapes:
-      path = tuple(map(jax.tree_util.DictKey, (name, "weight")))
+    for names, shape in shapes:
+      path = tuple(map(jax.tree_util.DictKey, names))
       pair = noise.factors(seed, direction, path, layer, shape, rank)
-      pairs[name] = {"a": pair["a"].astype(dtype), "b": (scale * pair["b"]).astype(dtype)}
-    return pairs
+      pairs[names[:-1]] = {"a": pair["a"].astype(dtype), "b": (scale * pair["b"]).astype(dtype)}
+    return unflatten_dict(pairs)
 
   def of_layer(layer: jax.Array) -> Tree:
     return jax.vmap(jax.vmap(functools.partial(adapters, layer)))(directions, scales)

@@ -5,8 +5,9 @@ queries are [..., Q, H], keys and values are [..., S, H], and the mask `visible`
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import flax.struct
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
@@ -21,15 +22,39 @@ SAVED = "attention"  # The `checkpoint_name` of the outputs that remat should sa
 Triple = tuple[jax.Array, jax.Array, jax.Array]
 
 
-def visibility(queries: jax.Array, keys: jax.Array, ends: jax.Array) -> jax.Array:
+@flax.struct.dataclass
+class Window:
+  """A sliding window. Whether it applies is data, so that all layers can share one program."""
+
+  applies: Any  # A boolean scalar.
+  size: int = flax.struct.field(pytree_node=False)
+
+  @property
+  def tokens(self) -> jax.Array:
+    """How many tokens a query sees, with its own."""
+    return jnp.where(self.applies, self.size, 2**30)
+
+
+class Reach(NamedTuple):
+  """Which queries of a pack see each of its keys. The arrays are [T]."""
+
+  ends: Any  # Those of the `PrefixTreeMask`.
+  depths: Any = None  # Each token's, under a window.
+  horizons: Any = None  # The first depth from which each key is outside the window.
+
+
+def visibility(queries: Any, keys: Any, ends: Any, depths: Any = None, horizons: Any = None) -> Any:
   """Returns the attention mask [Q, S] of a block, by the rule of `PrefixTreeMask`.
 
   Args:
     queries: the queries' indices in the pack, [Q, 1].
     keys: the keys' indices in the pack, [1, S].
-    ends: the keys' entries of `PrefixTreeMask.ends`, [1, S].
+    ends: the keys' entries of `Reach.ends`, [1, S].
+    depths: the queries' entries of `Reach.depths`, [Q, 1], if there is a window.
+    horizons: the keys' entries of `Reach.horizons`, [1, S], likewise.
   """
-  return (keys <= queries) & (queries < ends)
+  visible = (keys <= queries) & (queries < ends)
+  return visible if depths is None else visible & (depths < horizons)
 
 
 def absorb(state: Triple, q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> Triple:
@@ -64,11 +89,11 @@ def gradients(
 def differentiable(
   forward: Callable[..., tuple[jax.Array, jax.Array]], backward: Callable[..., Triple]
 ) -> Callable[..., jax.Array]:
-  """Joins a kernel's two passes into one function `attend(q, k, v, ends)` with a custom VJP.
+  """Joins a kernel's two passes into one function `attend(q, k, v, reach)` with a custom VJP.
 
   Args:
-    forward: maps (q, k, v, ends) to the output [..., Q, H] and the log-sum-exp [..., Q, 1].
-    backward: maps (q, k, v, ends, upstream) to the gradients of q, k and v. See `gradients`.
+    forward: maps (q, k, v, reach) to the output [..., Q, H] and the log-sum-exp [..., Q, 1].
+    backward: maps (q, k, v, reach, upstream) to the gradients of q, k and v. See `gradients`.
   """
 
   def with_residuals(*inputs: jax.Array) -> tuple[jax.Array, Any]:
@@ -84,7 +109,7 @@ def differentiable(
     grads = backward(*inputs, (d_out, logsumexp[..., None], out_dot_grad))
     return *(grad.astype(out.dtype) for grad in grads), None
 
-  attend = jax.custom_vjp(lambda q, k, v, ends: forward(q, k, v, ends)[0])
+  attend = jax.custom_vjp(lambda q, k, v, reach: forward(q, k, v, reach)[0])
   attend.defvjp(with_residuals, pull_back)
   return attend
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from rl4reason.devices.arrays import Array
-from rl4reason.models.attention.blocks import MASKED
+from rl4reason.models.attention.blocks import MASKED, Window
 from rl4reason.models.products import matmul
 
 # Up to this many queries for each key-value head, a CPU computes the scores without a matmul.
@@ -64,6 +64,16 @@ def attend(
     for w, (_, values) in zip(weights, caches, strict=True)
   )
   return jnp.astype(output / total, queries.dtype), jnp.concatenate(weights, -1) / total
+
+
+def within(masks: Sequence[Array], window: Window) -> list[Array]:
+  """Narrows the masks of `attend`, so that each query sees only the last of its keys."""
+  narrowed, later = list[Array](), jnp.zeros((), int)
+  for mask in reversed(masks):
+    ranks = later + jnp.cumsum(mask[..., ::-1], -1)[..., ::-1]
+    narrowed.insert(0, mask & (ranks <= window.tokens))
+    later = ranks[..., :1]
+  return narrowed
 
 
 def _cache_matmul(x: jax.Array, cached: jax.Array, *, transpose: bool) -> jax.Array:

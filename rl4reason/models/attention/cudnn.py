@@ -14,7 +14,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from rl4reason.devices.arrays import Array
 from rl4reason.devices.properties import has_fast_bfloat16
-from rl4reason.models.attention.blocks import SAVED
+from rl4reason.models.attention.blocks import SAVED, Window
 
 
 @flax.struct.dataclass
@@ -32,7 +32,9 @@ def supports(device: Any, head_width: int, dtype: str) -> bool:
   return recent and dtype == "bfloat16" and head_width <= 128 and head_width % 8 == 0
 
 
-def attend(q: jax.Array, k: jax.Array, v: jax.Array, paths: Paths) -> jax.Array:
+def attend(
+  q: jax.Array, k: jax.Array, v: jax.Array, paths: Paths, window: Window | None
+) -> jax.Array:
   """Attends within one pack.
 
   Args:
@@ -40,6 +42,7 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, paths: Paths) -> jax.Array:
     k: keys [K, T, H].
     v: values [K, T, H].
     paths: the pack's sequences, without the leading axis B.
+    window: how far back a query sees, if the model has sliding layers.
 
   Returns:
     The output [K, T, R, H].
@@ -52,12 +55,22 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, paths: Paths) -> jax.Array:
   def gathered(x: jax.Array) -> jax.Array:
     return x.swapaxes(0, 1).reshape(size, -1, width).at[indices].get(mode="fill", fill_value=0)
 
-  out = jax.nn.dot_product_attention(
-    *map(gathered, (q, k, v)),
-    is_causal=True,
-    query_seq_lengths=paths.lengths,
-    key_value_seq_lengths=paths.lengths,
-    implementation="cudnn",
-  )
+  def attend_within(tokens: int | None) -> jax.Array:
+    return jax.nn.dot_product_attention(
+      *inputs,
+      is_causal=True,
+      query_seq_lengths=paths.lengths,
+      key_value_seq_lengths=paths.lengths,
+      local_window_size=None if tokens is None else (tokens - 1, 0),
+      implementation="cudnn",
+    )
+
+  inputs = list(map(gathered, (q, k, v)))
+  if window and window.size < paths.places.shape[1]:
+    out = jax.lax.cond(
+      window.applies, lambda: attend_within(window.size), lambda: attend_within(None)
+    )
+  else:
+    out = attend_within(None)
   out = out.reshape(-1, kv_heads, *q.shape[2:])[paths.homes]
   return checkpoint_name(out, SAVED).swapaxes(0, 1)

@@ -13,13 +13,14 @@ from jax.sharding import Mesh
 from rl4reason.devices.properties import is_compile_only
 from rl4reason.models.architecture import Architecture
 from rl4reason.models.attention import cudnn
+from rl4reason.models.attention.blocks import Window
 from rl4reason.models.attention.packing import pack
 from rl4reason.models.attention.prefix_tree import Kernel, attend_packed
 from rl4reason.runtime import hosts
 
 # bfloat16 keeps 8 bits. A wrong mask or a wrong position gives errors of ten times this.
 _MAX_ERROR = 0.03
-_PACK_TOKENS = 1024
+_PACK_TOKENS, _WINDOW = 1024, 16
 
 _log = logging.getLogger(__name__)
 
@@ -40,8 +41,8 @@ def best_kernel(mesh: Mesh, arch: Architecture, dtype: str) -> Kernel:
   kernel = fused_kernel(device, arch.head_width, dtype)
   if kernel is None:
     return "blockwise"
-  heads = arch.heads // arch.kv_heads, arch.head_width
-  return kernel if is_compile_only(device) or _is_trusted(kernel, *heads, dtype) else "blockwise"
+  heads = arch.heads // arch.kv_heads, arch.head_width, dtype, bool(arch.window)
+  return kernel if is_compile_only(device) or _is_trusted(kernel, *heads) else "blockwise"
 
 
 def fused_kernel(device: Any, head_width: int, dtype: str) -> Kernel | None:
@@ -51,7 +52,9 @@ def fused_kernel(device: Any, head_width: int, dtype: str) -> Kernel | None:
   return "cudnn" if device.platform == "gpu" and cudnn.supports(device, head_width, dtype) else None
 
 
-def check_kernel(kernel: Kernel, repeats: int, head_width: int, dtype: str) -> KernelCheck:
+def check_kernel(
+  kernel: Kernel, repeats: int, head_width: int, dtype: str, slides: bool = False
+) -> KernelCheck:
   """Compares a kernel's output and gradients with those of plain attention, on one local device.
 
   Args:
@@ -59,10 +62,12 @@ def check_kernel(kernel: Kernel, repeats: int, head_width: int, dtype: str) -> K
     repeats: the number of query heads that share a key-value head.
     head_width: the width of a head.
     dtype: that of the kernel's inputs. Plain attention runs in float32.
+    slides: whether to check it with a sliding window as well.
   """
+  windows = [Window(np.True_, _WINDOW), Window(np.False_, _WINDOW)] if slides else [None]
   try:
     with jax.set_mesh(None):
-      error = _largest_error(kernel, repeats, head_width, dtype)
+      error = np.max([_largest_error(kernel, repeats, head_width, dtype, x) for x in windows])
   except Exception as failure:  # A kernel may fail in tracing, in the compiler or in the driver.
     return KernelCheck(False, f"it raised {failure!r:.300}")
   detail = f"it differs from plain attention by {error:.2g} of the largest value"
@@ -70,9 +75,9 @@ def check_kernel(kernel: Kernel, repeats: int, head_width: int, dtype: str) -> K
 
 
 @functools.cache
-def _is_trusted(kernel: Kernel, repeats: int, head_width: int, dtype: str) -> bool:
+def _is_trusted(kernel: Kernel, *shape: Any) -> bool:
   with jax.set_mesh(None):
-    checks = hosts.gather(check_kernel(kernel, repeats, head_width, dtype))
+    checks = hosts.gather(check_kernel(kernel, *shape))
   failures = [check.detail for check in checks if not check.passed]
   if failures:
     message = "The %s attention kernel failed its check (%s). A slower one takes its place."
@@ -80,7 +85,9 @@ def _is_trusted(kernel: Kernel, repeats: int, head_width: int, dtype: str) -> bo
   return not failures
 
 
-def _largest_error(kernel: Kernel, repeats: int, head_width: int, dtype: str) -> float:
+def _largest_error(
+  kernel: Kernel, repeats: int, head_width: int, dtype: str, window: Window | None
+) -> float:
   """Returns the largest error in the output or a gradient, relative to its largest entry."""
   rng = np.random.default_rng(0)
   prompts = [rng.integers(10**6, size=n) for n in (200, 77)]
@@ -88,7 +95,8 @@ def _largest_error(kernel: Kernel, repeats: int, head_width: int, dtype: str) ->
   packs = pack([rows], _PACK_TOKENS, kernel)
   visible = np.eye(_PACK_TOKENS, dtype=bool)
   for path in packs.paths[0]:
-    visible[np.ix_(path, path)] |= np.tri(len(path), dtype=bool)
+    too_far = np.tri(len(path), k=-window.size, dtype=bool) if window and window.applies else False
+    visible[np.ix_(path, path)] |= np.tri(len(path), dtype=bool) ^ too_far
   is_real = (np.arange(_PACK_TOKENS) < packs.count)[:, None, None]
   q, d_out = rng.normal(size=(2, 1, 2, _PACK_TOKENS, repeats, head_width)).astype(jnp.bfloat16)
   k, v = rng.normal(size=(2, 1, 2, _PACK_TOKENS, head_width)).astype(jnp.bfloat16)
@@ -106,6 +114,6 @@ def _largest_error(kernel: Kernel, repeats: int, head_width: int, dtype: str) ->
     results = jax.jit(forward_and_backward)(mask, *(x.astype(dtype) for x in (d_out, q, k, v)))
     return [np.asarray(x, np.float32) for x in results]
 
-  found = outputs(attend_packed, packs.prefix_tree, dtype)
+  found = outputs(functools.partial(attend_packed, window=window), packs.prefix_tree, dtype)
   pairs = zip(found, outputs(plain, visible, "float32"), strict=True)
   return float(np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs]))

@@ -1,21 +1,25 @@
 """Lays token sequences out as packs, in which a prefix that several share is stored once."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from rl4reason.models.architecture import Architecture, tokens_worth
+from rl4reason.models.architecture import Architecture, Recurrence, tokens_worth
 from rl4reason.models.attention.cudnn import Paths
-from rl4reason.models.attention.prefix_tree import UNIT, Kernel, PrefixTreeMask
+from rl4reason.models.attention.prefix_tree import UNIT, Chunks, Kernel, PrefixTreeMask
 
 # Every size of pack is compiled, which only pays if it spares about this much arithmetic.
 _WORTH_A_SHAPE = 2e10
 # cuDNN's padded copy of a pack's sequences has one of these multiples of the pack's tokens. With
 # so few sizes, and widths that are powers of two, a run compiles few shapes.
 _USUALLY_GATHERED, _MOST_GATHERED = 4, 8
+# A recurrent layer takes this many tokens at a time. Branches cut chunks short, so a pack has room
+# for some multiple of the chunks that one unbranched sequence would need.
+_CHUNK, _USUAL_CHUNKS, _MOST_CHUNKS = 32, 2, 4
 
 
 def bucket(size: int, unit: int = 16, per_doubling: int = 2) -> int:
@@ -60,10 +64,16 @@ class Packs:
 
 
 def pack(
-  lanes: Sequence[Sequence[np.ndarray]], size: int, kernel: Kernel, *, worst_case: bool = False
+  lanes: Sequence[Sequence[np.ndarray]],
+  size: int,
+  kernel: Kernel,
+  *,
+  recurrence: Recurrence | None = None,
+  worst_case: bool = False,
 ) -> Packs:
   """Returns one pack of `size` tokens for each list of sequences.
 
+  A model with `recurrence` also needs them in chunks.
   With `worst_case`, the mask takes the most memory that any packs of this size could need.
   """
   tokens = np.zeros((len(lanes), size), np.int64)
@@ -81,9 +91,9 @@ def pack(
       tokens[b, new], depths[b, new] = sequence[shared:], np.arange(shared, len(sequence))
       ends[b, path], parents[b, path[1:]] = used, path[:-1]
     count += used
-  prefix_tree = PrefixTreeMask(
-    ends, depths, _padded(paths, size, worst_case) if kernel == "cudnn" else None, kernel
-  )
+  padded = _padded(paths, size, worst_case) if kernel == "cudnn" else None
+  chunks = _chunked(paths, size, recurrence.taps, worst_case) if recurrence else None
+  prefix_tree = PrefixTreeMask(ends, depths, padded, chunks, kernel)
   return Packs(tokens, parents, prefix_tree, paths, count, count + int(depths.sum(dtype=np.int64)))
 
 
@@ -106,16 +116,19 @@ def divide(
 
   def fill(size: int) -> list[list[int]]:
     packs: list[list[int]] = []
-    used = widest = 0
+    used = widest = chunks = 0
     for index, shared in order:
       length, held = len(sequences[index]), len(packs[-1]) if packs else rows
       used, widest = used + length - shared, max(widest, length)
       spread = (
         kernel == "cudnn" and (held + 1) * _padded_width(widest, size) > _MOST_GATHERED * size
       )
-      if used > size or held == rows or spread:
+      # A sequence's branch may cut an earlier chunk in two.
+      chunks += -(-(length - shared) // _CHUNK) + 1
+      is_cut_up = arch.recurrence and chunks > _MOST_CHUNKS * size // _CHUNK
+      if used > size or held == rows or spread or is_cut_up:
         packs.append([])
-        used = widest = length
+        used, widest, chunks = length, length, -(-length // _CHUNK)
       packs[-1].append(index)
     return packs
 
@@ -153,3 +166,33 @@ def _padded(paths: list[list[np.ndarray]], size: int, worst_case: bool) -> Paths
       places[b, n, : len(path)], lengths[b, n] = path, len(path)
       homes[b, path] = n * width + np.arange(len(path))
   return Paths(places, lengths, homes)
+
+
+def _chunked(paths: list[list[np.ndarray]], size: int, taps: int, worst_case: bool) -> Chunks:
+  before, runs = np.full((len(paths), size + 1), size, np.int32), []
+  for b, lane in enumerate(paths):
+    for path in lane:
+      before[b, path[1:]] = path[:-1]
+    used = max((path[-1] + 1 for path in lane if len(path)), default=0)
+    branches = np.flatnonzero(before[b, :used] != np.arange(used) - 1)
+    cuts = np.unique(np.minimum([0, used, *branches, *before[b, branches] + 1], used))
+    pairs = itertools.pairwise(cuts.tolist())
+    runs.append(
+      [(i, min(i + _CHUNK, end)) for start, end in pairs for i in range(start, end, _CHUNK)]
+    )
+  needed, room = max(map(len, runs)), _USUAL_CHUNKS * size // _CHUNK
+  if worst_case or needed > room:
+    room = max(needed, _MOST_CHUNKS * size // _CHUNK)
+  places = np.full((len(paths), room, _CHUNK), size, np.int32)
+  parents = np.full((len(paths), room), -1, np.int32)
+  for b, own in enumerate(runs):
+    ending_at = {end - 1: n for n, (_, end) in enumerate(own)}
+    for n, (start, end) in enumerate(own):
+      places[b, n, : end - start] = range(start, end)
+      parents[b, n] = ending_at.get(before[b, start], -1)
+  earlier = [before]
+  while len(earlier) < taps - 1:
+    earlier.insert(0, np.take_along_axis(before, earlier[0], 1))
+  return Chunks(
+    places, parents, np.array(list(map(len, runs)), np.int32), np.stack(earlier, 1)[..., :size]
+  )

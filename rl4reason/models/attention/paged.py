@@ -4,6 +4,7 @@ A row attends to its pages in its own order, so where they lie in the pool does 
 result. Axis letters are those of `devices/arrays.py`.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 
 from rl4reason.devices.arrays import Array
 from rl4reason.devices.mesh import per_shard
-from rl4reason.models.attention.blocks import MASKED, Triple, absorb
+from rl4reason.models.attention.blocks import MASKED, Triple, Window, absorb
 from rl4reason.models.precision import as_bits, from_bits
 from rl4reason.models.products import matmul
 
@@ -36,6 +37,16 @@ class Reads:
 
 
 @flax.struct.dataclass
+class StateView:
+  """The slots of a recurrent layer's pool that decoding (`homes`) or a prefill (`moves`) uses."""
+
+  homes: Array | None = None  # [B, G], each row's slot
+  # [B, moves, 3]. Each is a block to read or -1 for none, the slot to start from or -1 for a state
+  # of zeros, and the slot to write. Rows of -1 pad the end.
+  moves: Array | None = None
+
+
+@flax.struct.dataclass
 class PagedView:
   """Where G rows write their T new tokens in the pool, and which pages they attend to."""
 
@@ -47,9 +58,13 @@ class PagedView:
   # row's place among their C x W readers, counted through all the lists.
   table: Array
   reads: tuple[Reads, ...] = ()  # Decoding has them, and a prefill does not.
+  states: StateView | None = None  # For a model with recurrent layers.
+  window: Array | None = None  # [B], how many tokens a query sees. `attend_paged` sets it.
 
 
-def attend_paged(q: jax.Array, new: Pool, pool: Pool, view: PagedView) -> tuple[jax.Array, Pool]:
+def attend_paged(
+  q: jax.Array, new: Pool, pool: Pool, view: PagedView, window: Window | None = None
+) -> tuple[jax.Array, Pool]:
   """Stores new tokens' keys and values, and attends from their queries to each row's pages.
 
   Args:
@@ -57,6 +72,7 @@ def attend_paged(q: jax.Array, new: Pool, pool: Pool, view: PagedView) -> tuple[
     new: the same tokens' keys and values, [B, G, K, T, H].
     pool: the layer's pages.
     view: where each row's tokens lie.
+    window: how far back a query sees, if the model has sliding layers.
 
   Returns:
     The output [B, G, K, T, R, H], and the updated pool.
@@ -68,6 +84,8 @@ def attend_paged(q: jax.Array, new: Pool, pool: Pool, view: PagedView) -> tuple[
     output = (_decode if view.reads else _prefill)(q, pool, view)
     return jax.tree.map(lambda x: x[None], (output.astype(q.dtype), pool))
 
+  if window:
+    view = dataclasses.replace(view, window=jnp.full(len(q), window.tokens))
   q, new = jax.tree.map(lambda x: x.swapaxes(1, 2), (q, new))
   output, pool = per_shard(
     attend_shard, ((q, pool), POOL_AXES), (new, POOL_AXES), (view, ["batch"])
@@ -164,8 +182,10 @@ def _attend_to_pages(
 
   plain = functools.partial(matmul, transpose_b=True)
   scores = jax.lax.platform_dependent(queries, from_bits(keys), cpu=keys_first, default=plain)
-  counts = jnp.minimum(ends[:, None], _take(view.indices[:, 0], rows, axis=0) + 1) - starts[:, None]
-  visible = jnp.arange(size) < counts.repeat(repeats, 1)[..., None]
+  lengths = (_take(view.indices[:, 0], rows, axis=0) + 1).repeat(repeats, 1)
+  visible = jnp.arange(size) < (jnp.minimum(ends[:, None], lengths) - starts[:, None])[..., None]
+  if view.window is not None:
+    visible &= jnp.arange(size) >= (lengths - view.window - starts[:, None])[..., None]
   scores = jnp.where(visible, scores * head_width**-0.5, MASKED)
   peak = scores.max(-1, keepdims=True)
   weights = jnp.exp(scores - peak)
@@ -187,7 +207,10 @@ def _prefill(q: jax.Array, pool: Pool, view: PagedView) -> jax.Array:
     key_indices = starts + jnp.arange(size)
     is_stored = (key_indices < ends) & (pages[..., None] >= 0)
     key_indices, is_stored = (x.reshape(rows, 1, -1) for x in (key_indices, is_stored))
-    return absorb(state, queries, keys, values, is_stored & (key_indices <= indices))
+    visible = is_stored & (key_indices <= indices)
+    if view.window is not None:
+      visible &= key_indices > indices - view.window
+    return absorb(state, queries, keys, values, visible)
 
   column = jnp.zeros((*queries.shape[:-1], 1))
   steps = jnp.maximum(1, -(-(view.table >= 0).sum(1).max() // block))

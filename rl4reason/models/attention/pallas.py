@@ -15,42 +15,40 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from rl4reason.models.attention import blocks
-from rl4reason.models.attention.blocks import Triple
+from rl4reason.models.attention.blocks import Reach, Triple
 
 _LARGEST_BLOCK = 512
 # A pair's two block indices share one int32, since all pairs must fit the small scalar memory.
 _SHIFT = 16
 
 
-def attend(q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array) -> jax.Array:
+def attend(q: jax.Array, k: jax.Array, v: jax.Array, reach: Reach) -> jax.Array:
   """Attends within one pack.
 
   Args:
     q: queries [K, T, R, H].
     k: keys [K, T, H].
     v: values [K, T, H].
-    ends: the pack's `PrefixTreeMask.ends`, [T].
+    reach: which queries see each key.
 
   Returns:
     The output [K, T, R, H].
   """
   by_head = q.swapaxes(1, 2)
-  out = _attend(by_head.reshape(-1, *k.shape[1:]), k, v, ends)
+  out = _attend(by_head.reshape(-1, *k.shape[1:]), k, v, reach)
   return out.reshape(by_head.shape).swapaxes(1, 2)
 
 
-def _forward(q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array) -> Any:
+def _forward(q: jax.Array, k: jax.Array, v: jax.Array, reach: Reach) -> Any:
   def update(state: Triple, visible: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array) -> Triple:
     return blocks.absorb(state, q, k, v, visible)
 
   outputs = [(q.shape[-1], 0.0), (1, blocks.MASKED), (1, 0.0)]
-  output, max_score, total = _over_pairs(update, [q], [k, v], ends, outputs, by_key=False)
+  output, max_score, total = _over_pairs(update, [q], [k, v], reach, outputs, by_key=False)
   return (output / total).astype(q.dtype), max_score + jnp.log(total)
 
 
-def _backward(
-  q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array, upstream: Triple
-) -> Triple:
+def _backward(q: jax.Array, k: jax.Array, v: jax.Array, reach: Reach, upstream: Triple) -> Triple:
   def summed(which: slice, *, by_key: bool) -> list[jax.Array]:
     def update(state: Any, visible: jax.Array, q: jax.Array, *rest: Any) -> list[jax.Array]:
       *upstream, k, v = rest
@@ -58,7 +56,7 @@ def _backward(
       return [total + grad for total, grad in zip(state, grads, strict=True)]
 
     outputs = ([(q.shape[-1], 0.0)] * 3)[which]
-    return _over_pairs(update, [q, *upstream], [k, v], ends, outputs, by_key=by_key)
+    return _over_pairs(update, [q, *upstream], [k, v], reach, outputs, by_key=by_key)
 
   (d_q,), by_query_head = summed(slice(1), by_key=False), summed(slice(1, 3), by_key=True)
   d_k, d_v = (x.reshape(len(k), -1, *k.shape[1:]).sum(1) for x in by_query_head)
@@ -69,7 +67,7 @@ def _over_pairs(
   update: Callable[..., Sequence[jax.Array]],
   query_inputs: list[jax.Array],
   key_inputs: list[jax.Array],
-  ends: jax.Array,
+  reach: Reach,
   outputs: Sequence[tuple[int, float]],
   *,
   by_key: bool,
@@ -80,7 +78,7 @@ def _over_pairs(
     update: maps (state, visible, *query blocks, *key blocks) to the new state.
     query_inputs: arrays [K x R, T, width] that are cut into query blocks.
     key_inputs: arrays [K, T, width] that are cut into key blocks.
-    ends: the pack's `PrefixTreeMask.ends`, [T].
+    reach: which queries see each key.
     outputs: the width and the initial value of each array of the state.
     by_key: whether the state accumulates for each key block, rather than for each query block.
 
@@ -90,15 +88,20 @@ def _over_pairs(
   heads, size, _ = query_inputs[0].shape
   block, heads_per_kv = math.gcd(size, _LARGEST_BLOCK), heads // len(key_inputs[0])
   count = size // block
-  max_end = ends.reshape(count, block).max(-1)
+  max_end = reach.ends.reshape(count, block).max(-1)
   needed = jnp.tri(count, dtype=bool) & (max_end > block * jnp.arange(count)[:, None])
+  window = [] if reach.depths is None else [reach.depths[:, None], reach.horizons[None]]
+  if window:
+    shallowest = reach.depths.reshape(count, block).min(-1, keepdims=True)
+    needed &= reach.horizons.reshape(count, block).max(-1) > shallowest
   outer, inner = jnp.nonzero(needed.T if by_key else needed, size=count * (count + 1) // 2)
 
   def query_and_key(pair: jax.Array) -> tuple[jax.Array, jax.Array]:
     outer, inner = pair >> _SHIFT, pair & (2**_SHIFT - 1)
     return (inner, outer) if by_key else (outer, inner)
 
-  def kernel(pairs: Any, ends: Any, *refs: Any) -> None:
+  def kernel(pairs: Any, *refs: Any) -> None:
+    limits, refs = refs[: 1 + len(window)], refs[1 + len(window) :]
     inputs, state, n = refs[: -len(outputs)], refs[-len(outputs) :], pl.program_id(1)
 
     @pl.when((n == 0) | (pairs[n] >> _SHIFT != pairs[jnp.maximum(n - 1, 0)] >> _SHIFT))
@@ -110,7 +113,7 @@ def _over_pairs(
       index * block + jax.lax.broadcasted_iota(jnp.int32, (block, block), axis)
       for axis, index in enumerate(query_and_key(pairs[n]))
     )
-    visible = blocks.visibility(queries, keys, ends[...])
+    visible = blocks.visibility(queries, keys, *(ref[...] for ref in limits))
     new = update([ref[...] for ref in state], visible, *(ref[...] for ref in inputs))
     for ref, value in zip(state, new, strict=True):
       ref[...] = value
@@ -121,11 +124,13 @@ def _over_pairs(
       lambda head, n, pairs: (jax.lax.div(head, heads_per_kv), query_and_key(pairs[n])[side], 0),
     )
 
+  of_keys = pl.BlockSpec((1, block), lambda head, n, pairs: (0, query_and_key(pairs[n])[1]))
+  of_queries = pl.BlockSpec((block, 1), lambda head, n, pairs: (query_and_key(pairs[n])[0], 0))
   grid = pltpu.PrefetchScalarGridSpec(
     num_scalar_prefetch=1,
     grid=(heads, needed.sum()),
     in_specs=[
-      pl.BlockSpec((1, block), lambda head, n, pairs: (0, query_and_key(pairs[n])[1])),
+      *[of_keys, of_queries, of_keys][: 1 + len(window)],
       *(spec(x.shape[-1], 0) for x in query_inputs),
       *(spec(x.shape[-1], 1, heads_per_kv) for x in key_inputs),
     ],
@@ -141,7 +146,7 @@ def _over_pairs(
       interpret=interpret,
     )
 
-  inputs = outer << _SHIFT | inner, ends[None], *query_inputs, *key_inputs
+  inputs = outer << _SHIFT | inner, reach.ends[None], *window, *query_inputs, *key_inputs
   return jax.lax.platform_dependent(
     *inputs, tpu=call(interpret=False), default=call(interpret=True)
   )

@@ -1,162 +1,49 @@
-"""Reads a Hugging Face config.json strictly: a field that affects the model is used or refused."""
+"""Reads a Hugging Face config.json into an `Architecture`, or refuses it by name."""
 
 import dataclasses
-import fnmatch
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from rl4reason.models.architecture import Architecture, RopeScaling, Vision
+from rl4reason.models.architecture import Architecture, Experts, LayerKind, Recurrence, Rope
+from rl4reason.models.hf.families import FAMILIES
+from rl4reason.models.hf.fields import positive, refuse_unknown
+from rl4reason.models.hf.rope import read_rope
+from rl4reason.models.hf.vision_config import split_config
 from rl4reason.runtime.errors import UserError
 
-# Fields with no bearing on the logits. The two window sizes matter only with use_sliding_window.
-_HARMLESS = (
-  *("_*", "*_token_id", "*_version", "*dtype", "transformers.js_config", "unsloth_*", "use_cache"),
-  *("initializer_range", "pretraining_tp", "is_llama_config", "tokenizer_class", "name_or_path"),
-  *("sliding_window", "max_window_layers", "output_*", "return_dict*", "id2label", "label2id"),
-  *("attn_implementation", "chunk_size_feed_forward", "gradient_checkpointing"),
-  # Transformers 4 writes its defaults into a nested config.
-  *("*_penalty", "*_ngram_size", "num_beam*", "num_return_sequences", "m??_length", "top_?"),
-  *("typical_p", "temperature", "do_sample", "early_stopping", "remove_invalid_values"),
-  *("tf_legacy_loss", "torchscript", "use_bfloat16", "is_decoder", "tie_encoder_decoder"),
-)
-# Fields for features that we lack, with the value that switches each off.
-_OFF = {"is_encoder_decoder": False, "add_cross_attention": False, "pruned_heads": {}}
-
-CLASSES = {
-  "idefics3": "Idefics3ForConditionalGeneration",
-  "qwen2_5_vl": "Qwen2_5_VLForConditionalGeneration",
-}
-# Maps each field of `Vision` to its name in config.json and to its default in transformers.
-_FIELDS: dict[str, dict[str, tuple[str, int]]] = {
-  "idefics3": {
-    "width": ("hidden_size", 1152),
-    "mlp_width": ("intermediate_size", 3072),
-    "layers": ("num_hidden_layers", 12),
-    "heads": ("num_attention_heads", 16),
-    "patch": ("patch_size", 32),
-    "tile": ("image_size", 224),
-  },
-  "qwen2_5_vl": {
-    "width": ("hidden_size", 3584),
-    "mlp_width": ("intermediate_size", 3420),
-    "layers": ("depth", 32),
-    "heads": ("num_heads", 16),
-    "patch": ("patch_size", 14),
-    "merge": ("spatial_merge_size", 2),
-    "frames": ("temporal_patch_size", 2),
-    "window": ("window_size", 112),
-  },
-}
-_FIXED_IN_VISION: dict[str, Any] = {
-  "attention_dropout": 0,
-  "num_channels": 3,
-  "in_channels": 3,
-  "in_chans": 3,
-}
-_QWEN_ROPE = {"rope_type": "axial", "rope_theta": 10_000}
-# These are ignored: the weights' shapes or the processor also give them, or they concern video.
-_REDUNDANT = (
-  *("model_type", "architectures", "tie_word_embeddings", "size", "max_image_size"),
-  *("use_base_siglip", "out_hidden_size", "spatial_patch_size", "tokens_per_second"),
-)
-_LEFT_FROM_TRAINING = (
-  *("perceiver_config", "pixel_shuffle_factor", "neftune_noise_alpha", "qk_layer_norms"),
-  *("use_resampler", "architectures"),
-)
-
-_CLASSES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
-
-
-def refuse_unknown(
-  config: Mapping[str, Any], used: Container[str], fixed: Mapping[str, Any]
-) -> None:
-  """Raises a `UserError` if `config` has a field that might change the model and is not supported.
-
-  Args:
-    config: the contents of a config.json, or of one of its sections.
-    used: the fields that the caller reads.
-    fixed: the fields that are supported with only one value, and that value.
-  """
-  fixed = {**_OFF, **fixed}
-  for name, value in config.items():
-    if name in fixed:
-      if value != fixed[name]:
-        raise UserError(f"{name}={value!r} is not supported; only {fixed[name]!r} is.")
-    elif name not in used and not any(fnmatch.fnmatchcase(name, ok) for ok in _HARMLESS):
-      raise UserError(
-        f"the field '{name}' is not supported. If it has no effect on the model's outputs, "
-        "delete it from a local copy."
-      )
-
-
-def positive(config: Mapping[str, Any], name: str, kind: Any = int | float) -> Any:
-  """Returns the field `name`, or raises a `UserError` unless it is a positive number of `kind`."""
-  value = config.get(name)
-  if not isinstance(value, kind) or isinstance(value, bool) or not value > 0:
-    whole = "whole " if kind is int else ""
-    raise UserError(f"{name} must be a positive {whole}number, not {value!r}.")
-  return value
-
-
-def split_config(config: Mapping[str, Any]) -> tuple[dict[str, Any], Vision]:
-  """Returns the decoder's config, in the form of a text model's, and the encoder's `Vision`."""
-  family = config["model_type"]
-  text, vision = config.get("text_config", {}), config.get("vision_config")
-  if not isinstance(text, dict) or not isinstance(vision, dict):
-    raise UserError("text_config and vision_config must be JSON objects.")
-  text, vision = ({k: v for k, v in x.items() if v is not None} for x in (text, vision))
-  tied = {"tie_word_embeddings": config.get("tie_word_embeddings", False)}
-  if family == "idefics3":
-    text = {"model_type": "llama", "rms_norm_eps": 1e-5} | text | tied
-    merge = positive({"scale_factor": 2, **config}, "scale_factor", int)
-    eps = positive({"layer_norm_eps": 1e-6} | vision, "layer_norm_eps")
-    fields: dict[str, Any] = {"merge": merge, "norm_eps": eps}
-    fixed: dict[str, Any] = {"hidden_act": "gelu_pytorch_tanh"}
-  else:
-    # Before transformers 5, the decoder's fields are at the top level of the config.
-    text = text or {k: v for k, v in config.items() if k not in ("vision_config", "text_config")}
-    text = {"rms_norm_eps": 1e-5, "rope_theta": 1e6} | tied | text | {"model_type": "qwen2"}
-    text["tie_word_embeddings"] = bool(text["tie_word_embeddings"] or tied["tie_word_embeddings"])
-    fields = {"whole_layers": tuple(vision.get("fullatt_block_indexes", (7, 15, 23, 31)))}
-    fixed = {"hidden_act": "silu", "rope_parameters": _QWEN_ROPE}
-  used = {theirs for theirs, _ in _FIELDS[family].values()}
-  used |= {"layer_norm_eps", "fullatt_block_indexes", *_REDUNDANT}
-  refuse_unknown(vision, used, _FIXED_IN_VISION | fixed)
-  for ours, (theirs, default) in _FIELDS[family].items():
-    fields[ours] = positive({theirs: default} | vision, theirs, int)
-  if "window" in fields:
-    fields["window"] = fields["window"] // fields["patch"] // fields["merge"] * fields["merge"]
-  if (
-    fields["width"] % fields["heads"] or fields.get("tile", 0) // fields["patch"] % fields["merge"]
-  ):
-    raise UserError("vision_config's heads must divide its width, and scale_factor its patches.")
-  return {k: v for k, v in text.items() if k not in _LEFT_FROM_TRAINING}, Vision(family, **fields)
-
-
-_CLASSES |= CLASSES
+MAX_LAYERS = 4096
 
 _SIZES = {
   "vocab_size": "vocab_size",
   "width": "hidden_size",
-  "mlp_width": "intermediate_size",
   "layers": "num_hidden_layers",
   "heads": "num_attention_heads",
 }
-_USED = {
-  *_SIZES.values(),
-  *("model_type", "architectures", "num_key_value_heads", "head_dim", "max_position_embeddings"),
-  *("rms_norm_eps", "tie_word_embeddings", "attention_bias", "mlp_bias", "layer_types"),
-  *("rope_theta", "rope_scaling", "rope_parameters"),
+# The fields that every family reads, with Llama's defaults.
+_COMMON: dict[str, Any] = {
+  **dict.fromkeys([*_SIZES.values(), "intermediate_size", "num_key_value_heads", "head_dim"]),
+  **dict.fromkeys(
+    ["model_type", "architectures", "layer_types", "rope_scaling", "rope_parameters"]
+  ),
+  "max_position_embeddings": 2048,
+  "rms_norm_eps": 1e-6,
+  "rope_theta": 10_000.0,
+  "tie_word_embeddings": False,
 }
-# Fields for features that the decoder lacks, with the value that switches each off.
+# A null in these means "as many as the heads", "the width over the heads" and "no window".
+_NULLABLE = "num_key_value_heads", "head_dim", "sliding_window"
+# Fields for features that a family lacks, with the value that switches each off.
 _FIXED = {
   "hidden_act": "silu",
   "attention_dropout": 0,
   "partial_rotary_factor": 1,
-  "use_sliding_window": False,
-  "rope_interleaved": False,
-  "use_mrope": False,
+  **dict.fromkeys(["use_sliding_window", "rope_interleaved", "use_mrope"], False),
+  **dict.fromkeys(["attention_bias", "mlp_bias", "lm_head_bias"], False),
 }
+_RECURRENCE = (
+  *("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim"),
+  *("linear_value_head_dim", "linear_conv_kernel_dim"),
+)
 
 
 def read_architecture(config: Mapping[str, Any], source: str) -> Architecture:
@@ -167,89 +54,120 @@ def read_architecture(config: Mapping[str, Any], source: str) -> Architecture:
     raise UserError(f"{source}: {error}") from None
 
 
-def _architecture(raw: Mapping[str, Any]) -> Architecture:
-  config = {name: value for name, value in raw.items() if value is not None}
-  if (family := _family(config)) in CLASSES:
-    text, vision = split_config(config)
-    arch = dataclasses.replace(_architecture(text), vision=vision)
-    if family == "qwen2_5_vl" and 2 * sum(arch.rope_sections) != arch.head_width:
-      raise UserError("the rope's mrope_section must add up to half the width of a head.")
+def _architecture(raw: Mapping[str, Any], *, is_part: bool = False) -> Architecture:
+  given = {name: value for name, value in raw.items() if value is not None}
+  name, classes = str(raw.get("model_type")), raw.get("architectures")
+  family = FAMILIES.get(name)
+  if not family or not (
+    is_part or (family.architecture and classes in (None, [family.architecture]))
+  ):
+    supported = ", ".join(x.architecture for x in FAMILIES.values() if x.architecture)
+    raise UserError(
+      f"unsupported architecture {classes or ''} with model_type '{name}'. Supported: {supported}."
+    )
+  if family.text:
+    text, vision = split_config(given)
+    arch = dataclasses.replace(_architecture(text, is_part=True), vision=vision, family=name)
+    if vision.family == "qwen2_5_vl" and not arch.has_position_axes:
+      raise UserError("the rope needs an mrope_section.")
     return arch
-  refuse_unknown(config, _USED, _FIXED)
-  if other := set(config.get("layer_types", ())) - {"full_attention"}:
-    raise UserError(f"layer_types {sorted(other)} are not supported; only full_attention is.")
-  sizes = {ours: positive(config, theirs, int) for ours, theirs in _SIZES.items()}
-  # Absent fields take the defaults that transformers gives each family.
-  # An explicit null for num_key_value_heads means one for each query head, in every family.
-  ungrouped = family == "llama" or "num_key_value_heads" in raw
+
+  defaults = _COMMON | dict(family.defaults)
+  if "num_experts" in defaults and "num_local_experts" in given:
+    given["num_experts"] = given.pop("num_local_experts")
+  if family.traits.get("qkv_bias"):  # It has that bias, whatever these say.
+    given |= {"attention_bias": False, "mlp_bias": False}
+  fixed = {key: x for key, x in (_FIXED | dict(family.fixed)).items() if key not in defaults}
+  refuse_unknown(given, defaults, fixed)
+  given |= {key: raw[key] for key in _NULLABLE if key in raw}
   config = {
-    "num_key_value_heads": sizes["heads"] if ungrouped else 32,
-    "head_dim": 128 if family == "qwen3" else sizes["width"] // sizes["heads"],
-    "max_position_embeddings": 2048 if family == "llama" else 32768,
-    "rms_norm_eps": 1e-6,
-    **config,
+    key: x for key, default in defaults.items() if (x := given.get(key, default)) is not None
   }
-  kv_heads = positive(config, "num_key_value_heads", int)
+  return Architecture(**_sizes(config) | _scales(config) | dict(family.traits), family=name)
+
+
+def _sizes(config: Mapping[str, Any]) -> dict[str, Any]:
+  """Returns the fields of `Architecture` that give the shapes of its weights and its layers."""
+  sizes = {ours: positive(config, theirs, int) for ours, theirs in _SIZES.items()}
+  if sizes["layers"] > MAX_LAYERS:
+    raise UserError(f"num_hidden_layers may be at most {MAX_LAYERS}.")
+  kv_heads = positive({"num_key_value_heads": sizes["heads"], **config}, "num_key_value_heads", int)
   if sizes["heads"] % kv_heads:
     raise UserError("num_key_value_heads must divide num_attention_heads.")
-  attention_bias = family != "qwen2" and bool(config.get("attention_bias"))
-  rope_theta, rope_scaling, rope_sections = _rope(config)
-  return Architecture(
-    **sizes,
-    kv_heads=kv_heads,
-    head_width=positive(config, "head_dim", int),
-    context=positive(config, "max_position_embeddings", int),
-    norm_eps=positive(config, "rms_norm_eps"),
-    rope_theta=rope_theta,
-    rope_scaling=rope_scaling,
-    rope_sections=rope_sections,
-    tied_head=bool(config.get("tie_word_embeddings")),
-    qkv_bias=family == "qwen2" or attention_bias,
-    out_bias=attention_bias,
-    mlp_bias=family == "llama" and bool(config.get("mlp_bias")),
-    qk_norm=family == "qwen3",
-  )
+  widths = ["shared_expert_intermediate_size", "shared_intermediate_size"]
+  widths += ["intermediate_size"] * ("num_experts" not in config)
+  dense = next((name for name in widths if name in config or name == "intermediate_size"), None)
+  sizes |= {
+    "mlp_width": positive(config, dense, int) if dense else 0,
+    "kv_heads": kv_heads,
+    "head_width": _head_width(config),
+    "tied_head": bool(config["tie_word_embeddings"]),
+    "qkv_bias": bool(config.get("attention_bias")),
+    "out_bias": bool(config.get("attention_bias")),
+    "mlp_bias": bool(config.get("mlp_bias")),
+  }
+  if "num_experts" in config:
+    names = "num_experts", "num_experts_per_tok", "moe_intermediate_size"
+    count, active, width = (positive(config, name, int) for name in names)
+    if active > count:
+      raise UserError("num_experts_per_tok must be at most num_experts.")
+    sizes["experts"] = Experts(count, active, width, bool(config.get("norm_topk_prob", True)))
+  if _RECURRENCE[0] in config:
+    sizes["recurrence"] = found = Recurrence(*(positive(config, x, int) for x in _RECURRENCE))
+    if found.value_heads % found.key_heads or found.taps < 2:
+      raise UserError(f"{_RECURRENCE[0]} must divide {_RECURRENCE[1]}, with a kernel of 2 or more.")
+  return sizes | _layers(config, sizes["layers"])
 
 
-def _family(config: Mapping[str, Any]) -> str:
-  family, classes = str(config.get("model_type")), config.get("architectures")
-  if family not in _CLASSES or classes not in (None, [_CLASSES[family]]):
-    raise UserError(
-      f"unsupported architecture {classes or ''} with model_type '{family}'. "
-      f"Supported: {', '.join(_CLASSES.values())}."
+def _head_width(config: Mapping[str, Any]) -> int:
+  usual = config["hidden_size"] // config["num_attention_heads"]
+  return positive({"head_dim": usual, **config}, "head_dim", int)
+
+
+def _layers(config: Mapping[str, Any], count: int) -> dict[str, Any]:
+  """Returns each layer's kind, with the RoPEs, the window and the context that go with those."""
+  other = "linear_attention" if "full_attention_interval" in config else "full_attention"
+  other = "sliding_attention" if "sliding_window" in config else other
+  every = {"sliding_window_pattern", "full_attention_interval"} & config.keys()
+  interval = positive(config, every.pop(), int) if every else count + 1
+  usual = [other if (i + 1) % interval else "full_attention" for i in range(count)]
+  types = ["full_attention" if x == "attention" else x for x in config.get("layer_types", usual)]
+  if unknown := set(map(str, types)) - {"full_attention", other}:
+    raise UserError(f"layer_types {sorted(unknown)} are not supported for this family.")
+  has_rope = [config.get("position_embedding_type", "rope") == "rope"] * count
+  if "no_rope_layer_interval" in config:
+    gap = positive(config, "no_rope_layer_interval", int)
+    has_rope = config.get("no_rope_layers") or [(i + 1) % gap for i in range(count)]
+  if min(len(types), len(has_rope)) < count:
+    raise UserError("layer_types and no_rope_layers must have an entry for each layer.")
+
+  full, context = read_rope(config, _head_width(config), is_sliding=False)
+  sliding, _ = read_rope(config, _head_width(config), is_sliding=True)
+  ropes, kinds = dict[Rope, int](), []
+  for kind, is_rotated in zip(types[:count], has_rope, strict=False):
+    is_sliding = kind == "sliding_attention"
+    rope = (sliding if is_sliding else full) if is_rotated else Rope(speeds=(0.0,))
+    kinds.append(
+      LayerKind(kind == "linear_attention", is_sliding, ropes.setdefault(rope, len(ropes)))
     )
-  return family
+  window = positive(config, "sliding_window", int) if "sliding_attention" in types else context
+  return {
+    "kinds": tuple(kinds[:1] if len(set(kinds)) == 1 else kinds),
+    "ropes": tuple(ropes),
+    "window": window if window < context else None,
+    "context": context,
+  }
 
 
-def with_both_rope_forms(config: Mapping[str, Any]) -> dict[str, Any]:
-  """Adds rope_theta and rope_scaling to a config that has only rope_parameters.
-
-  Transformers 4 ignores the latter, and would silently use its default theta.
-  """
-  rope = dict(config.get("rope_parameters") or {})
-  if "rope_theta" not in rope or config.get("rope_scaling"):
-    return dict(config)
-  theta = rope.pop("rope_theta")
-  is_plain = all(value == "default" for value in rope.values())
-  return {**config, "rope_theta": theta} | ({} if is_plain else {"rope_scaling": rope})
-
-
-def _rope(config: Mapping[str, Any]) -> tuple[float, RopeScaling | None, tuple[int, ...]]:
-  """Returns RoPE's theta, its scaling and its multimodal sections.
-
-  Transformers 5 writes rope_parameters, while earlier versions write rope_theta and rope_scaling.
-  """
-  field = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-  if not isinstance(config.get(field, {}), dict):
-    raise UserError(f"{field} must be a JSON object.")
-  rope = {"rope_theta": config.get("rope_theta", 10_000.0), **config.get(field, {})}
-  kind = rope.pop("rope_type", rope.pop("type", "default"))
-  sections = tuple(rope.pop("mrope_section", ()))
-  if kind not in ("default", "llama3") and not (kind == "mrope" and sections):
-    raise UserError(f"{field} of type '{kind}' is not supported; only default and llama3 are.")
-  names = [f.name for f in dataclasses.fields(RopeScaling)] if kind == "llama3" else []
-  for name in sorted(rope.keys() - {"rope_theta", *names}):
-    if name not in _FIXED or rope[name] != _FIXED[name]:
-      raise UserError(f"{field}.{name}={rope[name]!r} is not supported.")
-  scaling = RopeScaling(*(positive(rope, name) for name in names)) if names else None
-  return float(positive(rope, "rope_theta")), scaling, sections
+def _scales(config: Mapping[str, Any]) -> dict[str, Any]:
+  """Returns the constants that multiply activations. Only Granite and Gemma have any but 1."""
+  scales, root = {"norm_eps": positive(config, "rms_norm_eps")}, _head_width(config) ** 0.5
+  if "logits_scaling" in config:
+    scales["embedding_scale"] = positive(config, "embedding_multiplier")
+    scales["query_scale"] = root * positive(config, "attention_multiplier")
+    scales["residual_scale"] = positive(config, "residual_multiplier")
+    scales["logit_scale"] = 1 / positive(config, "logits_scaling")
+  if "query_pre_attn_scalar" in config:
+    scales["embedding_scale"] = config["hidden_size"] ** 0.5
+    scales["query_scale"] = root * positive(config, "query_pre_attn_scalar") ** -0.5
+  return scales

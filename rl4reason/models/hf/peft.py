@@ -12,7 +12,8 @@ import safetensors
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from rl4reason.models.architecture import Architecture
-from rl4reason.models.hf.weights import as_published, save_tensors, their_name
+from rl4reason.models.hf.names import as_published, in_memory, their_name
+from rl4reason.models.hf.weights import save_tensors
 from rl4reason.models.model import Model
 from rl4reason.models.tokenizer import Tokenizer, read_tokenizer, write_tokenizer
 from rl4reason.models.weights import abstract_lora
@@ -68,9 +69,10 @@ def write_adapter(model: Model, folder: Path, base: str, dtype: str) -> None:
   arch, tensors = model.decoder.arch, {}
   for path, stack in flatten_dict(model.variables["lora"]).items():
     for layer, matrix in enumerate(np.asarray(stack).astype(dtype)):
-      tensors[_in_memory(arch, _tensor_name(arch, path, layer))] = matrix
+      tensors[in_memory(arch, _tensor_name(arch, path, layer))] = matrix
   modules = sorted({name.rpartition(".lora_")[0] for name in tensors})
-  rank = model.variables["lora"]["layers"]["q"]["a"].shape[1]
+  rank = jax.tree.leaves(model.variables["lora"])[0].shape[1]  # Of an "a".
+  last_names = sorted({x.rpartition(".")[2] for x in modules})
   name, _, revision = (base, "", "") if os.path.isabs(base) else base.partition("@")
   config = {
     "peft_type": "LORA",
@@ -79,8 +81,8 @@ def write_adapter(model: Model, folder: Path, base: str, dtype: str) -> None:
     "revision": revision or None,
     "r": rank,
     "lora_alpha": rank * model.decoder.lora_scale,
-    # An image encoder has modules of the same names, which may have no adapters.
-    "target_modules": modules if arch.vision else sorted({x.rpartition(".")[2] for x in modules}),
+    # An image encoder and experts have modules of the same names, which may have no adapters.
+    "target_modules": modules if arch.vision or arch.experts else last_names,
     "inference_mode": True,
   }
   folder.mkdir(parents=True, exist_ok=True)
@@ -94,7 +96,7 @@ def with_adapter(model: Model, folder: Path) -> Model:
   """Returns `model` with a folder's adapters. A module that the folder leaves out gets zeros."""
   config, arch = read_json(folder / CONFIG_FILE), model.decoder.arch
   _check_supported(config, folder)
-  rank, tensors, adapters = config["r"], _read_tensors(folder), {}
+  rank, tensors, adapters = config["r"], _read_tensors(folder, arch), {}
   for path, like in flatten_dict(abstract_lora(arch, model.mesh, rank)).items():
     stack = np.zeros(like.shape, np.float32)
     for layer in range(len(stack)):
@@ -125,25 +127,14 @@ def _check_supported(config: dict[str, Any], folder: Path) -> None:
     )
 
 
-def _read_tensors(folder: Path) -> dict[str, np.ndarray]:
+def _read_tensors(folder: Path, arch: Architecture) -> dict[str, np.ndarray]:
   try:
     with local(folder / WEIGHTS_FILE) as path, safetensors.safe_open(path, "numpy") as file:
       names = file.keys()
-      return {as_published(x.removeprefix(_PREFIX)): file.get_tensor(x) for x in names}
+      return {as_published(arch, x.removeprefix(_PREFIX)): file.get_tensor(x) for x in names}
   except (OSError, safetensors.SafetensorError) as error:
     raise UserError(f"Cannot read {folder / WEIGHTS_FILE} ({error}).") from None
 
 
 def _tensor_name(arch: Architecture, path: tuple[str, ...], layer: int) -> str:
   return f"{their_name(arch, path[:-1], layer)}.lora_{path[-1].upper()}.weight"
-
-
-def _in_memory(arch: Architecture, name: str) -> str:
-  """Returns a weight's name as PEFT knows it, which for Qwen2.5-VL differs from its file's."""
-  if not arch.vision or arch.vision.family != "qwen2_5_vl":
-    return name
-  return (
-    f"model.{name}"
-    if name.startswith("visual.")
-    else name.replace("model.", "model.language_model.", 1)
-  )

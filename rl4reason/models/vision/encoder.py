@@ -1,4 +1,4 @@
-"""The image encoder: Idefics3's SigLIP and connector, or Qwen2.5-VL's windowed transformer.
+"""The image encoder: Idefics3's SigLIP, Qwen2.5-VL's windowed transformer, or Qwen3-VL's.
 
 Attention never reaches beyond a tile, which is a square crop of an image for Idefics3 and a whole
 image for Qwen. Axis letters are those of `devices/arrays.py`.
@@ -19,7 +19,8 @@ from rl4reason.devices.mesh import constrain
 from rl4reason.models.architecture import Vision
 from rl4reason.models.attention.blocks import MASKED
 from rl4reason.models.attention.cached import Pair
-from rl4reason.models.layers.basic import PROJECTED, Linear, RMSNorm, rotate
+from rl4reason.models.layers.basic import PROJECTED, Linear, RMSNorm
+from rl4reason.models.layers.rotary import rotate
 from rl4reason.models.precision import round_weight
 from rl4reason.models.products import matmul, project
 
@@ -57,7 +58,10 @@ class Encoder(nn.Module):
 
   @nn.compact
   def __call__(self, patches: jax.Array, grids: jax.Array) -> jax.Array:
-    """Returns the embeddings [I, J, D] of tiles, given patches [I, J, P, F] and grids [I, 2]."""
+    """Returns the embeddings [I, J, D] of tiles, given patches [I, J, P, F] and grids [I, 2].
+
+    The features of any `deep_layers` follow along the last axis.
+    """
     vision, (count, tokens) = self.vision, patches.shape[:2]
     x = self._embed_patches(patches.reshape(count, -1, 3, vision.patch**2))
     rows, columns, real = _patch_coordinates(grids, tokens, vision.merge)
@@ -70,11 +74,17 @@ class Encoder(nn.Module):
         None,
         real - 1,
       )
+    elif vision.family == "qwen3_vl":
+      table = self.param("positions", nn.initializers.normal(1.0), (vision.table**2, vision.width))
+      table = round_weight(table, x.dtype).reshape(vision.table, vision.table, -1)
+      x += _interpolated(table, rows, columns, grids * vision.merge).astype(x.dtype)
+      rotary, windows = _rotary(rows, columns, vision.width // vision.heads), real - 1
     else:
       rotary = _rotary(rows, columns, vision.width // vision.heads)
       windows = jnp.where(real, (rows // vision.window << 16) + columns // vision.window, -1)
     save_matmuls = jax.checkpoint_policies.save_only_these_names(PROJECTED)
-    x, _ = nn.scan(
+    outputs: Any
+    x, outputs = nn.scan(
       nn.remat(_Block, prevent_cse=False, policy=save_matmuls),
       variable_axes={"params": 0, "lora": 0},
       split_rngs={"params": True},
@@ -88,8 +98,18 @@ class Encoder(nn.Module):
     x = _norm(vision, "final_norm")(x).reshape(count, tokens, -1)
     if vision.family == "idefics3":
       return Linear(self.width, ("embed", "mlp"), name="connector")(x)
-    x = nn.gelu(Linear(x.shape[-1], ("mlp", "embed"), True, name="merger")(x), approximate=False)
-    return Linear(self.width, ("embed", "mlp"), True, name="connector")(x)
+    features = [self._merge(x, "")]
+    for n, layer in enumerate(vision.deep_layers):
+      deep = _norm(vision, f"deep_{n}_norm")(outputs[layer].reshape(x.shape))
+      features.append(self._merge(deep, f"deep_{n}_"))
+    return jnp.concatenate(features, -1)
+
+  @nn.nowrap
+  def _merge(self, x: jax.Array, prefix: str) -> jax.Array:
+    """Projects the joined patches of each token to the decoder's width."""
+    x = Linear(x.shape[-1], ("mlp", "embed"), True, name=f"{prefix}merger")(x)
+    x = nn.gelu(x, approximate=False)
+    return Linear(self.width, ("embed", "mlp"), True, name=f"{prefix}connector")(x)
 
   @nn.nowrap
   def _embed_patches(self, patches: jax.Array) -> jax.Array:
@@ -105,7 +125,7 @@ class Encoder(nn.Module):
     # A still image stands for identical video frames, so the kernel can be summed over them.
     kernel = kernel.sum(2) if frames else kernel
     x = project(pixels, kernel.reshape(vision.width, -1))
-    if vision.family == "idefics3":
+    if vision.family != "qwen2_5_vl":
       x += round_weight(
         self.param("patch_bias", nn.initializers.zeros, (vision.width,)), self.dtype
       )
@@ -119,7 +139,7 @@ class _Block(nn.Module):
   @nn.compact
   def __call__(
     self, x: jax.Array, full_attention: jax.Array, windows: jax.Array, rotary: Pair | None
-  ) -> tuple[jax.Array, None]:
+  ) -> tuple[jax.Array, jax.Array | None]:
     """Runs one layer of the encoder, as the body of a scan.
 
     Args:
@@ -143,11 +163,12 @@ class _Block(nn.Module):
 
     h = _norm(vision, "mlp_norm")(x)
     up = linear(vision.mlp_width, ("mlp", "embed"), name="up")(h)
-    if vision.family == "idefics3":
+    if vision.family != "qwen2_5_vl":
       h = nn.gelu(up)
     else:
       h = nn.silu(linear(vision.mlp_width, ("mlp", "embed"), name="gate")(h)) * up
-    return constrain(x + linear(vision.width, ("embed", "mlp"), name="down")(h), "batch"), None
+    x = constrain(x + linear(vision.width, ("embed", "mlp"), name="down")(h), "batch")
+    return x, x if vision.deep_layers else None
 
 
 class _LayerNorm(nn.Module):
@@ -163,7 +184,7 @@ class _LayerNorm(nn.Module):
 
 
 def _norm(vision: Vision, name: str) -> nn.Module:
-  return (_LayerNorm if vision.family == "idefics3" else RMSNorm)(vision.norm_eps, name=name)
+  return (RMSNorm if vision.family == "qwen2_5_vl" else _LayerNorm)(vision.norm_eps, name=name)
 
 
 def _attend(q: jax.Array, k: jax.Array, v: jax.Array, windows: jax.Array) -> jax.Array:
@@ -215,6 +236,17 @@ def _patch_coordinates(grids: jax.Array, tokens: int, merge: int) -> tuple[jax.A
   return row * merge + patch // merge, column * merge + patch % merge, real
 
 
+def _interpolated(table: jax.Array, rows: Any, columns: Any, sides: jax.Array) -> jax.Array:
+  """Stretches a table [side, side, width] over each tile's `sides` [I, 2], corner to corner."""
+  last, taps = len(table) - 1, []
+  for axis, index in enumerate((rows, columns)):
+    place = jnp.minimum(index * last / jnp.maximum(sides[:, axis, None] - 1, 1), last)
+    low = place.astype(int)
+    taps.append([(low, 1 + low - place), (jnp.minimum(low + 1, last), place - low)])
+  total: Any = sum(table[i, j] * (a * b)[..., None] for i, a in taps[0] for j, b in taps[1])
+  return total
+
+
 def _rotary(rows: jax.Array, columns: jax.Array, head_width: int) -> Pair:
   """Returns the cosines and sines [I, J x P, H/2] of 2D RoPE: half for rows, half for columns."""
   frequencies = np.float32(_ROPE_THETA ** -(np.arange(0, head_width, 4) / head_width))
@@ -248,9 +280,9 @@ def encode(encoder: Encoder, variables: dict[str, Any], tiles: Tiles) -> jax.Arr
       output: Any = encoder.apply(vision_vars, *inputs)
       return jnp.reshape(output, (shards, size * tokens, -1))
 
-    shape = shards, size * tokens, encoder.width
+    shape = shards, size * tokens, encoder.width * (1 + len(encoder.vision.deep_layers))
     return jax.lax.cond(chunk.grids.any(), encoded, lambda: jnp.zeros(shape, encoder.dtype))
 
   chunks = jax.tree.map(lambda x: x.reshape(shards, -1, size, *x.shape[2:]).swapaxes(0, 1), tiles)
   embeddings = jax.lax.map(encode_chunk, chunks).swapaxes(0, 1)
-  return constrain(embeddings.reshape(shards, -1, encoder.width), "batch")
+  return constrain(embeddings.reshape(shards, -1, embeddings.shape[-1]), "batch")

@@ -47,7 +47,7 @@ class FeatureCache:
     self._encode(decoder, frozen, mesh, tiles, new)
 
     shards, count, tokens = tiles.patches.shape[:3]
-    found = np.zeros((shards, count, tokens, decoder.arch.width), decoder.dtype)
+    found = np.zeros((shards, count, tokens, decoder.arch.input_width), decoder.dtype)
     for place, key in keys.items():
       found[place] = self._features[key]
       self._features.move_to_end(key)

@@ -18,7 +18,7 @@ class ImageInputs:
 
   tiles: Tiles | Array  # The pixels, or their embeddings [B, I x J, D] if a cache had those.
   places: Array  # [B, T], each token's index into its shard's I x J image embeddings; -1 for text
-  positions: Array  # [B, T] rotary positions, or [B, T, A] for a decoder with `rope_sections`
+  positions: Array  # [B, T] rotary positions, or [B, T, A] under multimodal RoPE
 
 
 def encode_images(decoder: Decoder, variables: Variables, tiles: Tiles | Array) -> jax.Array:
@@ -35,11 +35,12 @@ def with_images(text: jax.Array, images: Array, index: Array) -> jax.Array:
 
   Args:
     text: the embeddings [B, ..., D] of the token ids.
-    images: the output of `encode_images`, [B, I x J, D].
+    images: the output of `encode_images`, [B, I x J, D]. It is wider if it has deep features.
     index: [B, ...], each token's index into `images`, or -1 for a text token.
 
   Returns:
-    The embeddings [B, ..., D].
+    The embeddings [B, ..., D], as wide as `images`.
   """
+  text = jnp.pad(text, [(0, 0)] * index.ndim + [(0, images.shape[-1] - text.shape[-1])])
   taken = jax.vmap(lambda x, at: x[at])(images, jnp.maximum(index, 0))
   return jnp.where(index[..., None] < 0, text, taken)

@@ -154,7 +154,7 @@ def read_processor(folder: Path, vision: Vision) -> Processor:
       raise UserError(f"{folder}: an image processor with {step}=false is not supported.")
   try:
     size = dict(config.get("size") or {})
-    if vision.family == "qwen2_5_vl":
+    if vision.family != "idefics3":
       for edge, older in (("shortest_edge", "min_pixels"), ("longest_edge", "max_pixels")):
         size[edge] = int(config.pop(older, None) or size.get(edge) or size.pop(older))
     mean, spread = (tuple(map(float, config[name])) for name in ("image_mean", "image_std"))
@@ -167,7 +167,7 @@ def read_processor(folder: Path, vision: Vision) -> Processor:
 def plain_processor(vision: Vision) -> Processor:
   """Returns a default processor for a model without files. For Idefics3, an image is one tile."""
   config: dict[str, Any] = {"image_mean": vision.mean, "image_std": vision.spread}
-  if vision.family == "qwen2_5_vl":
+  if vision.family != "idefics3":
     limits = {"shortest_edge": 56**2, "longest_edge": 16_384 * 28**2}
     return Processor(vision, config | {"size": limits})
   config |= {key: {"longest_edge": vision.tile} for key in ("size", "max_image_size")}

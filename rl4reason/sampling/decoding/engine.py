@@ -99,11 +99,11 @@ class Engine:
         return
       yield self._pop_finished()
     weights = self._weights or SharedWeights(self._model)
-    cache = KVCache(self._model, self._tuning)
+    cache = KVCache(self._model, self._tuning, self._config.max_rows)
     runner = Runner(self._model, self._config, self._tuning, cache)
     scheduler = Scheduler(
       list(map(Shard, cache.allocators)),
-      self._config.max_rows,
+      cache.max_rows,
       cache.capacity,
       self._tuning.chunk_steps,
       weights.is_exclusive,

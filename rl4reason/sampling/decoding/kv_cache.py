@@ -21,11 +21,13 @@ from rl4reason.devices.mesh import bytes_per_device, constrain, put_batch, shard
 from rl4reason.devices.properties import free_memory_bytes
 from rl4reason.models.architecture import layer_weights
 from rl4reason.models.attention.packing import bucket, power_of_two
-from rl4reason.models.attention.paged import POOL_AXES, PagedView, Pool, Reads
+from rl4reason.models.attention.paged import POOL_AXES, PagedView, Pool, Reads, StateView
+from rl4reason.models.layers.delta_net import state_shapes
 from rl4reason.models.model import Model
 from rl4reason.models.precision import storage_dtype
 from rl4reason.sampling.decoding.pages import PageAllocator, RowCache
 from rl4reason.sampling.decoding.sizes import Tuning
+from rl4reason.sampling.decoding.states import StateSlots, slots_for
 
 CACHE_SHARE = 0.75  # Of the free memory. The programs' temporary arrays need the rest.
 
@@ -45,48 +47,76 @@ class Span(NamedTuple):
 
 
 class KVCache:
-  """Holds `pools`, one for each layer, which grow on demand up to `capacity` pages a shard."""
+  """Holds `pools`, one for each layer, which grow on demand up to `capacity` pages a shard.
 
-  def __init__(self, model: Model, tuning: Tuning) -> None:
-    self._model, self._tuning = model, tuning
-    self.allocators = [
-      PageAllocator(tuning.page_size) for _ in range(shard_count(model.mesh, "batch"))
-    ]
-    self._page_bytes = 2 * model.decoder.arch.layers * bytes_per_device(self.pool_shape(1))
+  A recurrent layer's pool has slots in place of pages: one for each of up to `max_rows` rows.
+  """
+
+  def __init__(self, model: Model, tuning: Tuning, max_rows: int) -> None:
+    self._model, self._tuning, arch = model, tuning, model.decoder.arch
+    shards = range(shard_count(model.mesh, "batch"))
+    self.allocators = [PageAllocator(tuning.page_size) for _ in shards]
+    self.states = [StateSlots() for _ in shards if arch.recurrence]
+    self._page_bytes = max(1, arch.attention_layers) * bytes_per_device(self._page_pool(1))
     budget = tuning.cache_bytes or int(CACHE_SHARE * free_memory_bytes(model.mesh))
-    self.capacity = budget // self._page_bytes
+    if arch.recurrence:  # States may take up to half of the memory.
+      each = (arch.layers - arch.attention_layers) * bytes_per_device(self._state_pool(1))
+      while max_rows > 1 and slots_for(max_rows) * each > budget // 2:
+        max_rows -= 1
+      budget -= min(slots_for(max_rows) * each, budget // 2)
+    self.capacity, self.max_rows = budget // self._page_bytes, max_rows
     self.pools: list[Pool] = []
     # These sizes are compiled into the programs, so they change seldom.
     self._pages, self._table, self._shared_reads = 0, _MIN_TABLE, _MIN_SHARED_READS
-    self._readers = _MIN_READERS
+    self._readers, self.state_rows = _MIN_READERS, 0
 
-  def pool_shape(self, pages: int) -> jax.ShapeDtypeStruct:
-    """Returns the shape and sharding [B, K, P, S, H] of one layer's keys or values."""
-    mesh, decoder = self._model.mesh, self._model.decoder
-    arch, page_size = decoder.arch, self._tuning.page_size
-    shape = len(self.allocators), arch.kv_heads, pages, page_size, arch.head_width
-    dtype = storage_dtype(decoder.dtype)
-    return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(mesh, shape, POOL_AXES))
+  def pool_shapes(self) -> list[Any]:
+    """Returns the shapes and shardings of each layer's pool, at the sizes last chosen."""
+    arch, pages = self._model.decoder.arch, self._page_pool(self._pages)
+    states = arch.recurrence and self._state_pool(slots_for(self.state_rows))
+    return [states if arch.kind(i).is_recurrent else pages for i in range(arch.layers)]
 
   def fit(self, rows: Sequence[Sequence[tuple[RowCache, int]]], group_size: int) -> None:
     """Grows or shrinks the pool on the devices so that it holds the pages handed out so far.
 
     The arguments are those of `choose_sizes`.
     """
-    before = self._pages
+    before = self._pages, self.state_rows
     pages = self.choose_sizes(rows, group_size)
     if not self.pools:
-      layers = self._model.decoder.arch.layers
-      self.pools = _zeros(layers, self.pool_shape(pages))
-    elif pages != before:
+      self.pools = _zeros(tuple(self.pool_shapes()))
+      return
+    if pages != before[0]:
       kept = np.zeros((len(self.allocators), pages), np.int32)
       for shard, allocator in enumerate(self.allocators):
-        places = allocator.compact() if pages < before else range(before)
+        places = allocator.compact() if pages < before[0] else range(before[0])
         kept[shard, : len(places)] = places
-      kept = put_batch(self._model.mesh, kept)
-      # A layer at a time, so that the old and the new pool never both exist in full.
-      for layer, pool in enumerate(self.pools):
-        self.pools[layer] = jax.block_until_ready(_gather_pages(pool, kept))
+      self._gather(kept, is_recurrent=False)
+    if self.state_rows != before[1]:
+      slots = np.arange(slots_for(self.state_rows), dtype=np.int32)
+      self._gather(np.tile(slots, (len(self.allocators), 1)), is_recurrent=True)
+
+  def _gather(self, kept: np.ndarray, *, is_recurrent: bool) -> None:
+    """Rebuilds one kind of pool a layer at a time, so that the old and new never both exist."""
+    places = put_batch(self._model.mesh, kept)
+    for layer, pool in enumerate(self.pools):
+      if self._model.decoder.arch.kind(layer).is_recurrent == is_recurrent:
+        self.pools[layer] = jax.block_until_ready(_gather_pages(pool, places))
+
+  def _page_pool(self, pages: int) -> Any:
+    """Returns the shapes [B, K, P, S, H] of one layer's keys and values."""
+    decoder, arch = self._model.decoder, self._model.decoder.arch
+    shape = len(self.allocators), arch.kv_heads, pages, self._tuning.page_size, arch.head_width
+    return (self._abstract(shape, storage_dtype(decoder.dtype)),) * 2
+
+  def _state_pool(self, slots: int) -> Any:
+    sizes = self._model.decoder.arch.recurrence
+    assert sizes
+    shapes = state_shapes(sizes, len(self.allocators), slots)
+    return tuple(self._abstract(shape, jnp.float32) for shape in shapes)
+
+  def _abstract(self, shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(self._model.mesh, shape, POOL_AXES))
 
   def prefill_view(self, spans: Sequence[Sequence[Span]], rows: int, tokens: int) -> PagedView:
     """Returns the host arrays with which each shard's spans are read, as `rows` x `tokens`."""
@@ -116,7 +146,11 @@ class KVCache:
         shared.pages[shard, place], shared.rows[shard, place, : len(readers)] = page, readers
         table[shard, readers, column] = count + place * self._readers + np.arange(len(readers))
     reads = own.replace(pages=None) if in_place else own, shared
-    return dataclasses.replace(self._view(spans, steps, table), reads=reads)
+    states = None
+    if self.states:
+      homes = [[span.cache.slot for span in own] + [0] * (rows - len(own)) for own in spans]
+      states = StateView(homes=np.array(homes, np.int32))
+    return dataclasses.replace(self._view(spans, steps, table), reads=reads, states=states)
 
   def choose_sizes(self, rows: Sequence[Sequence[tuple[RowCache, int]]], group_size: int) -> int:
     """Sizes the pool and the tables for the pages handed out so far, and returns the pool's pages.
@@ -134,6 +168,8 @@ class KVCache:
     self._table = max(self._table, power_of_two(longest))
     self._readers = max(self._readers, min(power_of_two(group_size), _MAX_READERS))
     self._pages = self._pool_size(most)
+    if self.states:
+      self.state_rows = max(self.state_rows, min(bucket(max(map(len, rows)), 8), self.max_rows))
     return self._pages
 
   def _pool_size(self, most: int) -> int:
@@ -141,7 +177,7 @@ class KVCache:
     extent = max(allocator.extent for allocator in self.allocators)
     if self._tuning.reads_whole_pool:
       # Reading pages that take less than an eighth of the weights' bytes costs next to nothing.
-      weights = layer_weights(self._model.decoder.arch) * self.pool_shape(1).dtype.itemsize
+      weights = layer_weights(self._model.decoder.arch) * self._page_pool(1)[0].dtype.itemsize
       unit = max(_MIN_PAGES, power_of_two(weights // 8 // self._page_bytes))
       in_use = max(allocator.in_use for allocator in self.allocators)
       if 2 * bucket(in_use, unit) <= self._pages:
@@ -157,7 +193,7 @@ class KVCache:
   def _reads(self, count: int, width: int) -> Any:
     """Returns an empty list of `count` reads for each shard."""
     shape = len(self.allocators), count
-    per_layer = self._page_bytes // self._model.decoder.arch.layers
+    per_layer = bytes_per_device(self._page_pool(1))
     at_once = power_of_two(_GATHERED_BYTES // per_layer // math.isqrt(width))
     block = None if self._tuning.reads_whole_pool else at_once
     return Reads(np.full(shape, -1, np.int32), np.zeros((*shape, width), np.int32), block)
@@ -201,10 +237,9 @@ class KVCache:
     return PagedView(slots, firsts + np.arange(tokens, dtype=np.int32), starts, ends, table)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _zeros(layers: int, like: jax.ShapeDtypeStruct) -> list[Pool]:
-  zeros = constrain(jnp.zeros(like.shape, like.dtype), *POOL_AXES)
-  return [(zeros, zeros)] * layers
+@functools.partial(jax.jit, static_argnums=0)
+def _zeros(shapes: tuple[Any, ...]) -> list[Pool]:
+  return jax.tree.map(lambda x: constrain(jnp.zeros(x.shape, x.dtype), *POOL_AXES), list(shapes))
 
 
 @compiled()

@@ -27,6 +27,8 @@ class RowCache:
 
   pages: list[Page]
   length: int  # The tokens that have been computed. The pages may have room for more.
+  slot: int | None = None  # Where its recurrent state lies, if it has one.
+  state_length: int = 0  # The tokens that this state has read.
 
 
 class PrefixPage(NamedTuple):

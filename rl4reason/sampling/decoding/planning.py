@@ -38,18 +38,18 @@ def plan_sampler(
 ) -> SamplerPlan:
   """Admits the first rows of `requests`, fills the cache with them, and has `run` compile."""
   tuning = dataclasses.replace(tuning, is_fused=True)
-  cache, mesh, decoder = KVCache(model, tuning), model.mesh, model.decoder
+  cache, mesh, decoder = KVCache(model, tuning, config.max_rows), model.mesh, model.decoder
   shards = list(map(Shard, cache.allocators))
   rows = [row for request in requests for row in rows_of(request, model, config)]
   share = -(-len(rows) // len(shards))
   for index, shard in enumerate(shards):
     shard.waiting.extend(rows[index * share : (index + 1) * share])
-  Scheduler(shards, config.max_rows, cache.capacity, tuning.chunk_steps, False).schedule(list)
+  Scheduler(shards, cache.max_rows, cache.capacity, tuning.chunk_steps, False).schedule(list)
   whole_rows = sum(_fill(shard, cache.capacity) for shard in shards)
   running = [shard.running for shard in shards]
   limits = [[(row.cache, row.length) for row in own if row.cache] for own in running]
-  pages = cache.choose_sizes(limits, len(requests[0].group.rollouts))
-  pools = [(cache.pool_shape(pages),) * 2] * decoder.arch.layers
+  cache.choose_sizes(limits, len(requests[0].group.rollouts))
+  pools = cache.pool_shapes()
 
   runner, adapters = Runner(model, config, tuning, cache), [[0] * len(own) for own in running]
   tiles, calls, _ = runner.prefill_inputs(running, adapters)

@@ -13,14 +13,14 @@ from typing import Any
 import flax.struct
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from rl4reason.devices.arrays import Array
 from rl4reason.devices.compiling import Compiled, compiled
 from rl4reason.devices.mesh import constrain
 from rl4reason.models.attention.cached import Pair
 from rl4reason.models.attention.paged import POOL_AXES, PagedView, Pool
-from rl4reason.models.decoder import Block, Decoder, Variables, head_of
-from rl4reason.models.layers.basic import rotary_tables
+from rl4reason.models.decoder import Block, Decoder, Variables, head_of, with_deep_features
 from rl4reason.models.logprobs import entropy_of, log_distribution, pick
 from rl4reason.models.vision.encoder import Tiles
 from rl4reason.models.vision.inputs import encode_images, with_images
@@ -79,21 +79,27 @@ def encode_tiles(decoder: Decoder, outside: Part, tiles: Tiles | Array) -> jax.A
 @compiled(static_argnums=0)
 def embed_given(
   decoder: Decoder, outside: Part, inputs: PrefillInputs, images: jax.Array | None
-) -> tuple[jax.Array, Pair]:
+) -> tuple[jax.Array, list[Pair]]:
   """Returns the embeddings [B, G, T, D] of given tokens, and their rotary tables."""
   x = _embed(decoder, outside, inputs.tokens)
   if images is not None and inputs.image_index is not None:
     x = with_images(x, images, inputs.image_index)
-  return _by_row((x, rotary_tables(inputs.positions, decoder.arch)))
+  return _by_row((x, decoder.rotary(inputs.positions)))
 
 
 def _run_layers(
   call: _Call, decoder: Decoder, weights: SamplerWeights, pools: list[Pool], x: Any, *inputs: Any
 ) -> tuple[jax.Array, list[Pool]]:
-  """Returns the last layer's output and the updated pools. `inputs` end those of `_run_layer`."""
-  block, updated = decoder.block(), []
+  """Returns the last layer's output and the updated pools. `inputs` are those of `prefill`."""
+  arch, (tables, view, adapters), updated = decoder.arch, inputs, []
+  period, blocks = arch.period, [decoder.block(place) for place in range(arch.period)]
+  x, deep = jnp.split(x, [arch.width], -1) if x.shape[-1] > arch.width else (x, None)
   for index, pool in enumerate(pools):
-    x, pool = call(_run_layer, block, weights.layer(index), pool, x, *inputs)
+    kind, layer = arch.kind(index), weights.layer(index, period)
+    settings = tables[kind.rope], view, adapters, np.bool_(kind.is_sliding) if arch.window else None
+    x, pool = call(_run_layer, blocks[index % period], layer, pool, x, *settings)
+    if deep is not None and index * arch.width < deep.shape[-1]:
+      x = with_deep_features(x, deep, index)
     updated.append(pool)
   return x, updated
 
@@ -183,8 +189,10 @@ def _embed_last(
 ) -> Any:
   """Returns the last tokens' embeddings and rotary tables, and the step's slots and indices."""
   x = _embed(decoder, outside, state.last[..., None])
-  rotary = rotary_tables(decoder.on_every_axis(positions[..., None] + step), decoder.arch)
-  return _by_row((x, rotary, slots[..., step, None], indices[..., step, None]))
+  rotary = decoder.rotary(decoder.on_every_axis(positions[..., None] + step))
+  # A row that has stopped stores nothing, so that a recurrent state stays fit for its next turn.
+  slots = jnp.where(step < state.limit, slots[..., step], -1)
+  return _by_row((x, rotary, slots[..., None], indices[..., step, None]))
 
 
 @compiled(static_argnums=0, donate_argnums=2, fused_sums=True)
@@ -196,8 +204,10 @@ def _run_layer(
   rotary: Pair,
   view: PagedView,
   adapters: jax.Array,
+  is_sliding: Array | None,
 ) -> tuple[jax.Array, Pool]:
-  x, pool = layer.run(block.apply, x, [pool], view, rotary, adapters=adapters)
+  apply = functools.partial(block.apply, is_sliding=is_sliding)
+  x, pool = layer.run(apply, x, [pool], view, rotary, adapters=adapters)
   return _by_row(x), jax.tree.map(lambda x: constrain(x, *POOL_AXES), pool)
 
 

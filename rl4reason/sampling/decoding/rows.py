@@ -88,6 +88,8 @@ class Row:
     If they end the turn, the partner answers it, and the cache forgets what the partner cut off.
     """
     searched, config, tokenizer = len(self._tokens), self._config, self._model.tokenizer
+    assert self.cache
+    self.cache.state_length += len(tokens)
     self._tokens += tokens
     finish: Finish | None = "length" if len(tokens) == self.room else None
     if not config.ignore_stop_tokens and tokens[-1] in tokenizer.stop_ids:
@@ -100,7 +102,6 @@ class Row:
     self._entropy += entropy[:count]
     self.length, self.room, self.last = self.length + count, self.room - count, self._tokens[-1]
     self.position += count
-    assert self.cache
     self.cache.length = self._end_turn(finish) if finish else self.length - 1
     return count
 

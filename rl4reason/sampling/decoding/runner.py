@@ -5,7 +5,7 @@ Axis letters are those of `devices/arrays.py`.
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +14,7 @@ import numpy as np
 from rl4reason.devices.mesh import put_batch
 from rl4reason.models.architecture import forward_flops
 from rl4reason.models.attention.packing import bucket
-from rl4reason.models.attention.paged import PagedView
+from rl4reason.models.attention.paged import PagedView, StateView
 from rl4reason.models.model import Model
 from rl4reason.models.vision.encoder import Tiles
 from rl4reason.rollouts.config import SamplingConfig
@@ -29,6 +29,7 @@ from rl4reason.sampling.decoding.programs import (
 )
 from rl4reason.sampling.decoding.rows import Row
 from rl4reason.sampling.decoding.sizes import Tuning
+from rl4reason.sampling.decoding.states import Move
 from rl4reason.sampling.decoding.weights import SamplerWeights
 from rl4reason.sampling.image_tokens import tiles_of
 
@@ -36,6 +37,8 @@ _MIN_ROWS = 8
 
 Running = Sequence[Sequence[Row]]  # By shard.
 Adapters = Sequence[Sequence[int]]  # For each of those rows, as `WeightSource.load` gives them.
+# A state's move: the block that it goes with, whether it reads that, its source and its target.
+_Move = tuple[int, bool, int, int]
 
 
 class Prefill(NamedTuple):
@@ -106,14 +109,12 @@ class Runner:
 
   def prefill_inputs(self, running: Running, adapters: Adapters) -> Prefill:
     """Returns the inputs of `prefill`. A row's blocks come after those of the pages it shares."""
-    blocks = [
-      [block for row, adapter in zip(*pair, strict=True) for block in self._blocks(row, adapter)]
-      for pair in zip(running, adapters, strict=True)
-    ]
-    if not (sizes := self._call_sizes(max(map(len, blocks)))):
+    planned = list(map(self._plan_shard, range(len(running)), running, adapters))
+    blocks, moves = [x[0] for x in planned], [x[1] for x in planned]
+    if not (sizes := self._call_sizes(max(any(moves), *map(len, blocks)))):
       return Prefill(None, [], 0.0)
     arch, shape = self.model.decoder.arch, (len(blocks), sum(sizes), self.tuning.prefill_block)
-    axes = (len(arch.rope_sections),) if arch.rope_sections else ()
+    axes = (3,) if arch.has_position_axes else ()
     ids, positions = np.zeros(shape, np.int64), np.zeros(shape + axes, np.int32)
     entries, tokens, seen = np.zeros(shape[:2], np.int32), 0, 0
     for shard, own in enumerate(blocks):
@@ -133,6 +134,8 @@ class Runner:
       part = slice(end - size, end)
       spans = [[block.span for block in own[part]] for own in blocks]
       view = self.cache.prefill_view(spans, size, self.tuning.prefill_block)
+      if self.cache.states:
+        view = dataclasses.replace(view, states=self._state_view(moves, range(end - size, end)))
       calls.append((jax.tree.map(lambda x, part=part: x[:, part], inputs), view))
     return Prefill(tiles, calls, forward_flops(arch, tokens, seen, 0))
 
@@ -159,14 +162,34 @@ class Runner:
     inputs = DecodeInputs(positions, keys, counters, script, entries)
     return state, inputs, self.cache.decode_view(spans, shape[1], steps)
 
-  def _blocks(self, row: Row, adapter: int) -> Iterator[_Block]:
-    assert row.cache
-    if row.cache.length == row.length - 1:
-      return
-    ids, positions = row.sequence()[:-1], row.positions()[:-1]
-    for start in range(row.cache.length, len(ids), self.tuning.prefill_block):
-      part = slice(start, start + self.tuning.prefill_block)
-      yield _Block(Span(row.cache, start, len(ids[part])), ids[part], positions[part], adapter)
+  def _plan_shard(
+    self, shard: int, rows: Sequence[Row], adapters: Sequence[int]
+  ) -> tuple[list[_Block], list[_Move]]:
+    """Returns the blocks that a shard's rows have yet to read, and any moves of their states."""
+    size, cache = self.tuning.prefill_block, self.cache
+    blocks, moves = list[_Block](), list[_Move]()
+    by_row = cache.states[shard].catch_up(rows, cache.state_rows, size) if cache.states else None
+    for index, (row, adapter) in enumerate(zip(rows, adapters, strict=True)):
+      assert row.cache
+      starts, end = range(row.cache.length, row.length - 1, size), row.length - 1
+      own = by_row[index] if by_row else [Move(range(i, min(i + size, end)), 0, 0) for i in starts]
+      if own:
+        ids, positions = row.sequence(), row.positions()
+      for tokens, source, target in own:
+        if tokens:
+          span = Span(row.cache, tokens.start, len(tokens))
+          blocks.append(_Block(span, ids[tokens], positions[tokens], adapter))
+        if by_row:
+          moves.append((max(0, len(blocks) - 1), bool(tokens), source, target))
+    return blocks, moves
+
+  def _state_view(self, moves: Sequence[Sequence[_Move]], blocks: range) -> StateView:
+    """Returns the moves of a call that reads these blocks. A row has at most one plain copy."""
+    table = np.full((len(moves), len(blocks) + self.cache.state_rows, 3), -1, np.int32)
+    for shard, own in enumerate(moves):
+      for index, (block, reads, *slots) in enumerate(x for x in own if x[0] in blocks):
+        table[shard, index] = block - blocks.start if reads else -1, *slots
+    return StateView(moves=table)
 
   def _call_sizes(self, blocks: int) -> list[int]:
     """Returns the sizes of calls that hold `blocks` blocks: large ones while they are half full."""

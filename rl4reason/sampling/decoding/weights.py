@@ -17,9 +17,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from rl4reason.devices.compiling import compiled
 from rl4reason.devices.mesh import RULES, Tree, is_one_cpu, of_one_layer
 from rl4reason.devices.properties import memory_bytes
-from rl4reason.models.decoder import Variables
+from rl4reason.models.decoder import Variables, block_name
 from rl4reason.models.model import Model
-from rl4reason.models.precision import round_weight
+from rl4reason.models.precision import dtype_as, round_weight
 
 
 @flax.struct.dataclass
@@ -75,11 +75,13 @@ class SamplerWeights:
     shardings = jax.tree.map(lambda x: of_one_layer(x.sharding), stack)
     return cls(outside, jax.device_put(views, [shardings] * len(views)))
 
-  def layer(self, index: int) -> Part:
+  def layer(self, index: int, period: int) -> Part:
     """Returns one layer's variables. A stack is sliced, so it is for use inside a program."""
-    if isinstance(self.layers, list):
-      return self.layers[index]
-    return jax.tree.map(lambda x: x[index], self.layers)
+    (number, place), stack = divmod(index, period), self.layers
+    part = stack[number] if isinstance(stack, list) else stack
+    if period > 1:
+      part = Part({k: x[block_name(place)] for k, x in part.variables.items()}, part.varies)
+    return part if isinstance(stack, list) else jax.tree.map(lambda x: x[number], part)
 
 
 class WeightSource(Protocol):
@@ -114,21 +116,25 @@ def for_sampling(model: Model) -> Variables:
   shardings) give an abstract result.
   """
   (arrays, structure), dtype = jax.tree.flatten(model.variables), np.dtype(model.decoder.dtype)
-  size = sum(math.prod(gathered(x.sharding).shard_shape(x.shape)) for x in arrays)
-  is_gathered = size * dtype.itemsize <= memory_bytes(model.mesh) / 3
+  shapes = [gathered(x.sharding).shard_shape(x.shape) for x in arrays]
+  size = sum(
+    math.prod(y) * dtype_as(x, dtype).itemsize for x, y in zip(arrays, shapes, strict=True)
+  )
+  is_gathered = size <= memory_bytes(model.mesh) / 3
   if not is_gathered and model.mesh.shape["fsdp"] > 1:
     _warn_of_gathers()
   targets = {}
   for index, x in enumerate(arrays):
     target = gathered(x.sharding) if is_gathered else x.sharding
-    if x.dtype != dtype or not x.sharding.is_equivalent_to(target, x.ndim):
+    if x.dtype != dtype_as(x, dtype) or not x.sharding.is_equivalent_to(target, x.ndim):
       targets[index] = target
   inputs = [arrays[index] for index in targets]
   if all(isinstance(x, jax.Array) for x in inputs):
     with jax.set_mesh(model.mesh):
       outputs = _convert(inputs, dtype, tuple(targets.values())) if inputs else []
   else:
-    outputs = [arrays[index].update(dtype=dtype, sharding=to) for index, to in targets.items()]
+    pairs = zip(inputs, targets.values(), strict=True)
+    outputs = [x.update(dtype=dtype_as(x, dtype), sharding=to) for x, to in pairs]
   for index, x in zip(targets, outputs, strict=True):
     arrays[index] = x
   return jax.tree.unflatten(structure, arrays)
@@ -155,7 +161,7 @@ def gathered(sharding: Tree) -> Tree:
 def _warn_of_gathers() -> None:
   logging.getLogger(__name__).warning(
     "The weights are too large to copy to each data shard, so every sampled token gathers them "
-    "over the fsdp axis, which is slow. Raise mesh.tensor to split them."
+    "over the fsdp axis, which is slow. Raise mesh.tensor or mesh.expert to split them."
   )
 
 
