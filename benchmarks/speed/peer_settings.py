@@ -12,7 +12,7 @@ from benchmarks.speed import trainers
 # "mixed" is bfloat16 autocast over float32 weights, which is TRL's default.
 _PRECISIONS = {"trl": ("bfloat16", "mixed", "float32"), "tunix": ("float32", "bfloat16")}
 # TRL's batches are in rows and Tunix's in groups. The likeliest best comes first.
-_BATCHES = {
+_BATCHES: dict[str, dict[str, tuple[int, ...]]] = {
   "w": {"trl": (8, 16, 4), "tunix": (1, 2)},
   "qwen3_5": {"trl": (8, 4, 2)},
   "qwen3_moe": {"trl": (16, 32, 8)},

@@ -11,8 +11,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from rl4reason.models.attention.prefix_tree import Chunks
+
+_product = functools.partial(jnp.matmul, precision="highest")
 
 
 class Tokens(NamedTuple):
@@ -35,20 +38,37 @@ def step(state: jax.Array, x: Tokens) -> tuple[jax.Array, jax.Array]:
 
 def chunk(state: jax.Array, x: Tokens) -> tuple[jax.Array, jax.Array]:
   """Does C `step`s with matrix products. Returns the last state, and outputs [C, K, R, values]."""
-  product = functools.partial(jnp.matmul, precision="highest")
   q, k, v, g, beta = (jnp.moveaxis(y, 0, -2 if i < 3 else -1) for i, y in enumerate(x))
   total, beta = jnp.cumsum(g, -1)[..., None], beta[..., None]
   decays = jnp.exp(jnp.where(jnp.tri(g.shape[-1], dtype=bool), total - total.mT, -jnp.inf))
   both = jnp.concatenate([q, k], 1)
-  q_k, k_k = (y[:, None] * decays for y in jnp.split(product(both, k.mT), 2, 1))
-  q_read, k_read = (y * jnp.exp(total) for y in jnp.split(product(both[:, None], state.mT), 2, 2))
+  q_k, k_k = (y[:, None] * decays for y in jnp.split(_product(both, k.mT), 2, 1))
+  q_read, k_read = (y * jnp.exp(total) for y in jnp.split(_product(both[:, None], state.mT), 2, 2))
   # What a token writes depends on what the earlier ones wrote, which makes a triangular system.
-  written = jax.lax.linalg.triangular_solve(
-    beta * k_k, beta * (v - k_read), left_side=True, lower=True, unit_diagonal=True
-  )
+  written = _product(_inverse(beta * k_k), beta * (v - k_read))
   kept = written * decays[..., -1, :, None]
-  state = jnp.exp(total[..., -1:, :]) * state + product(kept.mT, k[:, None])
-  return state, jnp.moveaxis(q_read + product(q_k, written), -2, 0)
+  state = jnp.exp(total[..., -1:, :]) * state + _product(kept.mT, k[:, None])
+  return state, jnp.moveaxis(q_read + _product(q_k, written), -2, 0)
+
+
+@jax.custom_jvp
+def _inverse(matrices: jax.Array) -> jax.Array:
+  """Inverts the identity plus what lies below the diagonal, in diagonal blocks that double in size.
+
+  On a CPU, two calls of `triangular_solve` at once can each wait for the other's threads for ever.
+  """
+  rows, columns = np.indices(matrices.shape[-2:])
+  levels = np.where(rows > columns, np.frexp(rows ^ columns)[1], 0)
+  inverse = np.eye(len(rows), dtype=np.float32) - jnp.where(levels == 1, matrices, 0)
+  for level in range(2, levels.max() + 1):
+    inverse -= _product(inverse, _product(jnp.where(levels == level, matrices, 0), inverse))
+  return inverse
+
+
+@_inverse.defjvp
+def _inverse_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> Any:
+  inverse = _inverse(*primals)
+  return inverse, -_product(inverse, _product(jnp.tril(tangents[0], -1), inverse))
 
 
 @jax.custom_vjp
