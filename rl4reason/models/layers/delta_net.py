@@ -18,6 +18,7 @@ from rl4reason.models.attention.prefix_tree import PrefixTreeMask
 from rl4reason.models.layers import delta_rule
 from rl4reason.models.layers.basic import Linear, RMSNorm
 from rl4reason.models.precision import round_weight
+from rl4reason.models.products import for_each_row
 
 _BY_HEAD = "batch", None, None, "heads"
 
@@ -32,7 +33,7 @@ def state_shapes(sizes: Recurrence, shards: int, slots: int) -> tuple[tuple[int,
   """Returns the shapes of a layer's pool: the rule's states, and the convolution's last inputs."""
   lead, repeats = (shards, sizes.key_heads, slots), sizes.value_heads // sizes.key_heads
   recent = sizes.taps - 1, sizes.channels // sizes.key_heads
-  return (*lead, repeats, sizes.value_width, sizes.key_width), (*lead, *recent)
+  return (*lead, repeats * sizes.value_width, sizes.key_width), (*lead, *recent)
 
 
 class DeltaNet(nn.Module):
@@ -84,10 +85,18 @@ class DeltaNet(nn.Module):
 
 def _tokens(sizes: Recurrence, x: _Inputs, earlier: list[Any], kernel: jax.Array) -> Any:
   """Convolves the tokens with the `earlier` ones, oldest first, and returns the rule's inputs."""
-  mixed = nn.silu(sum(y * w for y, w in zip([*earlier, x.mixed], kernel, strict=True)))
+  taps = zip([*earlier, x.mixed], jnp.unstack(kernel), strict=True)
+  mixed = nn.silu(sum(y * _spread(w, y.shape) for y, w in taps))
   q, k, v = jnp.split(mixed, [sizes.key_width, 2 * sizes.key_width], -1)
   q, k = (y * jax.lax.rsqrt((y * y).sum(-1, keepdims=True) + 1e-6) for y in (q, k))
   return delta_rule.Tokens(q * sizes.key_width**-0.5, k, v.reshape(*x.g.shape, -1), x.g, x.beta)
+
+
+def _spread(weights: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+  """Broadcasts one tap's weights [K, F] over tokens [T, K, F], in a form with a quick gradient."""
+  if weights.shape != shape[1:]:
+    return weights
+  return for_each_row(weights.ravel(), (shape[0], weights.size)).reshape(shape)
 
 
 def _over_packs(sizes: Recurrence, x: _Inputs, kernel: jax.Array, tree: PrefixTreeMask) -> Any:

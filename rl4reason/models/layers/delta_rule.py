@@ -6,7 +6,6 @@ product of beta (v - S k) and k, and outputs S q. Everything here is float32.
 K is the key heads, R the value heads that share one, and C the tokens of a chunk.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -14,8 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from rl4reason.models.attention.prefix_tree import Chunks
-
-_product = functools.partial(jnp.matmul, precision="highest")
 
 
 class Tokens(NamedTuple):
@@ -29,29 +26,47 @@ class Tokens(NamedTuple):
 
 
 def step(state: jax.Array, x: Tokens) -> tuple[jax.Array, jax.Array]:
-  """Returns the states [..., K, R, values, keys] after one token each, and the tokens' outputs."""
-  q, k, decay = x.q[..., None, None, :], x.k[..., None, None, :], jnp.exp(x.g)[..., None]
-  written = x.beta[..., None] * (x.v - decay * (state * k).sum(-1))
-  output = decay * (state * q).sum(-1) + written * (q * k).sum(-1)
-  return decay[..., None] * state + written[..., None] * k, output
+  """Returns the states [..., K, R x values, keys] after one token each, and the tokens' outputs."""
+  decay, beta = (y.repeat(x.v.shape[-1], -1) for y in (jnp.exp(x.g), x.beta))
+  q, k = x.q[..., None, :], x.k[..., None, :]
+  written = beta * (x.v.reshape(decay.shape) - decay * (state * k).sum(-1))
+  state = decay[..., None] * state + written[..., None] * k
+  # Without the barrier, XLA would keep a copy of the old states for the sum to read.
+  state = jax.lax.optimization_barrier(state)
+  return state, (state * q).sum(-1).reshape(x.v.shape)
 
 
 def chunk(state: jax.Array, x: Tokens) -> tuple[jax.Array, jax.Array]:
   """Does C `step`s with matrix products. Returns the last state, and outputs [C, K, R, values]."""
-  q, k, v, g, beta = (jnp.moveaxis(y, 0, -2 if i < 3 else -1) for i, y in enumerate(x))
-  total, beta = jnp.cumsum(g, -1)[..., None], beta[..., None]
-  decays = jnp.exp(jnp.where(jnp.tri(g.shape[-1], dtype=bool), total - total.mT, -jnp.inf))
+  (size, heads, repeats, _), count = x.v.shape, x.g[0].size
+  q, k = (y.swapaxes(0, 1).repeat(repeats, 0) for y in (x.q, x.k))
+  v, g, beta = (y.reshape(size, count, -1).swapaxes(0, 1) for y in (x.v, x.g, x.beta))
+  state, total, whole = state.reshape(count, -1, k.shape[-1]), g.cumsum(1), g.sum(1, keepdims=True)
+  decays = jnp.exp(jnp.where(jnp.tri(size, dtype=bool), total - total.mT, -jnp.inf))
   both = jnp.concatenate([q, k], 1)
-  q_k, k_k = (y[:, None] * decays for y in jnp.split(_product(both, k.mT), 2, 1))
-  q_read, k_read = (y * jnp.exp(total) for y in jnp.split(_product(both[:, None], state.mT), 2, 2))
+  q_k, k_k = (y * decays for y in jnp.split(_product(both, k.mT), 2, 1))
+  q_read, k_read = (y * jnp.exp(total) for y in jnp.split(_product(both, state.mT), 2, 1))
   # What a token writes depends on what the earlier ones wrote, which makes a triangular system.
   written = _product(_inverse(beta * k_k), beta * (v - k_read))
-  kept = written * decays[..., -1, :, None]
-  state = jnp.exp(total[..., -1:, :]) * state + _product(kept.mT, k[:, None])
-  return state, jnp.moveaxis(q_read + _product(q_k, written), -2, 0)
+  state = jnp.exp(whole) * state + _product((written * jnp.exp(whole - total)).mT, k)
+  outputs = (q_read + _product(q_k, written)).swapaxes(0, 1)
+  return state.reshape(heads, -1, k.shape[-1]), outputs.reshape(x.v.shape)
 
 
-@jax.custom_jvp
+@jax.custom_vjp
+def _product(a: jax.Array, b: jax.Array) -> jax.Array:
+  """Multiplies stacks of matrices. A CPU is quick only if `a` is stored row by row."""
+  a = jax.lax.optimization_barrier(a.reshape(-1)).reshape(a.shape)
+  return jax.lax.optimization_barrier(jnp.matmul(a, b, precision="highest"))
+
+
+_product.defvjp(
+  lambda a, b: (_product(a, b), (a, b)),
+  lambda inputs, d_y: (_product(d_y, inputs[1].mT), _product(inputs[0].mT, d_y)),
+)
+
+
+@jax.custom_vjp
 def _inverse(matrices: jax.Array) -> jax.Array:
   """Inverts the identity plus what lies below the diagonal, in diagonal blocks that double in size.
 
@@ -65,10 +80,10 @@ def _inverse(matrices: jax.Array) -> jax.Array:
   return inverse
 
 
-@_inverse.defjvp
-def _inverse_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> Any:
-  inverse = _inverse(*primals)
-  return inverse, -_product(inverse, _product(jnp.tril(tangents[0], -1), inverse))
+_inverse.defvjp(
+  lambda matrices: (_inverse(matrices),) * 2,
+  lambda inverse, d_y: (-jnp.tril(_product(_product(inverse.mT, d_y), inverse.mT), -1),),
+)
 
 
 @jax.custom_vjp
@@ -91,7 +106,9 @@ def _forward(x: Tokens, chunks: Any) -> tuple[jax.Array, Any]:
     state, output = chunk(states[chunks.parents[i] + 1], _take(x, chunks.places[i]))
     return states.at[i + 1].set(state), _put(outputs, chunks.places[i], output)
 
-  states = jnp.zeros((len(chunks.parents) + 1, *x.v.shape[1:], x.k.shape[-1]))
+  shape = len(chunks.parents) + 1, x.k.shape[1], x.v[0, 0].size, x.k.shape[-1]
+  # XLA would make constant zeros once, and then copy them for each layer.
+  states = jnp.full(shape, 0 * x.g[0, 0, 0])
   states, outputs = jax.lax.fori_loop(0, chunks.count, advance, (states, jnp.zeros_like(x.v)))
   return outputs, (x, chunks, states)
 
@@ -107,7 +124,7 @@ def _backward(residuals: Any, d_outputs: jax.Array) -> tuple[Tokens, None]:
     d_state, d_own = pull_back((d_states[i + 1], _take(d_outputs, places)))
     return d_states.at[parent].add(d_state), _put(d_x, places, d_own)
 
-  zeros = jax.tree.map(jnp.zeros_like, (states, x))
+  zeros = jax.tree.map(lambda y: jnp.full_like(y, 0 * d_outputs[0, 0, 0, 0]), (states, x))
   return jax.lax.fori_loop(0, chunks.count, retreat, zeros)[1], None
 
 

@@ -24,7 +24,7 @@ def grouped_product(rows: jax.Array, weights: jax.Array, sizes: jax.Array) -> ja
 
   Args:
     rows: activations [rows, in], sorted by expert.
-    weights: matrices [experts, out, in], which may be float32 master copies.
+    weights: matrices [experts, out, in], which may be float32 master copies, or `as_bits`.
     sizes: [experts], how many rows each has. Any rows after those give zeros.
 
   Returns:
@@ -32,7 +32,7 @@ def grouped_product(rows: jax.Array, weights: jax.Array, sizes: jax.Array) -> ja
   """
 
   def on_tpu(rows: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
-    matrices = round_weight(weights, rows.dtype).mT
+    matrices = round_weight(from_bits(weights), rows.dtype).mT
     products = jax.lax.ragged_dot(rows, matrices, sizes, precision_of(rows.dtype))
     return jnp.where(jnp.arange(len(rows))[:, None] < sizes.sum(), products, 0)
 

@@ -19,7 +19,7 @@ from rl4reason.devices.mesh import RULES, Tree, is_one_cpu, of_one_layer
 from rl4reason.devices.properties import memory_bytes
 from rl4reason.models.decoder import Variables, block_name
 from rl4reason.models.model import Model
-from rl4reason.models.precision import dtype_as, round_weight
+from rl4reason.models.precision import dtype_as, round_weight, storage_dtype
 
 
 @flax.struct.dataclass
@@ -70,7 +70,7 @@ class SamplerWeights:
     if not is_one_cpu(mesh) or not all(isinstance(x, jax.Array) for x in leaves):
       return cls(outside, stack)
     # A CPU program would copy a layer out of its stack, but a slice taken through NumPy shares it.
-    arrays = jax.tree.map(np.asarray, stack)
+    arrays = jax.tree.map_with_path(_on_host, stack)
     views = [jax.tree.map(lambda x, i=i: x[i], arrays) for i in range(len(leaves[0]))]
     shardings = jax.tree.map(lambda x: of_one_layer(x.sharding), stack)
     return cls(outside, jax.device_put(views, [shardings] * len(views)))
@@ -155,6 +155,12 @@ def gathered(sharding: Tree) -> Tree:
     return sharding
   spec = (None if axes in ("fsdp", ("fsdp",)) else axes for axes in sharding.spec)
   return sharding.update(spec=PartitionSpec(*spec))
+
+
+def _on_host(path: Any, x: jax.Array) -> np.ndarray:
+  """Returns a view of an array. Experts come as bits, or each token would convert them all."""
+  is_expert = jax.tree_util.DictKey("experts") in path and path[-1].key == "weight"
+  return np.asarray(x).view(storage_dtype(x.dtype) if is_expert else x.dtype)
 
 
 @functools.cache
