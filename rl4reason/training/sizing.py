@@ -88,7 +88,7 @@ class MemoryModel:
       copies = experts.active * shard_count(mesh, "expert")
       hidden, rest = hidden + copies * experts.width, rest + 16 * copies * arch.width
     if sizes := arch.recurrence:  # The convolution's inputs, and a state for every eight tokens.
-      mixed = max(mixed, sizes.channels)
+      mixed = max(mixed, sizes.channels + 2 * sizes.value_heads * sizes.value_width)
       rest += (48 * sizes.channels + 2 * sizes.state_bytes / 8) / split
     projections = 2 * (mixed + hidden) / split + 2 * arch.width
     saved = arch.layers * (4 * arch.width + (0 if remat else size * projections))

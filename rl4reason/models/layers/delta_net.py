@@ -120,7 +120,7 @@ def _continue(sizes: Recurrence, kernel: jax.Array, memory: Pool, x: _Inputs, co
   is_real = (jnp.arange(length) < count)[:, None, None]
   x = _Inputs(x.mixed, jnp.where(is_real, x.g, 0), jnp.where(is_real, x.beta, 0))
   earlier = [whole[i : i + length] for i in range(sizes.taps - 1)]
-  state, outputs = delta_rule.chunk(state, _tokens(sizes, x, earlier, kernel))
+  state, outputs, _ = delta_rule.chunk(state, _tokens(sizes, x, earlier, kernel))
   recent = jax.lax.dynamic_slice_in_dim(whole, count, sizes.taps - 1)
   return (state, recent.swapaxes(0, 1)), outputs
 
