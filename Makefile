@@ -76,6 +76,12 @@ bench-families: .venv/.run .venv/peers/trl/.installed ## Time workload W on a Qw
 	  $(BIN)/python -m benchmarks.speed.side_by_side --workload=$$model --peers=trl --rounds=$(ROUNDS) || exit; \
 	done
 
+bench-family-scaling: .venv/.run ## Time experts and recurrent layers as they grow
+	$(BIN)/python -m benchmarks.speed.family_scaling
+
+bench-real-families: .venv/.test ## Check and train Granite, and measure quantised bases
+	$(BIN)/python -m benchmarks.experiments.real_families
+
 bench-against: .venv/.run ## Time workload W against COMMIT
 	$(BIN)/python -m benchmarks.speed.side_by_side --rounds=4 --against=$(COMMIT)
 
@@ -87,7 +93,7 @@ bench-accelerator: ## Check and time this machine's GPUs or TPU
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.speed.accelerator
 
 bench-plans: .venv/.run .venv/cuda/.installed ## Compile full-size runs for GPUs
-	PYTHONPATH=.venv/cuda $(BIN)/python -m benchmarks.speed.plans --platform=gpu
+	PYTHONPATH=.venv/cuda $(BIN)/python -m benchmarks.speed.plans --platform=gpu --data=$(DATA)
 
 bench-plans-tpu: .venv/.run .venv/libtpu/.installed ## Compile full-size runs for TPU slices
 	PYTHONPATH=.venv/libtpu unshare --user --map-root-user --net \

@@ -20,6 +20,7 @@ from rl4reason.runtime import settings
 
 _PLATFORM = flags.DEFINE_enum("platform", "gpu", ["gpu", "tpu"], "Which plans to compile.")
 _ONLY = flags.DEFINE_list("only", None, "The names of the plans to compile again (default: all).")
+_DATA = flags.DEFINE_string("data", "data", "May hold model_configs/NAME, in place of the hub's.")
 
 _LORA = {"model.lora_rank": 16}
 # By platform and name: the topology, a shipped config or a model, and the changes to it.
@@ -29,6 +30,13 @@ _PLANS: dict[str, dict[str, tuple[str, str, dict[str, Any]]]] = {
     "7b_lora": ("h100", "Qwen/Qwen2.5-7B", _LORA),
     "7b_full": ("h100", "Qwen/Qwen2.5-7B", {}),
     "0.5b_lora": ("t4", "Qwen/Qwen2.5-0.5B", _LORA),
+    "7b_nf4": (
+      "t4",
+      "Qwen/Qwen2.5-7B",
+      _LORA | {"model.quantise": "nf4", "sampling.max_new_tokens": 1024},
+    ),
+    "qwen3.5_9b_lora": ("h100", "Qwen/Qwen3.5-9B", _LORA),
+    "30b_a3b_lora": ("h100:8", "Qwen/Qwen3-30B-A3B", _LORA | {"mesh.expert": 8}),
   },
   "tpu": {
     "grpo_math_7b": ("v5e:8x8", "grpo_math_7b", {}),
@@ -42,7 +50,12 @@ def _config(name: str, changes: dict[str, Any]) -> rl4reason.Config:
   if "/" not in name:
     return rl4reason.load_config(name)
   config = rl4reason.Config(prompts_per_step=128)
-  base = {"model.path": name, "data.train": "unread.jsonl", "sampling.max_new_tokens": 8192}
+  local = os.path.join(_DATA.value, "model_configs", name.partition("/")[2])
+  base = {
+    "model.path": local if os.path.isdir(local) else name,
+    "data.train": "unread.jsonl",
+    "sampling.max_new_tokens": 8192,
+  }
   settings.override(config, base | changes)
   return config
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import time
 
 from rl4reason.runtime.process import configure_process
 
@@ -24,11 +25,16 @@ def main() -> None:
   turns = Turns(f"rl4reason {rl4reason.__version__}, jax {jax.__version__}")
 
   class Pausing(rl4reason.Guide):
+    waited = 0.0  # The loop counts a pause as part of its sampling.
+
     def propose(self, unguided: list[Proposal], tokenizer: Tokenizer, step: int) -> list[Proposal]:
       if step:
         last = json.loads((turns.workdir / "metrics.jsonl").read_text().splitlines()[-1])
         turns.counts.update({name: last[name] for name in _REPORTED})
+        turns.counts["seconds_sample"] -= self.waited
+      started = time.perf_counter()
       turns.pause()
+      self.waited = time.perf_counter() - started
       return unguided
 
   count_compilations(turns)
