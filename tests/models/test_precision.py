@@ -89,7 +89,7 @@ def test_a_frozen_base_is_held_once_in_bfloat16(model, tmp_path):
   base = adapted.variables["params"]
   assert {x.dtype.name for x in jax.tree.leaves(base)} == {"bfloat16"}
   weights = SharedWeights(adapted).weights
-  first_layer = weights.layer(0).variables["params"]
+  first_layer = weights.layer(0, 1).variables["params"]
   for ours, stored in [(weights.outside.variables["params"]["head"], base["head"])] + [
     (first_layer[name]["weight"], base["layers"][name]["weight"]) for name in ("q", "down")
   ]:

@@ -61,7 +61,7 @@ def test_low_rank_members_hold_no_copy_of_the_weights(model):
     model.variables["params"],
   )
   assert weights.outside.variables["params"]["head"] is params["head"]
-  first = weights.layer(0).variables
+  first = weights.layer(0, 1).variables
   for name, pair in first["lora"].items():
     weight = first["params"][name]["weight"]
     assert (
