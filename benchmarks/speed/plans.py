@@ -45,7 +45,7 @@ _PLANS: dict[str, dict[str, tuple[str, str, dict[str, Any]]]] = {
 }
 
 
-def _config(name: str, changes: dict[str, Any]) -> rl4reason.Config:
+def _config(name: str, changes: dict[str, Any]) -> "rl4reason.Config":
   """Returns a shipped config, or for a model's name 128 x 8 responses of 8,192 tokens."""
   if "/" not in name:
     return rl4reason.load_config(name)
@@ -118,7 +118,7 @@ def _plan(topology: str, name: str, changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def main(_: list[str]) -> None:
-  os.environ["JAX_PLATFORMS"] = "cpu"
+  os.environ["JAX_PLATFORMS"] = "cpu"  # JAX must not have been imported yet.
   name = f"plans_{_PLATFORM.value}"
   stored = RESULTS / f"{name}.json"
   plans = json.loads(stored.read_text())["plans"] if _ONLY.value and stored.exists() else {}
