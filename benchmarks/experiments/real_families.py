@@ -22,7 +22,7 @@ _PARTS = flags.DEFINE_list("parts", "granite,quantised_kl,quantised_lora", "Whic
 _GRANITE, _LARGE = "ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _QUESTIONS = ["Why is the sky blue?", "Write a Python function that reverses a list."]
 _QUESTIONS += ["A train covers 150 km in 2.5 hours. What is its speed?", "Name three rivers."]
-_NEW_TOKENS, _STEPS = 48, 24
+_NEW_TOKENS, _STEPS = 48, 16
 
 
 def _quick_start(changes: dict[str, Any]) -> dict[str, Any]:
@@ -50,7 +50,7 @@ def granite() -> dict[str, Any]:
   del model, chat
   greedy = {"prompts": len(same), "same_text": sum(same), "new_tokens": _NEW_TOKENS}
   print(greedy, flush=True)
-  return greedy | _quick_start({"model.path": _GRANITE})
+  return greedy | _quick_start({"model.path": _GRANITE, "optimizer.learning_rate": 3e-6})
 
 
 @jax.jit(static_argnums=0)

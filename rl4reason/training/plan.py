@@ -35,7 +35,7 @@ from rl4reason.rollouts.groups import Group, Rollout, TokenSource
 from rl4reason.runtime.defaults import value_of
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import copy_sections, override
-from rl4reason.sampling.decoding.kv_cache import CACHE_SHARE
+from rl4reason.sampling.decoding.kv_cache import cache_budget
 from rl4reason.sampling.decoding.planning import plan_sampler
 from rl4reason.sampling.decoding.rows import Request
 from rl4reason.sampling.decoding.sizes import tuning_for
@@ -165,7 +165,7 @@ def _plan_stage(config: Config, model: Model) -> dict[str, Any]:
   originals = {id(x) for x in jax.tree.leaves(model.variables)}
   copies = [x for x in jax.tree.leaves(parts.sampler_weights) if id(x) not in originals]
   sampling = resident + bytes_per_device(copies)
-  budget = max(1, int(CACHE_SHARE * (memory_bytes(model.mesh) - sampling)))
+  budget = cache_budget(model, memory_bytes(model.mesh) - sampling)
   tuning = tuning_for(model, config.sampling.max_new_tokens)
   inputs = parts.sampler_weights, parts.requests, sampling_config
   sampler = plan_sampler(

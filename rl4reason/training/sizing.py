@@ -21,7 +21,7 @@ from rl4reason.models.model import Model
 from rl4reason.models.precision import dtype_as
 from rl4reason.runtime.defaults import fill_unset, is_auto
 from rl4reason.runtime.settings import copy_sections
-from rl4reason.sampling.decoding.kv_cache import CACHE_SHARE
+from rl4reason.sampling.decoding.kv_cache import CACHE_SHARE, cache_budget
 from rl4reason.sampling.decoding.weights import gathered
 from rl4reason.training.config import Config
 
@@ -135,8 +135,8 @@ class MemoryModel:
     split = math.gcd(arch.kv_heads, shard_count(mesh, "heads"))
     size = np.dtype(self.model.decoder.dtype).itemsize
     token = 2 * arch.attention_layers * arch.kv_heads // split * arch.head_width * size
-    by_cache = (
-      CACHE_SHARE * free / (token * self.config.sampling.max_new_tokens / 2 + arch.state_bytes)
+    by_cache = cache_budget(self.model, free) / (
+      token * self.config.sampling.max_new_tokens / 2 + arch.state_bytes
     )
     by_logits = (1 - CACHE_SHARE) * free / (2 * _COPIES_OF_LOGITS * 4 * arch.vocab_size)
     return min(by_cache, by_logits)

@@ -34,7 +34,7 @@ class Linear(nn.Module):
   def __call__(self, x: jax.Array) -> jax.Array:
     random = nn.initializers.lecun_normal(in_axis=1, out_axis=0)
     init = nn.with_partitioning(nn.initializers.zeros if self.silent else random, self.axes)
-    y = project(x, weight_of(self, init, (self.features, x.shape[-1]), x.dtype))
+    y = project(x, weight_of(self, init, (self.features, x.shape[-1]), x))
     if self.has_variable("lora", "a"):
       a, b = (round_weight(self.variables["lora"][name], x.dtype) for name in "ab")
       y += _matvec(b, _matvec(a, x) * self.lora_scale)
@@ -45,11 +45,14 @@ class Linear(nn.Module):
     return saved(y, PROJECTED)
 
 
-def weight_of(module: nn.Module, init: Any, shape: tuple[int, ...], dtype: Any) -> Any:
-  """Returns a module's parameter "weight". One that is quantised is expanded to `dtype`."""
-  if module.has_variable("params", "codes"):
-    return dequantise(module.variables["params"], dtype)
-  return module.param("weight", init, shape)
+def weight_of(module: nn.Module, init: Any, shape: tuple[int, ...], x: jax.Array) -> Any:
+  """Returns a module's parameter "weight". One that is quantised is expanded for the input `x`."""
+  if not module.has_variable("params", "codes"):
+    return module.param("weight", init, shape)
+  # Unless it had to wait for its input, XLA would expand every matrix before the first is used.
+  codes, scales = (module.get_variable("params", name) for name in ("codes", "scales"))
+  zero, _ = jax.lax.optimization_barrier((jnp.zeros((), codes.dtype), jax.lax.stop_gradient(x)))
+  return dequantise({"codes": codes | zero, "scales": scales}, x.dtype)
 
 
 def _matvec(matrix: jax.Array, x: jax.Array) -> jax.Array:

@@ -35,9 +35,9 @@ class Mixture(nn.Module):
     if self.experts.renormalise:
       shares /= shares.sum(-1, keepdims=True)
     inward, outward = ("expert", "mlp", "embed"), ("expert", "embed", "mlp")
-    gate = _Matrices((count, hidden, width), inward, name="gate")(x.dtype)
-    up = _Matrices((count, hidden, width), inward, name="up")(x.dtype)
-    down = _Matrices((count, width, hidden), outward, name="down")(x.dtype)
+    gate = _Matrices((count, hidden, width), inward, name="gate")(x)
+    up = _Matrices((count, hidden, width), inward, name="up")(x)
+    down = _Matrices((count, width, hidden), outward, name="down")(x)
 
     def mix_shard(x: jax.Array, routes: Any, gate_up: Any, down: jax.Array) -> jax.Array:
       """Runs this device's experts on the tokens of all the devices along the expert axis."""
@@ -59,8 +59,8 @@ class _Matrices(nn.Module):
   axes: tuple[str, str, str]
 
   @nn.compact
-  def __call__(self, dtype: Any) -> jax.Array:
-    return weight_of(self, nn.with_partitioning(_INIT, self.axes), self.shape, dtype)
+  def __call__(self, x: jax.Array) -> jax.Array:
+    return weight_of(self, nn.with_partitioning(_INIT, self.axes), self.shape, x)
 
 
 def _mix(

@@ -48,16 +48,9 @@ def dequantise(stored: Mapping[str, Any], dtype: Any) -> jax.Array:
     blocks = codes * (scales / 127)
   else:
     ranks = codes[..., None, :] >> np.array([[0], [4]], np.uint8) & 15
-    blocks = _look_up(ranks, _NF4) * scales[..., None]
+    blocks = jnp.asarray(_NF4).at[ranks].get(mode="promise_in_bounds") * scales[..., None]
   return blocks.astype(dtype).reshape(*codes.shape[:-2], -1)
 
 
 def _block(width: int) -> int:
   return math.gcd(width, _BLOCK)
-
-
-def _look_up(ranks: jax.Array, table: np.ndarray) -> Any:
-  """Returns `table[ranks]` by a tree of selections, which unlike a gather is vectorised."""
-  if (half := len(table) // 2) == 0:
-    return table[0]
-  return jnp.where(ranks & half, _look_up(ranks, table[half:]), _look_up(ranks, table[:half]))

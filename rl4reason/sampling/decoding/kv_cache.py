@@ -38,6 +38,16 @@ _UPFRONT_BYTES, _UPFRONT_TABLE = 2**28, 32
 _GATHERED_BYTES = 2**19  # Of one layer's pages at a time, which then stay in a CPU's own cache.
 
 
+def cache_budget(model: Model, free: float) -> int:
+  """Returns the cache's part of a device's `free` bytes. Quantised layers need room to expand."""
+  arch, expanded = model.decoder.arch, 0.0
+  if model.is_quantised:
+    experts = 3 * arch.experts.count * arch.experts.width * arch.width if arch.experts else 0
+    weights = 2 * layer_weights(arch) / arch.layers + experts / shard_count(model.mesh, "expert")
+    expanded = weights * np.dtype(model.decoder.dtype).itemsize
+  return max(1, int(CACHE_SHARE * (free - expanded)))
+
+
 class Span(NamedTuple):
   """Consecutive tokens of a row that a program is about to compute."""
 
@@ -58,7 +68,7 @@ class KVCache:
     self.allocators = [PageAllocator(tuning.page_size) for _ in shards]
     self.states = [StateSlots() for _ in shards if arch.recurrence]
     self._page_bytes = max(1, arch.attention_layers) * bytes_per_device(self._page_pool(1))
-    budget = tuning.cache_bytes or int(CACHE_SHARE * free_memory_bytes(model.mesh))
+    budget = tuning.cache_bytes or cache_budget(model, free_memory_bytes(model.mesh))
     if arch.recurrence:  # States may take up to half of the memory.
       each = (arch.layers - arch.attention_layers) * bytes_per_device(self._state_pool(1))
       while max_rows > 1 and slots_for(max_rows) * each > budget // 2:

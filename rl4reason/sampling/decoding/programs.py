@@ -95,7 +95,7 @@ def _run_layers(
   period, blocks = arch.period, [decoder.block(place) for place in range(arch.period)]
   x, deep = jnp.split(x, [arch.width], -1) if x.shape[-1] > arch.width else (x, None)
   for index, pool in enumerate(pools):
-    kind, layer = arch.kind(index), weights.layer(index, period)
+    kind, layer = arch.kind(index), weights.layer(index, period, x)
     settings = tables[kind.rope], view, adapters, np.bool_(kind.is_sliding) if arch.window else None
     x, pool = call(_run_layer, blocks[index % period], layer, pool, x, *settings)
     if deep is not None and index * arch.width < deep.shape[-1]:

@@ -11,6 +11,7 @@ from typing import Any, Literal, Protocol
 
 import flax.struct
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -75,13 +76,20 @@ class SamplerWeights:
     shardings = jax.tree.map(lambda x: of_one_layer(x.sharding), stack)
     return cls(outside, jax.device_put(views, [shardings] * len(views)))
 
-  def layer(self, index: int, period: int) -> Part:
-    """Returns one layer's variables. A stack is sliced, so it is for use inside a program."""
+  def layer(self, index: int, period: int, after: Any = None) -> Part:
+    """Returns one layer's variables. A stack is sliced, so it is for use inside a program.
+
+    Quantised codes are sliced only `after` the layer's input, or XLA would copy them all at once.
+    """
     (number, place), stack = divmod(index, period), self.layers
     part = stack[number] if isinstance(stack, list) else stack
     if period > 1:
       part = Part({k: x[block_name(place)] for k, x in part.variables.items()}, part.varies)
-    return part if isinstance(stack, list) else jax.tree.map(lambda x: x[number], part)
+    if isinstance(stack, list):
+      return part
+    if any(jnp.issubdtype(x.dtype, jnp.integer) for x in jax.tree.leaves(part)):
+      number, _ = jax.lax.optimization_barrier((number, after))
+    return jax.tree.map(lambda x: x[number], part)
 
 
 class WeightSource(Protocol):
