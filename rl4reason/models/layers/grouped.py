@@ -59,7 +59,9 @@ def _multiply(
       products = matmul(own, matrices, transpose_b=transposed).astype(dtype)
     return out.at[places].set(as_bits(products), mode="drop")
 
-  zeros = jnp.zeros((len(rows), weights.shape[1 if transposed else 2]), rows.dtype)
+  # If these zeros were constant, XLA would make every layer's before it ran the first.
+  shape = len(rows), weights.shape[1 if transposed else 2]
+  zeros = jnp.full(shape, jnp.minimum(sizes[0], 0), rows.dtype)
   return from_bits(_fold_tiles(is_cpu, visit, zeros, sizes, len(rows)))
 
 
