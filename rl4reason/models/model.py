@@ -200,7 +200,9 @@ def read_folder(
   generation_config = read_json(generation_file) if generation_file.exists() else {}
   products = compute_dtype(dtype, arch, mesh)
   variables = {"params": read_params(folder, arch, mesh, products, quantise)} if weights else {}
-  tokenizer = read_tokenizer(folder, hf_config, generation_config)
+  # From Qwen3-VL on, the decoder's section alone names the end of a text.
+  text = hf_config["text_config"] if arch.vision and arch.vision.family == "qwen3_vl" else {}
+  tokenizer = read_tokenizer(folder, hf_config, generation_config, text)
   if arch.vision:
     processor = read_processor(folder, arch.vision)
     arch = dataclasses.replace(arch, vision=processor.vision)
