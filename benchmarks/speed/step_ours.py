@@ -25,13 +25,14 @@ def main() -> None:
   turns = Turns(f"rl4reason {rl4reason.__version__}, jax {jax.__version__}")
 
   class Pausing(rl4reason.Guide):
-    waited = 0.0  # The loop counts a pause as part of its sampling.
+    waited = 0.0  # Some commits count a pause as part of their sampling.
 
     def propose(self, unguided: list[Proposal], tokenizer: Tokenizer, step: int) -> list[Proposal]:
       if step:
         last = json.loads((turns.workdir / "metrics.jsonl").read_text().splitlines()[-1])
         turns.counts.update({name: last[name] for name in _REPORTED})
-        turns.counts["seconds_sample"] -= self.waited
+        if last["seconds"] - last["seconds_sample"] - last["seconds_update"] < self.waited / 2:
+          turns.counts["seconds_sample"] -= self.waited
       started = time.perf_counter()
       turns.pause()
       self.waited = time.perf_counter() - started
