@@ -83,7 +83,7 @@ bench-real-families: .venv/.test ## Check and train Granite, and measure quantis
 	$(BIN)/python -m benchmarks.experiments.real_families
 
 bench-against: .venv/.run ## Time workload W against COMMIT
-	$(BIN)/python -m benchmarks.speed.side_by_side --rounds=4 --against=$(COMMIT)
+	$(BIN)/python -m benchmarks.speed.side_by_side --rounds=12 --against=$(COMMIT)
 
 bench-scaling: .venv/.run ## Time a step at 10 times the length, group size or prompts
 	$(BIN)/python -m benchmarks.speed.scaling

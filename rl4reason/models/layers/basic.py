@@ -50,7 +50,7 @@ def weight_of(module: nn.Module, init: Any, shape: tuple[int, ...], x: jax.Array
   if not module.has_variable("params", "codes"):
     return module.param("weight", init, shape)
   # Unless it had to wait for its input, XLA would expand every matrix before the first is used.
-  codes, scales = (module.get_variable("params", name) for name in ("codes", "scales"))
+  codes, scales = (module.variables["params"][name] for name in ("codes", "scales"))
   zero, _ = jax.lax.optimization_barrier((jnp.zeros((), codes.dtype), jax.lax.stop_gradient(x)))
   return dequantise({"codes": codes | zero, "scales": scales}, x.dtype)
 

@@ -84,7 +84,7 @@ def _inverse(matrices: jax.Array, known: Any) -> jax.Array:
     return known
   rows, columns = np.indices(matrices.shape[-2:])
   levels = np.where(rows > columns, np.frexp(rows ^ columns)[1], 0)
-  inverse = np.eye(len(rows), dtype=np.float32) - jnp.where(levels == 1, matrices, 0)
+  inverse = jnp.eye(len(rows)) - jnp.where(levels == 1, matrices, 0)
   for level in range(2, levels.max() + 1):
     inverse -= _product(inverse, _product(jnp.where(levels == level, matrices, 0), inverse))
   return inverse
@@ -148,7 +148,9 @@ def _backward(residuals: Any, d_outputs: jax.Array) -> tuple[Tokens, None]:
   def retreat(n: jax.Array, carry: Any) -> Any:
     (d_states, d_last, d_x), i = carry, chunks.count - 1 - n
     parent, places = chunks.parents[i] + 1, chunks.places[i]
-    _, pull_back = jax.vjp(lambda *y: chunk(*y, inverses[i])[:2], states[parent], _take(x, places))
+    _, pull_back = jax.vjp(
+      lambda s, y: chunk(s, y, inverses[i])[:2], states[parent], _take(x, places)
+    )
     d_state, d_own = pull_back((d_last, _take(d_outputs, places)))
     d_states = d_states.at[parent].add(d_state)
     # The next gradient is read after that write. Read before it, XLA would copy all of them.
