@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rl4reason.models.hf.hub import HF_CONFIGS
+from rl4reason.models.hub import HF_CONFIGS
 
 _SHAPE = HF_CONFIGS["Qwen/Qwen2.5-1.5B"]
 _SMALL = {"vocab_size": 1024, "hidden_size": 192, "intermediate_size": 512}

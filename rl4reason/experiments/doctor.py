@@ -129,7 +129,7 @@ def _workdir(config: "AnyConfig | None", workdir: PathLike) -> str:
 def _model_cache(config: "AnyConfig | None") -> str:
   from huggingface_hub import constants
 
-  from rl4reason.models.hf import hub
+  from rl4reason.models import hub
 
   path = getattr(getattr(config, "model", None), "path", None)
   if path is not None and as_path(path).is_dir():

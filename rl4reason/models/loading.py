@@ -12,12 +12,12 @@ import jax
 from jax.sharding import Mesh
 
 from rl4reason.devices.mesh import is_finite, make_mesh
+from rl4reason.models import hub, peft
 from rl4reason.models.architecture import Architecture
 from rl4reason.models.config import ModelConfig
-from rl4reason.models.hf import hub, peft
 from rl4reason.models.hf.config import read_architecture
-from rl4reason.models.hf.hub import HF_CONFIGS
 from rl4reason.models.hf.weights import write_params
+from rl4reason.models.hub import HF_CONFIGS
 from rl4reason.models.layers.quantised import Format
 from rl4reason.models.model import Model, read_folder, write_folder
 from rl4reason.models.precision import Dtype, compute_dtype

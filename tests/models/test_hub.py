@@ -4,7 +4,7 @@ import huggingface_hub
 from huggingface_hub import constants
 from huggingface_hub.utils import build_hf_headers
 
-from rl4reason.models.hf import hub
+from rl4reason.models import hub
 
 
 def test_a_download_from_python_sends_no_telemetry(monkeypatch, tmp_path):

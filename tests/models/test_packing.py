@@ -3,7 +3,7 @@ import pytest
 
 from rl4reason.models.attention.packing import bucket, divide, pack
 from rl4reason.models.hf.config import read_architecture
-from rl4reason.models.hf.hub import HF_CONFIGS
+from rl4reason.models.hub import HF_CONFIGS
 
 LARGE = read_architecture(HF_CONFIGS["Qwen/Qwen2.5-1.5B"], "")
 

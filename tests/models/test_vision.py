@@ -13,7 +13,7 @@ from PIL import Image
 import rl4reason
 from rl4reason import Example, UserError
 from rl4reason.models.hf.config import read_architecture
-from rl4reason.models.hf.hub import HF_CONFIGS
+from rl4reason.models.hub import HF_CONFIGS
 from rl4reason.models.model import write_folder
 from rl4reason.models.vision import encoder
 from rl4reason.models.weights import abstract_params, init_lora

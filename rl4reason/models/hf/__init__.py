@@ -1,1 +1,1 @@
-"""Reads and writes the files of Hugging Face: configs, weights and adapters."""
+"""Reads and writes the configs and the weights of Hugging Face."""

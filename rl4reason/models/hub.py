@@ -11,7 +11,7 @@ from huggingface_hub import constants
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
-from rl4reason.models.hf import peft
+from rl4reason.models import peft
 from rl4reason.models.hf.config import read_architecture
 from rl4reason.models.hf.weights import INDEX_FILE
 from rl4reason.runtime.errors import UserError
