@@ -141,6 +141,11 @@ class Architecture:
     return each * (self.layers - self.attention_layers)
 
   @property
+  def expert_weights(self) -> int:
+    """The number of parameters in all the experts of one layer."""
+    return 3 * self.experts.count * self.experts.width * self.width if self.experts else 0
+
+  @property
   def has_position_axes(self) -> bool:
     """Whether a position is a time, a row and a column."""
     return bool(self.ropes[0].axes)

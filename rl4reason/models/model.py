@@ -155,7 +155,10 @@ class Model:
     )
 
   def quantised(self, to: Format | None) -> "Model":
-    """Returns a copy whose layers' matrices are quantised, unless `to` is None or they are."""
+    """Returns a copy whose layers' matrices are quantised to "int8" or "nf4".
+
+    If `to` is None, or the model is already quantised, it is returned unchanged.
+    """
     if not to or self.is_quantised:
       return self
     params = quantised(self.variables["params"], self.decoder.arch, self.mesh, to)

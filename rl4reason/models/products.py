@@ -50,7 +50,7 @@ def matmul(a: jax.Array, b: jax.Array, *, transpose_b: bool = False) -> jax.Arra
     return plain(a, b)
 
   def on_cpu(a: jax.Array, b: jax.Array) -> jax.Array:
-    return _dot_on_cpu(_row_major(a), _row_major(b), transpose_b=transpose_b)
+    return _dot_on_cpu(row_major(a), row_major(b), transpose_b=transpose_b)
 
   return jax.lax.platform_dependent(a, b, cpu=on_cpu, default=plain)
 
@@ -72,7 +72,7 @@ def outer_sum(a: jax.Array, b: jax.Array) -> jax.Array:
     if a.shape[-1] > b.shape[-1]:
       return on_cpu(b, a).mT
     # A CPU transposes the first operand, which is quick only if it is narrow and already computed.
-    return _fence(_dot_on_cpu(_row_major(_fence(a).mT), b))
+    return _fence(_dot_on_cpu(row_major(_fence(a).mT), b))
 
   return jax.lax.platform_dependent(a.astype(b.dtype), b, cpu=on_cpu, default=plain)
 
@@ -178,6 +178,6 @@ def _dot_on_cpu(a: jax.Array, b: jax.Array, *, transpose_b: bool = False) -> jax
   return _dot(a, b, transpose_b=transpose_b)
 
 
-def _row_major(x: jax.Array) -> jax.Array:
+def row_major(x: jax.Array) -> jax.Array:
   """Returns `x`, in a way that keeps XLA from folding an earlier transpose into the product."""
   return _fence(x.reshape(-1)).reshape(x.shape)

@@ -154,8 +154,7 @@ class MemoryModel:
     """One layer's weights as the products take them, if they must be gathered or expanded."""
     arch, mesh = self.model.decoder.arch, self.model.mesh
     count = layer_weights(arch) / arch.layers * self.model.is_quantised
-    if experts := arch.experts:
-      count += 3 * experts.count * experts.width * arch.width / shard_count(mesh, "expert")
+    count += arch.expert_weights / shard_count(mesh, "expert")
     return 2 * 4 * count / shard_count(mesh, "mlp")
 
   @property

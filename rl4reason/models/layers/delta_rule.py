@@ -15,6 +15,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from rl4reason.models.attention.blocks import SAVED
 from rl4reason.models.attention.prefix_tree import Chunks
+from rl4reason.models.products import row_major
 
 
 class Tokens(NamedTuple):
@@ -39,7 +40,7 @@ def step(state: jax.Array, x: Tokens) -> tuple[jax.Array, jax.Array]:
 
 
 def chunk(state: jax.Array, x: Tokens, inverse: Any = None) -> tuple[jax.Array, jax.Array, Any]:
-  """Does C `step`s with matrix products.
+  """Applies the rule to C consecutive tokens at once, with matrix products.
 
   Returns:
     The last state, the outputs [C, K, R, values], and an `inverse` [K x R, C, C] that spares a
@@ -64,8 +65,7 @@ def chunk(state: jax.Array, x: Tokens, inverse: Any = None) -> tuple[jax.Array, 
 @jax.custom_vjp
 def _product(a: jax.Array, b: jax.Array) -> jax.Array:
   """Multiplies stacks of matrices. A CPU is quick only if `a` is stored row by row."""
-  a = jax.lax.optimization_barrier(a.reshape(-1)).reshape(a.shape)
-  return jax.lax.optimization_barrier(jnp.matmul(a, b, precision="highest"))
+  return jax.lax.optimization_barrier(jnp.matmul(row_major(a), b, precision="highest"))
 
 
 _product.defvjp(

@@ -42,7 +42,7 @@ def grouped_product(rows: jax.Array, weights: jax.Array, sizes: jax.Array) -> ja
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def tiled_product(is_cpu: bool, rows: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
-  """Is `grouped_product` as a loop over tiles, whose sizes suit a CPU or else a GPU."""
+  """Computes `grouped_product` in a loop over tiles of rows, sized for a CPU or for a GPU."""
   return _multiply(is_cpu, rows, weights, sizes, transposed=True)
 
 

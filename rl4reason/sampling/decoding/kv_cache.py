@@ -42,8 +42,8 @@ def cache_budget(model: Model, free: float) -> int:
   """Returns the cache's part of a device's `free` bytes. Quantised layers need room to expand."""
   arch, expanded = model.decoder.arch, 0.0
   if model.is_quantised:
-    experts = 3 * arch.experts.count * arch.experts.width * arch.width if arch.experts else 0
-    weights = 2 * layer_weights(arch) / arch.layers + experts / shard_count(model.mesh, "expert")
+    experts = arch.expert_weights / shard_count(model.mesh, "expert")
+    weights = 2 * layer_weights(arch) / arch.layers + experts
     expanded = weights * np.dtype(model.decoder.dtype).itemsize
   return max(1, int(CACHE_SHARE * (free - expanded)))
 
@@ -67,7 +67,8 @@ class KVCache:
     shards = range(shard_count(model.mesh, "batch"))
     self.allocators = [PageAllocator(tuning.page_size) for _ in shards]
     self.states = [StateSlots() for _ in shards if arch.recurrence]
-    self._page_bytes = max(1, arch.attention_layers) * bytes_per_device(self._page_pool(1))
+    self._layer_page_bytes = bytes_per_device(self._page_pool(1))
+    self._page_bytes = max(1, arch.attention_layers) * self._layer_page_bytes
     budget = tuning.cache_bytes or cache_budget(model, free_memory_bytes(model.mesh))
     if arch.recurrence:  # States may take up to half of the memory.
       each = (arch.layers - arch.attention_layers) * bytes_per_device(self._state_pool(1))
@@ -203,8 +204,7 @@ class KVCache:
   def _reads(self, count: int, width: int) -> Any:
     """Returns an empty list of `count` reads for each shard."""
     shape = len(self.allocators), count
-    per_layer = bytes_per_device(self._page_pool(1))
-    at_once = power_of_two(_GATHERED_BYTES // per_layer // math.isqrt(width))
+    at_once = power_of_two(_GATHERED_BYTES // self._layer_page_bytes // math.isqrt(width))
     block = None if self._tuning.reads_whole_pool else at_once
     return Reads(np.full(shape, -1, np.int32), np.zeros((*shape, width), np.int32), block)
 

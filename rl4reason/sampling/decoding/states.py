@@ -15,7 +15,10 @@ _ROWS_PER_SNAPSHOT = 8
 
 
 class Move(NamedTuple):
-  """One entry of `StateView.moves`, with the tokens that it reads in place of a block."""
+  """Takes the state in slot `source`, advances it over `tokens`, and writes it to slot `target`.
+
+  A `source` of -1 is a state of zeros. With no tokens, the move is a copy.
+  """
 
   tokens: range
   source: int
