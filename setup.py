@@ -10,6 +10,8 @@ VERSION = re.findall(r'__version__ = "(.+)"', (HERE / "rl4reason/__init__.py").r
 MARL = ["jaxmarl>=0.2", "mpe2>=1.2", "pettingzoo[butterfly]>=1.28"]
 GCS = ["gcsfs>=2025.2"]
 ROBOT = ["av>=13"]
+SERVE = ["starlette>=1.0", "uvicorn>=0.35"]
+AGENTS = ["openai>=2.7", *SERVE]
 SEARCH = ["pandas>=2.2", "scikit-learn>=1.6"]
 
 setup(
@@ -44,6 +46,7 @@ setup(
     "orbax-checkpoint>=0.12.13",
     "pillow>=10.4",
     "pyarrow>=15",
+    "pydantic>=2.9",
     "pyyaml>=6",
     "safetensors>=0.8",
     "scipy>=1.13",
@@ -56,6 +59,7 @@ setup(
     "transformers>=5.27,<6",
   ],
   extras_require={
+    "agents": AGENTS,
     "colab": ["ipykernel>=6", "nbclient>=0.10"],  # To run the notebooks.
     "cuda": ["jax[cuda13]"],
     "cuda12": ["jax[cuda12]"],  # For NVIDIA's drivers before 580.
@@ -64,13 +68,17 @@ setup(
     "gcs": GCS,
     "gym": ["reasoning-gym>=0.1.25"],
     "marl": MARL,
+    "openenv": ["websockets>=15"],
     "robot": ROBOT,
     "search": SEARCH,
+    "serve": SERVE,
     "tpu": ["jax[tpu]", *GCS],
     "wandb": ["wandb>=0.19"],
     # torch is the reference that logits are checked against; the library never imports it.
     "test": [
       "datasets>=4",
+      "openai-agents>=0.30",
+      "openenv>=0.10",
       "peft>=0.17",
       "pytest>=8",
       "pytest-xdist>=3.8",
@@ -79,6 +87,7 @@ setup(
       "torch==2.13.0",
       "wandb>=0.19",
       "zstandard>=0.23",  # JAX then compresses its compilation cache faster than with zlib.
+      *AGENTS,
       *GCS,
       *MARL,
       *ROBOT,

@@ -65,6 +65,7 @@ from .models.tokenizer import Tokenizer as Tokenizer
 from .rewards.answers import CorrectAnswer as CorrectAnswer
 from .rewards.answers import PartialCredit as PartialCredit
 from .rewards.code.unit_tests import UnitTests as UnitTests
+from .rewards.environment import EnvironmentReward as EnvironmentReward
 from .rewards.instructions import TagFormat as TagFormat
 from .rewards.programs import ProgramAnswer as ProgramAnswer
 from .rewards.protocol import Reward as Reward
@@ -84,6 +85,8 @@ from .rollouts.groups import Rollout as Rollout
 from .rollouts.groups import TokenSource as TokenSource
 from .rollouts.responses import Response as Response
 from .runtime.errors import UserError as UserError
+from .sampling.adapters.open_env import OpenEnv as OpenEnv
+from .sampling.adapters.trl import trl_environment as trl_environment
 from .sampling.environments import Environment as Environment
 from .sampling.local import generate as generate
 from .sandbox.programs import Sandbox as Sandbox

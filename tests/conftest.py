@@ -13,7 +13,9 @@ if importlib.metadata.version("jaxlib").startswith("0.10."):  # An unknown flag 
   os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"  # Compiles a third sooner.
   os.environ["XLA_FLAGS"] += " --xla_cpu_parallel_codegen_split_count=1"  # Other cores are busy.
   os.environ["XLA_FLAGS"] += " --xla_llvm_disable_expensive_passes=true"
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
+# OpenEnv's server imports these two.
+os.environ.update(GRADIO_ANALYTICS_ENABLED="False", FASTMCP_CHECK_FOR_UPDATES="off")
 
 import jax
 import pytest

@@ -20,9 +20,8 @@ from rl4reason.methods.evolution.members import MemberWeights
 from rl4reason.methods.evolution.noise import seed_of
 from rl4reason.methods.evolution.rule import EvolutionConfig
 from rl4reason.rollouts.groups import Group
-from rl4reason.sampling.decoding.engine import Engine
 from rl4reason.sampling.prompts import Prompter
-from rl4reason.sampling.sampler import requests_for, sample
+from rl4reason.sampling.sampler import Sampler, requests_for, sample
 from rl4reason.workdirs.jsonl import read_rows
 
 _MEMBERS, _ROUNDS = 64, 3
@@ -59,10 +58,10 @@ def _low_rank(name: str) -> dict[str, Any]:
 
   def low_rank() -> None:
     weights = MemberWeights(model, seed_of(key), settings, config.sampling.max_rows)
-    engine = Engine(model, config.sampling, weights)
+    sampler = Sampler(config.sampling).set_weights(model, weights)
     requests = requests_for(model, starts, config.sampling, key)
-    engine.submit(dataclasses.replace(request, member=request.number) for request in requests)
-    list(engine.run())
+    sampler.submit(dataclasses.replace(request, member=request.number) for request in requests)
+    list(iter(sampler.take, []))
 
   seconds: dict[str, list[float]] = {"plain": [], "low_rank": []}
   for turn in range(_ROUNDS + 1):

@@ -125,10 +125,8 @@ def _follow_training(config: Any, training: Any, args: Any) -> None:
     )
   if not {"answer-format", "tolerance"} & set(args.given):
     config.reward = training.held_out_reward
-  config.environment, config.image_tokens = (
-    training.environment,
-    config.image_tokens or training.model.image_tokens,
-  )
+  config.environment, config.agent = training.environment, training.agent
+  config.image_tokens = config.image_tokens or training.model.image_tokens
   given: dict[str, Any] = {
     x: getattr(args, x) for x in ("template", "system", "instruction", "prefill") if x in args.given
   }
@@ -139,10 +137,8 @@ def _follow_training(config: Any, training: Any, args: Any) -> None:
     args.max_tokens or own.max_new_tokens,
     args.stop or own.stop,
   )
-  sampling.max_turn_tokens, sampling.max_observation_tokens = (
-    own.max_turn_tokens,
-    own.max_observation_tokens,
-  )
+  for name in ("max_turn_tokens", "max_observation_tokens", "max_concurrent", "call_seconds"):
+    setattr(sampling, name, getattr(own, name))
 
 
 def _with_data_flags(source: Any, args: Any) -> Any:

@@ -86,7 +86,7 @@ def _check_reward(config: Any, sample: list["Example"]) -> None:
   from rl4reason.sandbox.programs import sandbox_obstacle
 
   if config:
-    findings = check_reward(config.reward, sample, config.data.check_reward)
+    findings = check_reward(config.whole_reward, sample, config.data.check_reward)
   else:
     findings = check_reward(rl4reason.CorrectAnswer(), sample)
     if not findings.rows and not sandbox_obstacle():
@@ -108,7 +108,7 @@ def _renderer(
 
   config = config or rl4reason.Config()
   config.model.path = model or config.model.path
-  instruction = instruction_for(config.reward, config.prompt, examples)
+  instruction = instruction_for(config.whole_reward, config.prompt, examples)
   fill_unset(config.prompt, ["instruction"], {"instruction": instruction})
   return Prompter(tokenizer_of(config.model), config.prompt, config.environment).render
 

@@ -25,6 +25,7 @@ from rl4reason.cli import (
   report,
   rollouts,
   select,
+  serve,
   sweep,
   train,
 )
@@ -33,6 +34,7 @@ from rl4reason.cli.papers import consistency, ml_master, rh_auc, robo2vlm
 from rl4reason.runtime.errors import UserError, suggest
 from rl4reason.runtime.files import FULL
 from rl4reason.runtime.process import configure_process
+from rl4reason.runtime.signals import stopping_on_sigterm
 
 # Each module's docstring is its help. `flags()` returns its flags, and `run(args)` gets them as
 # attributes. JAX is imported only inside those two, so that other commands start quickly.
@@ -43,6 +45,7 @@ _COMMANDS = {
   "report": report,
   "rollouts": rollouts,
   "generate": generate,
+  "serve": serve,
   "export": export,
   "inspect": inspect,
   "grade": grade,
@@ -120,7 +123,8 @@ def _dispatch(args: list[str]) -> None:
   parsed = parse_command(command, args[1:])
   _log_to_stderr()
   _hide_repeated_save_errors()
-  command.run(parsed)
+  with stopping_on_sigterm():
+    command.run(parsed)
 
 
 def parse_command(command: types.ModuleType, args: Sequence[str]) -> types.SimpleNamespace:

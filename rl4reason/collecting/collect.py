@@ -13,11 +13,13 @@ from rl4reason.collecting.guide import Guide, Outcome, Proposal, is_plain, react
 from rl4reason.collecting.proposals import Costs, Proposer
 from rl4reason.collecting.retries import sample_in_rounds
 from rl4reason.collecting.rollout import (
-  PolicySampler,
   check_request,
   prompt_for,
   round_key,
+  sampler_for,
   scored_as_sampled,
+  submit_groups,
+  take_groups,
   ungraded,
 )
 from rl4reason.collecting.step_metrics import describe_guided_rewards, describe_samples
@@ -30,9 +32,11 @@ from rl4reason.rewards.scoring import ScoredGroup, Scores
 from rl4reason.rollouts.config import PromptConfig, SamplingConfig
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.user_code import UserCode
-from rl4reason.sampling.decoding.rows import Request
-from rl4reason.sampling.environments import Environment
+from rl4reason.sampling.agents import AgentFn, counterpart_of
+from rl4reason.sampling.decoding.requests import Request
+from rl4reason.sampling.environments import AnyEnvironment
 from rl4reason.sampling.prompts import Prompter
+from rl4reason.sampling.sampler import Sampler
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -64,12 +68,14 @@ def collect(
   prompts_per_step: int | None = None,
   sampling: SamplingConfig | None = None,
   prompt: PromptConfig | None = None,
-  environment: Environment | None = None,
+  environment: AnyEnvironment | None = None,
+  agent: AgentFn | None = None,
   keep: Keep | None = None,
+  sampler: Sampler | None = None,
 ) -> RolloutBatch:
   """Samples and scores one step's groups, in as many rounds of `rollout` and `score` as it takes.
 
-  All the rounds share the engine's queue, and a group is graded as soon as it has finished.
+  All the rounds share the sampler's queue, and a group is graded as soon as it has finished.
 
   Args:
     model: the policy.
@@ -85,7 +91,9 @@ def collect(
     sampling: the temperature and the limits.
     prompt: how an example becomes a prompt.
     environment: answers the model's turns.
+    agent: plays each rollout through OpenAI's client, in place of a prompt and an environment.
     keep: a function of an example. Those for which it is false are skipped for the next ones.
+    sampler: the run's own, which `train` passes. Leave it out in a loop of your own.
 
   Returns:
     The groups to pass to `learner.make_batch`. Their `metrics` describe the samples.
@@ -113,18 +121,16 @@ def collect(
   objective.check_sampling(n, sampling.max_new_tokens)
   guide.check_sampling(objective, n, environment)
   prompt = prompt_for(model, prompt, reward, stream.examples)
-  prompter = Prompter(model.tokenizer, prompt, environment)
+  prompter = Prompter(model.tokenizer, prompt, counterpart_of(environment, agent))
   proposer = Proposer(model, stream, prompter, sampling, reward, guide, n)
-  sampler = PolicySampler(model, prompter, sampling)
+  sampler = sampler or sampler_for(sampling)
   objective, costs = dataclasses.replace(objective), Costs()
   propose = functools.partial(proposer.propose, wanted, step, keep)
 
   def submit(draw: int, proposals: Sequence[Proposal], attempt: int, first_number: int) -> None:
-    starts = list(map(proposer.start, proposals))
-    if reward is ungraded:  # No reward will look at the environment, so it need not be played.
-      starts = [dataclasses.replace(group, partner=None) for group in starts]
+    starts = [proposer.start(x, is_graded=reward is not ungraded) for x in proposals]
     tag = draw, attempt, dict(enumerate(proposals, first_number))
-    sampler.submit(starts, round_key(key, draw, attempt), first_number, tag)
+    submit_groups(sampler, model, starts, round_key(key, draw, attempt), first_number, tag)
 
   def outcome_of(request: Request, x: ScoredGroup) -> tuple[int, int, int, Outcome]:
     draw, attempt, proposals = request.tag
@@ -132,20 +138,22 @@ def collect(
     outcome = Outcome(x.group, scores, proposals[request.number], collected_for=objective)
     return draw, attempt, request.number, outcome
 
-  scored = scored_as_sampled(reward, sampler.run, functools.partial(costs.timing, "reward"))
+  take = functools.partial(take_groups, sampler, prompter, model.version)
+  scored = scored_as_sampled(reward, take, functools.partial(costs.timing, "reward"))
   finished = ([outcome_of(*x) for x in some] for some in scored)
   informative = functools.partial(_informative, objective=objective)
-  if rounds == 1 and not reacts_to_rewards(guide):
-    submit(0, propose(), 0, 0)
-    by_number = {number: outcome for some in finished for *_, number, outcome in some}
-    tried = [by_number[number] for number in sorted(by_number)]
-    by_slot = {x.proposal.slot: x for x in tried}
-    drawn = [by_slot[slot] for slot in sorted(by_slot)]
-  else:
-    drawn, tried = sample_in_rounds(
-      guide, model.tokenizer, propose, submit, finished,
-      informative=informative, wanted=wanted, most_draws=rounds,
-    )  # fmt: skip
+  with sampler.set_weights(model):
+    if rounds == 1 and not reacts_to_rewards(guide):
+      submit(0, propose(), 0, 0)
+      by_number = {number: outcome for some in finished for *_, number, outcome in some}
+      tried = [by_number[number] for number in sorted(by_number)]
+      by_slot = {x.proposal.slot: x for x in tried}
+      drawn = [by_slot[slot] for slot in sorted(by_slot)]
+    else:
+      drawn, tried = sample_in_rounds(
+        guide, model.tokenizer, propose, submit, finished,
+        informative=informative, wanted=wanted, most_draws=rounds,
+      )  # fmt: skip
 
   kept = informative(drawn)
   metrics = describe_samples(drawn)
@@ -154,7 +162,7 @@ def collect(
     metrics |= describe_guided_rewards(drawn, tried)
     with UserCode("guide"):
       metrics |= {f"guide/{name}": float(x) for name, x in guide.metrics(drawn).items()}
-  metrics |= {"groups": len(kept[:wanted])} | costs.metrics(sampler.engine.stats)
+  metrics |= {"groups": len(kept[:wanted])} | costs.metrics(sampler.stats)
   return RolloutBatch(kept[:wanted], drawn, metrics, tried)
 
 

@@ -11,7 +11,7 @@ from rl4reason.learner.objectives import Imitation, Objective
 from rl4reason.models.tokenizer import Tokenizer
 from rl4reason.rewards.scoring import ScoredGroup
 from rl4reason.rollouts.groups import Tokens
-from rl4reason.sampling.environments import Environment
+from rl4reason.sampling.environments import AnyEnvironment
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -61,7 +61,9 @@ class Guide:
   def check(self, config: Any) -> None:
     """Raises a `UserError` if the guide makes no sense with a `Config`. `train` calls this."""
 
-  def check_sampling(self, objective: Objective, n: int, environment: Environment | None) -> None:
+  def check_sampling(
+    self, objective: Objective, n: int, environment: AnyEnvironment | None
+  ) -> None:
     """Raises a `UserError` if the guide makes no sense with these. `collect` calls this too."""
 
   def propose(self, unguided: list[Proposal], tokenizer: Tokenizer, step: int) -> list[Proposal]:

@@ -52,7 +52,7 @@ class Proposer:
       )
     return proposals
 
-  def start(self, proposal: Proposal) -> Group:
+  def start(self, proposal: Proposal, *, is_graded: bool = True) -> Group:
     """Returns the group that the sampler continues: the prompt's tokens and each row's prefix."""
     if len(proposal.prefixes) != self._n:
       raise TaskError(f"A guide must give each group {self._n} prefixes.")
@@ -61,7 +61,8 @@ class Proposer:
     script = script_of(self._reward, example, self.prompter.tokenizer, proposal.rng)
     asked = dataclasses.replace(example, question=proposal.question)
     # The reward sees the example as it is in the data, without any hint in its question.
-    return dataclasses.replace(self.prompter.start(asked, rows, script), example=example)
+    group = self.prompter.start(asked, rows, script, is_graded=is_graded)
+    return dataclasses.replace(group, example=example)
 
   def record_hints(self, proposals: Sequence[Proposal]) -> dict[str, float]:
     """Counts the trace tokens that `proposals` reveal as used, and returns the metrics of hints."""
@@ -94,6 +95,7 @@ class Costs:
       "occupancy": stats.occupancy,
       "idle_slots": 1 - stats.tokens / stats.slots,
       "seconds_sample": seconds,
+      **({"seconds_waiting": stats.seconds_waiting} if stats.seconds_waiting else {}),
       **{f"seconds_{phase}": duration for phase, duration in self._seconds.items()},
       "tokens_per_second": stats.tokens / seconds,
       "flops_per_second_sample": stats.flops / seconds,

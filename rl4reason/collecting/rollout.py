@@ -1,6 +1,7 @@
 """Samples groups of responses to examples, and scores them with a reward."""
 
 import dataclasses
+import functools
 import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -19,11 +20,11 @@ from rl4reason.rollouts.responses import Response
 from rl4reason.runtime import settings
 from rl4reason.runtime.defaults import is_auto
 from rl4reason.runtime.errors import UserError
-from rl4reason.sampling.decoding.engine import Engine, Finished
-from rl4reason.sampling.decoding.rows import Request
-from rl4reason.sampling.environments import Environment
+from rl4reason.sampling.agents import AgentFn, counterpart_of
+from rl4reason.sampling.decoding.requests import Request
+from rl4reason.sampling.environments import AnyEnvironment
 from rl4reason.sampling.prompts import Prompter
-from rl4reason.sampling.sampler import requests_for
+from rl4reason.sampling.sampler import Finished, Sampler, requests_for
 from rl4reason.workdirs.identity import check_hosts_agree
 
 
@@ -35,7 +36,8 @@ def rollout(
   key: jax.Array,
   sampling: SamplingConfig | None = None,
   prompt: PromptConfig | None = None,
-  environment: Environment | None = None,
+  environment: AnyEnvironment | None = None,
+  agent: AgentFn | None = None,
   prefixes: Sequence[Sequence[Tokens]] | None = None,
   reward: AnyReward | None = None,
 ) -> list[Group]:
@@ -49,6 +51,7 @@ def rollout(
     sampling: the temperature and the limits.
     prompt: how an example becomes a prompt.
     environment: answers the model's turns.
+    agent: plays each rollout through OpenAI's client, in place of a prompt and an environment.
     prefixes: for each example, the token ids that each of its `n` responses must start with. One
       that ends in a stop token is a whole expert row, and nothing is sampled for it.
     reward: the one that will score the groups. If `prompt` has no instruction, the prompt then
@@ -63,15 +66,17 @@ def rollout(
     raise UserError(f"prefixes must hold n={n} lists of token ids for each of the examples.")
   if any(isinstance(prefix, str) for row in prefixes for prefix in row):
     raise UserError("A prefix is a list of token ids. Encode text with model.tokenizer.encode.")
-  prompter = Prompter(model.tokenizer, prompt_for(model, prompt, reward, examples), environment)
+  prompt = prompt_for(model, prompt, reward, examples)
+  prompter = Prompter(model.tokenizer, prompt, counterpart_of(environment, agent))
   rng = random.Random(str(jax.random.key_data(key)))
   starts = [
     prompter.start(example, row, script_of(reward, example, model.tokenizer, rng))
     for example, row in zip(examples, prefixes, strict=True)
   ]
-  sampler = PolicySampler(model, prompter, sampling or SamplingConfig())
-  sampler.submit(starts, round_key(key, 0, 0))
-  by_number = {request.number: group for finished in sampler.run() for request, group in finished}
+  with sampler_for(sampling or SamplingConfig()).set_weights(model) as sampler:
+    submit_groups(sampler, model, starts, round_key(key, 0, 0))
+    take = functools.partial(take_groups, sampler, prompter, model.version)
+    by_number = {request.number: group for some in iter(take, []) for request, group in some}
   return [by_number[number] for number in range(len(starts))]
 
 
@@ -97,16 +102,16 @@ def begin_scores(reward: AnyReward, groups: Sequence[Any]) -> Callable[[], list[
 
 
 def scored_as_sampled(
-  reward: AnyReward, run: Callable[[], Iterator[list[Finished]]], timing: Callable[[], Any]
+  reward: AnyReward, take: Callable[[], list[Finished]], timing: Callable[[], Any]
 ) -> Iterator[list[tuple[Request, ScoredGroup]]]:
-  """Yields an engine's groups with their scores, until the caller submits no more.
+  """Yields a sampler's groups with their scores, until the caller submits no more.
 
   An asynchronous reward starts as each group finishes, but is awaited only when the queue is empty.
   So its calls overlap, and no choice depends on how soon one returned.
 
   Args:
     reward: scores the groups.
-    run: samples until the queue is empty, as `Engine.run` does.
+    take: returns the next finished groups, as `Sampler.take` does.
     timing: returns a context that surrounds the time spent on rewards.
   """
   waits, pending = hooks_of(reward).waits, list[Any]()
@@ -118,7 +123,7 @@ def scored_as_sampled(
     return found
 
   while True:
-    for finished in run():
+    for finished in iter(take, []):
       requests, groups = zip(*finished, strict=True)
       with timing():
         pending.append((requests, begin_scores(reward, groups)))
@@ -129,32 +134,31 @@ def scored_as_sampled(
     yield results()
 
 
-class PolicySampler:
-  """The decode engine, returning groups with their responses and with how they were sampled."""
+def submit_groups(
+  sampler: Sampler,
+  model: Model,
+  starts: Sequence[Group],
+  key: jax.Array,
+  first_number: int = 0,
+  tag: Any = None,
+) -> None:
+  """Queues groups, which are numbered from `first_number`, once all hosts agree on them."""
+  given = [(x.example, x.prompt, [row.tokens for row in x.rollouts]) for x in starts]
+  data = np.asarray(jax.random.key_data(key))
+  check_hosts_agree([given, sampler.config, data], "examples or keys")
+  sampler.submit(requests_for(model, starts, sampler.config, key, first_number, tag))
 
-  def __init__(self, model: Model, prompter: Prompter, sampling: SamplingConfig) -> None:
-    settings.check(sampling, "sampling.")
-    self._model, self._prompter, self._sampling = model, prompter, dataclasses.replace(sampling)
-    model.check_not_donated()
-    self.engine = Engine(model, self._sampling)
 
-  def submit(
-    self, starts: Sequence[Group], key: jax.Array, first_number: int = 0, tag: Any = None
-  ) -> None:
-    """Queues groups, which are numbered from `first_number`. It may be called during `run`."""
-    given = [(x.example, x.prompt, [row.tokens for row in x.rollouts]) for x in starts]
-    data = np.asarray(jax.random.key_data(key))
-    check_hosts_agree([given, self._sampling, data], "examples or keys")
-    self.engine.submit(requests_for(self._model, starts, self._sampling, key, first_number, tag))
+def take_groups(sampler: Sampler, prompter: Prompter, version: str | None) -> list[Finished]:
+  """Returns what `sampler.take` does, with each group's responses and how they were sampled."""
+  stamp: dict[str, Any] = {"sampling": sampler.config, "version": version}
+  return [(x, dataclasses.replace(prompter.with_responses(y), **stamp)) for x, y in sampler.take()]
 
-  def run(self) -> Iterator[list[Finished]]:
-    """Yields the groups that have finished, as `Engine.run` does."""
-    stamp: dict[str, Any] = {"sampling": self._sampling, "version": self._model.version}
-    for finished in self.engine.run():
-      yield [
-        (request, dataclasses.replace(self._prompter.with_responses(group), **stamp))
-        for request, group in finished
-      ]
+
+def sampler_for(sampling: SamplingConfig) -> Sampler:
+  """Returns a sampler with a checked copy of the user's settings."""
+  settings.check(sampling, "sampling.")
+  return Sampler(dataclasses.replace(sampling))
 
 
 def round_key(key: jax.Array, draw: int, attempt: int) -> jax.Array:

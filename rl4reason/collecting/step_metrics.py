@@ -16,7 +16,7 @@ from rl4reason.sampling.tools import ToolResult
 VERDICT_METRICS = ("accuracy", "all_right", "all_wrong")
 _SUMMED = (
   *("generated_tokens", "groups", "decode_steps", "trace_tokens", "no_trace"),
-  *("seconds_sample", "seconds_reward"),
+  *("seconds_sample", "seconds_reward", "seconds_waiting"),
 )
 
 
@@ -87,6 +87,9 @@ def describe_samples(outcomes: Sequence[Outcome]) -> dict[str, float]:
   if calls := collections.Counter(x.outcome for x in tool_results(outcomes)):
     metrics |= {"tool_calls": calls.total(), "tool_errors": calls.total() - calls["ok"]}
     metrics["tool_failures"] = calls["failed"]
+  if rows[0].ending.result is not None:
+    metrics["agent_errors"] = sum(bool(row.ending.error) for row in rows)
+    metrics["branches"] = np.mean([1 + len(row.breaks) for row in rows])
   metrics = _describe_rewards([(o.scores, mask & o.scores.counts) for o, mask in own]) | metrics
   return {name: float(value) for name, value in metrics.items()}
 
@@ -163,8 +166,8 @@ def describe_guided_rewards(
 
 
 def _counted_by(name: str) -> str:
-  is_count = name.startswith(("grader_", "tool_"))
-  kinds = {"entropy": "tokens", "length": "rows", "truncated": "rows"}
+  is_count = name.startswith(("grader_", "tool_", "agent_"))
+  kinds = {"entropy": "tokens", "length": "rows", "truncated": "rows", "branches": "rows"}
   return "sum" if is_count else kinds.get(name, "graded")
 
 

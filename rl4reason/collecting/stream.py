@@ -73,7 +73,13 @@ class ExampleStream:
 
     Both cache token ids, so those of the last call are reused if its arguments were the same.
     """
-    inputs = id(prompter.tokenizer), prompter.config, id(prompter.environment), room, marker
+    inputs = (
+      id(prompter.tokenizer),
+      prompter.config,
+      prompter.agent or id(prompter.environment),
+      room,
+      marker,
+    )
     if self._traces is None or self._traces[0] != inputs:
       traces = Traces(self.examples, prompter, room, marker)
       traces.used = self._traces_used

@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,9 @@ import numpy as np
 from rl4reason.data.example import Example, Turn
 from rl4reason.data.values import BOX, MARKER
 from rl4reason.rewards.numbers import as_number, places_of
+from rl4reason.rollouts.config import SamplingConfig
 from rl4reason.rollouts.groups import Rollout, Tokens, TokenSource
+from rl4reason.runtime import threads
 from rl4reason.runtime.errors import UserError
 from rl4reason.sampling.environments import Episode
 from rl4reason.sampling.prompts import Prompter
@@ -82,6 +84,7 @@ class TokenizedTrace(NamedTuple):
 
 def tokenize_trace(example: Example, prompter: Prompter) -> TokenizedTrace | None:
   """Tokenises an example's earlier turns and solution. Returns None if it has no solution."""
+  prompter = prompter.for_example(example)
   if not (last := prompter.answering(example, example.solution)):
     return None
   tokenizer, rollout, text, ends, starts = prompter.tokenizer, Rollout.given(), "", [], [0]
@@ -101,18 +104,23 @@ def tokenize_trace(example: Example, prompter: Prompter) -> TokenizedTrace | Non
   return TokenizedTrace(rollout, text, np.array(ends, int), starts)
 
 
-def _turns_with_replies(example: Example, prompter: Prompter) -> Iterator[Turn]:
-  """Yields the example's earlier turns, replaying them in the environment if any lacks a reply."""
+def _turns_with_replies(example: Example, prompter: Prompter) -> Sequence[Turn]:
+  """Returns the example's earlier turns, replayed in the environment if any lacks a reply."""
   if all(turn.reply for turn in example.earlier_turns):
-    yield from example.earlier_turns
-    return
+    return example.earlier_turns
   if not prompter.environment:
     raise UserError(f"The trace of {example} has turns without replies. Set an environment.")
-  episode = Episode(prompter.environment, example)
-  for number, turn in enumerate(example.earlier_turns, 1):
-    if not (reply := episode.step(turn.text)):
-      raise UserError(f"The environment ends the trace of {example} early, at turn {number}.")
-    yield Turn(turn.text, turn.reply or reply)
+
+  async def replay() -> list[Turn]:
+    turns = []
+    async with Episode(prompter.environment, example, SamplingConfig().call_seconds) as episode:
+      for number, turn in enumerate(example.earlier_turns, 1):
+        if not (reply := await episode.step(turn.text)):
+          raise UserError(f"The environment ends the trace of {example} early, at turn {number}.")
+        turns.append(Turn(turn.text, turn.reply or reply))
+    return turns
+
+  return threads.wait_for(replay())
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

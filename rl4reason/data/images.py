@@ -44,6 +44,13 @@ class Picture:
       return self
     return Picture(key_of(self.key, size), size, lambda: self.load().resize(size))
 
+  def __reduce__(self) -> tuple[Any, ...]:
+    """Pickles the pixels in place of `load`, so that one host can send the image to the others."""
+    return Picture, (self.key, self.size, self.load().copy)
+
+  def __deepcopy__(self, memo: Any) -> Picture:
+    return self
+
 
 Message = tuple[str | Picture, ...]
 

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from rl4reason.rollouts.config import SPEED_KEYS
 from rl4reason.runtime.files import PathLike, absolute, as_path, read_stored
 from rl4reason.runtime.settings import digest, flatten
 from rl4reason.workdirs.jsonl import read_lines
@@ -20,7 +21,7 @@ _INCIDENTAL = (
   *(
     "allow_edits",
     "model.remat",
-    "*sampling.max_rows",
+    *(f"*sampling.{key}" for key in SPEED_KEYS),
     "fork.*",
     "data.check_reward",
     "reader_version",
@@ -108,11 +109,15 @@ def protocol_of(config: Mapping[str, Any], *, is_greedy: bool = False) -> Protoc
   values = flatten({"sampling": sampling})
   values |= {f"prompt.{name}": x for name, x in config.get("prompt", {}).items()}
   keys = [*PROMPT_KEYS, *LIMIT_KEYS, *([] if is_greedy else DRAW_KEYS)]
-  keys += _TURN_KEYS if config.get("environment") or values.get("prompt.tools") else ()
+  keys += (
+    _TURN_KEYS
+    if config.get("environment") or config.get("agent") or values.get("prompt.tools")
+    else ()
+  )
   found = {key: values[key] for key in keys if key in values}
   model = config.get("model")
   found["image_tokens"] = (model if isinstance(model, dict) else config).get("image_tokens")
-  found["environment"] = config.get("environment")
+  found |= {name: config.get(name) for name in ("environment", "agent")}
   return found | _grading(config)
 
 

@@ -23,13 +23,13 @@ from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.rewards.numbers import mentions_answer
 from rl4reason.rewards.protocol import AnyReward, hooks_of
 from rl4reason.rewards.scoring import Scores
-from rl4reason.rollouts.config import PromptConfig, SamplingConfig
+from rl4reason.rollouts.config import SPEED_KEYS, PromptConfig, SamplingConfig
 from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.files import make_folder, write_bytes
 from rl4reason.runtime.html import write_html
 from rl4reason.runtime.settings import describe, digest
 from rl4reason.runtime.user_code import UserCode
-from rl4reason.sampling.environments import Environment
+from rl4reason.sampling.agents import Counterpart
 from rl4reason.sampling.local import LocalGenerator
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.workdirs.jsonl import write_rows
@@ -93,7 +93,7 @@ class HeldOutEvaluator:
   reward: AnyReward
   prompt: PromptConfig
   sampling: SamplingConfig
-  environment: Environment | None
+  counterpart: Counterpart | None
   workdir: TrainWorkdir
   benchmarks: Mapping[str, str]  # By the fingerprint of each question.
 
@@ -107,7 +107,7 @@ class HeldOutEvaluator:
       response counts too.
     """
     examples, limit = self.examples, self.sampling.max_new_tokens
-    prompter = Prompter(model.tokenizer, self.prompt, self.environment)
+    prompter = Prompter(model.tokenizer, self.prompt, self.counterpart)
     # A greedy response under the usual limit is the start of the longer one, so one pass serves.
     tokens = LENIENT_TOKENS * limit if lenient else limit
     _log.info("Evaluating on %d held-out problems, with %d tokens.", len(examples), tokens)
@@ -119,8 +119,8 @@ class HeldOutEvaluator:
     metrics = held_out_metrics(examples, responses, scored)
     metrics |= forced_metrics(model, examples, prompter, self.sampling, self.reward)
     metrics |= self._task_report(model, prompter, responses)
-    if self.environment or self.prompt.tools or any(example.images for example in examples):
-      self.workdir.write(self._write_rollouts, prompter, responses, scored, step)
+    if self.counterpart or self.prompt.tools or any(example.images for example in examples):
+      self.workdir.write(self._write_rollouts, responses, scored, step)
     if not lenient:
       return metrics, None
     is_right = [
@@ -135,9 +135,10 @@ class HeldOutEvaluator:
     is_verifier = isinstance(self.reward, CorrectAnswer)
     inputs = self.workdir.stored_config()["inputs"]
     scored_by = [] if is_verifier else [inputs.get("evaluation.reward", inputs["reward"])]
-    mark = digest([k, describe(dataclasses.replace(sampling, max_rows=1)), *scored_by])[:8]
+    drawn_by = {key: x for key, x in describe(sampling).items() if key not in SPEED_KEYS}
+    mark = digest([k, drawn_by | {"max_rows": 1}, *scored_by])[:8]  # As stored names have it.
     path = self.workdir.generations / f"step-{step}-{mark}.jsonl"
-    generator = LocalGenerator(model, self.prompt, sampling, self.environment)
+    generator = LocalGenerator(model, self.prompt, sampling, self.counterpart)
     results = final_pass_at_k(generator, self._problems(), self.reward, k, path, self.workdir)
     return results | {"responses": f"{path.parent.name}/{path.name}"}
 
@@ -172,10 +173,10 @@ class HeldOutEvaluator:
     return {"report": metrics}
 
   def _write_rollouts(
-    self, prompter: Prompter, responses: Sequence[Response], scored: Sequence[Scores], step: int
+    self, responses: Sequence[Response], scored: Sequence[Scores], step: int
   ) -> None:
     shown = [
-      ShownRollout(prompter.message(x), y, x.answer, scores.total[0])
+      ShownRollout(y.ending.opening or x.message(), y, x.answer, scores.total[0])
       for x, y, scores in zip(self.examples[:_ROLLOUTS_SHOWN], responses, scored, strict=False)
     ]
     write_rollouts(self.workdir.rollouts_page, f"Held out, at step {step}", shown)

@@ -121,6 +121,9 @@ def held_out_metrics(
     "reward": sum(row["reward"] for row in rows) / len(rows),
     "truncated": sum(row["finish"] == "length" for row in rows) / len(rows),
     **({"grader_errors": errors} if errors else {}),
+    **(
+      {"agent_errors": raised} if (raised := sum(bool(x.ending.error) for x in responses)) else {}
+    ),
     **{name: total / len(rows) for name, total in sums.items()},
     **(
       {"by_subject": means, "mean_of_subjects": statistics.fmean(means.values())} if means else {}

@@ -25,17 +25,19 @@ from rl4reason.evaluation.resume import Inputs, claim_evaluation, store_rows
 from rl4reason.evaluation.scoring import with_responses
 from rl4reason.evaluation.stored import Generations, name_benchmarks
 from rl4reason.rewards.answers import CorrectAnswer
+from rl4reason.rewards.environment import with_environment_reward
 from rl4reason.rewards.instructions import instruction_for
 from rl4reason.rewards.protocol import AnyReward, hooks_of, parts_of, sorts_out_answers
-from rl4reason.rollouts.config import PromptConfig, SamplingConfig, evaluation_sampling
+from rl4reason.rollouts.config import SPEED_KEYS, PromptConfig, SamplingConfig, evaluation_sampling
 from rl4reason.rollouts.responses import Response
 from rl4reason.runtime import settings
 from rl4reason.runtime.defaults import fill_from_stored, fill_unset, is_auto
 from rl4reason.runtime.errors import UserError, abridge
 from rl4reason.runtime.files import PathLike, write_json
 from rl4reason.runtime.settings import Count, Seed
+from rl4reason.sampling.agents import AgentFn, counterpart_of
 from rl4reason.sampling.connection import ServerConfig
-from rl4reason.sampling.environments import Environment
+from rl4reason.sampling.environments import AnyEnvironment
 from rl4reason.sampling.generator import Generator, make_generators
 from rl4reason.tasks.sources import Source, load_benchmarks, load_examples, with_split
 from rl4reason.workdirs.identity import code_digests
@@ -46,7 +48,7 @@ from rl4reason.workdirs.trained_with import REWARD_KEYS, trained_with
 _MAY_CHANGE = (
   "reward*",
   "server.*",
-  "sampling.max_rows",
+  *(f"sampling.{key}" for key in SPEED_KEYS),
   "train_data*",
   "model",
   "datasets*",
@@ -76,7 +78,8 @@ class EvalConfig:
   image_tokens: Count | None = None  # The most for an image.
   train_data: Source | None = None  # Checked for the questions. A workdir knows its own.
   reward: AnyReward = field(default_factory=CorrectAnswer)
-  environment: Environment | None = None  # Answers a local model's turns.
+  environment: AnyEnvironment | None = None  # Answers a local model's turns.
+  agent: AgentFn | None = None  # Plays each rollout of a local model through OpenAI's client.
   answer_rule: AnswerRule | None = None  # Also score the answer that this picks among all samples.
   prompt: PromptConfig = field(default_factory=PromptConfig)
   sampling: SamplingConfig = field(default_factory=evaluation_sampling)
@@ -100,9 +103,14 @@ def evaluate(
   them that remains is refused, unless `pair_unlike`.
   """
   settings.check(config)
+  config = dataclasses.replace(
+    config, reward=with_environment_reward(config.reward, config.environment)
+  )
   check_comparison(_verifier(config), against, plot)
-  if config.server.url and config.environment:
-    raise UserError("An environment needs our own sampler. Give the model's path, and no server.")
+  if counterpart_of(config.environment, config.agent) and config.server.url:
+    raise UserError(
+      "An environment or agent needs our own sampler. Give the model's path, and no server."
+    )
   if config.answer_rule and not isinstance(config.reward, CorrectAnswer):
     raise UserError("An answer rule compares final answers, so it needs the reward CorrectAnswer.")
   if config.k > 1 and config.sampling.temperature == 0:
@@ -204,7 +212,12 @@ def _verifier(config: EvalConfig) -> CorrectAnswer:
 def _user_code(config: EvalConfig) -> dict[str, Any]:
   """Returns the code that the stored rows depend on, by the name of its key."""
   reward = [] if isinstance(config.reward, CorrectAnswer) else parts_of(config.reward)
-  parts = {"reward": reward, "environment": config.environment, "tools": list(config.prompt.tools)}
+  parts = {
+    "reward": reward,
+    "environment": config.environment,
+    "agent": config.agent,
+    "tools": list(config.prompt.tools),
+  }
   return {name: part for name, part in parts.items() if part}
 
 
@@ -284,7 +297,8 @@ def problems_of(config: EvalConfig) -> list[Generations]:
 def generators_of(config: EvalConfig) -> Callable[[str], Generator]:
   """Makes generators of one model, whose responses each start with a given text."""
   return make_generators(
-    config.model, config.server, config.prompt, config.sampling, config.environment,
+    config.model, config.server, config.prompt, config.sampling,
+    counterpart_of(config.environment, config.agent),
     dtype=config.dtype, checkpoint=config.checkpoint, image_tokens=config.image_tokens,
     quantise=config.quantise,
   )  # fmt: skip

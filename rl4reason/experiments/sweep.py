@@ -111,13 +111,24 @@ def stage_digests(config: AnyConfig) -> dict[str, str]:
     return {}
   # Every stage is evaluated under these.
   limits = ("stop", "max_new_tokens", "max_turn_tokens", "max_observation_tokens")
-  so_far: list[Any] = [config.held_out_reward, config.prompt, config.environment, config.data.eval]
+  so_far: list[Any] = [
+    config.held_out_reward,
+    config.prompt,
+    config.agent or config.environment,
+    config.data.eval,
+  ]
   so_far += [config.data.max_prompt_tokens, *(getattr(config.sampling, x) for x in limits)]
   digests = {}
   for (name, stage), values in zip(
     stage_configs(config).items(), effective_settings(config), strict=False
   ):
-    code = stage.reward, stage.guide, stage.environment, stage.prompt.tools, stage.data
+    code = (
+      stage.reward,
+      stage.guide,
+      stage.agent or stage.environment,
+      stage.prompt.tools,
+      stage.data,
+    )
     maths = stage.objective.advantage, stage.objective.loss, stage.optimizer.transform
     so_far += [name, values, *code, *maths]
     digests[name] = code_digest(so_far)

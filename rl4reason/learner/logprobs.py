@@ -81,15 +81,15 @@ def sequence_logprobs(
 
   `sizes` are the keywords of `pack_sequences`.
   """
-  found = [np.zeros((2, 0), np.float32)] * len(rollouts)
+  found = [np.zeros((2, len(indices)), np.float32) for indices in token_indices]
   static = model.decoder, logit_chunks(model.mesh)
   with jax.set_mesh(model.mesh):
     for packing in pack_sequences(model, rollouts, token_indices, **sizes):
       packed = put_batch(model.mesh, packing.packed)
       outputs = compute_logprobs(*static, model.variables, packed, np.float32(temperature))
       outputs = np.asarray(outputs)
-      for index, slot in packing.slots.items():
-        found[index] = outputs[:, *slot].copy()
+      for index, part, slot in packing.slots:
+        found[index][:, part] = outputs[:, *slot]
   return [x[0] for x in found], [x[1] for x in found]
 
 
@@ -147,7 +147,7 @@ def check_can_read(model: Model, groups: Sequence[Group]) -> None:
   for group in groups:
     if (theirs := group.tokenizer) is None or theirs is ours:
       continue
-    rows = [rollout.tokens for rollout in group.with_prompts()]
+    rows = [x for row in group.with_prompts() for x in np.split(row.tokens, row.breaks)]
     ids = [int(x) for x in np.unique(np.concatenate(rows)) if x >= 0]
     if ours.hf.convert_ids_to_tokens(ids) != theirs.hf.convert_ids_to_tokens(ids):
       raise UserError(

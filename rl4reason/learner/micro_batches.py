@@ -3,6 +3,7 @@
 Axis letters are those of `devices/arrays.py`.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -54,16 +55,32 @@ class Packing(NamedTuple):
   """One micro-batch's tokens, with where each sequence went."""
 
   packed: PackedTokens
-  slots: dict[int, tuple[int, int, slice]]  # By a sequence's index, its part of a [B, N, M] array.
+  # A rollout's index, some of its scored tokens, and their place in a [B, N, M] array.
+  slots: list[tuple[int, slice, tuple[int, int, slice]]]
   flops: float  # Of the forward pass.
 
   def gather(self, by_sequence: Sequence[np.ndarray | None]) -> np.ndarray:
     """Lays each sequence's values [M] out as a float32 array [B, N, M]. None gives zeros."""
     values = np.zeros(self.packed.token_index.shape, np.float32)
-    for index, slot in self.slots.items():
-      if by_sequence[index] is not None:
-        values[slot] = by_sequence[index]
+    for index, part, slot in self.slots:
+      if (own := by_sequence[index]) is not None:
+        values[slot] = own[part]
     return values
+
+
+class _Branch(NamedTuple):
+  """The part of a rollout that the model read as one sequence. Most rollouts have only one."""
+
+  rollout: int
+  tokens: np.ndarray
+  scored: np.ndarray  # Indices into `tokens`.
+  part: slice  # Which of the rollout's scored tokens those are.
+
+
+def _branches_of(index: int, rollout: Rollout, scored: np.ndarray) -> Iterator[_Branch]:
+  for start, end in itertools.pairwise([0, *rollout.breaks, len(rollout.tokens)]):
+    if len(own := scored[part := slice(*np.searchsorted(scored, [start, end]))]):
+      yield _Branch(index, rollout.tokens[start:end], own - start, part)
 
 
 def pack_sequences(
@@ -92,7 +109,8 @@ def pack_sequences(
   # N and M follow from the settings, so that T alone tells one compiled shape from another.
   width = bucket(max(max_new_tokens, *map(len, token_indices)))
   count = max(64, 16 * micro_batch_tokens // width)
-  sequences = [rollouts[i].tokens for i in needed]
+  branches = [x for i in needed for x in _branches_of(i, rollouts[i], token_indices[i])]
+  sequences = [branch.tokens for branch in branches]
   images = {key: image for i in needed for key, image in rollouts[i].images.items()}
   members, size = divide(
     sequences, arch, kernel, tokens=micro_batch_tokens, rows=count, shards=shards
@@ -104,11 +122,11 @@ def pack_sequences(
     lanes = [[sequences[i] for i in own] for own in by_shard]
     packs = pack(lanes, size, kernel, recurrence=arch.recurrence, worst_case=worst_case)
     is_scored = np.zeros(packs.tokens.shape, bool)
-    token_index, slots = np.full((shards, count, width), -1, np.int32), {}
+    token_index, slots = np.full((shards, count, width), -1, np.int32), []
     for shard, own in enumerate(by_shard):
       for row, (i, path) in enumerate(zip(own, packs.paths[shard], strict=True)):
-        scored = path[token_indices[needed[i]]]
-        slots[needed[i]] = slot = shard, row, slice(len(scored))
+        scored, slot = path[branches[i].scored], (shard, row, slice(len(branches[i].scored)))
+        slots.append((branches[i].rollout, branches[i].part, slot))
         is_scored[shard, scored], token_index[slot] = True, scored
     image_inputs = image_inputs_of_packs(packs, images, model)
     packed = PackedTokens(

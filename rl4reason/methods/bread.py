@@ -12,7 +12,7 @@ from rl4reason.learner.objectives import Objective
 from rl4reason.models.tokenizer import Tokenizer
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import Natural
-from rl4reason.sampling.environments import Environment
+from rl4reason.sampling.environments import AnyEnvironment
 
 _SENTENCE = r"(?s).+?(?:\. |\n|\Z)\n*"
 
@@ -44,7 +44,9 @@ class Bread(Guide):
   # By slot, the lengths that the search has not ruled out.
   _open: dict[int, list[int]] = field(default_factory=dict, init=False, repr=False)
 
-  def check_sampling(self, objective: Objective, n: int, environment: Environment | None) -> None:
+  def check_sampling(
+    self, objective: Objective, n: int, environment: AnyEnvironment | None
+  ) -> None:
     if n == 1:
       raise UserError(
         "BREAD looks for groups of right and wrong, so samples_per_prompt must be 2 or more."

@@ -13,7 +13,7 @@ from rl4reason.models.tokenizer import Tokenizer
 from rl4reason.rollouts.groups import Tokens
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import Natural, Positive, Probability
-from rl4reason.sampling.environments import Environment
+from rl4reason.sampling.environments import AnyEnvironment
 
 
 def shaped(logprobs: jax.Array, gamma: float) -> jax.Array:
@@ -34,7 +34,9 @@ class Luffy(Guide):
   min_revealed: Probability = 1.0
   max_revealed: Probability = 1.0
 
-  def check_sampling(self, objective: Objective, n: int, environment: Environment | None) -> None:
+  def check_sampling(
+    self, objective: Objective, n: int, environment: AnyEnvironment | None
+  ) -> None:
     if objective.has_critic:
       raise UserError(
         "LUFFY cannot use a critic: the expert's row takes its advantage from the group. "

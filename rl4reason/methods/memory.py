@@ -23,11 +23,11 @@ from rl4reason.methods.step import StageState
 from rl4reason.rewards.scoring import ScoredGroup, Scores
 from rl4reason.rollouts.config import SamplingConfig
 from rl4reason.rollouts.groups import Group, Rollout
-from rl4reason.rollouts.responses import Response
+from rl4reason.rollouts.responses import Ending, Response
 from rl4reason.runtime.errors import TaskError
 
 _MAX_DEPTH = 32
-_PARTS = (Proposal, Group, Rollout, Response, Scores, Turn, ToolCall, SamplingConfig)
+_PARTS = (Proposal, Group, Rollout, Response, Ending, Scores, Turn, ToolCall, SamplingConfig)
 _CLASSES = {kind.__name__: kind for kind in (Outcome, ScoredGroup, *_PARTS)}
 # These hold live objects, which training on a group does not need.
 _DROPPED = ("environment", "partner", "rng", "trace")

@@ -43,6 +43,7 @@ def _settle(config: "Config") -> "Config":
     samples_per_prompt=1,
     objective=Objective(),
     reward=ungraded,
+    agent=None,
     sampling=dataclasses.replace(config.sampling, temperature=1.0),
   )
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from rl4reason.collecting.collect import RolloutBatch, collect
 from rl4reason.collecting.guide import Guide, Outcome
+from rl4reason.collecting.rollout import sampler_for
 from rl4reason.collecting.step_metrics import StepSamples, merge_collected
 from rl4reason.collecting.stream import ExampleStream, Keep
 from rl4reason.learner.batch import TrainBatch, TrainSequence
@@ -59,6 +60,9 @@ class StageState:
   examples: ExampleStream
   guide: Guide
   memory: dict[Any, Any]
+
+  def __post_init__(self) -> None:
+    self.sampler = sampler_for(self.config.sampling)
 
   def init(self, model: Model) -> TrainState:
     """Returns the state that the stage begins with."""
@@ -144,13 +148,14 @@ class StepContext:
     """Yields the keywords for `collect`. A signal may interrupt the block before any update."""
     calls, stage = len(self._sampled), self._stage
     key = jax.random.fold_in(self.key, 2**31 - calls) if calls else self.key
-    names = ("prompts_per_step", "sampling", "prompt", "environment")
+    names = ("prompts_per_step", "sampling", "prompt", "environment", "agent")
     settings = {name: getattr(self.config, name) for name in names}
     has_updated = self._learner and self._learner.updates
     with contextlib.nullcontext() if has_updated else self._interruptible():
       yield settings | {
         "examples": stage.examples,
         "guide": stage.guide,
+        "sampler": stage.sampler,
         "key": key,
         "step": self.step,
       }

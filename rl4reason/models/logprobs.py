@@ -55,7 +55,7 @@ def log_distribution(
   Args:
     hidden: hidden states [B, T, D], or one for each row, [B, G, D].
     head: the output projection [V, D].
-    temperature: a scalar that divides the logits.
+    temperature: divides the logits. It is a scalar, or [B, G, 1].
     known: if given, ids from this one up only pad the vocabulary, and get a probability of zero.
 
   Returns:

@@ -142,18 +142,23 @@ def start_scoring(reward: AnyReward, cases: Sequence[Case]) -> Callable[[], list
   Plain rewards run at once, and asynchronous ones in the background. With several hosts, each
   scores its share, so all must make both calls in the same order.
   """
-  started: list[_Scoring] = []
+  started: dict[int, _Scoring] = {}
 
   def begin() -> None:
-    started.extend(_Scoring(reward, *case) for case in cases[hosts.index() :: hosts.count()])
+    for number, (example, responses) in enumerate(cases):
+      # An environment exists only on the primary host, which has played it.
+      has_environment = any(response.environment is not None for response in responses)
+      if hosts.index() == (0 if has_environment else number % hosts.count()):
+        started[number] = _Scoring(reward, example, responses)
 
   def finish() -> list[Scores]:
     try:
-      shares = hosts.run_on_all(lambda: [scoring.result() for scoring in started])
+      shares = hosts.run_on_all(lambda: {number: x.result() for number, x in started.items()})
     finally:  # After a failure, the other requests would only cost time and money.
-      for scoring in started:
+      for scoring in started.values():
         scoring.cancel()
-    return [shares[i % len(shares)][i // len(shares)] for i in range(len(cases))]
+    by_number = {number: scores for share in shares for number, scores in share.items()}
+    return [by_number[number] for number in range(len(cases))]
 
   hosts.run_on_all(begin)
   return finish

@@ -73,7 +73,7 @@ class _NoTrainerState:
 
 
 def _arguments(example: Example, responses: Sequence[Response]) -> dict[str, Any]:
-  row = example.row()
+  row, environments = example.row(), [response.environment for response in responses]
   prompt = row.get("prompt") or (example.chat() if example.history else example.question)
   return {
     **{
@@ -84,6 +84,7 @@ def _arguments(example: Example, responses: Sequence[Response]) -> dict[str, Any
     "prompts": [prompt] * len(responses),
     "completions": [_completion(x, is_chat=isinstance(prompt, list)) for x in responses],
     "completion_ids": [response.tokens.tolist() for response in responses],
+    **({"environments": environments} if any(x is not None for x in environments) else {}),
     "trainer_state": _NoTrainerState(),
     "log_metric": lambda *_: None,
     "log_extra": lambda *_: None,

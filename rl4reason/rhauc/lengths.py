@@ -13,6 +13,8 @@ from rl4reason.models.model import Model
 from rl4reason.rollouts.config import PromptConfig, SamplingConfig
 from rl4reason.rollouts.groups import Group, Rollout, TokenSource
 from rl4reason.runtime.errors import UserError
+from rl4reason.sampling.conversation import take_turns, with_prompt
+from rl4reason.sampling.plays import Seat
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.sampling.sampler import sample
 
@@ -46,7 +48,7 @@ class ThoughtSampler:
 
   def think(self, examples: Sequence[Example], waits: int = 0) -> list[Group]:
     """Samples an unclosed thought for each example, and extends it `waits` times with "Wait,"."""
-    partner = functools.partial(_WaitAppender, self, waits) if waits else None
+    partner = functools.partial(_doubt, self, waits) if waits else None
     starts = [dataclasses.replace(self.prompter.start(x), partner=partner) for x in examples]
     groups = self._sampled(starts, max(1, self._most), _END)
     return [
@@ -94,13 +96,11 @@ class ThoughtSampler:
     ).groups
 
 
-class _WaitAppender:
-  def __init__(self, thinker: ThoughtSampler, waits: int) -> None:
-    self._thinker, self._left = thinker, waits
+async def _doubt(thinker: ThoughtSampler, waits: int, seat: Seat) -> Rollout:
+  """Plays a thought, and appends "Wait," the first `waits` times that it ends."""
+  doubts = [Rollout.given(thinker.model.tokenizer.encode(_DOUBT), TokenSource.OBSERVATION)] * waits
 
-  def __call__(self, row: Rollout) -> Rollout:
-    if row.finish == "length" or not self._left:
-      return row
-    self._left -= 1
-    doubt = Rollout.given(self._thinker.model.tokenizer.encode(_DOUBT), TokenSource.OBSERVATION)
-    return self._thinker.opened(row).then(doubt)
+  async def answer(row: Rollout) -> Rollout:
+    return thinker.opened(row).then(doubts.pop()) if doubts else row
+
+  return with_prompt(seat.request.group, await take_turns(seat, seat.request.group, answer))

@@ -16,7 +16,7 @@ from rl4reason.data.example import Example
 from rl4reason.data.images import Message
 from rl4reason.runtime.defaults import auto, fill_unset, is_auto
 from rl4reason.runtime.errors import UserError
-from rl4reason.runtime.settings import Count, Natural, NonNegative, Rule, Share
+from rl4reason.runtime.settings import Count, Natural, NonNegative, Positive, Rule, Share
 
 _SLOT = "{question}"
 _NAMED = {
@@ -125,6 +125,12 @@ class SamplingConfig:
   max_rows: Count = auto(128)  # Decoded at once on a data shard. Affects memory and speed only.
   max_turn_tokens: Count | None = None  # Sampled in one turn. `max_new_tokens` is for all turns.
   max_observation_tokens: Count = auto(8192)  # In all of a row's replies, with their images.
+  max_concurrent: Count = 256  # Rollouts that are open at once, with their tools or environments.
+  call_seconds: Positive = 600.0  # The time limit on a call of a tool, an environment or an agent.
+
+
+# These keys of a `SamplingConfig` change no sample.
+SPEED_KEYS = ("max_rows", "max_concurrent", "call_seconds")
 
 
 def evaluation_sampling() -> SamplingConfig:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,11 @@ from rl4reason.data.example import Example, Turn
 from rl4reason.data.images import Picture
 from rl4reason.models.tokenizer import Tokenizer
 from rl4reason.rollouts.config import SamplingConfig
-from rl4reason.rollouts.responses import Finish, Response
+from rl4reason.rollouts.responses import Ending, Finish, Response
 
 Tokens = Sequence[int] | np.ndarray
+
+_ARRAYS = ("tokens", "source", "logprobs", "entropy")
 
 
 class TokenSource(enum.IntEnum):
@@ -44,6 +46,9 @@ class Rollout:
   turn_start: int = 0  # Of the one after them.
   environment: Any = None
   prefill: str = ""  # The example's own, with which the prompt ends.
+  # Where an agent rewrote its history. Each of these starts a branch, which sees no earlier token.
+  breaks: tuple[int, ...] = ()
+  ending: Ending = dataclasses.field(default_factory=Ending)
 
   @classmethod
   def given(cls, tokens: Tokens = (), source: TokenSource = TokenSource.EXPERT) -> "Rollout":
@@ -53,24 +58,30 @@ class Rollout:
 
   def then(self, more: "Rollout") -> "Rollout":
     """Returns this rollout with `more` appended. Ids are never tokenised again."""
-    return Rollout(
-      np.concatenate([self.tokens, more.tokens]),
-      np.concatenate([self.source, more.source]),
-      np.concatenate([self.logprobs, more.logprobs]),
-      np.concatenate([self.entropy, more.entropy]),
-      more.finish,
-      {**self.images, **more.images},
-      self.turns + more.turns,
-      self.turn_start,
-      self.environment,
-      self.prefill,
+    arrays: Any = {x: np.concatenate([getattr(self, x), getattr(more, x)]) for x in _ARRAYS}
+    return dataclasses.replace(
+      self,
+      **arrays,
+      finish=more.finish,
+      images={**self.images, **more.images},
+      turns=self.turns + more.turns,
+      breaks=(*self.breaks, *(len(self.tokens) + x for x in more.breaks)),
+    )
+
+  def without_first(self, count: int) -> "Rollout":
+    """Returns this rollout without its first `count` tokens, which its group's prompt holds."""
+    return dataclasses.replace(
+      self,
+      **{x: getattr(self, x)[count:] for x in _ARRAYS},
+      turn_start=max(0, self.turn_start - count),
+      breaks=tuple(x - count for x in self.breaks),
     )
 
   def cut(self, length: int) -> "Rollout":
     """Returns this rollout as a limit of `length` tokens would have left it."""
     if len(self.tokens) <= length:
       return self
-    arrays = {x: getattr(self, x)[:length] for x in ("tokens", "source", "logprobs", "entropy")}
+    arrays = {x: getattr(self, x)[:length] for x in _ARRAYS}
     return dataclasses.replace(self, **arrays, finish="length")
 
   @property
@@ -79,14 +90,13 @@ class Rollout:
     return self.source == TokenSource.POLICY
 
 
-# Is handed a row whenever a turn ends. What it returns goes on if its `finish` is None. It may
-# append tokens, and cut some of the last turn's.
-Partner = Callable[[Rollout], Rollout]
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Group:
-  """One prompt with its G rollouts, and what they were sampled from."""
+  """One prompt with its G rollouts, and what they were sampled from.
+
+  Where an environment or an agent began the rollouts differently, `prompt` is what they have in
+  common, and each rollout starts with the rest of its own.
+  """
 
   prompt: np.ndarray  # Its token ids.
   rollouts: tuple[Rollout, ...]
@@ -94,7 +104,7 @@ class Group:
   # The policy chooses where it holds -1, and past its end.
   script: Tokens = ()
   images: Mapping[int, Picture] = dataclasses.field(default_factory=dict)  # The prompt's.
-  partner: Callable[[], Partner] | None = None  # Makes one for each row.
+  partner: Any = None  # Answers the model's turns, and sets the prompt; see `plays.Partner`.
   example: Example | None = None
   responses: Sequence[Response] = ()  # Each rollout as text, once it is finished.
   tokenizer: Tokenizer | None = dataclasses.field(default=None, repr=False)

@@ -1,9 +1,10 @@
 """The error for mistakes that the user can fix."""
 
+import contextlib
 import difflib
 import os
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class UserError(Exception):
@@ -12,6 +13,17 @@ class UserError(Exception):
 
 class TaskError(UserError):
   """The user's reward, guide or environment failed, so it may be edited before the run resumes."""
+
+
+@contextlib.contextmanager
+def needs_extra(extra: str, user: str) -> Iterator[None]:
+  """Turns a failed import in the block into a `UserError` with the extra's install command."""
+  try:
+    yield
+  except ModuleNotFoundError as error:
+    raise UserError(
+      f"{user} needs the package {error.name}. Run: pip install 'rl4reason[{extra}]'"
+    ) from None
 
 
 def where_raised(error: BaseException) -> str:

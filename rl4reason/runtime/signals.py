@@ -71,6 +71,23 @@ class StopRequest:
       raise Stopped(number)
 
 
+@contextlib.contextmanager
+def stopping_on_sigterm() -> Iterator[None]:
+  """Lets SIGTERM raise `Stopped`, as Ctrl-C raises, so that open environments are closed."""
+  pid = os.getpid()
+
+  def stop(number: int, frame: FrameType | None) -> None:
+    if os.getpid() == pid:
+      raise Stopped(number)
+    signal.signal(number, signal.SIG_DFL)  # A forked worker must simply end.
+    signal.raise_signal(number)
+
+  with contextlib.ExitStack() as stack:
+    if threading.current_thread() is threading.main_thread():
+      stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, stop))
+    yield
+
+
 def _restore_handlers() -> None:
   while _previous_handlers:
     number, handler = _previous_handlers.popitem()

@@ -1,6 +1,6 @@
-"""Threads for work that mostly waits: a threaded `map`, and one event loop for `async def` code.
+"""Threads for work that mostly waits: a threaded `map`, and event loops for `async def` code.
 
-The event loop lasts as long as the process, since a client such as aiohttp's is tied to the loop
+An event loop lasts as long as the process, since a client such as aiohttp's is tied to the loop
 that it first ran on. It also works where the caller has a loop already, as in a notebook.
 """
 
@@ -12,11 +12,15 @@ import inspect
 import os
 import queue
 import threading
-from collections.abc import Awaitable, Callable, Generator, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, Literal, TypeVar
+
+T = TypeVar("T")
 
 MAX_CONCURRENT = 256
+
+_loops: dict[tuple[int, str], asyncio.AbstractEventLoop] = {}
 
 
 def is_async(function: Any) -> bool:
@@ -32,23 +36,56 @@ def start(value: Any) -> "concurrent.futures.Future[Any]":
   if not inspect.isawaitable(value):
     future.set_result(value)
     return future
-  loop, turns = _loop(os.getpid())
-  return asyncio.run_coroutine_threadsafe(_in_turn(value, turns), loop)
+  return asyncio.run_coroutine_threadsafe(_in_turn(value, _turns(os.getpid())), loop_of("user"))
+
+
+def loop_of(owner: Literal["user", "library"]) -> asyncio.AbstractEventLoop:
+  """Returns one of the two event loops. Time limits run on ours, which the user cannot block."""
+  return _loop(os.getpid(), owner)
+
+
+def wait_for(work: Coroutine[Any, Any, T]) -> T:
+  """Runs a coroutine on the library's loop, and returns its result. A signal cancels it."""
+  future = asyncio.run_coroutine_threadsafe(work, loop_of("library"))
+  try:
+    return future.result()
+  finally:
+    future.cancel()
+
+
+class Worker:
+  """A thread that makes blocking calls in order. One that hangs lets the process exit."""
+
+  def __init__(self) -> None:
+    self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = (
+      queue.SimpleQueue()
+    )
+    threading.Thread(target=_work, args=(self._jobs,), daemon=True).start()
+
+  def submit(self, function: Callable[[], Any]) -> Future[Any]:
+    """Queues a call, and returns the future of its result."""
+    self._jobs.put((future := Future[Any](), function))
+    return future
+
+  def stop(self) -> None:
+    """Ends the thread after the calls that it was given."""
+    self._jobs.put(None)
 
 
 async def in_thread(function: Callable[[], Any]) -> Any:
   """Awaits a blocking call. Unlike `asyncio.to_thread`, one that hangs lets the process exit."""
-  future = concurrent.futures.Future[Any]()
+  future = (worker := Worker()).submit(function)
+  worker.stop()
+  return await asyncio.wrap_future(future)
 
-  def call() -> None:
+
+def _work(jobs: Any) -> None:
+  for future, function in iter(jobs.get, None):
     if future.set_running_or_notify_cancel():
       try:
         future.set_result(function())
       except BaseException as error:
         future.set_exception(error)
-
-  threading.Thread(target=call, daemon=True).start()
-  return await asyncio.wrap_future(future)
 
 
 async def _in_turn(awaitable: Awaitable[Any], turns: asyncio.Semaphore) -> Any:
@@ -63,11 +100,17 @@ async def _in_turn(awaitable: Awaitable[Any], turns: asyncio.Semaphore) -> Any:
 
 
 @functools.cache
-def _loop(pid: int) -> tuple[asyncio.AbstractEventLoop, asyncio.Semaphore]:
-  """Starts the loop of the process `pid`. A forked child has none of its parent's threads."""
-  loop = asyncio.new_event_loop()
-  threading.Thread(target=loop.run_forever, name="rl4reason-async", daemon=True).start()
-  return loop, asyncio.Semaphore(MAX_CONCURRENT)
+def _turns(pid: int) -> asyncio.Semaphore:
+  return asyncio.Semaphore(MAX_CONCURRENT)
+
+
+def _loop(pid: int, owner: str) -> asyncio.AbstractEventLoop:
+  """Starts a loop of the process `pid`, once. A forked child has none of its parent's threads."""
+  if (pid, owner) not in _loops and _loops.setdefault(
+    (pid, owner), new := asyncio.new_event_loop()
+  ) is new:
+    threading.Thread(target=new.run_forever, name=f"rl4reason-{owner}", daemon=True).start()
+  return _loops[pid, owner]
 
 
 def in_parallel(
@@ -78,23 +121,14 @@ def in_parallel(
   It reads at most 4 * `threads` items ahead. Unlike a `ThreadPoolExecutor`'s, its threads are
   daemons, so a request that hangs does not keep the process from exiting.
   """
-  jobs: queue.SimpleQueue[tuple[Future[Any], Any] | None] = queue.SimpleQueue()
+  jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
   waiting: collections.deque[Future[Any]] = collections.deque()
-
-  def work() -> None:
-    for future, item in iter(jobs.get, None):
-      if future.set_running_or_notify_cancel():
-        try:
-          future.set_result(function(item))
-        except BaseException as error:
-          future.set_exception(error)
-
   try:
     for number, item in enumerate(items):
       if number < threads:
-        threading.Thread(target=work, daemon=True).start()
+        threading.Thread(target=_work, args=(jobs,), daemon=True).start()
       waiting.append(Future())
-      jobs.put((waiting[-1], item))
+      jobs.put((waiting[-1], functools.partial(function, item)))
       if len(waiting) >= 4 * threads:
         yield waiting.popleft().result()
     while waiting:

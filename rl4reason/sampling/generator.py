@@ -12,7 +12,6 @@ from rl4reason.rollouts.config import PromptConfig, SamplingConfig
 from rl4reason.rollouts.responses import Response
 from rl4reason.runtime.files import PathLike
 from rl4reason.sampling.connection import ServerConfig
-from rl4reason.sampling.environments import Environment
 from rl4reason.sampling.server import ServerGenerator
 
 _LIKE_A_SPECIAL_TOKEN = re.compile(r"<(?=[|\uff5c/A-Za-z][^\s<>]{0,60}>)|\[(?=/?[A-Z_]{4,30}\])")
@@ -37,12 +36,13 @@ def make_generators(
   server: ServerConfig,
   prompt: PromptConfig,
   sampling: SamplingConfig,
-  environment: Environment | None = None,
+  counterpart: Any = None,
   **loading: Any,
 ) -> Callable[[str], Generator]:
   """Returns a function that makes a generator whose responses start with a given text.
 
-  `model` is a name on the server, if that has a URL. Otherwise `load_model` gets it and `loading`.
+  `model` is a name on the server, if that has a URL. Otherwise `load_model` gets it and `loading`,
+  and `counterpart` may be an environment or an `Agent`.
   """
 
   def starting(start: str) -> PromptConfig:
@@ -55,7 +55,7 @@ def make_generators(
   from rl4reason.sampling.local import LocalGenerator
 
   loaded = load_model(model, **loading).for_inference()
-  return lambda start: LocalGenerator(loaded, starting(start), sampling, environment)
+  return lambda start: LocalGenerator(loaded, starting(start), sampling, counterpart)
 
 
 def case_as_json(case: Mapping[str, Any]) -> str:

@@ -13,11 +13,10 @@ from rl4reason.models.model import Model
 from rl4reason.rollouts.config import PromptConfig, SamplingConfig, token_limits
 from rl4reason.rollouts.responses import Response
 from rl4reason.runtime import settings
-from rl4reason.sampling.decoding.engine import Engine
-from rl4reason.sampling.decoding.rows import Request
-from rl4reason.sampling.environments import Environment
+from rl4reason.sampling.agents import Counterpart
+from rl4reason.sampling.decoding.requests import Request, check_fits
 from rl4reason.sampling.prompts import Prompter
-from rl4reason.sampling.sampler import check_fits, sample
+from rl4reason.sampling.sampler import Sampler, sample
 
 
 class LocalGenerator:
@@ -28,10 +27,10 @@ class LocalGenerator:
     model: Model,
     prompt: PromptConfig,
     sampling: SamplingConfig,
-    environment: Environment | None = None,
+    counterpart: Counterpart | None = None,
   ) -> None:
     self._model, self._sampling = model, sampling
-    self._prompter = Prompter(model.tokenizer, prompt, environment)
+    self._prompter = Prompter(model.tokenizer, prompt, counterpart)
 
   def generate(
     self, examples: Sequence[Example], n: int, seed: int, start: int = 0, skip: int = 0
@@ -47,21 +46,22 @@ class LocalGenerator:
           ready[place] = []
           continue
         check_fits(group, self._model, 1)
-        # The engine passes over finished rows, and the others keep their random numbers.
+        # The sampler passes over finished rows, and the others keep their random numbers.
         skipped = [dataclasses.replace(row, finish="length") for row in group.rollouts[:skip]]
         group = dataclasses.replace(group, rollouts=(*skipped, *group.rollouts[skip:]))
         yield Request(group, data, place)
 
     limit = token_limits(self._sampling)[-1]
-    engine = Engine(self._model, dataclasses.replace(self._sampling, max_new_tokens=limit))
-    engine.submit(requests())
+    sampler = Sampler(dataclasses.replace(self._sampling, max_new_tokens=limit))
     following = start
-    for finished in itertools.chain(engine.run(), [[]]):
-      for request, group in finished:
-        ready[request.number] = list(map(self._prompter.response, group.rollouts[skip:]))
-      while following in ready:
-        yield ready.pop(following)
-        following += 1
+    with sampler.set_weights(self._model):
+      sampler.submit(requests())
+      for finished in itertools.chain(iter(sampler.take, []), [[]]):
+        for request, group in finished:
+          ready[request.number] = list(map(self._prompter.response, group.rollouts[skip:]))
+        while following in ready:
+          yield ready.pop(following)
+          following += 1
 
 
 def generate(

@@ -1,5 +1,6 @@
 """Messages of text and images as chat text, and that text as token ids."""
 
+import inspect
 import itertools
 import json
 import re
@@ -12,11 +13,10 @@ import numpy as np
 from rl4reason.data.chats import ChatMessage, ToolCall
 from rl4reason.data.images import Message, Picture, pictures_in
 from rl4reason.models.tokenizer import Tokenizer
-from rl4reason.rollouts.config import PromptConfig, TemplateMessage
+from rl4reason.rollouts.config import TemplateMessage
 from rl4reason.runtime.errors import UserError
 from rl4reason.sampling.call_formats import MARKERS, parse_calls
 from rl4reason.sampling.image_tokens import ids_of
-from rl4reason.sampling.tools import schema_of
 
 _ANSWER = "\x00!"  # No template writes this itself.
 _ASKED, _ANSWERED = TemplateMessage("user", ("?",)), TemplateMessage("assistant", (_ANSWER,))
@@ -28,42 +28,49 @@ _RESULT = "<tool_response>\n{}\n</tool_response>"
 
 
 class ChatFormat:
-  """A model's own chat template, with a config's tools and keyword arguments.
+  """A model's own chat template, with its keyword arguments and the schemas of some tools.
 
   Attributes:
     prefill: what the template itself writes into the model's turn, such as "<think>".
     gap: what it leaves for the model to write before its text, such as a space.
+    marker: what starts a tool call, or None if a call is a whole turn.
   """
 
-  def __init__(self, tokenizer: Tokenizer, config: PromptConfig) -> None:
+  def __init__(
+    self, tokenizer: Tokenizer, options: dict[str, Any] | None, schemas: Sequence[Any]
+  ) -> None:
     if not tokenizer.hf.chat_template:
       raise UserError(
         "The model has no chat template. Use the raw one: --template=raw to generate, "
         "--config.prompt.template=raw to train."
       )
-    self._tokenizer, self._options = tokenizer, config.template_kwargs or {}
+    self._tokenizer, self._options = tokenizer, options or {}
     if unknown := [name for name in self._options if name not in str(tokenizer.hf.chat_template)]:
       raise UserError(
         f"prompt.template_kwargs: the model's chat template never reads '{unknown[0]}'."
       )
-    self._schemas = list(map(schema_of, config.tools))
+    taken = ["messages", *inspect.signature(tokenizer.hf.apply_chat_template).parameters]
+    if reserved := [name for name in self._options if name in taken]:
+      raise UserError(f"prompt.template_kwargs cannot set '{reserved[0]}'.")
+    self._schemas = list(schemas)
     self._knows_tools = "tool_calls" in str(tokenizer.hf.chat_template)
     self._takes_system = True
-    if config.tools and not self._knows_tools:
+    if schemas and not self._knows_tools:
       try:
         self.opening([_ASKED])
       except UserError:  # The offer of tools then goes into the user's first message.
         self._takes_system = False
     opened = self.opening([_ASKED])
     answered = self._apply([_ASKED, TemplateMessage("assistant", ("!",)), _ASKED], opens=False)
-    header = _common_prefix(opened, answered)
+    header = common_prefix(opened, answered)
     gap = re.match(r"\s*(?=!)", answered[len(header) :])
     self.prefill = opened[len(header) :] if gap and not gap[0] else ""
     self.gap = gap[0] if gap and header == opened else ""
     self._header = header
-    if config.tools:
+    self.marker: str | None = None
+    if schemas:
       written = self.with_calls("", [probe := ToolCall("probe", '{"x": "y"}')])
-      self._marker = next((marker for marker in MARKERS if marker in written), None)
+      self.marker = next((marker for marker in MARKERS if marker in written), None)
       if self.calls_in(written) != [probe]:
         raise UserError(
           f"We cannot read tool calls as the model's template writes them: {written!r:.200}"
@@ -82,7 +89,7 @@ class ChatFormat:
 
   def calls_in(self, turn: str) -> list[ToolCall]:
     """Returns the tool calls that the text of a turn makes."""
-    return parse_calls(turn, self._marker, self._schemas) if self._schemas else []
+    return parse_calls(turn, self.marker, self._schemas) if self._schemas else []
 
   def with_calls(self, text: str, calls: Sequence[ToolCall]) -> str:
     """Returns the text of a turn that ends in these calls, as the template writes it."""
@@ -124,7 +131,8 @@ class ChatFormat:
       raise UserError(f"The model's chat template refused the prompt: {error}") from None
 
 
-def _common_prefix(a: str, b: str) -> str:
+def common_prefix(a: str, b: str) -> str:
+  """Returns the text with which both begin."""
   differences = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
   return a[: next(differences, len(b))]
 

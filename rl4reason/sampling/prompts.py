@@ -1,10 +1,11 @@
-"""Examples to token ids, and rollouts back to text. Nothing else tokenises a prompt or a reply."""
+"""Examples to token ids, and rollouts back to text."""
 
 import dataclasses
 import functools
+import json
 import re
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,15 +14,20 @@ from rl4reason.data.example import Example, Turn
 from rl4reason.data.images import Message, Picture, pictures_in
 from rl4reason.data.values import stated_answer
 from rl4reason.models.tokenizer import Tokenizer
-from rl4reason.rollouts.config import PromptConfig, TemplateMessage
+from rl4reason.rollouts.config import PromptConfig, SamplingConfig, TemplateMessage
 from rl4reason.rollouts.groups import Group, Rollout, Tokens, TokenSource
 from rl4reason.rollouts.responses import Response
+from rl4reason.runtime import hosts, threads
 from rl4reason.runtime.errors import UserError
-from rl4reason.sampling.environments import Environment, Episode, check_tools_are_apart
+from rl4reason.sampling.agents import Agent, Counterpart
+from rl4reason.sampling.conversation import converse
+from rl4reason.sampling.environments import Adapter, Environment, check_tools_are_apart, openings
 from rl4reason.sampling.messages import ChatFormat, plain_text, tokenised
-from rl4reason.sampling.tools import run_calls
+from rl4reason.sampling.plays import Partner
+from rl4reason.sampling.tools import schema_of
 
 _REMEMBERED = 8192  # Messages. A chat template is slow beside a small model.
+_MOST_PROBES = 32
 _OPEN_THOUGHT = re.compile(r"(?s)<(think|thinking|thought|reasoning)>(?!.*</\1>)")
 _ANY_IMAGE = Picture(0, (1, 1), lambda: NotImplemented)  # A template never looks at its pixels.
 
@@ -35,13 +41,27 @@ class _Text(NamedTuple):
 
 
 class Prompter:
-  """Applies one `PromptConfig`, and any environment, with one tokenizer."""
+  """Applies one `PromptConfig`, and any environment or agent, with one tokenizer."""
 
   def __init__(
-    self, tokenizer: Tokenizer, config: PromptConfig, environment: Environment | None = None
+    self,
+    tokenizer: Tokenizer,
+    config: PromptConfig,
+    counterpart: Counterpart | None = None,
+    schemas: Sequence[Any] = (),
   ) -> None:
-    self.tokenizer, self.environment, self.config = tokenizer, environment, config
-    self._chat = ChatFormat(tokenizer, config) if config.template == "chat" else None
+    """Takes an environment or an agent as `counterpart`, and the `schemas` of any further tools."""
+    self.tokenizer, self.config, self._given = tokenizer, config, config
+    self.agent = counterpart if isinstance(counterpart, Agent) else None
+    self.environment = environment = None if isinstance(counterpart, Agent) else counterpart
+    self.counterpart, self._by_tools = counterpart, {json.dumps(list(schemas)): self}
+    if schemas and config.template != "chat":
+      raise UserError("An environment's tools need the chat template. Set prompt.template=chat.")
+    if self.agent and config.tools:
+      raise UserError("An agent passes its own tools in its requests. Leave prompt.tools empty.")
+    schemas = [*map(schema_of, config.tools), *schemas]
+    is_chat, self._has_tools = config.template == "chat", bool(schemas)
+    self._chat = ChatFormat(tokenizer, config.template_kwargs, schemas) if is_chat else None
     config.check()
     check_tools_are_apart(config.tools, environment)
     if self._chat:  # A prefill may be the start of a response, which has the template's own in it.
@@ -56,36 +76,77 @@ class Prompter:
     )
     self._rendered_reply = functools.lru_cache(_REMEMBERED)(self._render_reply)
 
-  def message(self, example: Example | str) -> Message:
-    """Returns what the user asks, which an environment may replace."""
-    example = Example(example) if isinstance(example, str) else example
-    return Episode(self.environment, example).opening if self.environment else example.message()
+  def for_example(self, example: Example) -> "Prompter":
+    """Returns the prompter that also offers the tools of the example's environment."""
+    if not isinstance(self.environment, Adapter):
+      return self
+    schemas = self.environment.schemas(example)
+    if (key := json.dumps(list(schemas))) not in self._by_tools:
+      self._by_tools[key] = Prompter(self.tokenizer, self._given, self.environment, schemas)
+    return self._by_tools[key]
 
   def render(self, example: Example | str) -> str:
-    """Returns the prompt as text."""
-    return self._prompt(example).text
+    """Returns the prompt as text. Any environment is opened for its first message, and closed."""
+    return self._probe(example).text
 
   def encode(self, example: Example | str) -> np.ndarray:
-    """Returns the prompt as ids, with a start token exactly where the model expects one."""
-    return self._encode(self._prompt(example), is_first=True)
+    """Returns that prompt as ids, with a start token exactly where the model expects one."""
+    return self._encode(self._probe(example), is_first=True)
+
+  def encode_all(self, examples: Sequence[Example], limits: SamplingConfig) -> list[np.ndarray]:
+    """Returns the prompts as far as they can be known cheaply. Every host makes the same call.
+
+    An `Environment` object is asked for its first messages. One that must be made is not, since it
+    may take a sandbox or a server's session.
+    """
+    found = [None] * len(examples)
+    if isinstance(given := self.environment, Environment):
+      settings = min(limits.max_concurrent, _MOST_PROBES), limits.call_seconds
+      found = hosts.on_primary(lambda: threads.wait_for(openings(given, examples, *settings)))
+    texts = (self.for_example(x)._prompt(x, y) for x, y in zip(examples, found, strict=True))
+    return [self._encode(text, is_first=True) for text in texts]
 
   def start(
-    self, example: Example, prefixes: Sequence[Tokens | Rollout] = ((),), script: Tokens = ()
+    self,
+    example: Example,
+    prefixes: Sequence[Tokens | Rollout] = ((),),
+    script: Tokens = (),
+    *,
+    is_graded: bool = True,
   ) -> Group:
-    """Returns a group yet to be sampled, whose turns any tools and environment will answer."""
-    prompt, has_turns = self._prompt(example), self.environment or self.config.tools
-    group = Group.start(self._encode(prompt, is_first=True), prefixes, script)
-    rows = group.rollouts
-    return dataclasses.replace(
-      group,
-      rollouts=tuple(dataclasses.replace(x, prefill=prompt.prefill) for x in rows)
-      if prompt.prefill
-      else rows,
-      images=_by_key(prompt.images),
-      partner=functools.partial(_Conversation, self, example) if has_turns else None,
-      example=example,
-      tokenizer=self.tokenizer,
+    """Returns a group yet to be sampled, whose turns any tools, environment or agent will answer.
+
+    With an environment or an agent it has no prompt yet, since each rollout gets its own.
+    """
+    group = (
+      Group.start((), prefixes, script)
+      if self.counterpart
+      else self.opened(example, None, prefixes, script)
     )
+    partner: Partner | None = None
+    if self.agent:
+      if len(script) or any(len(row.tokens) for row in group.rollouts):
+        raise UserError("An agent writes its own prompts, so its rollouts can start from no hint.")
+      partner = self.agent.partner(example, self._given.template_kwargs)
+    elif self.environment or (self.config.tools and is_graded):
+      partner = functools.partial(converse, self.for_example(example), example, is_graded)
+    return dataclasses.replace(group, partner=partner, example=example, tokenizer=self.tokenizer)
+
+  def opened(
+    self,
+    example: Example,
+    opening: Message | None,
+    prefixes: Sequence[Tokens | Rollout],
+    script: Tokens,
+  ) -> Group:
+    """Returns a group whose prompt asks `opening`, or else the example's own question."""
+    prompt = self._prompt(example, opening)
+    group = Group.start(self._encode(prompt, is_first=True), prefixes, script)
+    rows = [
+      dataclasses.replace(x, prefill=prompt.prefill) if prompt.prefill else x
+      for x in group.rollouts
+    ]
+    return dataclasses.replace(group, rollouts=tuple(rows), images=_by_key(prompt.images))
 
   def with_responses(self, group: Group) -> Group:
     """Returns a sampled group with each of its rollouts decoded as a response."""
@@ -146,7 +207,7 @@ class Prompter:
     """Returns an expert's turn as the model would write it, with its tool calls."""
     if not turn.tool_calls or self.calls_in(turn.text):
       return turn.text
-    if not (self._chat and self.config.tools):
+    if not (self._chat and self._has_tools):
       raise UserError(
         f"A trace calls the tool '{turn.tool_calls[0].name}'. Offer it in prompt.tools."
       )
@@ -165,27 +226,34 @@ class Prompter:
 
   def response(self, rollout: Rollout) -> Response:
     """Returns a rollout as a reward sees it."""
-    turns = (*rollout.turns, Turn(self.last_turn(rollout)))
-    text = "\n".join(turn.text for turn in turns)
+    result = rollout.ending.result  # An agent's rollout has all its turns, and this for its text.
+    turns = (*rollout.turns, Turn(self.last_turn(rollout))) if result is None else rollout.turns
     return Response(
-      text,
-      rollout.tokens.copy(),
+      "\n".join(turn.text for turn in turns) if result is None else result,
+      rollout.tokens[rollout.source != TokenSource.PROMPT],
       rollout.finish,
       turns,
       environment=rollout.environment,
-      prefill=self._opening + rollout.prefill,
+      prefill=self._opening + rollout.prefill if result is None else "",
       special_tokens=self.tokenizer.special_tokens,
+      ending=rollout.ending,
     )
 
-  def _prompt(self, example: Example | str) -> _Text:
-    example, config = Example(example) if isinstance(example, str) else example, self.config
-    message = self.message(example)
+  def _probe(self, example: Example | str) -> _Text:
+    example, opening = Example(example) if isinstance(example, str) else example, None
+    if self.environment:
+      seconds = SamplingConfig().call_seconds
+      (opening,) = threads.wait_for(openings(self.environment, [example], 1, seconds))
+    return self.for_example(example)._prompt(example, opening)
+
+  def _prompt(self, example: Example, opening: Message | None) -> _Text:
+    message, config = example.message() if opening is None else opening, self.config
     if not self._rendered_chat:
       text = config.fill(plain_text(message, self.tokenizer), example.history)
       if any(earlier.images for earlier in example.history):
         raise UserError(f"{example} has images in its earlier turns. Use the chat template.")
       return _Text(text + example.prefill, pictures_in(message), example.prefill)
-    chat, prefill = config.chat(example, message if self.environment else None)
+    chat, prefill = config.chat(example, opening)
     text = self._rendered_chat(tuple(x._replace(parts=_without_pixels(x.parts)) for x in chat))
     prefill = prefill.removeprefix(self._opening)
     images = [image for said in chat for image in pictures_in(said.parts)]
@@ -204,31 +272,6 @@ class Prompter:
     written_out = bool(self._chat or not is_first or (start and given.text.startswith(start)))
     encode = functools.partial(self._ids, add_special_tokens=not written_out)
     return tokenised(given.text, given.images, self.tokenizer, encode)
-
-
-class _Conversation:
-  """The `Partner` of a row. Tools answer a turn that calls them, and the environment others."""
-
-  def __init__(self, prompter: Prompter, example: Example) -> None:
-    self._prompter, self._played = prompter, 0
-    self._episode = Episode(prompter.environment, example) if prompter.environment else None
-
-  def __call__(self, rollout: Rollout) -> Rollout:
-    prompter, episode = self._prompter, self._episode
-    if episode:
-      for turn in rollout.turns[self._played :]:  # Those of a hint.
-        if turn.replied_by == "user":
-          episode.step(turn.text)
-      self._played = len(rollout.turns) + 1
-      rollout = dataclasses.replace(rollout, environment=episode.environment)
-    if rollout.finish == "length":
-      return rollout
-    text = prompter.last_turn(rollout)
-    if calls := prompter.calls_in(text):
-      results = run_calls(prompter.config.tools, calls)
-      return prompter.answered(rollout, Turn(text, tuple(results), tuple(calls), "tool"))
-    reply = episode.step(text) if episode else None
-    return rollout if reply is None else prompter.answered(rollout, Turn(text, reply))
 
 
 def _without_pixels(message: Message) -> Message:

@@ -1,21 +1,228 @@
-"""Samples a list of groups with the decode engine, after checking that they fit the model."""
+"""The sampler: it takes groups, has the engine decode their rows, and returns them finished."""
 
+import collections
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import itertools
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
+from rl4reason.devices.mesh import shard_count
 from rl4reason.models.model import Model
-from rl4reason.models.tokenizer import Tokenizer
 from rl4reason.rollouts.config import SamplingConfig
-from rl4reason.rollouts.groups import Group, Rollout, images_in
-from rl4reason.runtime.errors import UserError
+from rl4reason.rollouts.groups import Group, Rollout
+from rl4reason.runtime import hosts
 from rl4reason.sampling.decoding.engine import Engine, EngineStats
-from rl4reason.sampling.decoding.rows import Request
-from rl4reason.sampling.decoding.sizes import Tuning
-from rl4reason.sampling.image_tokens import keys_of
+from rl4reason.sampling.decoding.requests import (
+  Request,
+  calls_of,
+  check_fits,
+  regrouped,
+  with_whole_rows_closed,
+)
+from rl4reason.sampling.decoding.rows import Row
+from rl4reason.sampling.decoding.sizes import Tuning, tuning_for
+from rl4reason.sampling.decoding.weights import WeightSource
+from rl4reason.sampling.plays import Asked, Ended, Mailbox, Seat, Withdrawn
+
+Finished = tuple[Request, Group]
+
+
+class Sampler:
+  """Finishes groups roughly in the order in which they are submitted.
+
+  Use it as `with sampler.set_weights(model):`, which frees the cache afterwards. With several
+  hosts, all make the same calls, and all get every finished group.
+
+  Attributes:
+    config: the temperature and the limits.
+    stats: the work since the weights were set.
+    mailbox: takes the calls of coroutines.
+  """
+
+  def __init__(self, config: SamplingConfig, tuning: Tuning | None = None) -> None:
+    self.config, self._tuning = config, tuning
+    self.stats, self._group_size, self._seat_numbers = EngineStats(), 1, itertools.count()
+    self._forget()
+
+  def _forget(self) -> None:
+    self._engine: Engine | None = None
+    self._weights: tuple[Model, WeightSource | None] | None = None
+    self.mailbox = Mailbox()
+    self._requests = collections.deque[Iterator[Request]]()
+    self._queue = collections.deque[Row]()  # Rows that have no shard yet.
+    self._rollouts: dict[Request, dict[int, Rollout | None]] = {}  # None while a row is under way.
+    self._places: dict[Row, tuple[Request, int]] = {}  # Of the rows that have no partner.
+    self._unseated = collections.deque[tuple[Request, int]]()  # Rows that are yet to be played.
+    self._seats: dict[int, Seat] = {}
+    self._asked: dict[Row, Asked] = {}
+    self._parked: dict[int, Row] = {}  # Each seat's last row, whose cache its next may use.
+    self._finished: list[Finished] = []
+
+  def set_weights(self, model: Model, members: WeightSource | None = None) -> Self:
+    """Chooses the policy, or its perturbed `members`. Nothing goes to the devices yet."""
+    model.check_not_donated()
+    self._weights = model, members
+    self._model, self.stats = dataclasses.replace(model, variables={}), EngineStats()
+    return self
+
+  def submit(self, requests: Iterable[Request]) -> None:
+    """Adds requests to the queue, at any time. An iterator is read only as slots come free."""
+    self._requests.append(iter(requests))
+
+  def take(self) -> list[Finished]:
+    """Returns the next few groups to finish, or none once nothing is left to sample.
+
+    The devices decode the next chunk while the caller handles them. With several hosts, this waits
+    for a group for each, so that all have one to grade.
+    """
+    while True:
+      is_running = self.advance(listens=bool(self._seats), waits=not self._finished)
+      if len(self._finished) >= (hosts.count() if is_running else 1):
+        break
+      if not (is_running or self._seats):
+        break
+    finished, self._finished = self._finished, []
+    return finished
+
+  def advance(self, *, listens: bool, waits: bool) -> bool:
+    """Ends the chunk under way, starts the next, and returns whether there was one to start.
+
+    Args:
+      listens: whether to read the coroutines' calls in between.
+      waits: whether to wait a moment for one, if no chunk was under way.
+    """
+    rows = self._engine.end_chunk() if self._engine else []
+    answered = self._hand_out(rows)
+    if listens:
+      is_idle, started = waits and not rows, time.perf_counter()
+      expected = max(len(self._seats), self.config.max_rows) if is_idle else answered
+      for message in self.mailbox.read(waits=is_idle, expected=expected):
+        self._obey(message)
+      self.stats.seconds_waiting += time.perf_counter() - started
+    if self._refill() and not self._engine:
+      assert self._weights, "Call set_weights first."
+      tuning = self._tuning or tuning_for(self._model, self.config.max_new_tokens)
+      self._engine = Engine(*self._weights, tuning, self.config.max_rows, self.stats)
+    engine = self._engine
+    return bool(engine and engine.start_chunk(self._queue, self._refill, self._group_size))
+
+  def __enter__(self) -> Self:
+    return self
+
+  def __exit__(self, *_: object) -> None:
+    """Closes any rollout that is still open, and frees the cache and the weights."""
+    mailbox, is_playing = self.mailbox, bool(self._seats)
+    self._forget()
+    if is_playing:
+      mailbox.cancel_plays()
+
+  def _refill(self) -> bool:
+    """Opens rollouts and reads requests until a row is queued, and returns whether one is."""
+    while not self._queue:
+      if self._unseated:
+        if not self._has_seat_for(self._unseated[0][0]):
+          break
+        seat = Seat(
+          next(self._seat_numbers),
+          *self._unseated.popleft(),
+          self._model,
+          self.config,
+          self.mailbox,
+        )
+        self._seats[seat.number] = seat
+        self.mailbox.play(seat)
+      elif not self._requests:
+        break
+      elif request := next(self._requests[0], None):
+        self._begin(request)
+      else:
+        self._requests.popleft()
+    return bool(self._queue)
+
+  def _has_seat_for(self, request: Request) -> bool:
+    assert self._weights
+    most, shards = self.config.max_concurrent, shard_count(self._model.mesh, "batch")
+    if self._model.decoder.arch.recurrence:  # A row that waits keeps its slot's state.
+      most = min(most, shards * self.config.max_rows)
+    if self._weights[1] and self._weights[1].is_exclusive:  # Changing members is slow.
+      members = {request.member, *(seat.request.member for seat in self._seats.values())}
+      most *= len(members) <= shards
+    return len(self._seats) < most
+
+  def _begin(self, request: Request) -> None:
+    group = request.group
+    self._group_size = max(self._group_size, len(group.rollouts))
+    open_rows = [index for index, row in enumerate(group.rollouts) if not row.finish]
+    if not open_rows:
+      self._finished.append((request, group))
+      return
+    self._rollouts[request] = dict.fromkeys(open_rows)
+    if group.partner:
+      self._unseated.extend((request, index) for index in open_rows)
+      return
+    for index, call in calls_of(request, self._model, self.config).items():
+      self._queue.append(row := Row(call, self._model, request))
+      self._places[row] = request, index
+
+  def _hand_out(self, rows: Sequence[Row]) -> int:
+    """Passes a chunk's tokens on, and returns how many rollouts have had a turn answered."""
+    turns, answered = {}, 0
+    for row in rows:
+      asked = self._asked.get(row)
+      if asked and (row.finish or asked.streams):
+        turns[asked.number] = row.drawn()
+      if not row.finish:
+        continue
+      if asked:
+        del self._asked[row]
+      else:
+        request, index = self._places.pop(row)
+        self._record(request, index, request.group.rollouts[index].then(row.drawn().turn))
+      if asked and asked.seat in self._seats:
+        self._remove(self._parked.get(asked.seat))
+        self._parked[asked.seat], answered = row, answered + 1
+      else:
+        self._remove(row)
+    self.mailbox.deliver(turns)
+    return answered
+
+  def _obey(self, message: Asked | Withdrawn | Ended) -> None:
+    if isinstance(message, Asked):
+      row = Row(message.call, self._model, message.group)
+      self._asked[row] = message
+      earlier = None if message.seat is None else self._parked.pop(message.seat, None)
+      if not (earlier and self._engine and self._engine.scheduler.resume(row, earlier)):
+        self._queue.append(row)
+    elif isinstance(message, Withdrawn):
+      for row in [row for row, asked in self._asked.items() if asked.number == message.number]:
+        del self._asked[row]
+        self._queue.remove(row) if row in self._queue else self._remove(row)
+    else:
+      seat = self._seats.pop(message.seat)
+      self._remove(self._parked.pop(message.seat, None))
+      self._record(seat.request, seat.index, message.rollout)
+
+  def _remove(self, row: Row | None) -> None:
+    if row and self._engine:
+      self._engine.scheduler.remove(row)
+
+  def _record(self, request: Request, index: int, rollout: Rollout) -> None:
+    rows: dict[int, Any] = self._rollouts[request]
+    rows[index], group = rollout, request.group
+    if not all(rows.values()):
+      return
+    del self._rollouts[request]
+    if group.partner:
+      group = regrouped(group, rows)
+    else:
+      group = dataclasses.replace(
+        group, rollouts=tuple(rows.get(i, row) for i, row in enumerate(group.rollouts))
+      )
+    self._finished.append((request, group))
 
 
 class Sampled(NamedTuple):
@@ -41,10 +248,10 @@ def sample(
     key: a JAX random key. A group's random numbers depend on it and on the group's index.
     tuning: by default, the one that suits the devices.
   """
-  engine = Engine(model, config, tuning=tuning)
-  engine.submit(requests_for(model, groups, config, key))
-  by_number = {request.number: group for finished in engine.run() for request, group in finished}
-  return Sampled([by_number[number] for number in range(len(groups))], engine.stats)
+  with Sampler(config, tuning).set_weights(model) as sampler:
+    sampler.submit(requests_for(model, groups, config, key))
+    by_number = {request.number: x for some in iter(sampler.take, []) for request, x in some}
+  return Sampled([by_number[number] for number in range(len(groups))], sampler.stats)
 
 
 def requests_for(
@@ -58,38 +265,7 @@ def requests_for(
   """Checks the groups, and returns requests for them that are numbered from `first_number`."""
   requests, data = [], np.asarray(jax.random.key_data(key))
   for number, given in enumerate(groups, first_number):
-    group = close_finished_rows(given, model.tokenizer)
-    if any(rollout.finish is None for rollout in group.rollouts):
-      check_fits(group, model, config.max_new_tokens)
+    group = given if given.partner else with_whole_rows_closed(given, model.tokenizer.stop_ids)
+    check_fits(group, model, config.max_new_tokens)
     requests.append(Request(group, data, number, tag=tag))
   return requests
-
-
-def close_finished_rows(group: Group, tokenizer: Tokenizer) -> Group:
-  """Marks as finished each given row that ends in a stop token, such as a whole expert trace."""
-
-  def close(row: Rollout) -> Rollout:
-    ended = row.finish is None and len(row.tokens) and row.tokens[-1] in tokenizer.stop_ids
-    if not ended:
-      return row
-    row = dataclasses.replace(row, finish="stop_token")
-    return group.partner()(row) if group.partner else row
-
-  return dataclasses.replace(group, rollouts=tuple(map(close, group.rollouts)))
-
-
-def check_fits(group: Group, model: Model, new_tokens: int) -> None:
-  """Refuses token ids and lengths that the devices would clamp in silence."""
-  arch = model.decoder.arch
-  if not len(group.prompt):
-    raise UserError("The prompt is empty; the model needs at least one token to continue from.")
-  ids = np.concatenate([group.prompt, *(row.tokens for row in group.rollouts)])
-  ids = ids[~np.isin(keys_of(ids), list(images_in([group])))]
-  if len(outside := ids[(ids < 0) | (ids >= arch.vocab_size)]):
-    raise UserError(f"Token id {outside[0]} is outside the model's {arch.vocab_size} embeddings.")
-  given = len(group.prompt) + max(len(r.tokens) for r in group.rollouts if r.finish is None)
-  if given + new_tokens > arch.context:
-    raise UserError(
-      f"A prompt of {given} tokens and {new_tokens} new ones exceed the model's "
-      f"context of {arch.context}. Shorten the prompt or ask for fewer tokens."
-    )

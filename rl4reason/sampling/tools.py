@@ -1,16 +1,17 @@
 """Describes Python functions to a model, and runs its calls of them."""
 
-import concurrent.futures
+import asyncio
 import contextlib
 import functools
 import inspect
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from rl4reason.data.chats import ToolCall
-from rl4reason.runtime import hosts, threads
-from rl4reason.runtime.user_code import UserCode
+from rl4reason.runtime import threads
+from rl4reason.runtime.calls import Caller
+from rl4reason.runtime.user_code import OutOfTime, UserCode
 from rl4reason.sampling.call_formats import MALFORMED
 
 MAX_CALLS = 16  # In one turn.
@@ -56,51 +57,81 @@ class ToolResult(str):
     return result
 
 
-def run_calls(tools: Sequence[Callable[..., Any]], calls: Sequence[ToolCall]) -> list[ToolResult]:
+async def run_calls(
+  tools: Mapping[str, Callable[..., Any]],
+  calls: Sequence[ToolCall],
+  caller: Caller,
+  has_state: bool = False,
+) -> list[ToolResult]:
   """Returns each call's result as text, or else what went wrong, for the model to read.
 
-  The primary host runs the calls, and the others wait for its results. A turn's `async def` calls
-  run at the same time.
+  A turn's blocking calls run in order, and its `async def` calls at the same time.
+
+  Args:
+    tools: the functions, by name.
+    calls: those of one turn.
+    caller: makes them, under its time limit.
+    has_state: whether the tools are an environment's, and so may refuse any call.
   """
-  by_name = {tool.__name__: tool for tool in tools}
+  in_order = asyncio.Lock()
 
-  def begin(call: ToolCall) -> Callable[[], ToolResult]:
-    if call.name not in by_name:
-      unknown = f"there is no tool {call.name!r:.60}. The tools are: {', '.join(by_name)}."
+  async def run(call: ToolCall) -> ToolResult:
+    if call.name not in tools:
+      unknown = f"there is no tool {call.name!r:.60}. The tools are: {', '.join(tools)}."
       malformed = 'a call must have a "name" and named arguments, in the form that was described.'
-      return lambda: ToolResult.of_error(malformed if call == MALFORMED else unknown)
-    tool, future = by_name[call.name], concurrent.futures.Future[Any]()
-    try:
-      future = threads.start(tool(**call.arguments))
-    except (Exception, SystemExit) as error:
-      future.set_exception(error)
-    return functools.partial(_result, tool, call, future)
-
-  def run() -> list[ToolResult]:
-    with UserCode("tool"):  # It reports a call that hangs.
-      return [finish() for finish in list(map(begin, calls[:MAX_CALLS]))]
+      return ToolResult.of_error(malformed if call == MALFORMED else unknown)
+    tool = tools[call.name]
+    async with contextlib.nullcontext() if threads.is_async(tool) else in_order:
+      with UserCode("tool") as watch:  # It reports a call that hangs.
+        try:
+          bound = functools.partial(tool, **_checked(tool, call.arguments))
+          result = await caller.call(bound, watch=watch)
+          return ToolResult(as_text(result)[:MAX_RESULT_CHARACTERS])
+        except OutOfTime as error:
+          return ToolResult.of_error(f"the tool {error}.", "failed")
+        except Exception as error:
+          # A tool that takes no arguments cannot have been given bad ones, unless it was given any.
+          may_refuse = has_state or call.arguments or inspect.signature(tool).parameters
+          is_refusal = may_refuse and isinstance(error, _BAD_ARGUMENTS)
+          cause = f"{type(error).__name__}: {error}"
+          return ToolResult.of_error(cause, "refused" if is_refusal else "failed")
 
   too_many = ToolResult.of_error(f"a turn may make {MAX_CALLS} calls.")
-  return hosts.on_primary(run) + [too_many] * (len(calls) > MAX_CALLS)
+  return await asyncio.gather(*map(run, calls[:MAX_CALLS])) + [too_many] * (len(calls) > MAX_CALLS)
 
 
-def _result(
-  tool: Callable[..., Any], call: ToolCall, future: "concurrent.futures.Future[Any]"
-) -> ToolResult:
-  try:
-    return ToolResult(_as_text(future.result())[:MAX_RESULT_CHARACTERS])
-  except (Exception, SystemExit) as error:
-    # A tool that takes no arguments cannot have been given bad ones, unless it was given any.
-    has_arguments = call.arguments or inspect.signature(tool).parameters
-    is_refusal = has_arguments and isinstance(error, _BAD_ARGUMENTS)
-    cause = f"{type(error).__name__}: {error}"
-    return ToolResult.of_error(cause, "refused" if is_refusal else "failed")
-
-
-def _as_text(result: Any) -> str:
+def as_text(result: Any) -> str:
+  """Returns a result as the model reads it. A dict or a list becomes JSON."""
   text = (
     json.dumps(result, ensure_ascii=False, default=str)
     if isinstance(result, dict | list)
     else str(result)
   )
   return text.encode(errors="replace").decode()  # JSON can spell half of a character.
+
+
+def _checked(tool: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+  """Returns the arguments as the tool's annotations describe them, or raises a `TypeError`."""
+  import pydantic
+
+  checked, types = dict(arguments), _types_of(getattr(tool, "__func__", tool))
+  for name in arguments.keys() & types.keys():
+    try:
+      checked[name] = types[name].validate_json(json.dumps(arguments[name]), strict=True)
+    except pydantic.ValidationError as error:
+      raise TypeError(f"{name}: {error.errors()[0]['msg']}") from None
+  return checked
+
+
+@functools.lru_cache(256)
+def _types_of(function: Callable[..., Any]) -> dict[str, Any]:
+  """Returns a validator for each parameter whose annotation says what JSON it can take."""
+  import pydantic
+
+  types = {}
+  with contextlib.suppress(NameError):  # An annotation may name what only a type checker imports.
+    for name, parameter in inspect.signature(function, eval_str=True).parameters.items():
+      if (hint := parameter.annotation) is not parameter.empty:
+        with contextlib.suppress(pydantic.PydanticUserError):
+          types[name] = pydantic.TypeAdapter(hint if parameter.default is not None else hint | None)
+  return types

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import field
 from typing import Annotated, Any, Literal
 
-from rl4reason.collecting.guide import Guide
+from rl4reason.collecting.guide import Guide, is_plain
 from rl4reason.data.example import Example
 from rl4reason.devices.mesh import MeshConfig
 from rl4reason.learner.objectives import Objective
@@ -15,14 +15,16 @@ from rl4reason.methods.evolution.rule import EvolutionConfig
 from rl4reason.methods.step import Method, StepFn
 from rl4reason.models.config import ModelConfig
 from rl4reason.rewards.answers import CorrectAnswer
+from rl4reason.rewards.environment import with_environment_reward
 from rl4reason.rewards.protocol import AnyReward, parts_of
 from rl4reason.rewards.self_check import Checked
-from rl4reason.rollouts.config import PromptConfig, SamplingConfig, evaluation_sampling
+from rl4reason.rollouts.config import SPEED_KEYS, PromptConfig, SamplingConfig, evaluation_sampling
 from rl4reason.runtime import settings
 from rl4reason.runtime.defaults import auto, fill_unset, value_of
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import Count, Natural, Parser, Positive, Seed
-from rl4reason.sampling.environments import Environment, check_tools_are_apart
+from rl4reason.sampling.agents import Agent, AgentFn, Counterpart, counterpart_of
+from rl4reason.sampling.environments import AnyEnvironment, check_tools_are_apart
 from rl4reason.tasks.sources import Source
 from rl4reason.workdirs.metric_writer import BoardConfig
 
@@ -36,11 +38,11 @@ RESUMABLE_KEYS = (
     "mesh.*",
     "micro_batch_tokens",
   ),
-  *("logging.*", "model.remat", "sampling.max_rows", "evaluation.every"),
+  *("logging.*", "model.remat", "evaluation.every", *(f"sampling.{x}" for x in SPEED_KEYS)),
   *("evaluation.k", "evaluation.sampling.*", "allow_edits", "data.check_reward"),
 )
 Editable = Literal[
-  "reward", "guide", "environment", "weights", "evaluation.reward",
+  "reward", "guide", "environment", "agent", "weights", "evaluation.reward",
   "objective.advantage", "objective.loss", "optimizer.transform", "prompt.tools", "method",
 ]  # fmt: skip
 _UPDATES_FOR_CLIPPING = 4  # As in GSPO's paper.
@@ -113,7 +115,8 @@ class Config:
   method: Literal["rl", "sft", "es"] | StepFn = "rl"
   reward: AnyReward = field(default_factory=CorrectAnswer)
   guide: Annotated[Guide, Parser(guide_named)] = field(default_factory=Guide)
-  environment: Environment | None = None  # Answers the model's turns.
+  environment: AnyEnvironment | None = None  # Answers the model's turns.
+  agent: AgentFn | None = None  # Plays each rollout through OpenAI's client.
   stages: Sequence[Stage] = ()
   model: ModelConfig = field(default_factory=ModelConfig)
   data: DataConfig = field(default_factory=DataConfig)
@@ -135,13 +138,23 @@ class Config:
 
   @property
   def has_turns(self) -> bool:
-    """Whether an environment or tools may answer the model."""
-    return self.environment is not None or bool(self.prompt.tools)
+    """Whether an environment, an agent or tools may answer the model."""
+    return self.counterpart is not None or bool(self.prompt.tools)
+
+  @property
+  def counterpart(self) -> Counterpart | None:
+    """The environment or the agent, if there is one."""
+    return counterpart_of(self.environment, self.agent)
+
+  @property
+  def whole_reward(self) -> AnyReward:
+    """The reward, together with any that the environment gives itself."""
+    return with_environment_reward(self.reward, self.environment)
 
   @property
   def held_out_reward(self) -> AnyReward:
     """The reward that grades the held-out responses."""
-    return self.reward if self.evaluation.reward is None else self.evaluation.reward
+    return self.whole_reward if self.evaluation.reward is None else self.evaluation.reward
 
   def override_part(self, key: str, value: Any) -> bool:
     """Sets `stages.NAME.KEY` for `settings.override`, and returns whether `key` had that form."""
@@ -188,7 +201,7 @@ def stage_configs(config: Config) -> dict[str, Config]:
     _check_together(changed)
   if config.evaluation.lenient_baseline and config.has_turns:
     raise UserError(
-      "evaluation.lenient_baseline is for responses of one turn, without an environment or tools."
+      "evaluation.lenient_baseline is for one turn, without an environment, an agent or tools."
     )
   for name in ("k", "reward"):
     if getattr(config.evaluation, name) and config.data.eval is None:
@@ -203,6 +216,7 @@ def stage_config(config: Config, stage: Stage) -> Config:
   changed = _with_changes(config, stage)
   changed.steps = min(config.steps, stage.steps or config.steps)
   settings.check(changed)
+  changed.reward = changed.whole_reward
   return changed
 
 
@@ -259,6 +273,8 @@ def _check_together(config: Config) -> None:
   config.model.check()
   config.prompt.check()
   check_tools_are_apart(config.prompt.tools, config.environment)
+  if isinstance(config.counterpart, Agent) and (config.prompt.tools or not is_plain(config.guide)):
+    raise UserError("An agent writes its own requests, so it takes no prompt.tools and no guide.")
   config.logging.check()
   config.guide.check(config)
   config.guide.check_sampling(objective, config.samples_per_prompt, config.environment)

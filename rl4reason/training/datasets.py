@@ -21,11 +21,12 @@ from rl4reason.rewards.protocol import AnyReward, hooks_of, sorts_out_answers
 from rl4reason.rewards.scoring import score_group
 from rl4reason.rewards.self_check import Findings, check_reward
 from rl4reason.rollouts.responses import Response
-from rl4reason.runtime import hosts
+from rl4reason.runtime import hosts, threads
 from rl4reason.runtime.errors import UserError, abridge
 from rl4reason.runtime.user_code import UserCode
+from rl4reason.sampling.conversation import replayed
+from rl4reason.sampling.decoding.requests import closed
 from rl4reason.sampling.prompts import Prompter
-from rl4reason.sampling.sampler import close_finished_rows
 from rl4reason.tasks.sources import load_examples, load_held_out, with_split
 from rl4reason.training.config import Config
 from rl4reason.workdirs.identity import data_digest
@@ -62,7 +63,7 @@ def traces_pass(
   """
   if not config.algorithm.is_supervised and config.guide.imitation():
     prompter = Prompter(model.tokenizer, config.prompt, config.environment)
-    return hosts.spread(functools.partial(_earns_reward, prompter, reward), examples)
+    return hosts.spread(functools.partial(_earns_reward, prompter, reward, config), examples)
   # The last number of a bare equation or a program is not meant as its answer.
   if not (verifier := verifier_in(reward)) or verifier.answer_format == "last-number":
     return [True] * len(examples)
@@ -80,13 +81,17 @@ def check_teaches_format(examples: Sequence[Example], reward: AnyReward) -> None
     )
 
 
-def _earns_reward(prompter: Prompter, reward: AnyReward, example: Example) -> bool:
+def _earns_reward(prompter: Prompter, reward: AnyReward, config: Config, example: Example) -> bool:
   trace = tokenize_trace(example, prompter)
   assert trace
-  group = close_finished_rows(prompter.start(example, [trace.rollout]), prompter.tokenizer)
   if hooks_of(reward).compares_responses:  # It has no meaning for a row without its group.
     return True
-  scores = score_group(reward, example, [prompter.response(group.rollouts[0])])
+  prompter = prompter.for_example(example)
+  (row,) = prompter.opened(example, None, [trace.rollout], ()).rollouts
+  row = closed(row, prompter.tokenizer.stop_ids)
+  if config.has_turns:
+    row = threads.wait_for(replayed(prompter, example, row, config.sampling.call_seconds))
+  scores = score_group(reward, example, [prompter.response(row)])
   return bool(scores.right[0] if scores.has_verdicts else scores.total[0] > 0)
 
 
@@ -276,7 +281,7 @@ class _ExampleFilter:
       elif hooks.needs_answer and not any(x.answer for x in examples):
         fix = " Name the answers' field with answer_field."
       examples = self._keep(examples, passed, f"{split}_ungradable", fault, fix=fix)
-    prompts, unknown = list(map(prompter.encode, examples)), tokenizer.hf.unk_token_id
+    prompts, unknown = prompter.encode_all(examples, config.sampling), tokenizer.hf.unk_token_id
     if garbled := [str(e) for e, ids in zip(examples, prompts, strict=True) if unknown in ids]:
       _log.warning(
         "data.%s: %d of %d prompts hold characters that the tokenizer lacks: %s.",
@@ -291,7 +296,7 @@ class _ExampleFilter:
   ) -> list[Example]:
     def key(example: Example) -> str:
       # An environment may pose the problem from a row's other fields, under one fixed question.
-      rest = data_digest([example.answer, example.extra]) if config.environment else ""
+      rest = data_digest([example.answer, example.extra]) if config.counterpart else ""
       return example.fingerprint() + rest
 
     taken = set(map(key, held_out))

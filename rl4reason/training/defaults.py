@@ -32,7 +32,14 @@ FILLED_IN_KEYS = (
 )
 
 # Held-out evaluation reads these from the base config, whatever the stages set.
-_READ_BY_EVALUATION = ("prompt", "reward", "environment", "sampling", "data.max_prompt_tokens")
+_READ_BY_EVALUATION = (
+  "prompt",
+  "reward",
+  "environment",
+  "agent",
+  "sampling",
+  "data.max_prompt_tokens",
+)
 _ONLY_FOR_GRADIENTS = (
   *("objective.*", "optimizer.*", "samples_per_prompt", "mini_batches", "epochs"),
   "micro_batch_tokens",
@@ -46,7 +53,7 @@ def resolve_config(config: Config) -> Config:
   `prompt.instruction`. With `method="sft"`, the guide becomes one that proposes whole traces.
   """
   _, stages, _ = _single_stage(config)
-  return dataclasses.replace(stages[""], reward=config.reward)
+  return dataclasses.replace(stages[""], reward=config.whole_reward)
 
 
 def training_examples(config: Config, model: Model) -> list[Example]:
@@ -104,7 +111,7 @@ def resolve(config: Config, problems: Problems, stored: Mapping[str, Any]) -> Co
 
 def _chosen(config: Config, examples: Sequence[Example]) -> dict[str, Any]:
   """Returns the values that suit `config`, for the keys that it leaves unset."""
-  instruction = instruction_for(config.reward, config.prompt, examples)
+  instruction = instruction_for(config.whole_reward, config.prompt, examples)
   if (
     instruction and config.algorithm.is_supervised and not _any_states_its_answer(examples, config)
   ):
@@ -125,6 +132,8 @@ def _inherit_sampling_limits(config: Config) -> None:
   final.stop = final.stop or training.stop
   limits = ("max_new_tokens", "max_turn_tokens", "max_observation_tokens")
   fill_unset(final, limits, {name: getattr(training, name) for name in limits})
+  for name in ("max_concurrent", "call_seconds"):
+    setattr(final, name, getattr(training, name))
   final.max_new_tokens = int(final.max_new_tokens)
 
 
@@ -138,7 +147,7 @@ def effective_settings(config: Config) -> list[dict[str, Any]]:
     described, idle = settings.flatten(settings.describe(stage)), ["stages", *_idle_keys(stage)]
     stages.append({k: x for k, x in described.items() if not _matches(k, idle)})
   base = settings.flatten(settings.describe(config))
-  evaluated = ("reward*", "environment*") if config.algorithm.is_supervised else ()
+  evaluated = ("reward*", "environment*", "agent*") if config.algorithm.is_supervised else ()
   return [*stages, {key: x for key, x in base.items() if _matches(key, evaluated)}]
 
 

@@ -29,9 +29,9 @@ _MAY_CHANGE_IN_MODEL = ("model.remat", "model.dtype")
 # If the held-out problems changed, so would the training set, which leaves them out.
 _HELD_OUT = ("data.eval", "evaluation.problems")
 # Besides the reward, these decide what a held-out evaluation measures.
-_HOW_EVALUATED = ("prompt", "environment", "sampling.max_new_tokens", "sampling.stop")
+_HOW_EVALUATED = ("prompt", "environment", "agent", "sampling.max_new_tokens", "sampling.stop")
 # A change to one of these may explain why the examples have another digest.
-_READS_EXAMPLES = re.compile(r"data\.(train|transform)|reward|environment|method$|^stages$")
+_READS_EXAMPLES = re.compile(r"data\.(train|transform)|reward|environment|agent|method$|^stages$")
 
 _log = logging.getLogger(__name__)
 

@@ -12,7 +12,14 @@ from rl4reason.runtime.errors import TaskError, UserError
 from rl4reason.training.config import Config
 
 # These metrics are summed over a run, for results.json.
-COUNTED = ("grader_timeouts", "grader_errors", "tool_calls", "tool_errors", "tool_failures")
+COUNTED = (
+  "grader_timeouts",
+  "grader_errors",
+  "tool_calls",
+  "tool_errors",
+  "tool_failures",
+  "agent_errors",
+)
 
 _CALLS_WITHOUT_SUCCESS = 200
 _FIRST_DRY_STEPS, _LATER_DRY_STEPS = 5, 20
@@ -21,11 +28,12 @@ _log = logging.getLogger(__name__)
 
 
 class Health:
-  """Watches one stage's graders, tools and dropped responses. Every host sees the same metrics."""
+  """Watches one stage's graders, tools, agent and dropped responses, alike on every host."""
 
   def __init__(self, config: Config) -> None:
     self._config, self._grader, self._tools = config, RecentFailures(), RecentFailures()
-    self._since_success = self._dry_steps = self._steps = 0
+    self._since_success = self._agent_errors = self._dry_steps = self._steps = 0
+    self._agent_has_ended = False
     self._logged = collections.Counter[str]()
 
   def check_samples(
@@ -40,6 +48,10 @@ class Health:
       is_last: whether the stage ends with this step.
     """
     if "length" not in metrics:  # Nothing was sampled.
+      if self._config.agent:
+        raise TaskError(
+          "The agent never called the policy. It must use the client that it is given."
+        )
       return
     counts = {name: int(metrics.get(name, 0)) for name in COUNTED}
     if errors := counts["grader_errors"]:
@@ -47,6 +59,8 @@ class Health:
         "grader", "The grader failed on %d of %d responses. They are left out.", errors, rows
       )
     self._grader.check_grader(errors, rows, is_all=is_last)
+
+    self._check_agent(counts["agent_errors"], outcomes, rows, is_last)
 
     calls, errors = counts["tool_calls"], counts["tool_errors"]
     self._tools.add(counts["tool_failures"], calls)
@@ -82,6 +96,23 @@ class Health:
       raise UserError(
         f"For {self._dry_steps} step(s), {cause}. Raise that limit or turn drop_truncated off, in "
         "a new run or a fork."
+      )
+
+  def _check_agent(
+    self, errors: int, outcomes: Iterable[Outcome], rows: int, is_last: bool
+  ) -> None:
+    """Stops an agent that never gets to its end, since its own code is then the likely cause."""
+    self._agent_errors = self._agent_errors + rows if errors == rows else 0
+    self._agent_has_ended |= errors < rows
+    if not errors:
+      return
+    found = (row.ending.error for x in outcomes for row in x.group.rollouts)
+    quoted = next((f", such as {error:.300}" for error in found if error), "")
+    self._log("agent", "The agent raised in %d of %d rollouts%s.", errors, rows, quoted)
+    if self._agent_errors >= _CALLS_WITHOUT_SUCCESS or (is_last and not self._agent_has_ended):
+      raise TaskError(
+        f"The agent raised in all of the last {self._agent_errors} rollouts{quoted}. "
+        "Fix that, and run the same command again."
       )
 
   def _log(self, topic: str, *message: Any) -> None:

@@ -37,7 +37,7 @@ from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import copy_sections, override
 from rl4reason.sampling.decoding.kv_cache import cache_budget
 from rl4reason.sampling.decoding.planning import plan_sampler
-from rl4reason.sampling.decoding.rows import Request
+from rl4reason.sampling.decoding.requests import Request
 from rl4reason.sampling.decoding.sizes import tuning_for
 from rl4reason.sampling.decoding.weights import SamplerWeights, SharedWeights
 from rl4reason.sampling.image_tokens import ids_of

@@ -119,7 +119,9 @@ def open_run(
     )
     # A reward that has just failed must be fixable without further ado.
     failed = (
-      [*_USER_CODE, *_USER_MATHS, "evaluation.reward"] if host.get("user_code_failed") else []
+      [*_USER_CODE, *_USER_MATHS, "evaluation.reward", "agent", "prompt.tools"]
+      if host.get("user_code_failed")
+      else []
     )
     allowed = [*config.allow_edits, *failed]
     if fork:
@@ -170,6 +172,8 @@ def _user_code(config: Config, stages: dict[str, Config]) -> dict[str, list[Any]
     values = [value_of(stage, key) for stage in stages.values()]
     if any(map(callable, values)) or key in config.allow_edits:
       parts[key] = values
+  if config.agent or any(stage.agent for stage in stages.values()):
+    parts["agent"] = [config.agent, *(stage.agent for stage in stages.values())]
   if tools := [tool for stage in stages.values() for tool in stage.prompt.tools]:
     parts["prompt.tools"] = tools
   if config.evaluation.reward is not None:

@@ -17,6 +17,7 @@ from rl4reason.evaluation.during_training import HeldOutEvaluator
 from rl4reason.learner.state import TrainState, from_checkpoint, to_checkpoint
 from rl4reason.methods.memory import MemoryCodec
 from rl4reason.methods.step import StageState, StepContext, learner_for, take_step
+from rl4reason.runtime import hosts
 from rl4reason.runtime.files import PathLike, write_json
 from rl4reason.runtime.user_code import UserCode
 from rl4reason.sampling.prompts import Prompter
@@ -96,7 +97,7 @@ class Run(Harness):
     self.model = model.with_decoder(remat=needs_remat(model, opened.stages.values()))
     # Every stage is evaluated under the base config's prompt, reward and length limit.
     sampling = with_sizes(config, self.model).sampling
-    settings = config.held_out_reward, config.prompt, sampling, config.environment
+    settings = config.held_out_reward, config.prompt, sampling, config.counterpart
     held_out, benchmarks = self._problems.held_out, self._problems.benchmarks
     self._evaluator = HeldOutEvaluator(held_out, *settings, workdir, benchmarks)
 
@@ -163,8 +164,13 @@ class Run(Harness):
       "Using %s, sampling.max_rows=%d, micro_batch_tokens=%d and model.remat=%s.",
       *(decoder.dtype, config.sampling.max_rows, config.micro_batch_tokens, decoder.remat),
     )
-    prompter = Prompter(model.tokenizer, config.prompt, config.environment)
-    _log.info("%d training problems. A prompt: %r", len(examples), prompter.render(examples[0]))
+    prompter = Prompter(model.tokenizer, config.prompt, config.environment).for_example(examples[0])
+    first = (
+      examples[0].question
+      if config.agent
+      else hosts.on_primary(lambda: prompter.render(examples[0]))
+    )
+    _log.info("%d training problems. A prompt: %r", len(examples), first)
     # The guide is copied, since its state belongs to the run.
     stream, guide = ExampleStream(examples, config.seed), copy.deepcopy(config.guide)
     saved = self.host.collector if name == self.host.stage else None

@@ -7,7 +7,7 @@ import pytest
 import rl4reason
 from rl4reason import CorrectAnswer, Example, ExampleStream, GroupReward, Guide, UserError
 from rl4reason.rollouts.groups import TokenSource
-from rl4reason.sampling.decoding.engine import Engine
+from rl4reason.sampling.sampler import Sampler
 from tests import tiny
 
 EXAMPLES = [Example(str(n), str(n)) for n in range(12)]
@@ -108,11 +108,11 @@ def test_a_guide_that_remembers_examples_needs_a_stream(model):
 @pytest.mark.parametrize("method", [{"objective": "dapo"}, {"guide": "bread"}])
 def test_later_rounds_join_the_queue_early_and_change_no_sample(model, method, monkeypatch):
   examples = [Example(str(n), "7", "1 2 3\n4 5\n6 7") for n in range(12)]
-  submitted, submit = [], Engine.submit
+  submitted, submit = [], Sampler.submit
 
-  def watched(engine, requests):
-    submitted.append(engine.stats.decode_steps)
-    submit(engine, requests)
+  def watched(sampler, requests):
+    submitted.append(sampler.stats.decode_steps)
+    submit(sampler, requests)
 
   def collected(rows):
     sizes = {"prompts_per_step": 6, "samples_per_prompt": 4, "sampling__max_rows": rows}
@@ -122,7 +122,7 @@ def test_later_rounds_join_the_queue_early_and_change_no_sample(model, method, m
     return rollouts, [x.proposal.index for x in batch], batch.metrics["generated_tokens"]
 
   at_once = collected(rows=24)
-  monkeypatch.setattr(Engine, "submit", watched)
+  monkeypatch.setattr(Sampler, "submit", watched)
   assert collected(rows=4) == at_once
   # With 4 slots the first round takes 6 x 4 steps.
   assert 0 == submitted[0] < submitted[1] < 20

@@ -37,11 +37,13 @@ def get_config():
   return config
 """
 OWN_LOOP = """
+import random
 import sys
+import threading
 import jax
 import optax
 import rl4reason
-from rl4reason.sampling.tools import run_calls
+from rl4reason.runtime import hosts
 
 address, host, output = sys.argv[1], int(sys.argv[2]), sys.argv[3]
 jax.distributed.initialize(address, 2, host, coordinator_bind_address=address)
@@ -53,11 +55,22 @@ try:
 except rl4reason.UserError as error:
   print(error)
 
-def where():
-  print("The tool ran.")
-  return host
+class Dice(rl4reason.Environment):
+  def reset(self, example):
+    print("A rollout was played.")
+    self.unpicklable, self.turns = threading.Lock(), 0
+    return str(random.random())[-3:]
 
-assert run_calls([where], [rl4reason.ToolCall("where")]) == ["0"]
+  def step(self, turn):
+    self.turns += 1
+    return None if self.turns == 3 else str(random.random())[-2:]
+
+ends = rl4reason.SamplingConfig(24, stop=list("01234"))
+few = options | {"n": 2, "sampling": ends, "environment": Dice}
+played = rl4reason.rollout(model, examples[:3], **few)
+scored = rl4reason.score(lambda example, response: response.environment.turns, played)
+rows = [(row.tokens.tolist(), x.rewards.tolist()) for x in scored for row in x.group.with_prompts()]
+assert max(x.rewards.max() for x in scored) == 3 and len(set(map(str, hosts.gather(rows)))) == 1
 learner = rl4reason.make_learner(model, config.objective, optax.lion(1e-3), micro_batch_tokens=768)
 scored = rl4reason.score(config.reward, rl4reason.rollout(model, examples[:8], **options))
 state, _ = learner.train_epochs(learner.init(model), learner.make_batch(scored), mini_batches=2)
@@ -159,7 +172,7 @@ def test_a_public_loop_runs_on_two_hosts_unless_their_examples_differ(tmp_path):
   job = [subprocess.Popen([*command, host, tmp_path / "out"], **options) for host in "01"]
   outputs = finish(job)
   exported = rl4reason.load_model(tmp_path / "out").version
-  assert ["The tool ran." in out for out, _ in outputs] == [True, False]
+  assert ["A rollout was played." in out for out, _ in outputs] == [True, False]
   for out, _ in outputs:
     trained, started = out.split()[-2:]
     assert "The hosts passed different examples" in out and exported == trained != started

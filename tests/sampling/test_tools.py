@@ -15,7 +15,10 @@ from rl4reason.collecting.traces import tokenize_trace
 from rl4reason.data.chats import ToolCall
 from rl4reason.models.scratch import ScratchConfig, scratch_model
 from rl4reason.models.tokenizer import read_tokenizer, scratch_tokenizer
+from rl4reason.runtime import threads
+from rl4reason.runtime.calls import Caller
 from rl4reason.sampling.call_formats import parse_calls
+from rl4reason.sampling.conversation import replayed
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.sampling.sampler import sample
 from rl4reason.sampling.tools import run_calls
@@ -72,12 +75,12 @@ def test_a_conversation_has_the_templates_own_tokens(real):
 
   # The same turns, as if they were sampled: the calls are parsed, and the tool gives the results.
   group, row = prompter.start(example), Rollout.given()
-  partner = group.partner()
   for turn in prompter.response(trace).turns:
     own = Rollout.given(
       np.append(tokenizer.encode(turn.text), tokenizer.end_id), TokenSource.POLICY
     )
-    row = partner(row.then(dataclasses.replace(own, finish="stop_token")))
+    row = row.then(dataclasses.replace(own, finish="stop_token"))
+    row = threads.wait_for(replayed(prompter, example, row, 60))
   np.testing.assert_array_equal(np.append(group.prompt, row.tokens), expected)
   assert row.finish and "11" not in tokenizer.decode(row.tokens[row.sampled])
   np.testing.assert_array_equal(row.sampled, trace.source == TokenSource.EXPERT)
@@ -103,7 +106,8 @@ def test_bad_calls_and_exceptions_come_back_as_text():
     '{"name": "slow", "arguments": {"seconds": []}}',
   ]
   text = "".join(f"<tool_call>{body}</tool_call>" for body in bodies)
-  results = run_calls([add, slow], parse_calls(text, "<tool_call>"))
+  calls = parse_calls(text, "<tool_call>")
+  results = threads.wait_for(run_calls({"add": add, "slow": slow}, calls, Caller(60)))
   starts = [
     "Error: TypeError",
     "Error: there is no tool",

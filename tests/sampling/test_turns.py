@@ -51,9 +51,9 @@ def play(model, config=SAMPLING, environment=None, **tuning):
   )
 
 
-def assert_scored_as_in_one_pass(model, groups):
+def assert_scored_as_in_one_pass(model, groups, temperature=1.0):
   for row in (row for group in groups for row in group.with_prompts()):
-    logits = seeing.our_logits(model, row.tokens, row.images)
+    logits = seeing.our_logits(model, row.tokens, row.images) / temperature
     log_probs = scipy.special.log_softmax(logits[..., : model.decoder.arch.known_tokens], -1)
     places = np.flatnonzero(row.sampled)
     expected = log_probs[places - 1, row.tokens[places]]

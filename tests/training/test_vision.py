@@ -15,7 +15,8 @@ from rl4reason.learner.batch import make_batch, token_weights
 from rl4reason.models.scratch import scratch_model
 from rl4reason.models.vision.feature_cache import FeatureCache
 from rl4reason.rollouts.groups import Group, Rollout, TokenSource
-from rl4reason.runtime import settings
+from rl4reason.runtime import settings, threads
+from rl4reason.sampling.conversation import replayed
 from rl4reason.sampling.prompts import Prompter
 from tests import seeing, tiny
 
@@ -72,7 +73,7 @@ def test_a_hint_never_ends_in_a_reply_and_its_turns_are_played_again(traces):
   row = trace.row(trace.hint(second + 3)).then(
     Rollout.given([trace.tokens[-1]], TokenSource.POLICY)
   )
-  answered = prompter.start(example).partner()(row)
+  answered = threads.wait_for(replayed(prompter, example, row, 60))
   assert answered.turns == trace.row(trace.tokens).turns[:2]
   assert answered.tokens.tolist() == trace.tokens[: len(answered.tokens)].tolist()
 

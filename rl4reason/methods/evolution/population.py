@@ -11,7 +11,7 @@ import numpy as np
 
 from rl4reason.collecting.guide import Guide, Outcome, is_plain
 from rl4reason.collecting.proposals import Costs, Proposer
-from rl4reason.collecting.rollout import scored_as_sampled
+from rl4reason.collecting.rollout import scored_as_sampled, take_groups
 from rl4reason.collecting.step_metrics import (
   VERDICT_METRICS,
   Attempt,
@@ -27,11 +27,11 @@ from rl4reason.models.model import Model
 from rl4reason.rewards.protocol import AnyReward
 from rl4reason.rollouts.config import PromptConfig, SamplingConfig
 from rl4reason.rollouts.groups import Group
-from rl4reason.sampling.decoding.engine import Engine, Finished
-from rl4reason.sampling.decoding.rows import Request
-from rl4reason.sampling.environments import Environment
+from rl4reason.sampling.agents import AgentFn, counterpart_of
+from rl4reason.sampling.decoding.requests import Request, check_fits
+from rl4reason.sampling.environments import AnyEnvironment
 from rl4reason.sampling.prompts import Prompter
-from rl4reason.sampling.sampler import check_fits
+from rl4reason.sampling.sampler import Sampler
 
 _SAMPLES_KEPT = 8
 
@@ -60,14 +60,16 @@ def evaluate_population(
   prompts_per_step: int,
   sampling: SamplingConfig,
   prompt: PromptConfig,
-  environment: Environment | None,
+  environment: AnyEnvironment | None,
+  agent: AgentFn | None,
+  sampler: Sampler,
 ) -> PopulationFitness:
   """Perturbs the model into a population, and scores each member on the next examples.
 
-  The members pass through the engine's queue, and only their rewards are kept. The keywords are
+  The members pass through the sampler's queue, and only their rewards are kept. The keywords are
   those of `collect`.
   """
-  prompter = Prompter(model.tokenizer, prompt, environment)
+  prompter = Prompter(model.tokenizer, prompt, counterpart_of(environment, agent))
   proposer = Proposer(model, examples, prompter, sampling, reward, guide, n=1)
   proposals = proposer.propose(prompts_per_step, step)
   starts = list(map(proposer.start, proposals))
@@ -77,22 +79,15 @@ def evaluate_population(
   seed, tally, costs = noise.seed_of(noise_key), _Tally(), Costs()
   timing = functools.partial(costs.timing, "noise")
   weights = MemberWeights(model, seed, config, sampling.max_rows, timing=timing)
-  engine = Engine(model, sampling, weights)
-  engine.submit(trials(starts, config, key))
+  take = functools.partial(take_groups, sampler, prompter, None)
+  with sampler.set_weights(model, weights):
+    sampler.submit(trials(starts, config, key))
+    for scored in scored_as_sampled(reward, take, functools.partial(costs.timing, "reward")):
+      tally.add(
+        {(y.member, y.number): Outcome(x.group, x.scores, proposals[y.number]) for y, x in scored}
+      )
 
-  def run() -> Iterator[list[Finished]]:
-    for finished in engine.run():
-      yield [(request, prompter.with_responses(group)) for request, group in finished]
-
-  for scored in scored_as_sampled(reward, run, functools.partial(costs.timing, "reward")):
-    tally.add(
-      {
-        (request.member, request.number): Outcome(x.group, x.scores, proposals[request.number])
-        for request, x in scored
-      }
-    )
-
-  metrics = tally.metrics() | costs.metrics(engine.stats)
+  metrics = tally.metrics() | costs.metrics(sampler.stats)
   if not is_plain(guide):
     metrics |= proposer.record_hints(proposals) | tally.rewards_by_hint()
   shown = [tally.samples[member] for member in sorted(tally.samples)]

@@ -6,41 +6,45 @@ from collections.abc import Callable
 import flax.struct
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from rl4reason.devices.arrays import Array
 
 
 @flax.struct.dataclass
 class Choice:
-  """The temperature, top-k and top-p, held as arrays so that changing them compiles nothing."""
+  """Each row's temperature, top-k and top-p. As arrays [B, G], changing them compiles nothing."""
 
-  temperature: Array | np.float32  # [], 0 is greedy
-  top_k: Array | np.int32  # [], 0 keeps every token
-  top_p: Array | np.float32  # [], 1 keeps every token
+  temperature: Array  # 0 is greedy
+  top_k: Array  # 0 keeps every token
+  top_p: Array  # 1 keeps every token
 
 
 def choose(log_probs: jax.Array, keys: jax.Array, choice: Choice) -> jax.Array:
-  """Draws a token for each row of tempered `log_probs` [P, G, V], with the row's key [P, G]."""
+  """Draws a token for each row of tempered `log_probs` [B, G, V], with the row's key [B, G]."""
+  is_sampled, shape = jnp.asarray(choice.temperature > 0), keys.shape
 
   def sample() -> jax.Array:
     return jax.vmap(jax.vmap(_draw))(keys, truncate(jnp.exp(log_probs), choice))
 
-  return jax.lax.cond(choice.temperature > 0, sample, lambda: log_probs.argmax(-1))
+  sampled = jax.lax.cond(is_sampled.any(), sample, lambda: jnp.zeros(shape, jnp.int32))
+  return jax.lax.cond(
+    is_sampled.all(), lambda: sampled, lambda: jnp.where(is_sampled, sampled, log_probs.argmax(-1))
+  )
 
 
 def truncate(probs: jax.Array, choice: Choice) -> jax.Array:
   """Zeroes all but the top k, then all but the fewest that hold top-p of the rest. Ties stay."""
+  has_k, has_p = jnp.asarray(choice.top_k > 0), jnp.asarray(choice.top_p < 1)
 
   def top_k(p: jax.Array) -> jax.Array:
-    return _keep_largest(p, lambda kept: (kept > 0).sum(-1) >= choice.top_k)
+    return _keep_largest(p, lambda kept: has_k & ((kept > 0).sum(-1) >= choice.top_k))
 
   def top_p(p: jax.Array) -> jax.Array:
     needed = choice.top_p * p.sum(-1)
-    return _keep_largest(p, lambda kept: kept.sum(-1) >= needed)
+    return _keep_largest(p, lambda kept: has_p & (kept.sum(-1) >= needed))
 
-  probs = jax.lax.cond(choice.top_k > 0, top_k, lambda p: p, probs)
-  return jax.lax.cond(choice.top_p < 1, top_p, lambda p: p, probs)
+  probs = jax.lax.cond(has_k.any(), top_k, lambda p: p, probs)
+  return jax.lax.cond(has_p.any(), top_p, lambda p: p, probs)
 
 
 def _keep_largest(probs: jax.Array, enough: Callable[[jax.Array], jax.Array]) -> jax.Array:

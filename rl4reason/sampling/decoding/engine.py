@@ -2,25 +2,20 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable
 
 import jax
 import numpy as np
 
 from rl4reason.models.architecture import forward_flops
 from rl4reason.models.model import Model
-from rl4reason.rollouts.config import SamplingConfig
-from rl4reason.rollouts.groups import Group, Rollout
-from rl4reason.runtime import hosts
 from rl4reason.sampling.decoding.kv_cache import KVCache
 from rl4reason.sampling.decoding.programs import DecodeState
-from rl4reason.sampling.decoding.rows import Request, Row, rows_of
+from rl4reason.sampling.decoding.rows import Row
 from rl4reason.sampling.decoding.runner import Runner
 from rl4reason.sampling.decoding.scheduler import Scheduler, Shard
-from rl4reason.sampling.decoding.sizes import Tuning, tuning_for
+from rl4reason.sampling.decoding.sizes import Tuning
 from rl4reason.sampling.decoding.weights import SharedWeights, WeightSource
-
-Finished = tuple[Request, Group]
 
 
 @dataclasses.dataclass
@@ -35,6 +30,7 @@ class EngineStats:
     queued_slots: `max_rows` on each shard, for every step in which rows were waiting.
     evictions: how often a row lost its cache to older ones.
     flops: those that the sampled and the prefilled tokens needed.
+    seconds_waiting: the time in which the devices waited for tools, environments or agents.
   """
 
   tokens: int = 0
@@ -44,6 +40,7 @@ class EngineStats:
   queued_slots: int = 0
   evictions: int = 0
   flops: float = 0.0
+  seconds_waiting: float = 0.0
 
   @property
   def occupancy(self) -> float:
@@ -52,138 +49,104 @@ class EngineStats:
 
 
 class Engine:
-  """Finishes groups in the order in which they are submitted, refilling slots as rows end.
+  """Decodes rows a chunk at a time, and holds the weights and the cache on the devices.
 
-  With several hosts, all submit the same requests, and all get every finished group.
+  With several hosts, all make the same calls.
   """
 
   def __init__(
     self,
     model: Model,
-    config: SamplingConfig,
-    weights: WeightSource | None = None,
-    tuning: Tuning | None = None,
+    weights: WeightSource | None,
+    tuning: Tuning,
+    max_rows: int,
+    stats: EngineStats,
   ) -> None:
-    """Makes an engine with an empty queue. Nothing is put on the devices until a row needs it.
+    """Prepares the weights, and sizes the cache for the memory that they leave.
 
     Args:
       model: the policy.
-      config: the temperature and the limits.
       weights: if given, the rows run these in place of the model's own.
-      tuning: by default, the one that suits the devices.
+      tuning: the sizes to work in.
+      max_rows: the row slots of a data shard.
+      stats: the work is counted here.
     """
-    self._model, self._config, self._weights = model, config, weights
-    self._tuning = tuning or tuning_for(model, config.max_new_tokens)
-    self._requests: collections.deque[Iterator[Request]] = collections.deque()
-    self._queue: collections.deque[Row] = collections.deque()  # Rows that have no shard yet.
-    self._rollouts: dict[Request, list[Rollout]] = {}  # Of the requests that are under way.
-    self._finished: list[Finished] = []
-    self._group_size = 1
-    self.stats = EngineStats()
-
-  def submit(self, requests: Iterable[Request]) -> None:
-    """Adds requests to the queue, also during `run`. An iterator is read only as slots come free.
-
-    Their groups must pass `sampler.check_fits`.
-    """
-    self._requests.append(iter(requests))
-
-  def run(self) -> Iterator[list[Finished]]:
-    """Samples until the queue is empty, and yields the groups that have finished, a few at a time.
-
-    The devices decode the next chunk while the caller handles what was yielded. With several
-    hosts, a yield waits for a group for each of them, so that all have one to grade.
-    """
-    while not self._fill_queue():
-      if not self._finished:
-        return
-      yield self._pop_finished()
-    weights = self._weights or SharedWeights(self._model)
-    cache = KVCache(self._model, self._tuning, self._config.max_rows)
-    runner = Runner(self._model, self._config, self._tuning, cache)
-    scheduler = Scheduler(
+    self._model, self._weights, self._stats = model, weights or SharedWeights(model), stats
+    self._max_rows, cache = max_rows, KVCache(model, tuning, max_rows)
+    self._runner = Runner(model, tuning, cache)
+    self.scheduler = Scheduler(
       list(map(Shard, cache.allocators)),
       cache.max_rows,
       cache.capacity,
-      self._tuning.chunk_steps,
-      weights.is_exclusive,
+      tuning.chunk_steps,
+      self._weights.is_exclusive,
+      has_states=bool(cache.states),
     )
-    while True:
-      scheduler.schedule(self._take_rows)
-      running = [shard.running for shard in scheduler.shards]
-      if not any(running):
-        if not self._finished:
-          return
-        yield self._pop_finished()
-        continue
-      is_queued = self._fill_queue() or any(shard.waiting for shard in scheduler.shards)
-      state = self._start_chunk(runner, weights, running)
-      if len(self._finished) >= hosts.count():
-        yield self._pop_finished()
-      self._end_chunk(jax.device_get(state), running, is_queued)
-      self.stats.evictions = scheduler.evictions
-      for row in scheduler.remove_finished():
-        self._rollouts[row.request][row.index] = row.rollout
-        self._check_finished(row.request)
+    self._chunk: tuple[DecodeState, list[list[Row]], bool] | None = None
 
-  def _start_chunk(
-    self, runner: Runner, source: WeightSource, running: list[list[Row]]
-  ) -> DecodeState:
+  def start_chunk(
+    self, queue: collections.deque[Row], refill: Callable[[], bool], group_size: int
+  ) -> bool:
+    """Fills the free slots, and sets the devices decoding. Returns false if no row can run.
+
+    Args:
+      queue: the rows that have no shard yet. Those that get one are taken from it.
+      refill: adds rows to an empty queue if there are more, and returns whether it has any.
+      group_size: the most rows that a group has had.
+    """
+    scheduler, runner, evictions = self.scheduler, self._runner, self.scheduler.evictions
+    scheduler.schedule(lambda: self._take_rows(queue, refill))
+    self._stats.evictions += scheduler.evictions - evictions
+    if not any(running := [list(shard.running) for shard in scheduler.shards]):
+      return False
+    is_queued = refill() or any(shard.waiting for shard in scheduler.shards)
     limits = [[(x.cache, x.length - 1 + x.room) for x in rows if x.cache] for rows in running]
     with jax.set_mesh(self._model.mesh):
-      weights, adapters = source.load([[row.request.member for row in rows] for rows in running])
-      runner.cache.fit(limits, self._group_size)
-      self.stats.flops += runner.prefill(weights, running, adapters)
-      return runner.decode(weights, running, adapters)
+      weights, adapters = self._weights.load([[x.call.member for x in rows] for rows in running])
+      runner.cache.fit(limits, group_size)
+      self._stats.flops += runner.prefill(weights, running, adapters)
+      self._chunk = runner.decode(weights, running, adapters), running, is_queued
+    return True
 
-  def _end_chunk(self, state: DecodeState, running: list[list[Row]], is_queued: bool) -> None:
-    """Hands each row its tokens, and counts the work."""
+  def end_chunk(self) -> list[Row]:
+    """Waits for any chunk under way, hands each row its tokens, and returns those rows.
+
+    The finished ones are parked, until the scheduler is told to resume or to remove them.
+    """
+    if not self._chunk:
+      return []
+    (state, running, is_queued), self._chunk = self._chunk, None
+    state = jax.device_get(state)
     limits, drawn = state.limit.tolist(), (state.tokens, state.logprobs, state.entropy)
     tokens = seen = 0
     for shard, rows in enumerate(running):
       for index, row in enumerate(rows):
-        before = row.length
-        count = row.take(*(x[shard, index, : limits[shard][index]].tolist() for x in drawn))
+        before, at = row.length, (shard, index, slice(limits[shard][index]))
+        count = row.take(*(x[at].tolist() for x in drawn))
         tokens, seen = tokens + count, seen + count * before + count * (count - 1) // 2
-    stats, steps = self.stats, int(np.max(state.limit))
+        if row.call.lists_alternatives and state.alternatives:
+          row.alternatives += zip(*(x[at].tolist() for x in state.alternatives), strict=True)
+    stats, steps = self._stats, int(np.max(state.limit))
     stats.tokens += tokens
     stats.decode_steps += steps
     stats.slots += steps * state.limit.size
     stats.flops += forward_flops(self._model.decoder.arch, tokens, seen, tokens)
     if is_queued:
       stats.queued_tokens += tokens
-      stats.queued_slots += steps * len(running) * self._config.max_rows
+      stats.queued_slots += steps * len(running) * self._max_rows
+    self.scheduler.park_finished()
+    return [row for rows in running for row in rows]
 
-  def _take_rows(self) -> list[Row]:
+  def _take_rows(self, queue: collections.deque[Row], refill: Callable[[], bool]) -> list[Row]:
     """Returns rows for one shard: those of a group, which share its prompt, or of a member."""
     rows: list[Row] = []
-    is_exclusive = bool(self._weights and self._weights.is_exclusive)
-    while self._fill_queue():
+    while refill():
       if rows:
-        first, head = rows[0].request, self._queue[0].request
-        same_group = head is first and len(rows) < self._config.max_rows
-        if not (head.member == first.member if is_exclusive else same_group):
+        first, head = rows[0], queue[0]
+        same_group = head.group == first.group and len(rows) < self._max_rows
+        if not (
+          head.call.member == first.call.member if self._weights.is_exclusive else same_group
+        ):
           break
-      rows.append(self._queue.popleft())
+      rows.append(queue.popleft())
     return rows
-
-  def _fill_queue(self) -> bool:
-    """Reads requests until a row is queued, and returns whether there is one."""
-    while self._requests and not self._queue:
-      if (request := next(self._requests[0], None)) is None:
-        self._requests.popleft()
-        continue
-      self._rollouts[request] = list(request.group.rollouts)
-      self._group_size = max(self._group_size, len(request.group.rollouts))
-      self._queue.extend(rows_of(request, self._model, self._config))
-      self._check_finished(request)
-    return bool(self._queue)
-
-  def _check_finished(self, request: Request) -> None:
-    if all(rollout.finish for rollout in self._rollouts[request]):
-      rollouts = tuple(self._rollouts.pop(request))
-      self._finished.append((request, dataclasses.replace(request.group, rollouts=rollouts)))
-
-  def _pop_finished(self) -> list[Finished]:
-    finished, self._finished = self._finished, []
-    return finished

@@ -180,7 +180,9 @@ class KVCache:
     self._readers = max(self._readers, min(power_of_two(group_size), _MAX_READERS))
     self._pages = self._pool_size(most)
     if self.states:
-      self.state_rows = max(self.state_rows, min(bucket(max(map(len, rows)), 8), self.max_rows))
+      pairs = zip(self.states, rows, strict=True)
+      owners = max(len(slots.owners(cache for cache, _ in own)) for slots, own in pairs)
+      self.state_rows = max(self.state_rows, min(bucket(owners, 8), self.max_rows))
     return self._pages
 
   def _pool_size(self, most: int) -> int:

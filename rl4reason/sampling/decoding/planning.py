@@ -12,7 +12,8 @@ from rl4reason.models.model import Model
 from rl4reason.rollouts.config import SamplingConfig
 from rl4reason.sampling.decoding import programs
 from rl4reason.sampling.decoding.kv_cache import KVCache
-from rl4reason.sampling.decoding.rows import Request, rows_of
+from rl4reason.sampling.decoding.requests import Request, calls_of
+from rl4reason.sampling.decoding.rows import Row
 from rl4reason.sampling.decoding.runner import Runner
 from rl4reason.sampling.decoding.scheduler import Scheduler, Shard
 from rl4reason.sampling.decoding.sizes import Tuning
@@ -40,7 +41,7 @@ def plan_sampler(
   tuning = dataclasses.replace(tuning, is_fused=True)
   cache, mesh, decoder = KVCache(model, tuning, config.max_rows), model.mesh, model.decoder
   shards = list(map(Shard, cache.allocators))
-  rows = [row for request in requests for row in rows_of(request, model, config)]
+  rows = [Row(x, model) for request in requests for x in calls_of(request, model, config).values()]
   share = -(-len(rows) // len(shards))
   for index, shard in enumerate(shards):
     shard.waiting.extend(rows[index * share : (index + 1) * share])
@@ -51,7 +52,7 @@ def plan_sampler(
   cache.choose_sizes(limits, len(requests[0].group.rollouts))
   pools = cache.pool_shapes()
 
-  runner, adapters = Runner(model, config, tuning, cache), [[0] * len(own) for own in running]
+  runner, adapters = Runner(model, tuning, cache), [[0] * len(own) for own in running]
   tiles, calls, _ = runner.prefill_inputs(running, adapters)
   with jax.set_mesh(mesh):
     if calls:
@@ -60,7 +61,7 @@ def plan_sampler(
       x, rotary = run(programs.embed_given, decoder, weights.outside, inputs, images)
       run(programs.prefill, decoder, weights, pools, x, rotary, view, inputs.adapters)
     arrays = abstract_batch(mesh, runner.decode_inputs(running, adapters))
-    run(programs.decode, decoder, weights, pools, *arrays, runner.rules)
+    run(programs.decode, decoder, weights, pools, *arrays)
   return SamplerPlan(run.programs[:-1], run.programs[-1], pools, whole_rows)
 
 

@@ -49,6 +49,8 @@ class DecodeInputs:
   counters: Array  # [B, G, 3], the group's number, the row's, and how many tokens it has gained
   script: Array  # [B, G, steps], tokens to take instead of drawing, or -1
   adapters: Array  # [B, G]
+  choice: Choice
+  stop_ids: Array  # [B, G, stop tokens], or -1
 
 
 @flax.struct.dataclass
@@ -60,14 +62,8 @@ class DecodeState:
   tokens: Array  # [B, G, steps]
   logprobs: Array  # [B, G, steps]
   entropy: Array  # [B, G, steps]
-
-
-@flax.struct.dataclass
-class DecodeRules:
-  """How tokens are chosen, and which end a row."""
-
-  choice: Choice
-  stop_ids: Array  # [stop tokens]
+  # The ids and the log-probabilities [B, G, steps, K] of the likeliest tokens, if a row lists them.
+  alternatives: tuple[Array, Array] | None = None
 
 
 @compiled(static_argnums=0)
@@ -130,7 +126,7 @@ def decode(
     weights: its weights.
     pools: each layer's KV pages, which are donated.
     state: the state before the first step.
-    *inputs: the `DecodeInputs`, a `PagedView` whose T is the steps, and the `DecodeRules`.
+    *inputs: the `DecodeInputs`, and a `PagedView` whose T is the steps.
 
   Returns:
     The updated pools, and the state after the last step, which every host can read.
@@ -166,7 +162,6 @@ def _decode_step(
   state: DecodeState,
   inputs: DecodeInputs,
   view: PagedView,
-  rules: DecodeRules,
 ) -> tuple[list[Pool], DecodeState]:
   addresses = view.slots, view.indices
   x, rotary, slots, indices = call(
@@ -174,7 +169,7 @@ def _decode_step(
   )
   view = dataclasses.replace(view, slots=slots, indices=indices)
   x, pools = _run_layers(call, decoder, weights, pools, x, rotary, view, inputs.adapters)
-  return pools, call(_sample_next, decoder, weights.outside, step, state, x, inputs, rules)
+  return pools, call(_sample_next, decoder, weights.outside, step, state, x, inputs)
 
 
 @compiled(static_argnums=0)
@@ -219,7 +214,6 @@ def _sample_next(
   state: DecodeState,
   x: jax.Array,
   inputs: DecodeInputs,
-  rules: DecodeRules,
 ) -> DecodeState:
   """Draws each row's next token.
 
@@ -232,27 +226,31 @@ def _sample_next(
     key = jax.random.wrap_key_data(data)
     return functools.reduce(jax.random.fold_in, (group, row, gained + step), key)
 
-  def distribution(variables: Variables, x: jax.Array) -> jax.Array:
+  def distribution(variables: Variables, x: jax.Array, temperature: jax.Array) -> jax.Array:
     hidden: Any = decoder.apply(variables, x[:, :, 0], method=Decoder.normalise)
-    temperature = jnp.where(rules.choice.temperature > 0, rules.choice.temperature, 1)
+    temperature = jnp.where(temperature > 0, temperature, 1)[..., None]
     head = head_of(decoder, variables)
     return log_distribution(hidden, head, temperature, decoder.arch.known_tokens)
 
-  log_probs = outside.run(distribution, x)
+  log_probs = outside.run(distribution, x, inputs.choice.temperature)
   keys = jax.vmap(jax.vmap(key_of))(inputs.keys, inputs.counters)
   scripted = inputs.script[..., step]
-  token = jnp.where(scripted < 0, choose(log_probs, keys, rules.choice), scripted)
-  is_stop = (token[..., None] == rules.stop_ids).any(-1)
+  token = jnp.where(scripted < 0, choose(log_probs, keys, inputs.choice), scripted)
+  is_stop = (token[..., None] == inputs.stop_ids).any(-1)
 
   def record(so_far: Any, new: jax.Array) -> jax.Array:
     return jax.lax.dynamic_update_index_in_dim(so_far, new, step, axis=2)
 
+  if alternatives := state.alternatives:
+    values, ids = jax.lax.top_k(log_probs, alternatives[0].shape[-1])
+    alternatives = record(alternatives[0], ids), record(alternatives[1], values)
   state = DecodeState(
     last=token,
     limit=jnp.where(is_stop, jnp.minimum(state.limit, step + 1), state.limit),
     tokens=record(state.tokens, token),
     logprobs=record(state.logprobs, pick(log_probs, token)),
     entropy=record(state.entropy, entropy_of(log_probs)),
+    alternatives=alternatives,
   )
   return _by_row(state)
 

@@ -1,9 +1,9 @@
-"""One response while it is being sampled: its tokens, its turns, and when each of them ends."""
+"""One turn while it is being sampled: what it was given, its tokens so far, and when it ends."""
 
 import bisect
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,148 +11,138 @@ from rl4reason.models.attention.packing import common_length
 from rl4reason.models.model import Model
 from rl4reason.models.tokenizer import Tokenizer
 from rl4reason.rollouts.config import SamplingConfig
-from rl4reason.rollouts.groups import Group, Partner, Rollout, TokenSource
+from rl4reason.rollouts.groups import Rollout, Tokens, TokenSource
 from rl4reason.rollouts.responses import Finish
 from rl4reason.sampling.decoding.pages import RowCache
 from rl4reason.sampling.image_tokens import Images, positions_of
 
+MAX_ALTERNATIVES = 20  # The most likely tokens that can be listed beside each sampled one.
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Request:
-  """A group to finish. Its random numbers depend on `key` and `number` alone."""
+class Call:
+  """Asks for one turn. Its random numbers depend on `key` and `counters` alone.
 
-  group: Group
-  key: np.ndarray  # The data of a JAX random key.
-  number: int
-  member: int = 0  # Which weights sample it, if they vary.
-  tag: Any = None  # For the caller, to tell finished requests apart.
+  Attributes:
+    tokens: the ids to continue from.
+    room: the most tokens to draw, at least 1.
+    config: the temperature, the truncation and the stop strings.
+    key: the data of a JAX random key.
+    counters: the group's number, the row's, and the place of the first token to draw.
+    shared: how many of `tokens` the group's other rows begin with too.
+    images: those that `tokens` refer to.
+    script: tokens that the task forces on the turn, with -1 where the policy chooses.
+    member: which weights sample it, if they vary.
+    lists_alternatives: whether to record the most likely tokens at each place.
+  """
+
+  tokens: np.ndarray
+  room: int
+  config: SamplingConfig
+  key: np.ndarray
+  counters: tuple[int, int, int]
+  shared: int = 0
+  images: Images = dataclasses.field(default_factory=dict)
+  script: Tokens = ()
+  member: int = 0
+  lists_alternatives: bool = False
+
+
+class Drawn(NamedTuple):
+  """A turn so far. It is over once `turn` has a `finish`."""
+
+  turn: Rollout
+  alternatives: Sequence[tuple[list[int], list[float]]]  # Each place's ids and log-probabilities.
 
 
 class Row:
-  """The unfinished rollout `index` of a request's group.
+  """A call that the engine is working on. Rows of one `group` are put on one shard.
 
   Attributes:
-    rollout: the rollout at the start of the present turn, or the final one once it has a `finish`.
-    length: the number of tokens so far, with the prompt's.
-    room: how many more the present turn may have.
+    length: the number of tokens so far, with the given ones.
+    room: how many more it may draw.
     last: the last token, which the next decoding step reads.
     position: its rotary position, which images can make lower than its index.
-    cache: what the model remembers of the row, or None while it waits.
+    finish: why the turn ended, or None.
+    cache: what the model remembers of the row, or None before it runs and after an eviction.
   """
 
-  length: int
-  room: int
-  last: int
-  position: int
+  finish: Finish | None = None
   cache: RowCache | None = None
 
-  def __init__(
-    self, request: Request, index: int, shared: int, model: Model, config: SamplingConfig
-  ) -> None:
-    """Starts the first turn. The group's unfinished rows all begin with `shared` equal tokens."""
-    self.request, self.index, self._model, self._config = request, index, model, config
-    self._group = group = request.group
-    self.rollout = group.rollouts[index]
-    self._partner: Partner | None = group.partner() if group.partner else None
-    self._given, self._drawn = len(self.rollout.tokens), 0
-    self._begin_turn()
+  def __init__(self, call: Call, model: Model, group: Hashable = None) -> None:
+    self.call, self.group = call, group
+    self._positions, self._tokenizer = (
+      positions_of(call.tokens, call.images, model),
+      model.tokenizer,
+    )
+    self._tokens: list[int] = []
+    self._logprobs: list[float] = []
+    self._entropy: list[float] = []
+    self.alternatives: list[tuple[list[int], list[float]]] = []
+    self.length, self.room, self.last = len(call.tokens), call.room, int(call.tokens[-1])
+    self.position = int(self._positions[-1].flat[0])
     # The last given token is not among them, since the first decoding step reads it.
-    self.segments = np.split(self.sequence()[:-1], [shared])
+    self.segments = np.split(call.tokens[:-1], [call.shared])
 
   @property
-  def gained(self) -> int:
-    """The number of tokens, sampled or observed, after those that the row was given."""
-    return self.length - len(self._group.prompt) - self._given
-
-  @property
-  def images(self) -> Images:
-    return {**self._group.images, **self.rollout.images}
+  def counters(self) -> tuple[int, int, int]:
+    """What the next token's random number depends on, besides the key."""
+    group, row, place = self.call.counters
+    return group, row, place + len(self._tokens)
 
   def sequence(self) -> np.ndarray:
-    """Returns all the token ids so far, from the start of the prompt."""
-    turn = np.array(self._tokens, np.int64)
-    return np.concatenate([self._group.prompt, self.rollout.tokens, turn])
+    """Returns all the token ids so far."""
+    return np.concatenate([self.call.tokens, np.array(self._tokens, np.int64)])
 
   def positions(self) -> np.ndarray:
     """Returns the rotary positions of `sequence`, [T] or [T, A]."""
-    return positions_of(self.sequence(), self.images, self._model)
+    steps = np.arange(1, len(self._tokens) + 1, dtype=self._positions.dtype)
+    return np.concatenate([self._positions, np.add.outer(steps, self._positions[-1])])
 
-  def script(self, count: int) -> Sequence[int] | np.ndarray:
+  def script(self, count: int) -> Tokens:
     """Returns up to `count` next tokens that the task forces, with -1 where the policy chooses."""
-    start = self.length - len(self._group.prompt)
-    return self._group.script[start : start + count]
+    return self.call.script[len(self._tokens) : len(self._tokens) + count]
 
   def take(self, tokens: list[int], logprobs: list[float], entropy: list[float]) -> int:
-    """Appends a chunk's tokens up to any stop string, and returns how many that is.
-
-    If they end the turn, the partner answers it, and the cache forgets what the partner cut off.
-    """
-    searched, config, tokenizer = len(self._tokens), self._config, self._model.tokenizer
+    """Appends a chunk's tokens up to any stop string, and returns how many that is."""
+    searched, config, tokenizer = len(self._tokens), self.call.config, self._tokenizer
     assert self.cache
     self.cache.state_length += len(tokens)
     self._tokens += tokens
-    finish: Finish | None = "length" if len(tokens) == self.room else None
+    self.finish = "length" if len(tokens) == self.room else None
     if not config.ignore_stop_tokens and tokens[-1] in tokenizer.stop_ids:
-      finish = "stop_token"
+      self.finish = "stop_token"
     if config.stop and (end := _stop_string_end(self._tokens, searched, config.stop, tokenizer)):
       del self._tokens[end:]
-      finish = "stop_string"
+      self.finish = "stop_string"
     count = len(self._tokens) - searched
     self._logprobs += logprobs[:count]
     self._entropy += entropy[:count]
     self.length, self.room, self.last = self.length + count, self.room - count, self._tokens[-1]
     self.position += count
-    self.cache.length = self._end_turn(finish) if finish else self.length - 1
+    self.cache.length = self.length - 1
     return count
 
-  def _begin_turn(self) -> None:
-    self._tokens: list[int] = []
-    self._logprobs: list[float] = []
-    self._entropy: list[float] = []
-    sequence = self.sequence()
-    self.length, self.last, self.room = len(sequence), int(sequence[-1]), self._room(self.rollout)
-    self.position = int(self.positions()[-1].flat[0])
-
-  def _end_turn(self, finish: Finish) -> int:
-    """Returns how many of the cached tokens the next turn, if there is one, still begins with."""
-    forced = self._group.script[len(self.rollout.tokens) :][: len(self._tokens)]
+  def drawn(self) -> Drawn:
+    """Returns the turn so far. Tokens that the script forced count as observations."""
+    forced = self.call.script[: len(self._tokens)]
     is_own = np.ones(len(self._tokens), bool)
     is_own[: len(forced)] = np.asarray(forced) < 0
     source = np.where(is_own, np.int8(TokenSource.POLICY), np.int8(TokenSource.OBSERVATION))
     logprobs, entropy = (np.array(x, np.float32) * is_own for x in (self._logprobs, self._entropy))
-    turn = Rollout(np.array(self._tokens, np.int64), source, logprobs, entropy, finish)
-    self._drawn += len(self._tokens)
-    self.rollout = ended = self.rollout.then(turn)
-    if self._partner:
-      self.rollout = answered = self._partner(ended)
-      if answered.finish is None and self._room(answered) < 1:
-        self.rollout = dataclasses.replace(ended, finish="length", environment=answered.environment)
-    if self.rollout.finish:
-      return 0
-    self._begin_turn()
-    kept = common_length(ended.tokens, self.rollout.tokens)
-    return min(len(self._group.prompt) + min(kept, len(ended.tokens) - 1), self.length - 1)
+    turn = Rollout(np.array(self._tokens, np.int64), source, logprobs, entropy, self.finish)
+    return Drawn(turn, self.alternatives[: len(self._tokens)])
 
-  def _room(self, rollout: Rollout) -> int:
-    """Returns how many tokens the row may draw in a turn that follows `rollout`."""
-    config, length = self._config, len(self._group.prompt) + len(rollout.tokens)
-    if len(rollout.tokens) - self._given - self._drawn > config.max_observation_tokens:
-      return 0
-    left = config.max_new_tokens - self._drawn
-    return min(left, config.max_turn_tokens or left, self._model.decoder.arch.context - length)
-
-
-def rows_of(request: Request, model: Model, config: SamplingConfig) -> list[Row]:
-  """Returns a row for each unfinished rollout of the request's group."""
-  group = request.group
-  given = {
-    index: np.concatenate([group.prompt, rollout.tokens])[:-1]
-    for index, rollout in enumerate(group.rollouts)
-    if rollout.finish is None
-  }
-  first = next(iter(given.values()), group.prompt)
-  shared = min((common_length(first, tokens) for tokens in given.values()), default=0)
-  return [Row(request, index, shared, model, config) for index in given]
+  def take_cache_of(self, earlier: "Row") -> bool:
+    """Takes over what `earlier` has computed of the same tokens, and returns whether it could."""
+    if not (cache := earlier.cache):
+      return False
+    kept = min(common_length(earlier.sequence(), self.call.tokens), cache.length, self.length - 1)
+    if any(page.key and page.end > kept for page in cache.pages):  # Other rows may read that page.
+      return False
+    self.cache, earlier.cache, cache.length = cache, None, kept
+    return True
 
 
 def _stop_string_end(

@@ -17,17 +17,15 @@ from rl4reason.models.attention.packing import bucket
 from rl4reason.models.attention.paged import PagedView, StateView
 from rl4reason.models.model import Model
 from rl4reason.models.vision.encoder import Tiles
-from rl4reason.rollouts.config import SamplingConfig
 from rl4reason.sampling.decoding import programs
 from rl4reason.sampling.decoding.choice import Choice
 from rl4reason.sampling.decoding.kv_cache import KVCache, Span
 from rl4reason.sampling.decoding.programs import (
   DecodeInputs,
-  DecodeRules,
   DecodeState,
   PrefillInputs,
 )
-from rl4reason.sampling.decoding.rows import Row
+from rl4reason.sampling.decoding.rows import MAX_ALTERNATIVES, Row
 from rl4reason.sampling.decoding.sizes import Tuning
 from rl4reason.sampling.decoding.states import Move
 from rl4reason.sampling.decoding.weights import SamplerWeights
@@ -61,7 +59,6 @@ class Runner:
   """Runs a model's programs over one KV cache. A call returns while the devices are working."""
 
   model: Model
-  config: SamplingConfig
   tuning: Tuning
   cache: KVCache
   _most_rows: int = _MIN_ROWS
@@ -91,21 +88,8 @@ class Runner:
     by_layer = functools.partial(programs.decode_by_layer, steps)
     program = programs.decode if self.tuning.is_fused else by_layer
     arrays = put_batch(self.model.mesh, (state, inputs, view))
-    self.cache.pools, state = program(
-      self.model.decoder, weights, self.cache.pools, *arrays, self.rules
-    )
+    self.cache.pools, state = program(self.model.decoder, weights, self.cache.pools, *arrays)
     return state
-
-  @functools.cached_property
-  def rules(self) -> DecodeRules:
-    """The config's settings as data, so that changing them compiles nothing."""
-    config, model = self.config, self.model
-    top_k = min(config.top_k, model.decoder.arch.vocab_size)
-    choice = Choice(np.float32(config.temperature), np.int32(top_k), np.float32(config.top_p))
-    stop_ids = np.array(model.tokenizer.stop_ids, np.int32)
-    return DecodeRules(
-      choice, np.full_like(stop_ids, -1) if config.ignore_stop_tokens else stop_ids
-    )
 
   def prefill_inputs(self, running: Running, adapters: Adapters) -> Prefill:
     """Returns the inputs of `prefill`. A row's blocks come after those of the pages it shares."""
@@ -125,7 +109,7 @@ class Runner:
         tokens, seen = tokens + count, seen + count * start + count * (count + 1) // 2
     tiles, image_index = None, None
     if (ids < 0).any():
-      images = {key: x for rows in running for row in rows for key, x in row.images.items()}
+      images = {key: x for rows in running for row in rows for key, x in row.call.images.items()}
       tiles, image_index = tiles_of(ids, images, self.model)
     inputs = PrefillInputs(np.maximum(ids, 0).astype(np.int32), positions, image_index, entries)
 
@@ -148,18 +132,34 @@ class Runner:
     keys, counters = np.zeros((*shape, 2), np.uint32), np.zeros((*shape, 3), np.int32)
     script = np.full((*shape, steps), -1, np.int32)
     spans: list[list[Span]] = [[] for _ in running]
+    vocabulary, ends = self.model.decoder.arch.vocab_size, self.model.tokenizer.stop_ids
+    # Rows that are not in use take a running row's settings, so that they add no work.
+    first = next(row for rows in running for row in rows).call.config
+    choice = Choice(
+      np.full(shape, first.temperature, np.float32),
+      np.zeros(shape, np.int32),
+      np.ones(shape, np.float32),
+    )
+    stop_ids = np.full((*shape, len(ends)), -1, np.int32)
     for shard, rows in enumerate(running):
       entries[shard, : len(rows)] = adapters[shard]
       for index, row in enumerate(rows):
         assert row.cache
         at, count, forced = (shard, index), min(steps, row.room), row.script(steps)
         last[at], limit[at], positions[at] = row.last, count, row.position
-        keys[at], counters[at] = row.request.key, (row.request.number, row.index, row.gained)
-        script[at][: len(forced)] = forced
+        keys[at], counters[at] = row.call.key, row.counters
+        script[at][: len(forced)], config = forced, row.call.config
+        choice.temperature[at], choice.top_p[at] = config.temperature, config.top_p
+        choice.top_k[at] = min(config.top_k, vocabulary)
+        stop_ids[at] = -1 if config.ignore_stop_tokens else ends
         spans[shard].append(Span(row.cache, row.length - 1, count))
     scores = np.zeros(script.shape, np.float32)
-    state = DecodeState(last, limit, np.zeros_like(script), scores, scores)
-    inputs = DecodeInputs(positions, keys, counters, script, entries)
+    alternatives = None
+    if any(row.call.lists_alternatives for rows in running for row in rows):
+      listed = *script.shape, min(MAX_ALTERNATIVES, vocabulary)
+      alternatives = np.zeros(listed, np.int32), np.zeros(listed, np.float32)
+    state = DecodeState(last, limit, np.zeros_like(script), scores, scores, alternatives)
+    inputs = DecodeInputs(positions, keys, counters, script, entries, choice, stop_ids)
     return state, inputs, self.cache.decode_view(spans, shape[1], steps)
 
   def _plan_shard(

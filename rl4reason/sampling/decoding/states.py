@@ -6,9 +6,10 @@ snapshot, which the group's other rows copy. A row whose turn is cut short start
 
 import collections
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from rl4reason.sampling.decoding.pages import RowCache
 from rl4reason.sampling.decoding.rows import Row
 
 _ROWS_PER_SNAPSHOT = 8
@@ -31,10 +32,16 @@ def slots_for(rows: int) -> int:
 
 
 class StateSlots:
-  """Gives each running row a slot, and keeps the snapshots that were used last."""
+  """Gives each row a slot, and keeps the snapshots that were used last."""
 
   def __init__(self) -> None:
     self._snapshots = collections.OrderedDict[tuple[int, bytes], int]()
+    self._owners: set[RowCache] = set()
+
+  def owners(self, running: Iterable[RowCache]) -> set[RowCache]:
+    """Returns the caches that need a slot: the running rows', and any that is kept for later."""
+    self._owners = {cache for cache in self._owners if cache.pages}.union(running)
+    return self._owners
 
   def catch_up(self, rows: Sequence[Row], room: int, block: int) -> list[list[Move]]:
     """Returns the moves that bring each row's state up to its last token. They must run in order.
@@ -44,12 +51,13 @@ class StateSlots:
       room: the rows that the pool was sized for.
       block: the most tokens that one move may read.
     """
-    taken = {row.cache.slot for row in rows if row.cache} | set(self._snapshots.values())
+    owners = self.owners(row.cache for row in rows if row.cache)
+    taken = {cache.slot for cache in owners} | set(self._snapshots.values())
     free, found = (slot for slot in itertools.count() if slot not in taken), []
     for row in rows:
       cache = row.cache
       assert cache
-      shared, key = len(row.segments[0]), (row.request.member, row.segments[0].tobytes())
+      shared, key = len(row.segments[0]), (row.call.member, row.segments[0].tobytes())
       if cache.slot is not None and cache.state_length == cache.length:
         source, start = cache.slot, cache.length
       elif key in self._snapshots and cache.length >= shared:

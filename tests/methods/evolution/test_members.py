@@ -10,8 +10,8 @@ from rl4reason.methods.evolution.members import MemberWeights
 from rl4reason.methods.evolution.rule import EvolutionConfig
 from rl4reason.rollouts.config import SamplingConfig
 from rl4reason.rollouts.groups import Group
-from rl4reason.sampling.decoding.engine import Engine
-from rl4reason.sampling.decoding.rows import Request
+from rl4reason.sampling.decoding.requests import Request
+from rl4reason.sampling.sampler import Sampler
 from tests import tiny
 
 SEED = noise.seed_of(jax.random.key(0))
@@ -39,10 +39,12 @@ def test_each_row_decodes_as_its_member_would_alone(model, rank, shape):
     [[5, 6, 7, 8]] * 4 + [[5, 6, 7, 9, 4], [5], [5, 6], [5, 6]],
     [0, 1, 2, 5, 5, 6, 9, 11],
   )
-  engine = Engine(spread, SAMPLING, MemberWeights(spread, SEED, config, SAMPLING.max_rows))
+  sampler = Sampler(SAMPLING).set_weights(
+    spread, MemberWeights(spread, SEED, config, SAMPLING.max_rows)
+  )
   for number, (prompt, member) in enumerate(zip(prompts, members, strict=True)):
-    engine.submit([Request(Group.start(prompt, [()]), np.zeros(2, np.uint32), number, member)])
-  by_number = {request.number: group for done in engine.run() for request, group in done}
+    sampler.submit([Request(Group.start(prompt, [()]), np.zeros(2, np.uint32), number, member)])
+  by_number = {request.number: group for done in iter(sampler.take, []) for request, group in done}
   groups = [by_number[number] for number in range(8)]
 
   for member, group in zip(members, groups, strict=True):

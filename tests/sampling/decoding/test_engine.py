@@ -10,10 +10,9 @@ from rl4reason.models.weights import init_params
 from rl4reason.rollouts.config import SamplingConfig
 from rl4reason.rollouts.groups import Group
 from rl4reason.sampling.decoding import kv_cache
-from rl4reason.sampling.decoding.engine import Engine
 from rl4reason.sampling.decoding.kv_cache import KVCache
 from rl4reason.sampling.decoding.sizes import tuning_for
-from rl4reason.sampling.sampler import requests_for, sample
+from rl4reason.sampling.sampler import Sampler, requests_for, sample
 from tests import tiny
 from tests.sampling.test_sampler import KEY, assert_scores_as_whole_sequences, rows_of, tokens_of
 
@@ -120,17 +119,17 @@ def test_slots_are_refilled_while_long_rows_run(model):
 
 
 def test_groups_come_out_while_others_run_and_the_queue_is_read_as_needed(model):
-  taken, engine = [], Engine(model, CONFIG, tuning=tuned(model))
+  taken, sampler = [], Sampler(CONFIG, tuned(model)).set_weights(model)
   requests = functools.partial(requests_for, model, config=CONFIG, key=KEY)
-  engine.submit(taken.append(request) or request for request in requests(GROUPS * 3))
+  sampler.submit(taken.append(request) or request for request in requests(GROUPS * 3))
   steps = []
-  for finished in engine.run():
+  for finished in iter(sampler.take, []):
     if not steps:
       assert len(taken) < 12
-      engine.submit(requests(GROUPS[:1], first_number=12))
-    steps += [(engine.stats.decode_steps, request.number) for request, _ in finished]
+      sampler.submit(requests(GROUPS[:1], first_number=12))
+    steps += [(sampler.stats.decode_steps, request.number) for request, _ in finished]
   assert sorted(number for _, number in steps) == list(range(13))
-  assert steps[0][0] < engine.stats.decode_steps / 2
+  assert steps[0][0] < sampler.stats.decode_steps / 2
 
 
 def test_bfloat16_samples_are_the_same_for_any_number_of_slots(model):
