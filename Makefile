@@ -126,6 +126,20 @@ bench-judge: .venv/.run ## Time a judge reward
 bench-calculator: .venv/.run ## Train with and without a calculator
 	$(BIN)/python -m benchmarks.experiments.calculator
 
+bench-waiting: .venv/.run ## Time rollouts whose environment is slow
+	$(BIN)/python -m benchmarks.speed.waiting
+
+bench-tool-step: .venv/.run .venv/peers/trl/.installed ## Time a step on a TRL environment, against TRL
+	$(BIN)/python -m benchmarks.speed.tool_step
+
+bench-guessing: .venv/.test ## Train on a game behind an OpenEnv server, with 3 seeds
+	$(BIN)/pip install --quiet textarena==0.7.4
+	$(BIN)/python -m benchmarks.experiments.guessing
+
+bench-serving: .venv/.test .venv/peers/trl/.installed ## Time `serve` against transformers', and run lm-eval on it
+	.venv/peers/trl/bin/pip install --quiet 'lm-eval[api]==0.4.13'
+	$(BIN)/python -m benchmarks.speed.serving
+
 bench-trl-parity: .venv/.run .venv/peers/trl/.installed ## Compare rewards and advantages with TRL's
 	$(BIN)/python -m benchmarks.experiments.trl_parity
 

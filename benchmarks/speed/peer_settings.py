@@ -16,10 +16,14 @@ _BATCHES: dict[str, dict[str, tuple[int, ...]]] = {
   "w": {"trl": (8, 16, 4), "tunix": (1, 2)},
   "qwen3_5": {"trl": (8, 4, 2)},
   "qwen3_moe": {"trl": (16, 32, 8)},
+  "tools": {"trl": (4, 8, 2)},
   "g": {"trl": (2, 4, 8), "tunix": (1,)},
 }
 # A trial of G is smaller than its step, and has responses of one length so that trials compare.
-_TRIAL_SIZES = {"g": {"prompts_per_step": 1, "new_tokens": 64, "stop_ids": []}}
+_TRIAL_SIZES: dict[str, dict[str, Any]] = {
+  "g": {"prompts_per_step": 1, "new_tokens": 64, "stop_ids": []},
+  "tools": {"prompts_per_step": 1},
+}
 
 
 class PeerSearch:
@@ -35,7 +39,10 @@ class PeerSearch:
   def fastest(self, peer: str, precisions: Sequence[str] = ()) -> dict[str, Any]:
     """Returns the best precision at the first batch size, with the best batch size for it."""
     batches = _BATCHES[self._workload["name"]][peer]
-    best = self._best_of(peer, [(x, batches[0]) for x in precisions or _PRECISIONS[peer]])
+    # Without bfloat16 instructions float32 is far ahead, and its time cuts the other trials short.
+    is_narrow = "bf16" in Path("/proc/cpuinfo").read_text()
+    order = sorted(precisions or _PRECISIONS[peer], key=lambda x: not is_narrow and x != "float32")
+    best = self._best_of(peer, [(x, batches[0]) for x in order])
     if "moe" in self._workload["name"]:  # Transformers has a loop over experts, too.
       best = self._best_of(peer, [best, (f"{best[0]} eager", best[1])])
     precision, batch = self._best_of(peer, [(best[0], x) for x in batches])

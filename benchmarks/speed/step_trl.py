@@ -7,6 +7,7 @@ import torch
 import transformers
 import trl
 
+from benchmarks.speed import tool_task
 from benchmarks.speed.turns import Turns
 
 
@@ -23,6 +24,7 @@ def main() -> None:
       turns.pause()
 
   rows, stops = workload["prompts_per_step"] * workload["samples_per_prompt"], workload["stop_ids"]
+  endings = {"eos_token_id": stops} if stops else {"min_new_tokens": workload["new_tokens"]}
   precision, _, experts = workload["precision"].partition(" ")
   config = trl.GRPOConfig(
     output_dir=str(turns.workdir),
@@ -34,9 +36,7 @@ def main() -> None:
     num_generations=workload["samples_per_prompt"],
     max_completion_length=workload["new_tokens"],
     temperature=workload["temperature"],
-    generation_kwargs=(
-      {"eos_token_id": stops} if stops else {"min_new_tokens": workload["new_tokens"]}
-    ),
+    generation_kwargs=None if stops is None else endings,
     shuffle_dataset=False,
     beta=0.0,
     learning_rate=1e-6,
@@ -50,13 +50,18 @@ def main() -> None:
     workload["model"], dtype=dtype, experts_implementation=experts or None
   )
   model.generate = turns.timed("seconds_sample", model.generate)
-  trl.GRPOTrainer(
-    model=model,
-    reward_funcs=alternating,
-    args=config,
-    train_dataset=datasets.Dataset.from_dict({"prompt": workload["prompts"]}),
-    callbacks=[Pausing()],
-  ).train()
+
+  def with_tools(completions: list[Any], completion_ids: list[Any], **_: Any) -> list[float]:
+    turns.counts["completion_tokens"] = sum(map(len, completion_ids))
+    turns.counts["tool_calls"] = sum(x["role"] == "tool" for chat in completions for x in chat)
+    return tool_task.alternating(completions)
+
+  task: dict[str, Any] = {"reward_funcs": alternating}
+  if workload["name"] == "tools":
+    task = {"reward_funcs": with_tools, "environment_factory": tool_task.Account}
+  problems = [{"prompt": x} for x in workload.get("prompts", ())] or tool_task.rows(0, 256)
+  task["train_dataset"] = datasets.Dataset.from_list(problems)
+  trl.GRPOTrainer(model=model, args=config, callbacks=[Pausing()], **task).train()
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from typing import Any
 from benchmarks.record import ROOT
 
 # The same for all. Without these, page faults cost any of them up to a quarter of a step.
-_ENVIRONMENT = {
+ENVIRONMENT = {
   "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0"
   ":glibc.malloc.trim_threshold=68719476736:glibc.malloc.arena_max=1",
   "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -33,7 +33,7 @@ def steps(
   """Launches `step_SCRIPT.py`, and takes one step for each report that is asked for.
 
   Args:
-    script: a peer's name, "ours", "long_tail" or "vision". A peer runs in .venv/peers.
+    script: a peer's name, or one of ours, such as "ours". A peer runs in .venv/peers.
     workload: the JSON that the script reads.
     folder: the trainer's own. Its compilation cache is there, so only a relaunch finds it filled.
     root: the source tree to run in.
@@ -49,7 +49,7 @@ def steps(
     folder / "workload.json",
     folder / "run",
   ]
-  env = os.environ | _ENVIRONMENT | {"JAX_COMPILATION_CACHE_DIR": str(folder / "compiled")}
+  env = os.environ | ENVIRONMENT | {"JAX_COMPILATION_CACHE_DIR": str(folder / "compiled")}
   launched, pipe = time.time(), subprocess.PIPE
   with subprocess.Popen(
     list(map(str, command)), stdin=pipe, stdout=pipe, text=True, cwd=root, env=env
