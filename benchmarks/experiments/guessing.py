@@ -73,11 +73,12 @@ won.needs_answer = False  # type: ignore[attr-defined]
 
 def get_config(url: str, split: str) -> rl4reason.Config:
   config = rl4reason.Config(steps=24, prompts_per_step=8, samples_per_prompt=8)
-  config.model.path, config.prompt.system = "HuggingFaceTB/SmolLM2-135M-Instruct", "Play."
+  # A chat template would take ten tokens for each hint.
+  config.model.path, config.prompt.template = "HuggingFaceTB/SmolLM2-135M-Instruct", "raw"
   config.environment = rl4reason.OpenEnv(url, reset=arguments, observation=hint)
   config.data.train, config.data.eval = episodes("train", 8), episodes(split, 9)
-  config.reward, config.optimizer.learning_rate = won, 2e-5
-  config.sampling.max_new_tokens, config.evaluation.every = 32, 0 if split == "test" else 8
+  config.reward, config.optimizer.learning_rate = won, 3e-5
+  config.sampling.max_new_tokens, config.evaluation.every = 24, 0 if split == "test" else 8
   sft = {"method": "sft", "data.transform": blind_game, "optimizer.learning_rate": 1e-4}
   config.stages = [rl4reason.Stage("sft", sft, steps=8), rl4reason.Stage("rl")]
   return config

@@ -30,13 +30,13 @@ class Game(openenv.Environment):
   SUPPORTS_CONCURRENT_SESSIONS = True
   state = openenv.State()
 
-  def reset(self, seed: Any = None, low: int = 1, high: int = 20, guesses: int = 5) -> Messages:  # type: ignore[override]
+  def reset(self, seed: Any = None, low: int = 1, high: int = 20, guesses: int = 5) -> Messages:
     self._game = GuessTheNumberEnv(low, high, guesses - 1)  # It allows one more than its limit.
     with _SEEDING:
       self._game.reset(1, seed)
     return self._messages()
 
-  def step(self, action: Move) -> Messages:  # type: ignore[override]
+  def step(self, action: Move) -> Messages:
     done, _ = self._game.step(action.message)
     reward = self._game.state.rewards[0] if done else 0
     return self._messages(done=done, reward=reward, won=reward == 1)

@@ -1,5 +1,6 @@
 """Times experts and recurrent layers as they grow, and measures the effect of unlike routing."""
 
+import dataclasses
 import functools
 import time
 from collections.abc import Callable
@@ -16,8 +17,9 @@ import optax
 import rl4reason
 from benchmarks.record import record
 from benchmarks.speed.random_models import random_model
+from rl4reason.collecting.rollout import sampler_for
 from rl4reason.rollouts.groups import Group, Rollout, TokenSource
-from rl4reason.sampling.sampler import sample
+from rl4reason.sampling.sampler import requests_for, sample
 
 _SMALL = {"num_hidden_layers": 2, "vocab_size": 2048}  # So that the layers are most of the work.
 _ROUNDS = 3
@@ -75,10 +77,15 @@ def _routing() -> dict[str, Any]:
   for name, active in (("routed", 4), ("all_active", 32)):
     model = random_model("qwen3_moe", num_experts_per_tok=active, vocab_size=2048)
     model = model.with_decoder(dtype="bfloat16").for_inference()
-    found = sample(model, groups, config, jax.random.key(0)).groups
-    trainers = np.ravel(rl4reason.logprobs(model, found, temperature=1))
-    gaps = np.abs(trainers - np.ravel([x.logprobs for group in found for x in group.rollouts]))
-    figures[name] = {"mean": float(gaps.mean()), "largest": float(gaps.max())}
+    with sampler_for(config).set_weights(model) as sampler:
+      sampler.submit(requests_for(model, groups, config, jax.random.key(0)))
+      found = [group for some in iter(sampler.take, []) for _, group in some]
+    # Only the weights that sampled a group replay its routing.
+    for replays, version in ((name, None), ("replayed", model.version))[: 1 + (active < 32)]:
+      stamped = [dataclasses.replace(group, version=version) for group in found]
+      trainers = np.ravel(rl4reason.logprobs(model, stamped, temperature=1))
+      gaps = np.abs(trainers - np.ravel([x.logprobs for group in found for x in group.rollouts]))
+      figures[replays] = {"mean": float(gaps.mean()), "largest": float(gaps.max())}
   return figures
 
 

@@ -119,7 +119,11 @@ def _memory(url: str, pid: int, questions: Sequence[str]) -> None:
       found = re.findall(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
       gibs.append(round(int(found[0]) / 2**20, 2))
     text = rng.choice(questions)[: rng.choice([20, 60, 200])]
-    options = {"model": "", "max_tokens": rng.choice([1, 4, 12]), "temperature": rng.choice([0, 1])}
+    options: dict[str, Any] = {
+      "model": "",
+      "max_tokens": rng.choice([1, 4, 12]),
+      "temperature": rng.choice([0, 1]),
+    }
     kind = rng.choice(
       [*["chat", "stream", "text"] * 4, "leave", "leave", "bad", "bad", "several", "echo"]
     )
@@ -156,7 +160,7 @@ def _lm_eval(url: str, model: str, folder: Path) -> None:
   (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
   shared = {"dataset_path": "json", "dataset_kwargs": {"data_files": str(folder / "rows.jsonl")}}
   shared |= {"test_split": "train", "doc_to_text": "# {{q}}\nanswer =", "target_delimiter": ""}
-  tasks = {
+  tasks: dict[str, dict[str, Any]] = {
     "choose": {"output_type": "multiple_choice", "doc_to_choice": "options", "doc_to_target": 0},
     "write": {
       "doc_to_target": "a",

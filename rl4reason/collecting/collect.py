@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from rl4reason.collecting.guide import Guide, Outcome, Proposal, is_plain, reacts_to_rewards
+from rl4reason.collecting.partial import Backlog, sample_partially, stale_share
 from rl4reason.collecting.proposals import Costs, Proposer
 from rl4reason.collecting.retries import sample_in_rounds
 from rl4reason.collecting.rollout import (
@@ -17,7 +18,9 @@ from rl4reason.collecting.rollout import (
   prompt_for,
   round_key,
   sampler_for,
+  score,
   scored_as_sampled,
+  stamped,
   submit_groups,
   take_groups,
   ungraded,
@@ -36,7 +39,7 @@ from rl4reason.sampling.agents import AgentFn, counterpart_of
 from rl4reason.sampling.decoding.requests import Request
 from rl4reason.sampling.environments import AnyEnvironment
 from rl4reason.sampling.prompts import Prompter
-from rl4reason.sampling.sampler import Sampler
+from rl4reason.sampling.sampler import Sampler, requests_for
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -72,6 +75,7 @@ def collect(
   agent: AgentFn | None = None,
   keep: Keep | None = None,
   sampler: Sampler | None = None,
+  backlog: Backlog | None = None,
 ) -> RolloutBatch:
   """Samples and scores one step's groups, in as many rounds of `rollout` and `score` as it takes.
 
@@ -94,6 +98,7 @@ def collect(
     agent: plays each rollout through OpenAI's client, in place of a prompt and an environment.
     keep: a function of an example. Those for which it is false are skipped for the next ones.
     sampler: the run's own, which `train` passes. Leave it out in a loop of your own.
+    backlog: the run's unfinished groups, which `train` passes under `max_staleness`.
 
   Returns:
     The groups to pass to `learner.make_batch`. Their `metrics` describe the samples.
@@ -132,20 +137,37 @@ def collect(
     tag = draw, attempt, dict(enumerate(proposals, first_number))
     submit_groups(sampler, model, starts, round_key(key, draw, attempt), first_number, tag)
 
+  def begin(count: int) -> list[tuple[Proposal, Request]]:
+    starts = list(map(proposer.start, proposals := proposer.propose(count, step, keep)))
+    requests = requests_for(model, starts, sampling, round_key(key, 0, 0))
+    return list(zip(proposals, requests, strict=True))
+
+  def outcome(x: ScoredGroup, proposal: Proposal) -> Outcome:
+    scores = _with_overlong_penalty(x, objective.overlong_buffer, sampling.max_new_tokens)
+    return Outcome(x.group, scores, proposal, collected_for=objective)
+
   def outcome_of(request: Request, x: ScoredGroup) -> tuple[int, int, int, Outcome]:
     draw, attempt, proposals = request.tag
-    scores = _with_overlong_penalty(x, objective.overlong_buffer, sampling.max_new_tokens)
-    outcome = Outcome(x.group, scores, proposals[request.number], collected_for=objective)
-    return draw, attempt, request.number, outcome
+    return draw, attempt, request.number, outcome(x, proposals[request.number])
 
   take = functools.partial(take_groups, sampler, prompter, model.version)
   scored = scored_as_sampled(reward, take, functools.partial(costs.timing, "reward"))
   finished = ([outcome_of(*x) for x in some] for some in scored)
   informative = functools.partial(_informative, objective=objective)
   with sampler.set_weights(model):
-    if rounds == 1 and not reacts_to_rewards(guide):
+    if backlog:
+      taken = sample_partially(backlog, sampler, begin, wanted, step)
+      # The learner then knows that these weights did not sample all of a group.
+      versions = [model.version + " and earlier" * bool(x.stale_tokens) for x in taken]
+      groups = [
+        stamped(x.group, sampler, prompter, y) for x, y in zip(taken, versions, strict=True)
+      ]
+      with costs.timing("reward"):
+        proposals = [proposer.with_trace(x.proposal) for x in taken]
+        drawn = tried = list(map(outcome, score(reward, groups), proposals))
+    elif rounds == 1 and not reacts_to_rewards(guide):
       submit(0, propose(), 0, 0)
-      by_number = {number: outcome for some in finished for *_, number, outcome in some}
+      by_number = {number: x for some in finished for *_, number, x in some}
       tried = [by_number[number] for number in sorted(by_number)]
       by_slot = {x.proposal.slot: x for x in tried}
       drawn = [by_slot[slot] for slot in sorted(by_slot)]
@@ -157,8 +179,9 @@ def collect(
 
   kept = informative(drawn)
   metrics = describe_samples(drawn)
+  metrics |= {"stale_tokens": stale_share(taken)} if backlog else {}
   if not is_plain(guide):
-    metrics |= proposer.record_hints([outcome.proposal for outcome in drawn])
+    metrics |= proposer.record_hints([x.proposal for x in drawn])
     metrics |= describe_guided_rewards(drawn, tried)
     with UserCode("guide"):
       metrics |= {f"guide/{name}": float(x) for name, x in guide.metrics(drawn).items()}

@@ -64,6 +64,12 @@ class Proposer:
     group = self.prompter.start(asked, rows, script, is_graded=is_graded)
     return dataclasses.replace(group, example=example)
 
+  def with_trace(self, proposal: Proposal) -> Proposal:
+    """Returns a proposal with its trace, which one that comes from a checkpoint lacks."""
+    if proposal.trace or is_plain(self._guide):
+      return proposal
+    return dataclasses.replace(proposal, trace=self._traces.get(proposal.index))
+
   def record_hints(self, proposals: Sequence[Proposal]) -> dict[str, float]:
     """Counts the trace tokens that `proposals` reveal as used, and returns the metrics of hints."""
     for proposal in proposals:
@@ -93,7 +99,7 @@ class Costs:
       "generated_tokens": stats.tokens,
       "decode_steps": stats.decode_steps,
       "occupancy": stats.occupancy,
-      "idle_slots": 1 - stats.tokens / stats.slots,
+      "idle_slots": 1 - stats.used_slots / stats.slots,
       "seconds_sample": seconds,
       **({"seconds_waiting": stats.seconds_waiting} if stats.seconds_waiting else {}),
       **{f"seconds_{phase}": duration for phase, duration in self._seconds.items()},

@@ -150,15 +150,21 @@ def submit_groups(
 
 
 def take_groups(sampler: Sampler, prompter: Prompter, version: str | None) -> list[Finished]:
-  """Returns what `sampler.take` does, with each group's responses and how they were sampled."""
-  stamp: dict[str, Any] = {"sampling": sampler.config, "version": version}
-  return [(x, dataclasses.replace(prompter.with_responses(y), **stamp)) for x, y in sampler.take()]
+  """Returns what `sampler.take` does, with each group `stamped`."""
+  return [(x, stamped(group, sampler, prompter, version)) for x, group in sampler.take()]
+
+
+def stamped(group: Group, sampler: Sampler, prompter: Prompter, version: str | None) -> Group:
+  """Returns a finished group with its responses, its sampling settings and its weights' version."""
+  return dataclasses.replace(
+    prompter.with_responses(group), sampling=sampler.config, version=version
+  )
 
 
 def sampler_for(sampling: SamplingConfig) -> Sampler:
   """Returns a sampler with a checked copy of the user's settings."""
   settings.check(sampling, "sampling.")
-  return Sampler(dataclasses.replace(sampling))
+  return Sampler(dataclasses.replace(sampling), for_training=True)
 
 
 def round_key(key: jax.Array, draw: int, attempt: int) -> jax.Array:

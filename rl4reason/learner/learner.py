@@ -249,7 +249,7 @@ class Learner:
     # Expert rows have no ratio and no KL term.
     indices = [x.token_index if x.rollout.sampled.any() else x.token_index[:0] for x in sequences]
 
-    def run(variables: Variables) -> tuple[list[Any], list[Any]]:
+    def run(variables: Variables, *, is_policy: bool = True) -> tuple[list[Any], list[Any]]:
       return sequence_logprobs(
         dataclasses.replace(self._model, variables=variables),
         [x.rollout for x in sequences],
@@ -257,6 +257,7 @@ class Learner:
         temperature=batch.temperature,
         micro_batch_tokens=self._micro_batch_tokens,
         max_new_tokens=batch.max_new_tokens,
+        replays_routing=is_policy,
       )
 
     is_stale = not on_policy and self._objective.mismatch == "ignore"
@@ -265,7 +266,9 @@ class Learner:
     if is_stale:
       columns["old_logprobs"] = [x.sampler_logprobs for x in sequences]
     if self._objective.kl:
-      columns["reference_logprobs"], _ = run(state.frozen | {state.collection: state.reference})
+      columns["reference_logprobs"], _ = run(
+        state.frozen | {state.collection: state.reference}, is_policy=False
+      )
     for i in np.flatnonzero(list(map(len, indices))):
       sequences[i] = dataclasses.replace(sequences[i], **{k: x[i] for k, x in columns.items()})
     if self._objective.has_critic:

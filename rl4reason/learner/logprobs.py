@@ -11,7 +11,7 @@ from rl4reason.devices.compiling import compiled
 from rl4reason.devices.mesh import constrain, put_batch
 from rl4reason.learner import critic
 from rl4reason.learner.micro_batches import PackedTokens, pack_sequences
-from rl4reason.models.decoder import Decoder, Variables, head_of
+from rl4reason.models.decoder import Decoder, Variables, head_of, with_routing
 from rl4reason.models.logprobs import LogitChunks, logit_chunks, token_logprobs
 from rl4reason.models.model import Model, forward_packed
 from rl4reason.rewards.scoring import ScoredGroup
@@ -62,6 +62,8 @@ def logprobs(
     rollouts,
     [np.flatnonzero(rollout.sampled) for rollout in rollouts],
     temperature=min(temperatures, default=1),
+    replays_routing=any(row.experts is not None for row in rollouts)
+    and {x.version for x in plain} == {model.version},
     micro_batch_tokens=micro_batch_tokens,
     max_new_tokens=max((int(group.sampling.max_new_tokens) for group in plain), default=1),
   )
@@ -118,6 +120,8 @@ def token_outputs(
   """Scores each token of the packs once, and hands the result to every sequence that has it."""
   tokens, is_scored = jnp.asarray(packed.tokens), jnp.asarray(packed.is_scored)
   take = jax.vmap(lambda x, indices: x[indices])
+  if packed.experts is not None:
+    variables = with_routing(decoder, variables, packed.experts)
   hidden = forward_packed(decoder, variables, tokens, packed.prefix_tree, packed.image_inputs)
   hidden = take(hidden, packed.parents)
   value_head = variables.get("critic")

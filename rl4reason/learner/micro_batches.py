@@ -14,8 +14,8 @@ from rl4reason.devices.arrays import Array
 from rl4reason.devices.mesh import shard_count
 from rl4reason.learner.batch import TrainBatch, token_weights
 from rl4reason.learner.objectives import Imitation
-from rl4reason.models.architecture import forward_flops
-from rl4reason.models.attention.packing import bucket, divide, pack, pack_size
+from rl4reason.models.architecture import Architecture, forward_flops
+from rl4reason.models.attention.packing import Packs, bucket, divide, pack, pack_size
 from rl4reason.models.attention.prefix_tree import PrefixTreeMask
 from rl4reason.models.model import Model
 from rl4reason.models.vision.inputs import ImageInputs
@@ -33,6 +33,7 @@ class PackedTokens:
   token_index: Array  # [B, N, M], the index in the pack of a sequence's tokens, or -1 for padding.
   prefix_tree: PrefixTreeMask
   image_inputs: ImageInputs | None
+  experts: Array | None = None  # [B, T, L, active], those that the sampler chose, or -1.
 
 
 @flax.struct.dataclass
@@ -75,12 +76,14 @@ class _Branch(NamedTuple):
   tokens: np.ndarray
   scored: np.ndarray  # Indices into `tokens`.
   part: slice  # Which of the rollout's scored tokens those are.
+  experts: np.ndarray | None
 
 
 def _branches_of(index: int, rollout: Rollout, scored: np.ndarray) -> Iterator[_Branch]:
   for start, end in itertools.pairwise([0, *rollout.breaks, len(rollout.tokens)]):
     if len(own := scored[part := slice(*np.searchsorted(scored, [start, end]))]):
-      yield _Branch(index, rollout.tokens[start:end], own - start, part)
+      experts = None if rollout.experts is None else rollout.experts[start:end]
+      yield _Branch(index, rollout.tokens[start:end], own - start, part, experts)
 
 
 def pack_sequences(
@@ -90,6 +93,7 @@ def pack_sequences(
   *,
   micro_batch_tokens: int,
   max_new_tokens: int,
+  replays_routing: bool = False,
   worst_case: bool = False,
 ) -> Iterator[Packing]:
   """Packs the rollouts that have any token to score, one micro-batch at a time.
@@ -101,6 +105,7 @@ def pack_sequences(
     token_indices: for each of them, the indices [M] of the tokens to score.
     micro_batch_tokens: the most tokens in a pack, unless one sequence is longer.
     max_new_tokens: the sampler's limit, to which M is padded.
+    replays_routing: whether a mixture sends tokens to the experts that the sampler chose.
     worst_case: pads the packs to the largest shapes that shorter responses could give, for a plan.
   """
   if not (needed := [i for i, indices in enumerate(token_indices) if len(indices)]):
@@ -129,10 +134,33 @@ def pack_sequences(
         slots.append((branches[i].rollout, branches[i].part, slot))
         is_scored[shard, scored], token_index[slot] = True, scored
     image_inputs = image_inputs_of_packs(packs, images, model)
+    experts = (
+      _routing(packs, [[branches[i] for i in own] for own in by_shard], arch)
+      if replays_routing
+      else None
+    )
     packed = PackedTokens(
-      packs.tokens, packs.parents, is_scored, token_index, packs.prefix_tree, image_inputs
+      packs.tokens, packs.parents, is_scored, token_index, packs.prefix_tree, image_inputs, experts
     )
     yield Packing(packed, slots, forward_flops(arch, packs.count, packs.seen, int(is_scored.sum())))
+
+
+def _routing(
+  packs: Packs, lanes: Sequence[Sequence[_Branch]], arch: Architecture
+) -> np.ndarray | None:
+  """Returns the experts [B, T, L, active] of the packs' tokens, if the sampler recorded any."""
+  experts = None
+  for shard, (own, paths) in enumerate(zip(lanes, packs.paths, strict=True)):
+    for branch, path in zip(own, paths, strict=True):
+      if (chosen := branch.experts) is None or not arch.experts:
+        continue
+      if chosen.shape[1:] != (arch.layers, arch.experts.active):  # Another model sampled it.
+        continue
+      if experts is None:
+        experts = np.full((*packs.tokens.shape, *chosen.shape[1:]), -1, chosen.dtype)
+      known = np.flatnonzero(chosen[:, 0, 0] >= 0)  # Each one's step read the token before it.
+      experts[shard, path[known - 1]] = chosen[known]
+  return experts
 
 
 def micro_batches(
@@ -152,6 +180,7 @@ def micro_batches(
     [x.token_index for x in sequences],
     micro_batch_tokens=micro_batch_tokens,
     max_new_tokens=batch.max_new_tokens,
+    replays_routing=True,
     worst_case=worst_case,
   )
   for packing in packings:

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rl4reason.collecting.guide import Outcome, Proposal
+from rl4reason.collecting.partial import Begun
 from rl4reason.data.chats import ToolCall
 from rl4reason.data.example import Example, Turn
 from rl4reason.data.images import Picture
@@ -25,9 +26,22 @@ from rl4reason.rollouts.config import SamplingConfig
 from rl4reason.rollouts.groups import Group, Rollout
 from rl4reason.rollouts.responses import Ending, Response
 from rl4reason.runtime.errors import TaskError
+from rl4reason.sampling.decoding.requests import Request
 
 _MAX_DEPTH = 32
-_PARTS = (Proposal, Group, Rollout, Response, Ending, Scores, Turn, ToolCall, SamplingConfig)
+_PARTS = (
+  Begun,
+  Request,
+  Proposal,
+  Group,
+  Rollout,
+  Response,
+  Ending,
+  Scores,
+  Turn,
+  ToolCall,
+  SamplingConfig,
+)
 _CLASSES = {kind.__name__: kind for kind in (Outcome, ScoredGroup, *_PARTS)}
 # These hold live objects, which training on a group does not need.
 _DROPPED = ("environment", "partner", "rng", "trace")

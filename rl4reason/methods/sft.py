@@ -44,6 +44,7 @@ def _settle(config: "Config") -> "Config":
     objective=Objective(),
     reward=ungraded,
     agent=None,
+    max_staleness=0,
     sampling=dataclasses.replace(config.sampling, temperature=1.0),
   )
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from rl4reason.collecting.collect import RolloutBatch, collect
 from rl4reason.collecting.guide import Guide, Outcome
+from rl4reason.collecting.partial import Backlog
 from rl4reason.collecting.rollout import sampler_for
 from rl4reason.collecting.step_metrics import StepSamples, merge_collected
 from rl4reason.collecting.stream import ExampleStream, Keep
@@ -63,6 +64,7 @@ class StageState:
 
   def __post_init__(self) -> None:
     self.sampler = sampler_for(self.config.sampling)
+    self.backlog = Backlog(self.config.max_staleness) if self.config.max_staleness else None
 
   def init(self, model: Model) -> TrainState:
     """Returns the state that the stage begins with."""
@@ -130,7 +132,7 @@ class StepContext:
     with self.sampling() as settings:
       scored = collect(
         self.model(state), reward=config.reward, objective=config.objective,
-        n=config.samples_per_prompt, keep=keep, **settings,
+        n=config.samples_per_prompt, keep=keep, backlog=self._stage.backlog, **settings,
       )  # fmt: skip
     responses = sum(len(x.rewards) for x in scored.drawn)
     self.record(StepSamples.of_groups(scored.drawn, scored.tried), scored.metrics, responses)
@@ -139,6 +141,8 @@ class StepContext:
   def update(self, state: TrainState, batch: TrainBatch) -> tuple[TrainState, Metrics]:
     """Takes the config's `mini_batches` updates on `batch`, in each of its `epochs`."""
     config = self.config
+    if config.max_staleness and not batch.versions <= {self.model(state).version}:
+      batch = self.learner.prepare(state, batch)  # Ratios are to the weights that drew each token.
     return self.learner.train_epochs(
       state, batch, mini_batches=config.mini_batches, epochs=config.epochs
     )

@@ -30,7 +30,7 @@ from rl4reason.models.attention.paged import PagedView, attend_paged
 from rl4reason.models.attention.prefix_tree import PrefixTreeMask, attend_packed
 from rl4reason.models.layers.basic import PROJECTED, Linear, RMSNorm
 from rl4reason.models.layers.delta_net import DeltaNet
-from rl4reason.models.layers.experts import Mixture
+from rl4reason.models.layers.experts import ROUTING, Mixture
 from rl4reason.models.layers.rotary import rotary_tables, rotate
 from rl4reason.models.precision import dtype_as, round_weight
 
@@ -223,7 +223,7 @@ class Decoder(nn.Module):
     policy = None if self.remat else save_matmuls
     self.layers = nn.scan(
       nn.remat(_Period, prevent_cse=False, policy=policy) if arch.period == 1 else _Period,
-      variable_axes={"params": 0, "lora": 0, "steering": 0, "intermediates": 0},
+      variable_axes={"params": 0, "lora": 0, "steering": 0, "intermediates": 0, ROUTING: 0},
       split_rngs={"params": True},
       in_axes=(0, 0, nn.broadcast, nn.broadcast, nn.broadcast),
       length=arch.layers // arch.period,
@@ -299,6 +299,13 @@ class Decoder(nn.Module):
   def on_every_axis(self, positions: Array) -> Array:
     """Repeats text positions [...] to [..., A] under multimodal RoPE; otherwise returns them."""
     return jnp.stack([positions] * 3, -1) if self.arch.has_position_axes else positions
+
+
+def with_routing(decoder: Decoder, variables: Variables, experts: Array) -> Variables:
+  """Returns variables under which packs' tokens go to `experts` [B, T, L, active], unless -1."""
+  period, by_layer = decoder.arch.period, jnp.moveaxis(experts, 2, 0)[:, :, None]
+  own = {block_name(i): {"experts": {"chosen": by_layer[i::period]}} for i in range(period)}
+  return variables | {ROUTING: {"layers": own if period > 1 else own[block_name(0)]}}
 
 
 def head_of(decoder: Decoder, variables: Variables) -> jax.Array:

@@ -26,6 +26,7 @@ _NAMED = {
   "\\boxed{}.<|im_end|>\n<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n",
 }
 
+_DraftLength = Annotated[int, Rule("from 0 to 15", lambda n: 0 <= n < 16)]
 _GROWTH = (1, 4, 16, 32)
 
 
@@ -125,12 +126,13 @@ class SamplingConfig:
   max_rows: Count = auto(128)  # Decoded at once on a data shard. Affects memory and speed only.
   max_turn_tokens: Count | None = None  # Sampled in one turn. `max_new_tokens` is for all turns.
   max_observation_tokens: Count = auto(8192)  # In all of a row's replies, with their images.
+  draft_tokens: _DraftLength | None = None  # 0 turns drafts off. None chooses for the devices.
   max_concurrent: Count = 256  # Rollouts that are open at once, with their tools or environments.
   call_seconds: Positive = 600.0  # The time limit on a call of a tool, an environment or an agent.
 
 
 # These keys of a `SamplingConfig` change no sample.
-SPEED_KEYS = ("max_rows", "max_concurrent", "call_seconds")
+SPEED_KEYS = ("max_rows", "max_concurrent", "call_seconds", "draft_tokens")
 
 
 def evaluation_sampling() -> SamplingConfig:

@@ -49,6 +49,8 @@ class Rollout:
   # Where an agent rewrote its history. Each of these starts a branch, which sees no earlier token.
   breaks: tuple[int, ...] = ()
   ending: Ending = dataclasses.field(default_factory=Ending)
+  # [T, L, active]: the experts of the sampler's step that gave each token, or -1 if there was none.
+  experts: np.ndarray | None = None
 
   @classmethod
   def given(cls, tokens: Tokens = (), source: TokenSource = TokenSource.EXPERT) -> "Rollout":
@@ -59,6 +61,8 @@ class Rollout:
   def then(self, more: "Rollout") -> "Rollout":
     """Returns this rollout with `more` appended. Ids are never tokenised again."""
     arrays: Any = {x: np.concatenate([getattr(self, x), getattr(more, x)]) for x in _ARRAYS}
+    if (known := more.experts if self.experts is None else self.experts) is not None:
+      arrays["experts"] = np.concatenate([x._experts_like(known) for x in (self, more)])
     return dataclasses.replace(
       self,
       **arrays,
@@ -72,7 +76,7 @@ class Rollout:
     """Returns this rollout without its first `count` tokens, which its group's prompt holds."""
     return dataclasses.replace(
       self,
-      **{x: getattr(self, x)[count:] for x in _ARRAYS},
+      **self._sliced(slice(count, None)),
       turn_start=max(0, self.turn_start - count),
       breaks=tuple(x - count for x in self.breaks),
     )
@@ -81,8 +85,15 @@ class Rollout:
     """Returns this rollout as a limit of `length` tokens would have left it."""
     if len(self.tokens) <= length:
       return self
-    arrays = {x: getattr(self, x)[:length] for x in _ARRAYS}
-    return dataclasses.replace(self, **arrays, finish="length")
+    return dataclasses.replace(self, **self._sliced(slice(length)), finish="length")
+
+  def _sliced(self, part: slice) -> dict[str, Any]:
+    arrays = {name: getattr(self, name) for name in (*_ARRAYS, "experts")}
+    return {name: x[part] for name, x in arrays.items() if x is not None}
+
+  def _experts_like(self, other: np.ndarray) -> np.ndarray:
+    unknown = len(self.tokens), *other.shape[1:]
+    return np.full(unknown, -1, other.dtype) if self.experts is None else self.experts
 
   @property
   def sampled(self) -> np.ndarray:

@@ -43,8 +43,11 @@ class Sampler:
     mailbox: takes the calls of coroutines.
   """
 
-  def __init__(self, config: SamplingConfig, tuning: Tuning | None = None) -> None:
-    self.config, self._tuning = config, tuning
+  def __init__(
+    self, config: SamplingConfig, tuning: Tuning | None = None, *, for_training: bool = False
+  ) -> None:
+    """With `for_training`, a mixture's tokens keep their experts if rounding may change those."""
+    self.config, self._tuning, self._for_training = config, tuning, for_training
     self.stats, self._group_size, self._seat_numbers = EngineStats(), 1, itertools.count()
     self._forget()
 
@@ -106,9 +109,29 @@ class Sampler:
     if self._refill() and not self._engine:
       assert self._weights, "Call set_weights first."
       tuning = self._tuning or tuning_for(self._model, self.config.max_new_tokens)
-      self._engine = Engine(*self._weights, tuning, self.config.max_rows, self.stats)
+      records = (
+        self._for_training and not self._weights[1] and self._model.decoder.dtype != "float32"
+      )
+      self._engine = Engine(*self._weights, tuning, self.config, self.stats, records)
     engine = self._engine
     return bool(engine and engine.start_chunk(self._queue, self._refill, self._group_size))
+
+  def pause(self) -> dict[Request, Request]:
+    """Returns, for each request that is yet to be taken, one that goes on from where it has got.
+
+    The new one may be submitted under other weights. No group may have a partner.
+    """
+    self._hand_out(self._engine.end_chunk() if self._engine else [])
+    paused = {x: dataclasses.replace(x, group=group, turns={}) for x, group in self._finished}
+    paused |= {x: x for requests in self._requests for x in requests}
+    turns: dict[Request, dict[int, Rollout]] = {request: {} for request in self._rollouts}
+    for request, rows in self._rollouts.items():
+      given = request.group.rollouts
+      turns[request] = {i: x.without_first(len(given[i].tokens)) for i, x in rows.items() if x}
+    for row, (request, index) in self._places.items():
+      if len((turn := row.drawn().turn).tokens):
+        turns[request][index] = turn
+    return paused | {x: dataclasses.replace(x, turns=own) for x, own in turns.items()}
 
   def __enter__(self) -> Self:
     return self
@@ -164,9 +187,16 @@ class Sampler:
     if group.partner:
       self._unseated.extend((request, index) for index in open_rows)
       return
+    kin: dict[int, str] = {}
     for index, call in calls_of(request, self._model, self.config).items():
-      self._queue.append(row := Row(call, self._model, request))
-      self._places[row] = request, index
+      row = Row(call, self._model, request, kin)
+      if turn := request.turns.get(index):
+        row.go_on_from(turn)
+      if turn and turn.finish:
+        self._record(request, index, group.rollouts[index].then(turn))
+      else:
+        self._queue.append(row)
+        self._places[row] = request, index
 
   def _hand_out(self, rows: Sequence[Row]) -> int:
     """Passes a chunk's tokens on, and returns how many rollouts have had a turn answered."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import field
 from typing import Annotated, Any, Literal
 
-from rl4reason.collecting.guide import Guide, is_plain
+from rl4reason.collecting.guide import Guide, is_plain, reacts_to_rewards
 from rl4reason.data.example import Example
 from rl4reason.devices.mesh import MeshConfig
 from rl4reason.learner.objectives import Objective
@@ -110,6 +110,7 @@ class Config:
   samples_per_prompt: Count = 8
   mini_batches: Count = auto(1)  # Updates that a step is split into; see `method_defaults`.
   epochs: Count = 1  # Passes over those updates.
+  max_staleness: Natural = 0  # How many updates a response may span. 0 is on-policy.
   # Tokens in one pass on a data shard, which affects memory and speed only; see `sizing`.
   micro_batch_tokens: Count = auto(2048)
   method: Literal["rl", "sft", "es"] | StepFn = "rl"
@@ -247,7 +248,8 @@ def method_defaults(config: Config) -> dict[str, Any]:
 
 def takes_one_update(config: Config) -> bool:
   """Returns whether every ratio is surely 1. A user's step function may update as it likes."""
-  return isinstance(config.method, str) and config.mini_batches * config.epochs == 1
+  is_built_in = isinstance(config.method, str)
+  return is_built_in and config.mini_batches * config.epochs == 1 and not config.max_staleness
 
 
 def check_differs_from_grpo(config: Config) -> None:
@@ -290,6 +292,20 @@ def _check_together(config: Config) -> None:
       "objective.loss=reinforce has no importance ratio, so it allows one update per rollout. "
       "Set mini_batches and epochs to 1, or objective.loss=clipped."
     )
+  if config.max_staleness:
+    _check_can_be_stale(config)
   if config.algorithm.has_gradient:
     objective.check()
     config.optimizer.check("optimizer", config.steps)
+
+
+def _check_can_be_stale(config: Config) -> None:
+  reasons = {
+    "evolution strategies compare members that last one step": not config.algorithm.has_gradient,
+    "a checkpoint cannot hold an open tool call, environment or agent": config.has_turns,
+    "this guide must see a step's rewards before it goes on": reacts_to_rewards(config.guide),
+    "dynamic sampling draws again within a step": config.objective.sampling_rounds > 1,
+    "objective.loss=reinforce has no importance ratio": config.objective.is_on_policy_only,
+  }
+  if reason := next((reason for reason, holds in reasons.items() if holds), None):
+    raise UserError(f"max_staleness must be 0 here, since {reason}.")

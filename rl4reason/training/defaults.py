@@ -132,7 +132,7 @@ def _inherit_sampling_limits(config: Config) -> None:
   final.stop = final.stop or training.stop
   limits = ("max_new_tokens", "max_turn_tokens", "max_observation_tokens")
   fill_unset(final, limits, {name: getattr(training, name) for name in limits})
-  for name in ("max_concurrent", "call_seconds"):
+  for name in ("max_concurrent", "call_seconds", "draft_tokens"):
     setattr(final, name, getattr(training, name))
   final.max_new_tokens = int(final.max_new_tokens)
 

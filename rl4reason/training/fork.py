@@ -30,6 +30,11 @@ _MAY_CHANGE_IN_MODEL = ("model.remat", "model.dtype")
 _HELD_OUT = ("data.eval", "evaluation.problems")
 # Besides the reward, these decide what a held-out evaluation measures.
 _HOW_EVALUATED = ("prompt", "environment", "agent", "sampling.max_new_tokens", "sampling.stop")
+# Groups that were begun under other values of these cannot go on.
+_HOW_BEGUN = (
+  *("prompt", "guide", "samples_per_prompt", "max_staleness", "sampling.max_new_tokens"),
+  *("sampling.max_turn_tokens", "sampling.stop", "sampling.ignore_stop_tokens"),
+)
 # A change to one of these may explain why the examples have another digest.
 _READS_EXAMPLES = re.compile(r"data\.(train|transform)|reward|environment|agent|method$|^stages$")
 
@@ -198,6 +203,8 @@ class Fork:
       host.collector = None
     elif host.collector and in_stage & {"guide", "guide.class"}:
       host.collector.pop("guide", None)
+    if host.collector and _any_within(in_stage, _HOW_BEGUN):
+      host.collector.pop("unfinished", None)
     graders = ["evaluation.reward"] if has_own_grader else ["evaluation.reward", "reward"]
     keys = (key.removeprefix("inputs.") for key in changes)
     if self.is_reread or _any_within(keys, [*graders, *_HOW_EVALUATED]):

@@ -140,6 +140,7 @@ class Run(Harness):
       collector = stage.examples.get_state() | {"guide": guide_state}
       collector["examples"] = len(stage.examples.examples)
       collector |= {"memory": codec.encode(stage.memory)} if stage.memory != {} else {}
+      collector |= {"unfinished": codec.encode(stage.backlog.groups)} if stage.backlog else {}
 
       def commit() -> None:
         host.stage, host.stage_step, host.collector = name, number + 1, collector
@@ -183,6 +184,8 @@ class Run(Harness):
     codec = MemoryCodec(stage := StageState(config, bare, learner, stream, guide, {}))
     if saved and "memory" in saved:
       stage.memory = codec.decode(saved["memory"])
+    if saved and stage.backlog and "unfinished" in saved:
+      stage.backlog.groups = codec.decode(saved["unfinished"])
     return stage, codec
 
   def _finish(self) -> dict[str, Any]:

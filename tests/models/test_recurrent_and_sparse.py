@@ -5,15 +5,18 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import safetensors.numpy
 
 import rl4reason
+from rl4reason.collecting.rollout import sampler_for
 from rl4reason.models.attention import kernels
 from rl4reason.models.attention.packing import divide, pack
 from rl4reason.models.layers.grouped import tiled_product
 from rl4reason.rollouts.groups import Group, Rollout, TokenSource
-from rl4reason.sampling.sampler import sample
+from rl4reason.sampling.conversation import take_turns, with_prompt
+from rl4reason.sampling.sampler import requests_for, sample
 from tests import families, tiny
 from tests.sampling.test_sampler import KEY, assert_scores_as_whole_sequences, rows_of, tokens_of
 
@@ -33,12 +36,15 @@ def model(hybrid):
 
 @pytest.mark.parametrize("cut", [0, 2])
 def test_a_state_follows_turns_that_stop_within_a_chunk_or_are_cut_short(model, cut):
-  def partner(row):
+  async def answer(row):
     kept = {x: getattr(row, x)[: -cut or None] for x in ("tokens", "source", "logprobs", "entropy")}
     return dataclasses.replace(row, **kept).then(Rollout.given([9, 4], TokenSource.OBSERVATION))
 
+  async def partner(seat):
+    return with_prompt(seat.request.group, await take_turns(seat, seat.request.group, answer))
+
   groups = [Group.start([n, *PROMPT], [()] * 4) for n in (3, 4, 8)]
-  groups = [dataclasses.replace(x, partner=lambda: partner) for x in groups]
+  groups = [dataclasses.replace(x, partner=partner) for x in groups]
   found = sample(model, groups, rl4reason.SamplingConfig(30, 2.0, stop=["1"], max_rows=8), KEY)
   assert sum((x.source == TokenSource.OBSERVATION).sum() for x in rows_of(found)) > 24
   assert_scores_as_whole_sequences(model, found, 2.0)
@@ -170,3 +176,25 @@ def test_what_cannot_be_combined_is_named_before_anything_is_stored(
   with pytest.raises(rl4reason.UserError, match=message):
     rl4reason.train(config_for(hybrid, **changes), tmp_path)
   assert not (tmp_path / "config.json").exists()
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe_text"])
+def test_the_update_uses_the_samplers_experts(family, tmp_path):
+  folder = families.save_random(tmp_path, family)
+  sparse = rl4reason.load_model(folder, tiny.mesh()).with_decoder(dtype="bfloat16")
+  config = rl4reason.SamplingConfig(12, 2.0, ignore_stop_tokens=True)
+  with sampler_for(config).set_weights(sparse) as sampler:
+    sampler.submit(requests_for(sparse, [Group.start([5], [()] * 4)], config, KEY))
+    ((_, group),) = sampler.take()
+  arch, group = sparse.decoder.arch, dataclasses.replace(group, sampling=config)
+  assert all(
+    row.experts.shape == (12, arch.layers, 2) and row.experts.min() == 0 for row in group.rollouts
+  )
+  learner = rl4reason.make_learner(sparse, rl4reason.Objective(), optax.sgd(0.0))
+
+  def gap(change):
+    rows = tuple(dataclasses.replace(row, experts=change(row.experts)) for row in group.rollouts)
+    batch = learner.make_batch([dataclasses.replace(group, rollouts=rows)], [[1, -1, 1, -1]])
+    return learner.train_step(learner.init(sparse), batch)[1]["logprob_gap"]
+
+  assert gap(lambda x: x) < 0.02 and gap(lambda x: (x + 1) % 6) > 3 * gap(lambda x: x)

@@ -178,7 +178,7 @@ async def agent(example, client):
   return str(total)
 
 def get_config():
-  return talking.config(agent=agent, reward=lambda x, response: response.text == x.answer)
+  return talking.config(agent=agent, reward=lambda x, response: response.text == "0")
 """
 
 

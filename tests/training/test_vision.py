@@ -1,5 +1,6 @@
 """Every way of training, on images and on conversations."""
 
+import copy
 import dataclasses
 
 import jax
@@ -53,7 +54,8 @@ def traces():
 
 def test_only_the_experts_turns_are_imitated(traces):
   example, prompter, trace = traces
-  group = prompter.start(example, [trace.row(trace.tokens)])
+  opening = copy.deepcopy(prompter.environment).reset(example)
+  group = prompter.opened(example, opening, [trace.row(trace.tokens)], ())
   (row,) = make_batch(
     [group], rl4reason.Objective(), rl4reason.Luffy().imitation(), [[1]]
   ).sequences

@@ -59,6 +59,8 @@ class PagedView:
   table: Array
   reads: tuple[Reads, ...] = ()  # Decoding has them, and a prefill does not.
   states: StateView | None = None  # For a model with recurrent layers.
+  # [B, D]. If set, `slots` is [B, D, T], and this says which row's token goes in each of them.
+  lanes: Array | None = None
   window: Array | None = None  # [B], how many tokens a query sees. `attend_paged` sets it.
 
 
@@ -80,6 +82,7 @@ def attend_paged(
 
   def attend_shard(arrays: Any, new: Pool, view: PagedView) -> Any:
     (q, pool), new, view = jax.tree.map(lambda x: x.squeeze(0), (arrays, new, view))
+    new = new if view.lanes is None else (_take(new[0], view.lanes), _take(new[1], view.lanes))
     pool = _store(pool[0], new[0], view.slots), _store(pool[1], new[1], view.slots)
     output = (_decode if view.reads else _prefill)(q, pool, view)
     return jax.tree.map(lambda x: x[None], (output.astype(q.dtype), pool))

@@ -16,6 +16,10 @@ from rl4reason.models.layers.grouped import grouped_product
 from rl4reason.models.precision import saved
 from rl4reason.models.products import project
 
+# A variable collection. If it is mutable, a mixture records its choices [B, G, T, active] there.
+# Otherwise it takes those that the collection holds, and chooses for itself where they are -1.
+ROUTING = "routing"
+
 _INIT = nn.initializers.lecun_normal(in_axis=-1, out_axis=-2, batch_axis=0)
 
 
@@ -32,6 +36,12 @@ class Mixture(nn.Module):
     # Logits are float32, since a rounded one would often tie with another.
     probabilities = jax.nn.softmax(saved(project(x, router, jnp.float32), PROJECTED))
     shares, chosen = jax.lax.top_k(probabilities, self.experts.active)
+    if self.has_variable(ROUTING, "chosen"):
+      given: Any = self.get_variable(ROUTING, "chosen")
+      chosen = jnp.where(given < 0, chosen, given)
+      shares = jnp.take_along_axis(probabilities, chosen, -1)
+    elif self.is_mutable_collection(ROUTING) and not self.is_initializing():
+      self.put_variable(ROUTING, "chosen", chosen)
     if self.experts.renormalise:
       shares /= shares.sum(-1, keepdims=True)
     inward, outward = ("expert", "mlp", "embed"), ("expert", "embed", "mlp")

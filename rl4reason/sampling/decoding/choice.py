@@ -19,17 +19,30 @@ class Choice:
   top_p: Array  # 1 keeps every token
 
 
-def choose(log_probs: jax.Array, keys: jax.Array, choice: Choice) -> jax.Array:
-  """Draws a token for each row of tempered `log_probs` [B, G, V], with the row's key [B, G]."""
+def choose(
+  log_probs: jax.Array, keys: jax.Array, choice: Choice, lanes: Array | None = None
+) -> jax.Array:
+  """Draws a token for each key [B, D], from tempered `log_probs` [B, G, V].
+
+  `lanes` [B, D] says which of the G distributions each key draws from. Without it, D is G.
+  """
   is_sampled, shape = jnp.asarray(choice.temperature > 0), keys.shape
 
   def sample() -> jax.Array:
-    return jax.vmap(jax.vmap(_draw))(keys, truncate(jnp.exp(log_probs), choice))
+    own = jnp.broadcast_to(jnp.arange(shape[1]), shape) if lanes is None else lanes
+    return jax.vmap(_draw)(keys, truncate(jnp.exp(log_probs), choice), own)
+
+  def with_greedy() -> jax.Array:
+    is_own = by_draw(jnp.broadcast_to(is_sampled, log_probs.shape[:2]), lanes)
+    return jnp.where(is_own, sampled, by_draw(log_probs.argmax(-1), lanes))
 
   sampled = jax.lax.cond(is_sampled.any(), sample, lambda: jnp.zeros(shape, jnp.int32))
-  return jax.lax.cond(
-    is_sampled.all(), lambda: sampled, lambda: jnp.where(is_sampled, sampled, log_probs.argmax(-1))
-  )
+  return jax.lax.cond(is_sampled.all(), lambda: sampled, with_greedy)
+
+
+def by_draw(x: jax.Array, lanes: Array | None) -> jax.Array:
+  """Returns the entries [B, D, ...] of `x` [B, G, ...] at each draw's lane."""
+  return x if lanes is None else jax.vmap(lambda x, own: x[own])(x, lanes)
 
 
 def truncate(probs: jax.Array, choice: Choice) -> jax.Array:
@@ -64,13 +77,18 @@ def _keep_largest(probs: jax.Array, enough: Callable[[jax.Array], jax.Array]) ->
   return kept(jax.lax.fori_loop(0, 30, try_bit, jnp.zeros(probs.shape[:-1], jnp.int32)))
 
 
-def _draw(key: jax.Array, probs: jax.Array) -> jax.Array:
-  """Draws from unnormalised `probs` [V], by choosing a block of tokens and then a token in it.
+def _draw(keys: jax.Array, probs: jax.Array, lanes: Array) -> jax.Array:
+  """Draws from unnormalised `probs` [G, V], by choosing a block of tokens and then a token in it.
 
   That takes about 2 sqrt(V) random numbers, where a single Gumbel draw takes V.
   """
-  width = 1 << math.isqrt(len(probs)).bit_length()
-  blocks = jnp.pad(probs, (0, -len(probs) % width)).reshape(-1, width)
-  block_key, token_key = jax.random.split(key)
-  block = jax.random.categorical(block_key, jnp.log(blocks.sum(-1)))
-  return block * width + jax.random.categorical(token_key, jnp.log(blocks[block]))
+  width = 1 << math.isqrt(probs.shape[-1]).bit_length()
+  blocks = jnp.pad(probs, ((0, 0), (0, -probs.shape[-1] % width))).reshape(len(probs), -1, width)
+  sums = jnp.log(blocks.sum(-1))
+
+  def one(key: jax.Array, lane: jax.Array) -> jax.Array:
+    block_key, token_key = jax.random.split(key)
+    block = jax.random.categorical(block_key, sums[lane])
+    return block * width + jax.random.categorical(token_key, jnp.log(blocks[lane, block]))
+
+  return jax.vmap(one)(keys, lanes)

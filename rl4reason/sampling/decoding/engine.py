@@ -2,14 +2,17 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from rl4reason.models.architecture import forward_flops
 from rl4reason.models.model import Model
+from rl4reason.rollouts.config import SamplingConfig
 from rl4reason.sampling.decoding.kv_cache import KVCache
+from rl4reason.sampling.decoding.lanes import Plan, Planner
 from rl4reason.sampling.decoding.programs import DecodeState
 from rl4reason.sampling.decoding.rows import Row
 from rl4reason.sampling.decoding.runner import Runner
@@ -26,6 +29,7 @@ class EngineStats:
     tokens: the tokens that were sampled.
     decode_steps: the sequential forward passes of decoding.
     slots: the rows that those passes computed, with idle ones.
+    used_slots: those that gave a token. Rows that agree use one together.
     queued_tokens: the tokens that were sampled while other rows were waiting.
     queued_slots: `max_rows` on each shard, for every step in which rows were waiting.
     evictions: how often a row lost its cache to older ones.
@@ -36,6 +40,7 @@ class EngineStats:
   tokens: int = 0
   decode_steps: int = 0
   slots: int = 0
+  used_slots: int = 0
   queued_tokens: int = 0
   queued_slots: int = 0
   evictions: int = 0
@@ -46,6 +51,13 @@ class EngineStats:
   def occupancy(self) -> float:
     """Live rows over row slots, in the steps when rows were waiting. It is 1 if none ever did."""
     return self.queued_tokens / self.queued_slots if self.queued_slots else 1.0
+
+
+class _Chunk(NamedTuple):
+  state: DecodeState
+  running: list[list[Row]]
+  plans: list[Plan] | None
+  is_queued: bool  # Whether other rows were waiting.
 
 
 class Engine:
@@ -59,8 +71,9 @@ class Engine:
     model: Model,
     weights: WeightSource | None,
     tuning: Tuning,
-    max_rows: int,
+    config: SamplingConfig,
     stats: EngineStats,
+    records_experts: bool,
   ) -> None:
     """Prepares the weights, and sizes the cache for the memory that they leave.
 
@@ -68,21 +81,27 @@ class Engine:
       model: the policy.
       weights: if given, the rows run these in place of the model's own.
       tuning: the sizes to work in.
-      max_rows: the row slots of a data shard.
+      config: gives the row slots of a data shard, and the longest draft.
       stats: the work is counted here.
+      records_experts: whether each token keeps the experts that its step chose.
     """
     self._model, self._weights, self._stats = model, weights or SharedWeights(model), stats
-    self._max_rows, cache = max_rows, KVCache(model, tuning, max_rows)
-    self._runner = Runner(model, tuning, cache)
+    self._max_rows, cache = config.max_rows, KVCache(model, tuning, config.max_rows)
+    # A recurrent state can be neither shared between lanes nor taken back after a wrong draft.
+    merges = not (tuning.is_fused or cache.states)
+    drafts = tuning.draft_tokens if config.draft_tokens is None else config.draft_tokens
+    drafts = 0 if cache.states else drafts
+    self._runner = Runner(model, tuning, cache, bool(merges or drafts), records_experts)
+    self._planner = Planner(merges, drafts, self._runner.lanes_for)
     self.scheduler = Scheduler(
       list(map(Shard, cache.allocators)),
       cache.max_rows,
       cache.capacity,
-      tuning.chunk_steps,
+      max(tuning.chunk_steps, 1 + drafts),
       self._weights.is_exclusive,
       has_states=bool(cache.states),
     )
-    self._chunk: tuple[DecodeState, list[list[Row]], bool] | None = None
+    self._chunk: _Chunk | None = None
 
   def start_chunk(
     self, queue: collections.deque[Row], refill: Callable[[], bool], group_size: int
@@ -105,7 +124,9 @@ class Engine:
       weights, adapters = self._weights.load([[x.call.member for x in rows] for rows in running])
       runner.cache.fit(limits, group_size)
       self._stats.flops += runner.prefill(weights, running, adapters)
-      self._chunk = runner.decode(weights, running, adapters), running, is_queued
+      plans = self._planner.plan(running, runner.most_draws(running)) if runner.has_lanes else None
+      inputs = runner.decode_inputs(running, adapters, plans)
+      self._chunk = _Chunk(runner.decode(weights, inputs), running, plans, is_queued)
     return True
 
   def end_chunk(self) -> list[Row]:
@@ -115,27 +136,46 @@ class Engine:
     """
     if not self._chunk:
       return []
-    (state, running, is_queued), self._chunk = self._chunk, None
-    state = jax.device_get(state)
-    limits, drawn = state.limit.tolist(), (state.tokens, state.logprobs, state.entropy)
-    tokens = seen = 0
-    for shard, rows in enumerate(running):
-      for index, row in enumerate(rows):
-        before, at = row.length, (shard, index, slice(limits[shard][index]))
-        count = row.take(*(x[at].tolist() for x in drawn))
-        tokens, seen = tokens + count, seen + count * before + count * (count - 1) // 2
-        if row.call.lists_alternatives and state.alternatives:
-          row.alternatives += zip(*(x[at].tolist() for x in state.alternatives), strict=True)
-    stats, steps = self._stats, int(np.max(state.limit))
+    (state, running, plans, is_queued), self._chunk = self._chunk, None
+    state, stats = jax.device_get(state), self._stats
+    tokens, seen, computed = 0, 0, set()
+    for row, at, lanes in self._standing(state, running, plans):
+      before = row.length
+      count = row.take(*(x[at].tolist() for x in (state.tokens, state.logprobs, state.entropy)))
+      tokens, seen = tokens + count, seen + count * before + count * (count - 1) // 2
+      computed.update(lanes[:count])
+      if row.call.lists_alternatives and state.alternatives:
+        row.alternatives += zip(*(x[at][:count].tolist() for x in state.alternatives), strict=True)
+      if state.experts is not None:
+        row.experts += list(state.experts[at][:count].copy())
+    steps, used = int(np.max(state.limit)), len(computed)
     stats.tokens += tokens
     stats.decode_steps += steps
-    stats.slots += steps * state.limit.size
-    stats.flops += forward_flops(self._model.decoder.arch, tokens, seen, tokens)
+    stats.slots += steps * state.last.size
+    stats.used_slots += used
+    stats.flops += forward_flops(self._model.decoder.arch, used, seen * used // tokens, used)
     if is_queued:
-      stats.queued_tokens += tokens
+      stats.queued_tokens += min(tokens, steps * sum(map(len, running)))
       stats.queued_slots += steps * len(running) * self._max_rows
     self.scheduler.park_finished()
     return [row for rows in running for row in rows]
+
+  def _standing(
+    self, state: DecodeState, running: list[list[Row]], plans: list[Plan] | None
+  ) -> Iterator[tuple[Row, Any, list[Any]]]:
+    """Yields each row, the index of its new tokens in the state, and what computed each of them."""
+    for shard, rows in enumerate(running):
+      if not plans:
+        for index, (row, limit) in enumerate(zip(rows, state.limit[shard].tolist(), strict=False)):
+          yield row, (shard, index, slice(limit)), [(row, step) for step in range(limit)]
+        continue
+      draws, stops = plans[shard].draws, self._model.tokenizer.stop_ids
+      tokens = state.tokens[shard, : len(draws), 0].tolist()
+      pairs = zip(draws, tokens, strict=True)
+      ends = [token in stops and not x.row.call.config.ignore_stop_tokens for x, token in pairs]
+      for own in self._planner.accepted(plans[shard], tokens, ends):
+        lanes = [(shard, draws[index].lane) for index in own]
+        yield draws[own.start].row, (shard, slice(own.start, own.stop), 0), lanes
 
   def _take_rows(self, queue: collections.deque[Row], refill: Callable[[], bool]) -> list[Row]:
     """Returns rows for one shard: those of a group, which share its prompt, or of a member."""

@@ -217,27 +217,33 @@ class KVCache:
       A (page, row, column) for each of the former and a (page, column, rows) for each read of the
       latter, where `column` is the page's place in its rows' tables.
     """
-    alone, by_page = [], collections.defaultdict(list)
+    by_page = collections.defaultdict(list)
     for row, span in enumerate(spans):
       for column, page in enumerate(span.cache.pages):
-        if page.readers == 1:
-          alone.append((page.index, row, column))
-        else:
+        if page.start < span.start + span.size:
           by_page[page.index, column].append(row)
+    alone = [(page, rows[0], column) for (page, column), rows in by_page.items() if len(rows) == 1]
     together = [
       (page, column, rows[first : first + self._readers])
       for (page, column), rows in by_page.items()
-      for first in range(0, len(rows), self._readers)
+      for first in range(0, len(rows) * (len(rows) > 1), self._readers)
     ]
     return alone, together
 
   def _view(self, spans: Sequence[Sequence[Span]], tokens: int, table: np.ndarray) -> PagedView:
     """Returns a view with this table, in which each span has up to `tokens` tokens to store."""
-    slots = np.full((*table.shape[:2], tokens), -1, np.int32)
     firsts = np.zeros((*table.shape[:2], 1), np.int32)
     for shard, own in enumerate(spans):
+      firsts[shard, : len(own), 0] = [span.start for span in own]
+    starts, ends = np.stack([allocator.spans(self._pages) for allocator in self.allocators], 1)
+    slots = self.slots_of(spans, table.shape[1], tokens)
+    return PagedView(slots, firsts + np.arange(tokens, dtype=np.int32), starts, ends, table)
+
+  def slots_of(self, spans: Sequence[Sequence[Span]], rows: int, tokens: int) -> np.ndarray:
+    """Returns where in the pool each span's tokens go, as [B, rows, tokens] padded with -1."""
+    slots = np.full((len(spans), rows, tokens), -1, np.int32)
+    for shard, own in enumerate(spans):
       for row, (cache, start, count) in enumerate(own):
-        firsts[shard, row] = start
         for page in reversed(cache.pages):
           if page.end <= start:
             break
@@ -245,8 +251,7 @@ class KVCache:
           if low < high:
             offset = page.index * self._tuning.page_size - page.start
             slots[shard, row, low - start : high - start] = range(offset + low, offset + high)
-    starts, ends = np.stack([allocator.spans(self._pages) for allocator in self.allocators], 1)
-    return PagedView(slots, firsts + np.arange(tokens, dtype=np.int32), starts, ends, table)
+    return slots
 
 
 @functools.partial(jax.jit, static_argnums=0)

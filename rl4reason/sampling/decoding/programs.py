@@ -21,10 +21,11 @@ from rl4reason.devices.mesh import constrain
 from rl4reason.models.attention.cached import Pair
 from rl4reason.models.attention.paged import POOL_AXES, PagedView, Pool
 from rl4reason.models.decoder import Block, Decoder, Variables, head_of, with_deep_features
+from rl4reason.models.layers.experts import ROUTING
 from rl4reason.models.logprobs import entropy_of, log_distribution, pick
 from rl4reason.models.vision.encoder import Tiles
 from rl4reason.models.vision.inputs import encode_images, with_images
-from rl4reason.sampling.decoding.choice import Choice, choose
+from rl4reason.sampling.decoding.choice import Choice, by_draw, choose
 from rl4reason.sampling.decoding.weights import Part, SamplerWeights
 
 _Call = Callable[..., Any]  # Takes a `Compiled` and its arguments.
@@ -42,15 +43,15 @@ class PrefillInputs:
 
 @flax.struct.dataclass
 class DecodeInputs:
-  """The G rows of a chunk, as they are at its first step."""
+  """The G lanes and D draws of a chunk at its first step; see `lanes.py`. Usually each is a row."""
 
-  positions: Array  # [B, G], of the token that the row reads first
-  keys: Array  # [B, G, 2], the data of the random key of the row's request
-  counters: Array  # [B, G, 3], the group's number, the row's, and how many tokens it has gained
-  script: Array  # [B, G, steps], tokens to take instead of drawing, or -1
+  positions: Array  # [B, G], of the token that the lane reads first
   adapters: Array  # [B, G]
   choice: Choice
-  stop_ids: Array  # [B, G, stop tokens], or -1
+  keys: Array  # [B, D, 2], the data of the random key of the row's request
+  counters: Array  # [B, D, 3], the group's number, the row's, and how many tokens it has gained
+  script: Array  # [B, D, steps], tokens to take instead of drawing, or -1
+  stop_ids: Array  # [B, D, stop tokens], or -1
 
 
 @flax.struct.dataclass
@@ -58,12 +59,13 @@ class DecodeState:
   """What a chunk has drawn so far."""
 
   last: Array  # [B, G], the token to read next
-  limit: Array  # [B, G], the steps that a row takes. A stop token lowers it.
-  tokens: Array  # [B, G, steps]
-  logprobs: Array  # [B, G, steps]
-  entropy: Array  # [B, G, steps]
-  # The ids and the log-probabilities [B, G, steps, K] of the likeliest tokens, if a row lists them.
+  limit: Array  # [B, D], the steps that a row takes. A stop token lowers it.
+  tokens: Array  # [B, D, steps]
+  logprobs: Array  # [B, D, steps]
+  entropy: Array  # [B, D, steps]
+  # The ids and the log-probabilities [B, D, steps, K] of the likeliest tokens, if a row lists them.
   alternatives: tuple[Array, Array] | None = None
+  experts: Array | None = None  # [B, D, steps, L, active], those that each layer chose, if wanted
 
 
 @compiled(static_argnums=0)
@@ -85,19 +87,23 @@ def embed_given(
 
 def _run_layers(
   call: _Call, decoder: Decoder, weights: SamplerWeights, pools: list[Pool], x: Any, *inputs: Any
-) -> tuple[jax.Array, list[Pool]]:
-  """Returns the last layer's output and the updated pools. `inputs` are those of `prefill`."""
-  arch, (tables, view, adapters), updated = decoder.arch, inputs, []
+) -> tuple[jax.Array, list[Pool], list[Any]]:
+  """Returns the last layer's output, the updated pools, and any experts that each layer chose.
+
+  `inputs` are those of `prefill`.
+  """
+  arch, (tables, view, adapters), updated, routes = decoder.arch, inputs, [], []
   period, blocks = arch.period, [decoder.block(place) for place in range(arch.period)]
   x, deep = jnp.split(x, [arch.width], -1) if x.shape[-1] > arch.width else (x, None)
   for index, pool in enumerate(pools):
     kind, layer = arch.kind(index), weights.layer(index, period, x)
     settings = tables[kind.rope], view, adapters, np.bool_(kind.is_sliding) if arch.window else None
-    x, pool = call(_run_layer, blocks[index % period], layer, pool, x, *settings)
+    x, pool, chosen = call(_run_layer, blocks[index % period], layer, pool, x, *settings)
     if deep is not None and index * arch.width < deep.shape[-1]:
       x = with_deep_features(x, deep, index)
     updated.append(pool)
-  return x, updated
+    routes += chosen
+  return x, updated, routes
 
 
 @compiled(static_argnums=0, donate_argnums=2, fused_sums=True)
@@ -168,8 +174,11 @@ def _decode_step(
     _embed_last, decoder, weights.outside, step, state, inputs.positions, *addresses
   )
   view = dataclasses.replace(view, slots=slots, indices=indices)
-  x, pools = _run_layers(call, decoder, weights, pools, x, rotary, view, inputs.adapters)
-  return pools, call(_sample_next, decoder, weights.outside, step, state, x, inputs)
+  x, pools, routes = _run_layers(call, decoder, weights, pools, x, rotary, view, inputs.adapters)
+  outputs = x, [] if state.experts is None else routes
+  return pools, call(
+    _sample_next, decoder, weights.outside, step, state, *outputs, inputs, view.lanes
+  )
 
 
 @compiled(static_argnums=0)
@@ -200,10 +209,11 @@ def _run_layer(
   view: PagedView,
   adapters: jax.Array,
   is_sliding: Array | None,
-) -> tuple[jax.Array, Pool]:
-  apply = functools.partial(block.apply, is_sliding=is_sliding)
-  x, pool = layer.run(apply, x, [pool], view, rotary, adapters=adapters)
-  return _by_row(x), jax.tree.map(lambda x: constrain(x, *POOL_AXES), pool)
+) -> tuple[jax.Array, Pool, list[jax.Array]]:
+  apply = functools.partial(block.apply, is_sliding=is_sliding, mutable=ROUTING)
+  (x, pool), routing = layer.run(apply, x, [pool], view, rotary, adapters=adapters)
+  pool = jax.tree.map(lambda x: constrain(x, *POOL_AXES), pool)
+  return _by_row(x), pool, _by_row(jax.tree.leaves(routing))
 
 
 @compiled(static_argnums=0)
@@ -213,7 +223,9 @@ def _sample_next(
   step: jax.Array,
   state: DecodeState,
   x: jax.Array,
+  routes: list[jax.Array],
   inputs: DecodeInputs,
+  lanes: Array | None,
 ) -> DecodeState:
   """Draws each row's next token.
 
@@ -235,22 +247,29 @@ def _sample_next(
   log_probs = outside.run(distribution, x, inputs.choice.temperature)
   keys = jax.vmap(jax.vmap(key_of))(inputs.keys, inputs.counters)
   scripted = inputs.script[..., step]
-  token = jnp.where(scripted < 0, choose(log_probs, keys, inputs.choice), scripted)
+  token = jnp.where(scripted < 0, choose(log_probs, keys, inputs.choice, lanes), scripted)
   is_stop = (token[..., None] == inputs.stop_ids).any(-1)
 
   def record(so_far: Any, new: jax.Array) -> jax.Array:
     return jax.lax.dynamic_update_index_in_dim(so_far, new, step, axis=2)
 
   if alternatives := state.alternatives:
-    values, ids = jax.lax.top_k(log_probs, alternatives[0].shape[-1])
+    values, ids = (by_draw(x, lanes) for x in jax.lax.top_k(log_probs, alternatives[0].shape[-1]))
     alternatives = record(alternatives[0], ids), record(alternatives[1], values)
+  if (experts := state.experts) is not None:
+    experts = record(experts, by_draw(jnp.concatenate(routes, 2).astype(experts.dtype), lanes))
+  if lanes is None:
+    picked = pick(log_probs, token)
+  else:
+    picked = jax.vmap(lambda x, lane, token: x[lane, token])(log_probs, lanes, token)
   state = DecodeState(
-    last=token,
+    last=token[:, : state.last.shape[1]],  # Only rows that are their own lanes take a second step.
     limit=jnp.where(is_stop, jnp.minimum(state.limit, step + 1), state.limit),
     tokens=record(state.tokens, token),
-    logprobs=record(state.logprobs, pick(log_probs, token)),
-    entropy=record(state.entropy, entropy_of(log_probs)),
+    logprobs=record(state.logprobs, picked),
+    entropy=record(state.entropy, by_draw(entropy_of(log_probs), lanes)),
     alternatives=alternatives,
+    experts=experts,
   )
   return _by_row(state)
 

@@ -1,6 +1,7 @@
 """A group that is to be sampled, and the calls that ask for its rows' turns."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,9 @@ class Request:
   number: int
   member: int = 0  # Which weights sample it, if they vary.
   tag: Any = None  # For the caller, to tell finished requests apart.
+  turns: Mapping[int, Rollout] = dataclasses.field(
+    default_factory=dict
+  )  # By row, if it was paused.
 
 
 def calls_of(request: Request, model: Model, config: SamplingConfig) -> dict[int, Call]:

@@ -63,6 +63,8 @@ class Row:
     room: how many more it may draw.
     last: the last token, which the next decoding step reads.
     position: its rotary position, which images can make lower than its index.
+    text: the tokens so far, a character for each, in which repeats are quick to find.
+    kin: the `text` of the rows of its group, by their numbers.
     finish: why the turn ended, or None.
     cache: what the model remembers of the row, or None before it runs and after an eviction.
   """
@@ -70,8 +72,12 @@ class Row:
   finish: Finish | None = None
   cache: RowCache | None = None
 
-  def __init__(self, call: Call, model: Model, group: Hashable = None) -> None:
-    self.call, self.group = call, group
+  def __init__(
+    self, call: Call, model: Model, group: Hashable = None, kin: dict[int, str] | None = None
+  ) -> None:
+    self.call, self.group, self.kin = call, group, {} if kin is None else kin
+    self.text = _as_text(call.tokens.tolist())
+    self.experts: list[np.ndarray] = []  # Of each sampled token, if the engine records them.
     self._positions, self._tokenizer = (
       positions_of(call.tokens, call.images, model),
       model.tokenizer,
@@ -85,11 +91,10 @@ class Row:
     # The last given token is not among them, since the first decoding step reads it.
     self.segments = np.split(call.tokens[:-1], [call.shared])
 
-  @property
-  def counters(self) -> tuple[int, int, int]:
-    """What the next token's random number depends on, besides the key."""
+  def counters(self, offset: int) -> tuple[int, int, int]:
+    """Returns what the random number depends on, for the token `offset` places after the next."""
     group, row, place = self.call.counters
-    return group, row, place + len(self._tokens)
+    return group, row, place + len(self._tokens) + offset
 
   def sequence(self) -> np.ndarray:
     """Returns all the token ids so far."""
@@ -108,21 +113,30 @@ class Row:
     """Appends a chunk's tokens up to any stop string, and returns how many that is."""
     searched, config, tokenizer = len(self._tokens), self.call.config, self._tokenizer
     assert self.cache
-    self.cache.state_length += len(tokens)
-    self._tokens += tokens
-    self.finish = "length" if len(tokens) == self.room else None
+    self.cache.state_length += (count := len(tokens))
+    self.finish = "length" if count == self.room else None
     if not config.ignore_stop_tokens and tokens[-1] in tokenizer.stop_ids:
       self.finish = "stop_token"
-    if config.stop and (end := _stop_string_end(self._tokens, searched, config.stop, tokenizer)):
-      del self._tokens[end:]
-      self.finish = "stop_string"
-    count = len(self._tokens) - searched
-    self._logprobs += logprobs[:count]
-    self._entropy += entropy[:count]
-    self.length, self.room, self.last = self.length + count, self.room - count, self._tokens[-1]
-    self.position += count
+    if config.stop and (
+      end := _stop_string_end(self._tokens + tokens, searched, config.stop, tokenizer)
+    ):
+      count, self.finish = end - searched, "stop_string"
+    self._append(tokens[:count], logprobs[:count], entropy[:count])
     self.cache.length = self.length - 1
     return count
+
+  def go_on_from(self, turn: Rollout) -> None:
+    """Continues a turn that was paused. The row reads it again, as it would after an eviction."""
+    self._append(turn.tokens.tolist(), turn.logprobs.tolist(), turn.entropy.tolist())
+
+  def _append(self, tokens: list[int], logprobs: list[float], entropy: list[float]) -> None:
+    count = len(tokens)
+    self._tokens += tokens
+    self._logprobs += logprobs
+    self._entropy += entropy
+    self.length, self.room, self.last = self.length + count, self.room - count, tokens[-1]
+    self.position += count
+    self.text = self.kin[self.call.counters[1]] = self.text + _as_text(tokens)
 
   def drawn(self) -> Drawn:
     """Returns the turn so far. Tokens that the script forced count as observations."""
@@ -132,7 +146,10 @@ class Row:
     source = np.where(is_own, np.int8(TokenSource.POLICY), np.int8(TokenSource.OBSERVATION))
     logprobs, entropy = (np.array(x, np.float32) * is_own for x in (self._logprobs, self._entropy))
     turn = Rollout(np.array(self._tokens, np.int64), source, logprobs, entropy, self.finish)
-    return Drawn(turn, self.alternatives[: len(self._tokens)])
+    if self.experts:  # A turn that was paused has them only for its later tokens.
+      missing = [np.full_like(self.experts[0], -1)] * (len(self._tokens) - len(self.experts))
+      turn = dataclasses.replace(turn, experts=np.array(missing + self.experts))
+    return Drawn(turn, list(self.alternatives))
 
   def take_cache_of(self, earlier: "Row") -> bool:
     """Takes over what `earlier` has computed of the same tokens, and returns whether it could."""
@@ -143,6 +160,10 @@ class Row:
       return False
     self.cache, earlier.cache, cache.length = cache, None, kept
     return True
+
+
+def _as_text(tokens: list[int]) -> str:
+  return "".join([chr(max(0, token)) for token in tokens])
 
 
 def _stop_string_end(

@@ -20,6 +20,7 @@ from rl4reason.models.vision.encoder import Tiles
 from rl4reason.sampling.decoding import programs
 from rl4reason.sampling.decoding.choice import Choice
 from rl4reason.sampling.decoding.kv_cache import KVCache, Span
+from rl4reason.sampling.decoding.lanes import MOST_DRAFTED_LANES, Plan, plain_plan
 from rl4reason.sampling.decoding.programs import (
   DecodeInputs,
   DecodeState,
@@ -61,6 +62,8 @@ class Runner:
   model: Model
   tuning: Tuning
   cache: KVCache
+  has_lanes: bool = False  # Whether the programs take plans other than the plain one.
+  records_experts: bool = False
   _most_rows: int = _MIN_ROWS
 
   def prefill(self, weights: SamplerWeights, running: Running, adapters: Adapters) -> float:
@@ -81,13 +84,15 @@ class Runner:
       row.cache.length = row.length - 1
     return flops
 
-  def decode(self, weights: SamplerWeights, running: Running, adapters: Adapters) -> DecodeState:
-    """Starts a chunk of decoding steps, and returns the state after it."""
-    state, inputs, view = self.decode_inputs(running, adapters)
-    steps = np.arange(state.limit.max(), dtype=np.int32)
-    by_layer = functools.partial(programs.decode_by_layer, steps)
+  def decode(
+    self, weights: SamplerWeights, inputs: tuple[Any, DecodeInputs, PagedView]
+  ) -> DecodeState:
+    """Starts a chunk of decoding steps on `decode_inputs`, and returns the state after it."""
+    by_layer = functools.partial(
+      programs.decode_by_layer, np.arange(inputs[0].limit.max(), dtype=np.int32)
+    )
     program = programs.decode if self.tuning.is_fused else by_layer
-    arrays = put_batch(self.model.mesh, (state, inputs, view))
+    arrays = put_batch(self.model.mesh, inputs)
     self.cache.pools, state = program(self.model.decoder, weights, self.cache.pools, *arrays)
     return state
 
@@ -124,43 +129,73 @@ class Runner:
     return Prefill(tiles, calls, forward_flops(arch, tokens, seen, 0))
 
   def decode_inputs(
-    self, running: Running, adapters: Adapters
+    self, running: Running, adapters: Adapters, plans: Sequence[Plan] | None = None
   ) -> tuple[Any, DecodeInputs, PagedView]:
-    """Returns the first `DecodeState` of a chunk and its other inputs, as host arrays."""
-    steps, shape = self.tuning.chunk_steps, (len(running), self._batch_rows(running))
-    last, limit, positions, entries = np.zeros((4, *shape), np.int32)
+    """Returns the first `DecodeState` of a chunk and its other inputs, as host arrays.
+
+    With `plans`, the chunk is one step of their lanes.
+    """
+    steps, most_steps = self.tuning.chunk_steps, 1 if plans else self.tuning.chunk_steps
+    plans, draws = plans or list(map(plain_plan, running)), self.most_draws(running)
+    width = self.lanes_for(max(len(plan.lanes) for plan in plans))
+    shape = len(running), draws if self.has_lanes else width
+    last, positions, entries = np.zeros((3, len(running), width), np.int32)
+    limit, lanes = np.zeros((2, *shape), np.int32)
     keys, counters = np.zeros((*shape, 2), np.uint32), np.zeros((*shape, 3), np.int32)
     script = np.full((*shape, steps), -1, np.int32)
-    spans: list[list[Span]] = [[] for _ in running]
-    vocabulary, ends = self.model.decoder.arch.vocab_size, self.model.tokenizer.stop_ids
-    # Rows that are not in use take a running row's settings, so that they add no work.
-    first = next(row for rows in running for row in rows).call.config
-    choice = Choice(
-      np.full(shape, first.temperature, np.float32),
-      np.zeros(shape, np.int32),
-      np.ones(shape, np.float32),
-    )
+    arch, ends = self.model.decoder.arch, self.model.tokenizer.stop_ids
     stop_ids = np.full((*shape, len(ends)), -1, np.int32)
-    for shard, rows in enumerate(running):
-      entries[shard, : len(rows)] = adapters[shard]
-      for index, row in enumerate(rows):
-        assert row.cache
-        at, count, forced = (shard, index), min(steps, row.room), row.script(steps)
-        last[at], limit[at], positions[at] = row.last, count, row.position
-        keys[at], counters[at] = row.call.key, row.counters
-        script[at][: len(forced)], config = forced, row.call.config
+    # Lanes that are not in use take a running row's temperature, so that they add no work.
+    first = next(row for rows in running for row in rows).call.config.temperature
+    choice = Choice(
+      np.full(last.shape, first, np.float32), np.zeros_like(last), np.ones(last.shape, np.float32)
+    )
+
+    def span(row: Row, offset: int) -> Span:
+      assert row.cache
+      return Span(row.cache, row.length - 1 + offset, min(most_steps, row.room))
+
+    for shard, plan in enumerate(plans):
+      adapter_of = dict(zip(running[shard], adapters[shard], strict=True))
+      for index, (row, offset, token) in enumerate(plan.lanes):
+        at, config = (shard, index), row.call.config
+        last[at], positions[at], entries[at] = token, row.position + offset, adapter_of[row]
         choice.temperature[at], choice.top_p[at] = config.temperature, config.top_p
-        choice.top_k[at] = min(config.top_k, vocabulary)
-        stop_ids[at] = -1 if config.ignore_stop_tokens else ends
-        spans[shard].append(Span(row.cache, row.length - 1, count))
-    scores = np.zeros(script.shape, np.float32)
-    alternatives = None
+        choice.top_k[at] = min(config.top_k, arch.vocab_size)
+      for index, (row, offset, lane) in enumerate(plan.draws):
+        at, forced = (shard, index), row.script(offset + most_steps)[offset:]
+        limit[at], lanes[at], keys[at] = min(most_steps, row.room), lane, row.call.key
+        counters[at], script[at][: len(forced)] = row.counters(offset), forced
+        stop_ids[at] = -1 if row.call.config.ignore_stop_tokens else ends
+    view = self.cache.decode_view(
+      [[span(*x[:2]) for x in plan.lanes] for plan in plans], width, steps
+    )
+    if self.has_lanes:
+      stored = [[span(*x[:2]) for x in plan.draws] for plan in plans]
+      view = dataclasses.replace(view, slots=self.cache.slots_of(stored, draws, steps), lanes=lanes)
+    inputs = DecodeInputs(positions, entries, choice, keys, counters, script, stop_ids)
+    return self._first_state(last, limit, running), inputs, view
+
+  def most_draws(self, running: Running) -> int:
+    """Returns the draws that a step has room for. The number only grows, as it is compiled in."""
+    self._most_rows = max(self._most_rows, bucket(max(map(len, running)), _MIN_ROWS))
+    return max(self._most_rows, 2 * MOST_DRAFTED_LANES)
+
+  def lanes_for(self, needed: int) -> int:
+    """Returns how many lanes a step computes if it needs this many."""
+    unit = self.tuning.row_unit or self._most_rows
+    return min(max(self._most_rows, bucket(needed, _MIN_ROWS)), bucket(needed, unit))
+
+  def _first_state(self, last: np.ndarray, limit: np.ndarray, running: Running) -> DecodeState:
+    arch, shape = self.model.decoder.arch, (*limit.shape, self.tuning.chunk_steps)
+    scores, alternatives, experts = np.zeros(shape, np.float32), None, None
     if any(row.call.lists_alternatives for rows in running for row in rows):
-      listed = *script.shape, min(MAX_ALTERNATIVES, vocabulary)
+      listed = *shape, min(MAX_ALTERNATIVES, arch.vocab_size)
       alternatives = np.zeros(listed, np.int32), np.zeros(listed, np.float32)
-    state = DecodeState(last, limit, np.zeros_like(script), scores, scores, alternatives)
-    inputs = DecodeInputs(positions, keys, counters, script, entries, choice, stop_ids)
-    return state, inputs, self.cache.decode_view(spans, shape[1], steps)
+    if self.records_experts and arch.experts:
+      experts = np.zeros((*shape, arch.layers, arch.experts.active), np.int16)
+    tokens = np.zeros(shape, np.int32)
+    return DecodeState(last, limit, tokens, scores, scores, alternatives, experts)
 
   def _plan_shard(
     self, shard: int, rows: Sequence[Row], adapters: Sequence[int]
@@ -198,8 +233,3 @@ class Runner:
     while (left := blocks - sum(sizes)) > 0:
       sizes.append(large if 2 * left > large else small)
     return sizes
-
-  def _batch_rows(self, running: Running) -> int:
-    rows = max(map(len, running))
-    self._most_rows = max(self._most_rows, bucket(rows, _MIN_ROWS))
-    return min(self._most_rows, bucket(rows, self.tuning.row_unit or self._most_rows))

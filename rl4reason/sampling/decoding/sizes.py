@@ -27,6 +27,7 @@ class Tuning:
     row_unit: the batch shrinks by multiples of this as rows finish. None keeps its size.
     prefill_block: a prefill reads each row's tokens in blocks of this many.
     prefill_sizes: how many blocks a small call of the prefill takes, and how many a large one.
+    draft_tokens: the longest draft, unless the config chooses.
     cache_bytes: the most that the pool may take on a device. None sizes it from the free memory.
   """
 
@@ -37,6 +38,7 @@ class Tuning:
   row_unit: int | None
   prefill_block: int
   prefill_sizes: tuple[int, int]
+  draft_tokens: int = 0
   cache_bytes: int | None = None
 
 
@@ -65,4 +67,6 @@ def tuning_for(model: Model, max_new_tokens: int) -> Tuning:
     row_unit=max(8, tokens_worth(arch, _FLOPS_PER_DECODE_SHAPE)),
     prefill_block=block,
     prefill_sizes=(min(fewer_blocks, blocks), blocks),
+    # A further token of a mixture reads further experts, so it is never free.
+    draft_tokens=0 if is_fused or arch.experts else 7,
   )
