@@ -92,7 +92,9 @@ class Planner:
       return expected / (_STEP_COST + size)
 
     size = max(sizes, key=rate)
-    if rate(size) < _WORTH_IT * sum(map(len, by_shard)) / (_STEP_COST + plain):
+    # A large step is worth a look from the host, since rows that have ended then leave at once.
+    is_large = self.merges and least > MOST_DRAFTED_LANES
+    if not is_large and rate(size) < _WORTH_IT * sum(map(len, by_shard)) / (_STEP_COST + plain):
       return None
     return list(map(self._laid_out, by_shard, chosen(size)))
 

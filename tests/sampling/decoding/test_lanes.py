@@ -45,7 +45,10 @@ def test_rows_that_agree_are_computed_once(model):
 def test_drafts_take_fewer_steps_to_the_same_tokens(model, shape, changes):
   # The script repeats a stop token's neighbours, so that some drafts run past the end of a row.
   script = [5, 6, 7, 8, -1, 5, 6, 7, 8, -1, 5, 6, 7, tiny.STOP]
-  groups = [Group.start([5, 6, 7, tiny.STOP, 9], [()], script), Group.start([4, 4], [()] * 2, [7, 8, 9, 10, 11, -1] * 6)]
+  groups = [
+    Group.start([5, 6, 7, tiny.STOP, 9], [()], script),
+    Group.start([4, 4], [()] * 2, [7, 8, 9, 10, 11, -1] * 6),
+  ]
   config = SamplingConfig(40, 0.2, stop=["99"], draft_tokens=0)
   plain = sampled(model, groups, config)
   spread = tiny.model(tiny.mesh(*shape))
