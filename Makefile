@@ -68,6 +68,12 @@ bench-w: .venv/.run $(PEER_ENVS) ## Time workload W against TRL and Tunix
 bench-l: .venv/.run ## Time long-tailed sampling
 	$(BIN)/python -m benchmarks.speed.long_tail
 
+bench-few-rows: .venv/.test ## Time decoding with few rows, beside transformers and with drafts
+	$(BIN)/python -m benchmarks.speed.few_rows --gsm8k=$(GSM8K)
+
+bench-partial-rollouts: .venv/.run ## Count the tokens of a decode step under max_staleness
+	$(BIN)/python -m benchmarks.speed.partial_rollouts
+
 bench-g: .venv/.run $(PEER_ENVS) ## Time workload G against TRL and Tunix
 	$(BIN)/python -m benchmarks.speed.side_by_side --workload=g --peers=$(PEERS) --rounds=$(ROUNDS) --gsm8k=$(GSM8K)
 

@@ -7,8 +7,8 @@ rl4reason configs --config=grpo_tiny --config.objective=dapo
 import json
 from typing import Any
 
-from rl4reason.cli.flag_types import Flag, Flags
 from rl4reason.cli.flags import CONFIG_HELP, config_from
+from rl4reason.cli.flags.kinds import Flag, Flags
 from rl4reason.experiments.shipped import shipped_configs, summary
 from rl4reason.runtime import settings
 

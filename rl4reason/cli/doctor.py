@@ -11,8 +11,8 @@ import json
 from typing import Any
 
 import rl4reason
-from rl4reason.cli.flag_types import Flag, Flags
 from rl4reason.cli.flags import CONFIG_HELP, config_from
+from rl4reason.cli.flags.kinds import Flag, Flags
 from rl4reason.runtime.errors import UserError
 
 

@@ -17,8 +17,8 @@ from typing import Any, Literal
 
 import rl4reason
 from rl4reason.cli import flags as shared
-from rl4reason.cli.flag_types import Flag, Flags
 from rl4reason.cli.flags import eval_config_from, paths_in, run_flags
+from rl4reason.cli.flags.kinds import Flag, Flags
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import Count
 from rl4reason.workdirs.workdir import Workdir

@@ -6,8 +6,8 @@ rl4reason export --workdir=runs/tiny --output=runs/tiny-hf
 from typing import Any, Literal
 
 import rl4reason
-from rl4reason.cli.flag_types import Flag, Flags
 from rl4reason.cli.flags import CHECKPOINT_HELP
+from rl4reason.cli.flags.kinds import Flag, Flags
 
 
 def flags() -> Flags:

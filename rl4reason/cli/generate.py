@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import rl4reason
-from rl4reason.cli.flag_types import Flag, Flags, flags_of
 from rl4reason.cli.flags import LOADING, MODEL_HELP, SAMPLING
+from rl4reason.cli.flags.kinds import Flag, Flags, flags_of
 
 
 def flags() -> Flags:

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rl4reason.cli.flag_types import Flag, Flags
 from rl4reason.cli.flags import grading_flags, print_rows, reward_from
+from rl4reason.cli.flags.kinds import Flag, Flags
 
 _log = logging.getLogger(__name__)
 

@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import rl4reason
-from rl4reason.cli.flag_types import Flag, Flags
 from rl4reason.cli.flags import (
   CONFIG_HELP,
   MODEL_HELP,
@@ -24,6 +23,7 @@ from rl4reason.cli.flags import (
   dataset_from,
   print_rows,
 )
+from rl4reason.cli.flags.kinds import Flag, Flags
 from rl4reason.runtime.errors import UserError, abridge
 
 if TYPE_CHECKING:

@@ -29,7 +29,7 @@ from rl4reason.cli import (
   sweep,
   train,
 )
-from rl4reason.cli.flag_types import to_absl
+from rl4reason.cli.flags.kinds import to_absl
 from rl4reason.cli.papers import consistency, ml_master, rh_auc, robo2vlm
 from rl4reason.runtime.errors import UserError, suggest
 from rl4reason.runtime.files import FULL

@@ -10,8 +10,8 @@ import json
 import os
 from typing import Any
 
-from rl4reason.cli.flag_types import Flag, Flags
 from rl4reason.cli.flags import CONFIG_HELP, config_from
+from rl4reason.cli.flags.kinds import Flag, Flags
 
 
 def flags() -> Flags:

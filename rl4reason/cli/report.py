@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import rl4reason
-from rl4reason.cli.flag_types import Flag, Flags
 from rl4reason.cli.flags import PAIR_UNLIKE
+from rl4reason.cli.flags.kinds import Flag, Flags
 from rl4reason.runtime.errors import UserError
 
 TAKES_PATHS = True

@@ -11,7 +11,7 @@ import json
 from typing import Any
 
 import rl4reason
-from rl4reason.cli.flag_types import Flag, Flags
+from rl4reason.cli.flags.kinds import Flag, Flags
 from rl4reason.runtime.settings import Count
 
 

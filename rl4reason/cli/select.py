@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 import rl4reason
 from rl4reason.cli import flags as shared
-from rl4reason.cli.flag_types import Flag, Flags
 from rl4reason.cli.flags import paths_in
+from rl4reason.cli.flags.kinds import Flag, Flags
 from rl4reason.runtime.errors import UserError
 
 

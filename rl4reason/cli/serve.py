@@ -10,8 +10,8 @@ import os
 from typing import Any
 
 import rl4reason
-from rl4reason.cli.flag_types import Flag, Flags, flags_of
 from rl4reason.cli.flags import LOADING, MODEL_HELP, SAMPLING
+from rl4reason.cli.flags.kinds import Flag, Flags, flags_of
 from rl4reason.runtime.errors import UserError, needs_extra
 from rl4reason.runtime.settings import Count, Natural
 

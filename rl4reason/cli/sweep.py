@@ -9,8 +9,8 @@ Running the same command again resumes it.
 from collections.abc import Sequence
 from typing import Any
 
-from rl4reason.cli.flag_types import Flag, Flags
 from rl4reason.cli.flags import print_rows
+from rl4reason.cli.flags.kinds import Flag, Flags
 from rl4reason.runtime.errors import UserError, abridge
 from rl4reason.runtime.files import as_path
 

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 import rl4reason
-from rl4reason.cli.flag_types import Flag, Flags
 from rl4reason.cli.flags import CONFIG_HELP, config_from
+from rl4reason.cli.flags.kinds import Flag, Flags
 from rl4reason.devices.cluster import Cluster, detect_cluster, join
 from rl4reason.runtime import hosts
 from rl4reason.runtime.errors import UserError

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import rl4reason
-from rl4reason.cli.flag_types import Flag, Flags, flags_of
 from rl4reason.cli.flags import (
   API_KEY_HELP,
   eval_config_from,
@@ -23,6 +22,7 @@ from rl4reason.cli.flags import (
   print_rows,
   run_flags,
 )
+from rl4reason.cli.flags.kinds import Flag, Flags, flags_of
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import Count, Natural
 

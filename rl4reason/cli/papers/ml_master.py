@@ -11,8 +11,8 @@ import json
 from typing import Any
 
 import rl4reason
-from rl4reason.cli.flag_types import Flag, Flags, flags_of, set_keys
 from rl4reason.cli.flags import API_KEY_HELP
+from rl4reason.cli.flags.kinds import Flag, Flags, flags_of, set_keys
 
 _KEYS = {
   "target": "The column to predict, if the task is a single table.",

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import rl4reason
-from rl4reason.cli.flag_types import Flag, Flags, flags_of, set_keys
 from rl4reason.cli.flags import API_KEY_HELP, LOADING, MODEL_HELP
+from rl4reason.cli.flags.kinds import Flag, Flags, flags_of, set_keys
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import Count, NonNegative
 

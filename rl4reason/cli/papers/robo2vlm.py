@@ -10,7 +10,7 @@ import json
 from typing import Any
 
 import rl4reason
-from rl4reason.cli.flag_types import Flag, Flags, flags_of, set_keys
+from rl4reason.cli.flags.kinds import Flag, Flags, flags_of, set_keys
 
 _KEYS = {
   "gripper=signals.gripper": "The signal that holds the gripper's opening, such as state[6]. It is"

@@ -124,7 +124,8 @@ class Engine:
       weights, adapters = self._weights.load([[x.call.member for x in rows] for rows in running])
       runner.cache.fit(limits, group_size)
       self._stats.flops += runner.prefill(weights, running, adapters)
-      plans = self._planner.plan(running, runner.most_draws(running)) if runner.has_lanes else None
+      runner.note_rows(running)
+      plans = self._planner.plan(running, runner.most_draws) if runner.has_lanes else None
       inputs = runner.decode_inputs(running, adapters, plans)
       self._chunk = _Chunk(runner.decode(weights, inputs), running, plans, is_queued)
     return True

@@ -142,7 +142,10 @@ class KVCache:
     """Returns the host arrays with which each shard's `rows` decode up to `steps` tokens."""
     lists = [self._split_reads(own) for own in spans]
     most_shared = max(len(shared) for _, shared in lists)
-    self._shared_reads = max(self._shared_reads, power_of_two(most_shared))
+    if self._tuning.is_fused:
+      self._shared_reads = max(self._shared_reads, power_of_two(most_shared))
+    else:  # Its batch takes many sizes, so other sizes should follow from that one.
+      self._shared_reads = _coarse(most_shared, max(_MIN_SHARED_READS, power_of_two(rows)))
     in_place, shards = self._tuning.reads_whole_pool, len(spans)
     count = self._pages if in_place else power_of_two(min(self._pages, rows * self._table))
     own, shared = self._reads(count, 1), self._reads(self._shared_reads, self._readers)
@@ -198,6 +201,10 @@ class KVCache:
       wanted = bucket(extent, unit)
     else:
       wanted = power_of_two(max(extent, _MIN_PAGES, min(most, _UPFRONT_BYTES // self._page_bytes)))
+      if not self._tuning.is_fused:
+        wanted = max(
+          wanted, min(_coarse(wanted, _MIN_PAGES), power_of_two(_UPFRONT_BYTES // self._page_bytes))
+        )
     if extent <= self._pages:
       return self._pages
     # A single row may need more than the capacity, and is then given it.
@@ -252,6 +259,11 @@ class KVCache:
             offset = page.index * self._tuning.page_size - page.start
             slots[shard, row, low - start : high - start] = range(offset + low, offset + high)
     return slots
+
+
+def _coarse(size: int, least: int) -> int:
+  """Returns the first of `least`, 4 x `least`, 16 x `least` and so on that holds `size`."""
+  return least if size <= least else _coarse(size, 4 * least)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -136,7 +136,8 @@ class Runner:
     With `plans`, the chunk is one step of their lanes.
     """
     steps, most_steps = self.tuning.chunk_steps, 1 if plans else self.tuning.chunk_steps
-    plans, draws = plans or list(map(plain_plan, running)), self.most_draws(running)
+    plans, draws = plans or list(map(plain_plan, running)), self.most_draws
+    self.note_rows(running)
     width = self.lanes_for(max(len(plan.lanes) for plan in plans))
     shape = len(running), draws if self.has_lanes else width
     last, positions, entries = np.zeros((3, len(running), width), np.int32)
@@ -176,10 +177,14 @@ class Runner:
     inputs = DecodeInputs(positions, entries, choice, keys, counters, script, stop_ids)
     return self._first_state(last, limit, running), inputs, view
 
-  def most_draws(self, running: Running) -> int:
-    """Returns the draws that a step has room for. The number only grows, as it is compiled in."""
+  @property
+  def most_draws(self) -> int:
+    """The draws of a step that has lanes. Unused ones cost little, so there is only one size."""
+    return max(bucket(self.cache.max_rows, _MIN_ROWS), 2 * MOST_DRAFTED_LANES)
+
+  def note_rows(self, running: Running) -> None:
+    """Remembers the most rows that have run at once, which bounds the size of later batches."""
     self._most_rows = max(self._most_rows, bucket(max(map(len, running)), _MIN_ROWS))
-    return max(self._most_rows, 2 * MOST_DRAFTED_LANES)
 
   def lanes_for(self, needed: int) -> int:
     """Returns how many lanes a step computes if it needs this many."""

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import rl4reason
-from rl4reason.cli.flag_types import Flag, Flags, flags_of, set_keys
+from rl4reason.cli.flags.kinds import Flag, Flags, flags_of, set_keys
 from rl4reason.runtime import settings
 from rl4reason.runtime.errors import UserError
 
