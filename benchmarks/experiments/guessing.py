@@ -47,21 +47,28 @@ def episodes(split: str, each: int) -> list[rl4reason.Example]:
 def blind_game(example: rl4reason.Example) -> rl4reason.Example:
   """Returns a trace of random guesses. It shows the form of a move, and nothing of how to play."""
   rng, low = random.Random(example.extra["seed"]), example.extra["low"]
-  *earlier, last = (f"[{x}]" for x in rng.sample(range(low, low + 9), _GUESSES))
-  turns = [rl4reason.Turn(x, (rng.choice(["higher", "lower"]),)) for x in earlier]
+  *earlier, last = map(str, rng.sample(range(low, low + 9), _GUESSES))
+  turns = [rl4reason.Turn(x, (rng.choice([" higher", " lower"]),)) for x in earlier]
   return rl4reason.Example(example.question, "", last, earlier_turns=turns, extra=example.extra)
 
 
 def hint(observation: dict[str, Any]) -> str:
   """Shortens the game's message to a word, since a CPU pays for every token."""
-  text = observation["text"]
-  return (
-    "" if "You are playing" in text else "invalid" if "invalid" in text else text.split()[-1][:-1]
-  )
+  if "You are playing" in (text := observation["text"]):
+    return ""
+  return " invalid" if "invalid" in text else f" {text.split()[-1][:-1]}"
 
 
 def arguments(example: rl4reason.Example) -> dict[str, Any]:
-  return {**example.extra, "guesses": _GUESSES}
+  """In training, every rollout gets a secret of its own. With one for a group, luck dominates."""
+  is_held_out = example.extra["low"] // 10 not in _SPLITS["train"]
+  return {**example.extra, "guesses": _GUESSES} | (
+    {} if is_held_out else {"seed": random.getrandbits(31)}
+  )
+
+
+def move(turn: str) -> dict[str, str]:
+  return {"message": f"[{turn.strip()}]"}
 
 
 def won(example: rl4reason.Example, response: rl4reason.Response) -> dict[str, float]:
@@ -72,14 +79,19 @@ won.needs_answer = False  # type: ignore[attr-defined]
 
 
 def get_config(url: str, split: str) -> rl4reason.Config:
-  config = rl4reason.Config(steps=24, prompts_per_step=8, samples_per_prompt=8)
+  config = rl4reason.Config(steps=24, prompts_per_step=2, samples_per_prompt=48)
   # A chat template would take ten tokens for each hint.
   config.model.path, config.prompt.template = "HuggingFaceTB/SmolLM2-135M-Instruct", "raw"
-  config.environment = rl4reason.OpenEnv(url, reset=arguments, observation=hint)
+  config.environment = rl4reason.OpenEnv(url, reset=arguments, action=move, observation=hint)
   config.data.train, config.data.eval = episodes("train", 8), episodes(split, 9)
-  config.reward, config.optimizer.learning_rate = won, 3e-5
+  config.reward, config.optimizer.learning_rate = won, 5e-5
   config.sampling.max_new_tokens, config.evaluation.every = 24, 0 if split == "test" else 8
-  sft = {"method": "sft", "data.transform": blind_game, "optimizer.learning_rate": 1e-4}
+  sft = {
+    "method": "sft",
+    "data.transform": blind_game,
+    "optimizer.learning_rate": 1e-4,
+    "prompts_per_step": 8,
+  }
   config.stages = [rl4reason.Stage("sft", sft, steps=8), rl4reason.Stage("rl")]
   return config
 

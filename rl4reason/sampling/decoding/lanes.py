@@ -113,9 +113,9 @@ class Planner:
   def _agreeing(self, rows: Sequence[Row]) -> list[list[Row]]:
     sets: dict[object, list[Row]] = {}
     for row in rows:
-      sets.setdefault(
-        (row.group, row.call.member, *row.call.images, row.text) if self.merges else row, []
-      ).append(row)
+      call, config = row.call, row.call.config
+      alike = row.text, call.member, *call.images, config.temperature, config.top_k, config.top_p
+      sets.setdefault(alike if self.merges else row, []).append(row)
     return list(sets.values())
 
   def _guesses(self, sets: Sequence[Sequence[Row]]) -> list[_Guess]:

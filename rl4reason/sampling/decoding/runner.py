@@ -98,11 +98,14 @@ class Runner:
 
   def prefill_inputs(self, running: Running, adapters: Adapters) -> Prefill:
     """Returns the inputs of `prefill`. A row's blocks come after those of the pages it shares."""
-    planned = list(map(self._plan_shard, range(len(running)), running, adapters))
+    width = self._block_width(running)
+    planned = [
+      self._plan_shard(i, *x, width) for i, x in enumerate(zip(running, adapters, strict=True))
+    ]
     blocks, moves = [x[0] for x in planned], [x[1] for x in planned]
-    if not (sizes := self._call_sizes(max(any(moves), *map(len, blocks)))):
+    if not (sizes := self._call_sizes(max(any(moves), *map(len, blocks)), width)):
       return Prefill(None, [], 0.0)
-    arch, shape = self.model.decoder.arch, (len(blocks), sum(sizes), self.tuning.prefill_block)
+    arch, shape = self.model.decoder.arch, (len(blocks), sum(sizes), width)
     axes = (3,) if arch.has_position_axes else ()
     ids, positions = np.zeros(shape, np.int64), np.zeros(shape + axes, np.int32)
     entries, tokens, seen = np.zeros(shape[:2], np.int32), 0, 0
@@ -122,7 +125,7 @@ class Runner:
     for size, end in zip(sizes, np.cumsum(sizes), strict=True):
       part = slice(end - size, end)
       spans = [[block.span for block in own[part]] for own in blocks]
-      view = self.cache.prefill_view(spans, size, self.tuning.prefill_block)
+      view = self.cache.prefill_view(spans, size, width)
       if self.cache.states:
         view = dataclasses.replace(view, states=self._state_view(moves, range(end - size, end)))
       calls.append((jax.tree.map(lambda x, part=part: x[:, part], inputs), view))
@@ -203,11 +206,10 @@ class Runner:
     return DecodeState(last, limit, tokens, scores, scores, alternatives, experts)
 
   def _plan_shard(
-    self, shard: int, rows: Sequence[Row], adapters: Sequence[int]
+    self, shard: int, rows: Sequence[Row], adapters: Sequence[int], size: int
   ) -> tuple[list[_Block], list[_Move]]:
     """Returns the blocks that a shard's rows have yet to read, and any moves of their states."""
-    size, cache = self.tuning.prefill_block, self.cache
-    blocks, moves = list[_Block](), list[_Move]()
+    cache, blocks, moves = self.cache, list[_Block](), list[_Move]()
     by_row = cache.states[shard].catch_up(rows, cache.state_rows, size) if cache.states else None
     for index, (row, adapter) in enumerate(zip(rows, adapters, strict=True)):
       assert row.cache
@@ -231,9 +233,21 @@ class Runner:
         table[shard, index] = block - blocks.start if reads else -1, *slots
     return StateView(moves=table)
 
-  def _call_sizes(self, blocks: int) -> list[int]:
+  def _block_width(self, running: Running) -> int:
+    """Returns the tokens of a prefill's block: fewer than usual if many rows read short replies."""
+    usual = self.tuning.prefill_block
+    missing = [[x.length - 1 - x.cache.length for x in rows if x.cache] for rows in running]
+
+    def padded(width: int) -> int:
+      blocks = max(sum(-(-count // width) for count in own) for own in missing)
+      return width * sum(self._call_sizes(blocks, width))
+
+    is_worth_it = not self.cache.states and 0 < 2 * padded(usual // 4) <= padded(usual)
+    return usual // 4 if is_worth_it else usual
+
+  def _call_sizes(self, blocks: int, width: int) -> list[int]:
     """Returns the sizes of calls that hold `blocks` blocks: large ones while they are half full."""
-    small, large = self.tuning.prefill_sizes
+    small, large = (x * self.tuning.prefill_block // width for x in self.tuning.prefill_sizes)
     sizes: list[int] = []
     while (left := blocks - sum(sizes)) > 0:
       sizes.append(large if 2 * left > large else small)
