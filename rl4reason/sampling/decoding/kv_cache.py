@@ -35,6 +35,7 @@ _MIN_PAGES, _MIN_TABLE, _MIN_SHARED_READS = 64, 8, 16
 _MIN_READERS, _MAX_READERS = 8, 32  # The rows that one read of a shared page serves.
 # Up to these sizes, a pool and a table start large enough for every row to reach its limit.
 _UPFRONT_BYTES, _UPFRONT_TABLE = 2**28, 32
+_COPIED_TOKENS = 512  # In one call.
 _GATHERED_BYTES = 2**19  # Of one layer's pages at a time, which then stay in a CPU's own cache.
 
 
@@ -106,6 +107,20 @@ class KVCache:
     if self.state_rows != before[1]:
       slots = np.arange(slots_for(self.state_rows), dtype=np.int32)
       self._gather(np.tile(slots, (len(self.allocators), 1)), is_recurrent=True)
+
+  def copy(self, pairs: Sequence[Sequence[tuple[Span, Span]]]) -> None:
+    """Copies the keys and values of each shard's first spans to its second ones."""
+    if not any(pairs):
+      return
+    longest, most = max(x.size for own in pairs for x, _ in own), max(map(len, pairs))
+    sides = [self.slots_of([[x[i] for x in own] for own in pairs], most, longest) for i in (0, 1)]
+    slots = np.stack(sides, 1).reshape(len(pairs), 2, -1)
+    slots = np.pad(
+      slots, ((0, 0), (0, 0), (0, -slots.shape[2] % _COPIED_TOKENS)), constant_values=-1
+    )
+    for part in np.split(slots, slots.shape[2] // _COPIED_TOKENS, axis=2):
+      places = put_batch(self._model.mesh, part)
+      self.pools = [_copy_tokens(pool, places) for pool in self.pools]
 
   def _gather(self, kept: np.ndarray, *, is_recurrent: bool) -> None:
     """Rebuilds one kind of pool a layer at a time, so that the old and new never both exist."""
@@ -269,6 +284,18 @@ def _coarse(size: int, least: int) -> int:
 @functools.partial(jax.jit, static_argnums=0)
 def _zeros(shapes: tuple[Any, ...]) -> list[Pool]:
   return jax.tree.map(lambda x: constrain(jnp.zeros(x.shape, x.dtype), *POOL_AXES), list(shapes))
+
+
+@compiled(donate_argnums=0)
+def _copy_tokens(pool: Pool, slots: jax.Array) -> Pool:
+  """Copies the slots [B, 0, :] of a pool to the slots [B, 1, :], where those are not -1."""
+
+  def copy(pages: jax.Array, slots: jax.Array) -> jax.Array:
+    flat = pages.reshape(len(pages), -1, pages.shape[-1])
+    targets = jnp.where(slots[1] < 0, flat.shape[1], slots[1])
+    return flat.at[:, targets].set(flat[:, slots[0]], mode="drop").reshape(pages.shape)
+
+  return jax.tree.map(lambda x: constrain(jax.vmap(copy)(x, slots), *POOL_AXES), pool)
 
 
 @compiled()

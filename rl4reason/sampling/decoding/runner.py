@@ -5,6 +5,7 @@ Axis letters are those of `devices/arrays.py`.
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -69,6 +70,9 @@ class Runner:
   def prefill(self, weights: SamplerWeights, running: Running, adapters: Adapters) -> float:
     """Computes what is missing from the rows' caches, such as a prompt, and returns the FLOPs."""
     mesh, decoder, cache = self.model.mesh, self.model.decoder, self.cache
+    copies = [[] if self.tuning.is_fused or cache.states else _repeats(rows) for rows in running]
+    for _, (follower, start, count) in itertools.chain(*copies):
+      follower.length = start + count  # It is then left out of the prefill.
     tiles, calls, flops = self.prefill_inputs(running, adapters)
     images = None
     if tiles is not None:
@@ -79,6 +83,7 @@ class Runner:
       inputs, view = put_batch(mesh, call)
       x, rotary = programs.embed_given(decoder, weights.outside, inputs, images)
       cache.pools = program(decoder, weights, cache.pools, x, rotary, view, inputs.adapters)
+    cache.copy(copies)
     for row in (row for rows in running for row in rows):
       assert row.cache
       row.cache.length = row.length - 1
@@ -252,3 +257,19 @@ class Runner:
     while (left := blocks - sum(sizes)) > 0:
       sizes.append(large if 2 * left > large else small)
     return sizes
+
+
+def _repeats(rows: Sequence[Row]) -> list[tuple[Span, Span]]:
+  """Returns the replies that need only be copied, each after an earlier row's equal one."""
+  firsts, pairs = dict[Any, Span](), []
+  for row in rows:
+    cache = row.cache
+    assert cache
+    # Other rows may read a page of given tokens during the prefill, so it cannot wait for a copy.
+    if cache.length < row.length - 1 and not any(
+      x.key and x.end > cache.length for x in cache.pages
+    ):
+      span = Span(cache, cache.length, row.length - 1 - cache.length)
+      first = firsts.setdefault((row.text, row.call.member, *row.call.images, span.start), span)
+      pairs += [] if first is span else [(first, span)]
+  return pairs

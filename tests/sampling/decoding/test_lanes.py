@@ -5,9 +5,11 @@ import dataclasses
 import numpy as np
 import pytest
 
+import rl4reason
 from rl4reason.rollouts.config import SamplingConfig
 from rl4reason.rollouts.groups import Group
 from rl4reason.sampling.decoding.sizes import tuning_for
+from rl4reason.sampling.prompts import Prompter
 from rl4reason.sampling.sampler import sample
 from tests import tiny
 from tests.sampling.test_sampler import KEY, assert_scores_as_whole_sequences, rows_of, tokens_of
@@ -55,3 +57,17 @@ def test_drafts_take_fewer_steps_to_the_same_tokens(model, shape, changes):
   drafted = sampled(spread, groups, dataclasses.replace(config, draft_tokens=5), **changes)
   assert_same(drafted, plain)
   assert drafted.stats.decode_steps < 0.8 * plain.stats.decode_steps
+
+
+def test_a_reply_that_several_rows_get_is_read_once(model):
+  class Repeating(rl4reason.Environment):
+    def step(self, turn):
+      return "4567" * 3
+
+  prompter = Prompter(model.tokenizer, rl4reason.PromptConfig(), Repeating())
+  groups = [prompter.start(rl4reason.Example("1"), [()] * 8, [9, 9, tiny.STOP])]
+  config = SamplingConfig(8, stop=list("0123"), draft_tokens=0)
+  plain, merged = (sampled(model, groups, config, is_fused=x, row_unit=8) for x in (True, False))
+  assert_same(merged, plain)
+  assert merged.stats.flops < plain.stats.flops
+  assert_scores_as_whole_sequences(model, merged, 1.0)
