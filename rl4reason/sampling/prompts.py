@@ -241,10 +241,11 @@ class Prompter:
 
   def _probe(self, example: Example | str) -> _Text:
     example, opening = Example(example) if isinstance(example, str) else example, None
+    own = self.for_example(example)
     if self.environment:
       seconds = SamplingConfig().call_seconds
       (opening,) = threads.wait_for(openings(self.environment, [example], 1, seconds))
-    return self.for_example(example)._prompt(example, opening)
+    return own._prompt(example, opening)
 
   def _prompt(self, example: Example, opening: Message | None) -> _Text:
     message, config = example.message() if opening is None else opening, self.config

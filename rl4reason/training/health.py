@@ -108,7 +108,6 @@ class Health:
       return
     found = (row.ending.error for x in outcomes for row in x.group.rollouts)
     quoted = next((f", such as {error:.300}" for error in found if error), "")
-    self._log("agent", "The agent raised in %d of %d rollouts%s.", errors, rows, quoted)
     if self._agent_errors >= _CALLS_WITHOUT_SUCCESS or (is_last and not self._agent_has_ended):
       raise TaskError(
         f"The agent raised in all of the last {self._agent_errors} rollouts{quoted}. "

@@ -142,6 +142,11 @@ def test_a_json_action_that_is_wrong_goes_back_to_the_model(server):
 
 def test_an_mcp_servers_tools_are_offered_and_keep_their_state(server, talker):
   environment = rl4reason.OpenEnv(f"{server}/mcp")
+  assert (
+    Prompter(talker.tokenizer, rl4reason.PromptConfig(), environment)
+    .render("0")
+    .endswith("<q>0<a>")
+  )
   assert [x["function"]["name"] for x in environment.schemas(Example(""))] == ["add"]
   (group,) = rl4reason.rollout(
     talker, [Example("0")], n=8, key=KEY, sampling=SamplingConfig(32), environment=environment

@@ -15,7 +15,8 @@ import pytest
 import rl4reason
 from rl4reason import Example, SamplingConfig, UserError
 from rl4reason.cli.main import main
-from tests import talking, tiny
+from rl4reason.data.images import data_url
+from tests import seeing, talking, tiny
 
 KEY = jax.random.key(0)
 ADD = {
@@ -209,3 +210,35 @@ def test_what_an_agent_cannot_go_with_is_refused(tmp_path):
       rl4reason.train(
         talking.config(**{"agent": forgetful, "data__eval": None} | changes), tmp_path / message
       )
+
+
+def test_a_call_can_be_demanded_and_a_damaged_image_is_refused(tmp_path):
+  seer = rl4reason.load_model(seeing.save_random(tmp_path, "qwen2_5_vl"), tiny.mesh())
+  whole = data_url(seeing.noise(16, 16))
+
+  async def looking(example, client):
+    def shown(url):
+      return [{"type": "image_url", "image_url": {"url": url}}]
+
+    with pytest.raises(openai.BadRequestError):
+      await ask(client, shown(whole[:162]))
+    await ask(client, shown(whole), max_tokens=3)
+
+  groups = play(seer, looking, n=2)
+  assert groups[0].images
+  for row, found in zip(groups[0].rollouts, rl4reason.logprobs(seer, groups)[0], strict=True):
+    np.testing.assert_allclose(found, row.logprobs[row.sampled], atol=1e-4)
+
+  model = rl4reason.init_model(rl4reason.ModelConfig(), tiny.mesh())
+  tools = [{"type": "function", "function": ADD | {"name": name}} for name in ("add", "subtract")]
+
+  async def demanding(example, client):
+    await ask(
+      client,
+      tools=tools,
+      tool_choice={"type": "function", "function": {"name": "add"}},
+      max_tokens=1,
+    )
+
+  prompt = model.tokenizer.decode(play(model, demanding, n=1)[0].prompt)
+  assert prompt.endswith('<a><tool_call>\n{"name": "add", "arguments": {')

@@ -119,6 +119,12 @@ def test_log_probabilities_of_the_prompt_and_the_choice_are_those_of_a_forward_p
   assert only_scored.choices[0].logprobs.token_logprobs == listed.token_logprobs[:6]
 
 
+def test_extreme_settings_decode_greedily(client):
+  settings = [{"temperature": 0}, {"temperature": 1e-40}, {"top_p": 1e-60}]
+  replies = [client.chat.completions.create(**CHAT, **x, logprobs=True) for x in settings]
+  assert len({reply.choices[0].message.content for reply in replies}) == 1
+
+
 def test_a_client_that_leaves_frees_its_rows(client):
   # Each of these would hold all the slots for minutes.
   endless = {

@@ -16,6 +16,7 @@ from rl4reason.rollouts.responses import Finish
 from rl4reason.sampling.decoding.pages import RowCache
 from rl4reason.sampling.image_tokens import Images, positions_of
 
+_IMAGE_CHARACTERS = 2**19 - 1  # A prime, above any vocabulary.
 MAX_ALTERNATIVES = 20  # The most likely tokens that can be listed beside each sampled one.
 
 
@@ -163,7 +164,13 @@ class Row:
 
 
 def _as_text(tokens: list[int]) -> str:
-  return "".join([chr(max(0, token)) for token in tokens])
+  """Returns a character for each id. An image's negative ids are hashed past the others."""
+  return "".join(
+    [
+      chr(token if token >= 0 else _IMAGE_CHARACTERS + token % _IMAGE_CHARACTERS)
+      for token in tokens
+    ]
+  )
 
 
 def _stop_string_end(

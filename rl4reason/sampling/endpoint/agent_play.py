@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import itertools
 import logging
 import os
 import secrets
@@ -46,6 +47,7 @@ _HTTP_CLIENTS = ("http", "urllib", "requests", "aiohttp")  # How their packages'
 _CHOSEN_BY_THE_RUN = ("temperature", "top_p", "top_k")
 
 _open: dict[str, "_Recorder"] = {}  # By API key.
+_errors = itertools.count(1)
 _log = logging.getLogger(__name__)
 
 
@@ -74,6 +76,10 @@ async def play_agent(
   if recorder.is_spent or (recorder.was_too_long and running.exception()):
     return dataclasses.replace(recorder.rollout(Ending(result="")), finish="length")
   if (error := running.exception()) and recorder.exchanges and not _is_breakdown(error):
+    if (count := next(_errors)).bit_count() == 1:  # The first, second, fourth and so on.
+      _log.warning(
+        "The agent has raised %d time(s), and got no credit: %.300s", count, where_raised(error)
+      )
     return recorder.rollout(Ending(result="", error=where_raised(error)))
   with UserCode("agent", example):
     result = running.result()

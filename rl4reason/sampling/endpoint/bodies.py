@@ -10,6 +10,7 @@ from rl4reason.sampling.decoding.rows import MAX_ALTERNATIVES
 
 MAX_BODY_BYTES, MAX_CHOICES = 2**24, 256
 
+_TINY = 1e-5
 # These do not change what is sampled.
 _IGNORED = (
   *("user", "metadata", "store", "service_tier", "safety_identifier", "verbosity"),
@@ -114,8 +115,11 @@ class Body(_Part):
 
   model: str | None = None
   max_tokens: Annotated[int, Field(ge=1)] | None = None
-  temperature: Annotated[float, Field(ge=0, le=100)] = 1.0
-  top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+  # Smaller values would overflow float32, and choose the same token anyway.
+  temperature: Annotated[
+    float, Field(ge=0, le=100), pydantic.AfterValidator(lambda x: x * (x >= _TINY))
+  ] = 1.0
+  top_p: Annotated[float, Field(gt=0, le=1), pydantic.AfterValidator(lambda x: max(x, _TINY))] = 1.0
   top_k: Annotated[int, Field(ge=-1, lt=2**31)] = 0
   n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
   seed: int | None = None

@@ -113,7 +113,11 @@ class Policy(abc.ABC):
       chat.opening(messages) + forced,
       [x for y in messages for x in pictures_in(y.parts)],
     )
-    return Prompt(text, self.encode(text, images), images, chat, messages, forced)
+    tokens = self.encode(text, images)
+    self.room_after(len(tokens), body)
+    for image in images:  # A damaged one must fail here, and not in the batch that others share.
+      image.load()
+    return Prompt(text, tokens, images, chat, messages, forced)
 
 
 class _ByIdentity:
