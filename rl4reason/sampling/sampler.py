@@ -113,8 +113,10 @@ class Sampler:
         self._for_training and not self._weights[1] and self._model.decoder.dtype != "float32"
       )
       self._engine = Engine(*self._weights, tuning, self.config, self.stats, records)
-    engine = self._engine
-    return bool(engine and engine.start_chunk(self._queue, self._refill, self._group_size))
+    if not self._engine:
+      return False
+    self._engine.expect(len(self._seats))
+    return self._engine.start_chunk(self._queue, self._refill, self._group_size)
 
   def pause(self) -> dict[Request, Request]:
     """Returns, for each request that is yet to be taken, one that goes on from where it has got.

@@ -103,6 +103,11 @@ class Engine:
     )
     self._chunk: _Chunk | None = None
 
+  def expect(self, rollouts: int) -> None:
+    """Sizes the programs for rollouts whose rows will come one by one, so that few are compiled."""
+    cache = self._runner.cache
+    cache.expected_rows = max(cache.expected_rows, -(-rollouts // len(cache.allocators)))
+
   def start_chunk(
     self, queue: collections.deque[Row], refill: Callable[[], bool], group_size: int
   ) -> bool:

@@ -78,6 +78,7 @@ class KVCache:
       budget -= min(slots_for(max_rows) * each, budget // 2)
     self.capacity, self.max_rows = budget // self._page_bytes, max_rows
     self.pools: list[Pool] = []
+    self.expected_rows = 0  # On a shard, with those that wait for a reply or have yet to come.
     # These sizes are compiled into the programs, so they change seldom.
     self._pages, self._table, self._shared_reads = 0, _MIN_TABLE, _MIN_SHARED_READS
     self._readers, self.state_rows = _MIN_READERS, 0
@@ -158,7 +159,9 @@ class KVCache:
     lists = [self._split_reads(own) for own in spans]
     most_shared = max(len(shared) for _, shared in lists)
     if self._tuning.is_fused:
-      self._shared_reads = max(self._shared_reads, power_of_two(most_shared))
+      self._shared_reads = max(
+        self._shared_reads, power_of_two(max(most_shared, min(rows, self.expected_rows)))
+      )
     else:  # Its batch takes many sizes, so other sizes should follow from that one.
       self._shared_reads = _coarse(most_shared, max(_MIN_SHARED_READS, power_of_two(rows)))
     in_place, shards = self._tuning.reads_whole_pool, len(spans)
@@ -196,11 +199,13 @@ class KVCache:
         longest = max(longest, len(cache.pages), min(len(cache.pages) + count, _UPFRONT_TABLE))
     self._table = max(self._table, power_of_two(longest))
     self._readers = max(self._readers, min(power_of_two(group_size), _MAX_READERS))
-    self._pages = self._pool_size(most)
+    self._pages = self._pool_size(max(most, self.expected_rows * longest))
     if self.states:
       pairs = zip(self.states, rows, strict=True)
       owners = max(len(slots.owners(cache for cache, _ in own)) for slots, own in pairs)
-      self.state_rows = max(self.state_rows, min(bucket(owners, 8), self.max_rows))
+      self.state_rows = max(
+        self.state_rows, min(bucket(max(owners, self.expected_rows), 8), self.max_rows)
+      )
     return self._pages
 
   def _pool_size(self, most: int) -> int:

@@ -192,7 +192,8 @@ class Runner:
 
   def note_rows(self, running: Running) -> None:
     """Remembers the most rows that have run at once, which bounds the size of later batches."""
-    self._most_rows = max(self._most_rows, bucket(max(map(len, running)), _MIN_ROWS))
+    rows = max(*map(len, running), min(self.cache.expected_rows, self.cache.max_rows))
+    self._most_rows = max(self._most_rows, bucket(rows, _MIN_ROWS))
 
   def lanes_for(self, needed: int) -> int:
     """Returns how many lanes a step computes if it needs this many."""
@@ -247,7 +248,9 @@ class Runner:
       blocks = max(sum(-(-count // width) for count in own) for own in missing)
       return width * sum(self._call_sizes(blocks, width))
 
-    is_worth_it = not self.cache.states and 0 < 2 * padded(usual // 4) <= padded(usual)
+    # Each width of a fused program would take long to compile.
+    is_free = not (self.tuning.is_fused or self.cache.states)
+    is_worth_it = is_free and 0 < 2 * padded(usual // 4) <= padded(usual)
     return usual // 4 if is_worth_it else usual
 
   def _call_sizes(self, blocks: int, width: int) -> list[int]:
