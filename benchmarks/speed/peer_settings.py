@@ -16,7 +16,7 @@ _BATCHES: dict[str, dict[str, tuple[int, ...]]] = {
   "w": {"trl": (8, 16, 4), "tunix": (1, 2)},
   "qwen3_5": {"trl": (8, 4, 2)},
   "qwen3_moe": {"trl": (16, 32, 8)},
-  "tools": {"trl": (4, 8, 2)},
+  "tools": {"trl": (4, 8)},
   "g": {"trl": (2, 4, 8), "tunix": (1,)},
 }
 # A trial of G is smaller than its step, and has responses of one length so that trials compare.

@@ -26,7 +26,7 @@ from benchmarks.record import ROOT, record
 from benchmarks.speed.trainers import ENVIRONMENT
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_CLIENTS, _REQUESTS, _NEW_TOKENS, _ROUNDS, _MIXED = 32, 64, 64, 3, 2000
+_CLIENTS, _REQUESTS, _NEW_TOKENS, _ROUNDS, _MIXED = 32, 64, 48, 2, 2000
 _BATCHING = "--continuous-batching --cb-num-blocks=512 --cb-block-size={} --cb-max-batch-tokens={}"
 _PEER_FLAGS = (
   *(f"--dtype=float32 {_BATCHING.format(32, tokens)}" for tokens in (128, 512)),
