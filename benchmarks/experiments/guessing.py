@@ -21,7 +21,7 @@ import scipy.stats
 
 import rl4reason
 from benchmarks.record import RESULTS, ROOT, record
-from benchmarks.runs import results_of, stage_costs
+from benchmarks.runs import stage_costs
 from rl4reason.runtime import settings
 from rl4reason.runtime.process import configure_process
 from rl4reason.workdirs.jsonl import read_rows
@@ -79,13 +79,13 @@ won.needs_answer = False  # type: ignore[attr-defined]
 
 
 def get_config(url: str, split: str) -> rl4reason.Config:
-  config = rl4reason.Config(steps=12, prompts_per_step=2, samples_per_prompt=48)
+  config = rl4reason.Config(steps=20, prompts_per_step=2, samples_per_prompt=48)
   # A chat template would take ten tokens for each hint.
   config.model.path, config.prompt.template = "HuggingFaceTB/SmolLM2-135M-Instruct", "raw"
   config.environment = rl4reason.OpenEnv(url, reset=arguments, action=move, observation=hint)
   config.data.train, config.data.eval = episodes("train", 8), episodes(split, 9)
   config.reward, config.optimizer.learning_rate = won, 5e-5
-  config.sampling.max_new_tokens, config.evaluation.every = 24, 0 if split == "test" else 8
+  config.sampling.max_new_tokens, config.evaluation.every = 24, 20 if split == "test" else 8
   sft = {
     "method": "sft",
     "data.transform": blind_game,
@@ -114,7 +114,7 @@ def game_server(port: int) -> Iterator[str]:
 
 
 def _figures(config: rl4reason.Config, folder: Path) -> dict[str, Any]:
-  results, workdir = results_of(config, folder), TrainWorkdir(folder)
+  results, workdir = rl4reason.train(config, folder), TrainWorkdir(folder)
   steps = {name: stage["step"] for name, stage in results["stages"].items()}
   return {
     "seed": config.seed,

@@ -22,7 +22,7 @@ import huggingface_hub
 import openai
 
 import rl4reason
-from benchmarks.record import ROOT, record
+from benchmarks.record import RESULTS, ROOT, hardware, record
 from benchmarks.speed.trainers import ENVIRONMENT
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -85,7 +85,9 @@ def _rate(url: str, model: str, questions: Sequence[str], limit: float | None = 
 def _speed(ours: str, model: str, questions: Sequence[str]) -> None:
   peer = [str(Path(sys.executable).with_name("transformers")), "serve", model, "--device=cpu"]
   trials, limit = dict[str, float | None](), None
-  for flags in _PEER_FLAGS:  # A trial is stopped once it is slower than the best.
+  stored = json.loads(file.read_text()) if (file := RESULTS / "serving.json").exists() else {}
+  trials |= stored["peer_trials"] if stored.get("hardware") == hardware() else {}
+  for flags in () if trials else _PEER_FLAGS:  # A trial is stopped once it is slower than the best.
     with _server([*peer, *flags.split()]) as (url, _), contextlib.suppress(TimeoutError):
       trials[flags] = None
       _rate(url, model, questions[-1:], limit)

@@ -30,7 +30,7 @@ class Call:
     config: the temperature, the truncation and the stop strings.
     key: the data of a JAX random key.
     counters: the group's number, the row's, and the place of the first token to draw.
-    shared: how many of `tokens` the group's other rows begin with too.
+    shared: how many of `tokens` other rows begin with too. They get pages of their own.
     images: those that `tokens` refer to.
     script: tokens that the task forces on the turn, with -1 where the policy chooses.
     member: which weights sample it, if they vary.

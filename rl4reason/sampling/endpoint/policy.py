@@ -11,6 +11,7 @@ import numpy as np
 
 from rl4reason.data.chats import ToolCall
 from rl4reason.data.images import Picture, as_picture, pictures_in
+from rl4reason.models.attention.packing import common_length
 from rl4reason.models.model import Model
 from rl4reason.models.tokenizer import Tokenizer
 from rl4reason.rollouts.config import TemplateMessage
@@ -33,6 +34,7 @@ class Prompt:
     chat: the template, if it is a chat.
     messages: that chat.
     forced: the start of a tool call, with which `text` ends if the request demands one.
+    preamble: how many of its tokens come before the user's first words, and so recur in others.
   """
 
   text: str
@@ -41,6 +43,7 @@ class Prompt:
   chat: ChatFormat | None = None
   messages: Sequence[TemplateMessage] = ()
   forced: str = ""
+  preamble: int = 0
 
 
 class Policy(abc.ABC):
@@ -117,7 +120,10 @@ class Policy(abc.ABC):
     self.room_after(len(tokens), body)
     for image in images:  # A damaged one must fail here, and not in the batch that others share.
       image.load()
-    return Prompt(text, tokens, images, chat, messages, forced)
+    system = [x for x in messages[:1] if x.role == "system" and not pictures_in(x.parts)]
+    start = common_prefix(text, chat.opening([*system, TemplateMessage("user", ("\0",))]))
+    preamble = common_length(tokens[:-1], self.encode(start))
+    return Prompt(text, tokens, images, chat, messages, forced, preamble)
 
 
 class _ByIdentity:

@@ -109,7 +109,7 @@ class _Served(Policy):
       config,
       np.array(divmod(seed, 2**32), np.uint32),
       (0, 0, 0),
-      len(prompt.tokens) - 1,
+      (body.n == 1 and prompt.preamble) or len(prompt.tokens) - 1,
       {image.key: image for image in prompt.images},
       lists_alternatives=bool(body.alternatives),
     )
