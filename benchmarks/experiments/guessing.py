@@ -79,13 +79,13 @@ won.needs_answer = False  # type: ignore[attr-defined]
 
 
 def get_config(url: str, split: str) -> rl4reason.Config:
-  config = rl4reason.Config(steps=20, prompts_per_step=2, samples_per_prompt=48)
+  config = rl4reason.Config(steps=12, prompts_per_step=2, samples_per_prompt=48)
   # A chat template would take ten tokens for each hint.
   config.model.path, config.prompt.template = "HuggingFaceTB/SmolLM2-135M-Instruct", "raw"
   config.environment = rl4reason.OpenEnv(url, reset=arguments, action=move, observation=hint)
   config.data.train, config.data.eval = episodes("train", 8), episodes(split, 9)
   config.reward, config.optimizer.learning_rate = won, 5e-5
-  config.sampling.max_new_tokens, config.evaluation.every = 24, 20 if split == "test" else 8
+  config.sampling.max_new_tokens, config.evaluation.every = 24, 0 if split == "test" else 8
   sft = {
     "method": "sft",
     "data.transform": blind_game,

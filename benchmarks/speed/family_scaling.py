@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -90,5 +91,8 @@ def _routing() -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-  found = {"routing": _routing(), "experts": _experts(), "lengths": _lengths()}
-  record("family_scaling", "make bench-family-scaling", found)
+  record("routing", "make bench-family-scaling", _routing())
+  if sys.argv[1:] != ["routing"]:
+    record(
+      "family_scaling", "make bench-family-scaling", {"experts": _experts(), "lengths": _lengths()}
+    )

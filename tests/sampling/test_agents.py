@@ -192,7 +192,9 @@ def test_an_agent_of_a_public_framework_trains_resumes_and_is_evaluated(tmp_path
   whole, parts = (
     list(map(tiny.without_scheduling, tiny.metrics(tmp_path / x))) for x in ("whole", "parts")
   )
-  assert whole == parts and any(x["grad_norm"] for x in whole)
+  # Timing decides which rows share a batch, which shows in the last digits.
+  assert whole == [pytest.approx(x, rel=1e-4, abs=1e-5) for x in parts]
+  assert any(x["grad_norm"] for x in whole)
   assert all(x.get("logprob_gap", 0) < 1e-5 for x in whole)
 
   flags = [f"--config={path}", f"--model-path={tmp_path}/whole", f"--workdir={tmp_path}/eval"]
