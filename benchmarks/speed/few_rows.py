@@ -60,7 +60,7 @@ def _drafts(gsm8k: Path, rounds: int) -> None:
   prompter, figures = Prompter(model.tokenizer, rl4reason.PromptConfig()), {}
   examples = rl4reason.load_examples(rl4reason.Dataset(gsm8k, limit=2))
   for example, rows in zip(examples, (8, 1), strict=True):
-    groups, steps, samples = [prompter.start(example, [()] * rows)], {}, set()
+    groups, steps, samples = [prompter.start(example, [()] * rows)], dict[str, int](), set[Any]()
 
     def run(
       name: str,

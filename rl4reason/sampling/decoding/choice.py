@@ -86,7 +86,7 @@ def _draw(keys: jax.Array, probs: jax.Array, lanes: Array) -> jax.Array:
   blocks = jnp.pad(probs, ((0, 0), (0, -probs.shape[-1] % width))).reshape(len(probs), -1, width)
   sums = jnp.log(blocks.sum(-1))
 
-  def one(key: jax.Array, lane: jax.Array) -> jax.Array:
+  def one(key: jax.Array, lane: Array) -> jax.Array:
     block_key, token_key = jax.random.split(key)
     block = jax.random.categorical(block_key, sums[lane])
     return block * width + jax.random.categorical(token_key, jnp.log(blocks[lane, block]))
