@@ -74,18 +74,14 @@ class StopRequest:
 @contextlib.contextmanager
 def stopping_on_sigterm() -> Iterator[None]:
   """Lets SIGTERM raise `Stopped`, as Ctrl-C raises, so that open environments are closed."""
-  pid = os.getpid()
-
-  def stop(number: int, frame: FrameType | None) -> None:
-    if os.getpid() == pid:
-      raise Stopped(number)
-    signal.signal(number, signal.SIG_DFL)  # A forked worker must simply end.
-    signal.raise_signal(number)
-
   with contextlib.ExitStack() as stack:
     if threading.current_thread() is threading.main_thread():
-      stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, stop))
+      stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, _raise_stopped))
     yield
+
+
+def _raise_stopped(number: int, frame: FrameType | None) -> None:
+  raise Stopped(number)
 
 
 def _restore_handlers() -> None:
@@ -96,7 +92,7 @@ def _restore_handlers() -> None:
 
 def _before_fork() -> None:
   # A signal that reached the child before its handlers were restored would be lost.
-  _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, list(_previous_handlers))
+  _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, *_previous_handlers])
 
 
 def _after_fork() -> None:
@@ -106,6 +102,8 @@ def _after_fork() -> None:
 def _after_fork_in_child() -> None:
   """Restores the handlers, since a reward's `multiprocessing.Pool` ends workers with SIGTERM."""
   _restore_handlers()
+  if signal.getsignal(signal.SIGTERM) is _raise_stopped:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
   _after_fork()
 
 
