@@ -150,7 +150,7 @@ def submit_groups(
 
 
 def take_groups(sampler: Sampler, prompter: Prompter, version: str | None) -> list[Finished]:
-  """Returns what `sampler.take` does, with each group `stamped`."""
+  """Returns the sampler's next finished groups, each with its responses decoded as text."""
   return [(x, stamped(group, sampler, prompter, version)) for x, group in sampler.take()]
 
 

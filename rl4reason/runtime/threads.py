@@ -40,7 +40,7 @@ def start(value: Any) -> "concurrent.futures.Future[Any]":
 
 
 def loop_of(owner: Literal["user", "library"]) -> asyncio.AbstractEventLoop:
-  """Returns one of the two event loops. Time limits run on ours, which the user cannot block."""
+  """Returns the loop for users' `async` code, or the library's, which that code cannot block."""
   return _loop(os.getpid(), owner)
 
 

@@ -104,7 +104,7 @@ class Engine:
     self._chunk: _Chunk | None = None
 
   def expect(self, rollouts: int) -> None:
-    """Sizes the programs for rollouts whose rows will come one by one, so that few are compiled."""
+    """Sizes the batch and the cache for all open rollouts now, so that few shapes are compiled."""
     cache = self._runner.cache
     cache.expected_rows = max(cache.expected_rows, -(-rollouts // len(cache.allocators)))
 

@@ -99,7 +99,7 @@ class Planner:
     return list(map(self._laid_out, by_shard, chosen(size)))
 
   def accepted(self, plan: Plan, tokens: Sequence[int], is_last: Sequence[bool]) -> list[range]:
-    """Returns each row's draws that stand, given each draw's token and whether it ends its row."""
+    """Returns the draws that each row keeps: up to its first wrong draft token, or its end."""
     kept: list[range] = []
     for index, (row, offset, lane) in enumerate(plan.draws):
       if not offset:

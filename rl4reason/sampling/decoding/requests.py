@@ -24,9 +24,8 @@ class Request:
   number: int
   member: int = 0  # Which weights sample it, if they vary.
   tag: Any = None  # For the caller, to tell finished requests apart.
-  turns: Mapping[int, Rollout] = dataclasses.field(
-    default_factory=dict
-  )  # By row, if it was paused.
+  # If the group was paused, what each row had sampled, by the row's index.
+  turns: Mapping[int, Rollout] = dataclasses.field(default_factory=dict)
 
 
 def calls_of(request: Request, model: Model, config: SamplingConfig) -> dict[int, Call]:
@@ -83,9 +82,9 @@ def closed(row: Rollout, stop_ids: tuple[int, ...]) -> Rollout:
 
 
 def regrouped(group: Group, played: dict[int, Rollout]) -> Group:
-  """Returns `group` with rows that were played from their own prompts, which are in their tokens.
+  """Puts finished rollouts, each of which starts with its own prompt, back into their group.
 
-  What all those prompts begin with becomes the group's.
+  The start that those prompts share becomes the group's prompt, and is cut from the rollouts.
   """
   prompts = [
     row.tokens[: np.argmin(np.append(row.source == TokenSource.PROMPT, False))]
