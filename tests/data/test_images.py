@@ -32,7 +32,7 @@ def turned():
   "source",
   [
     *(saved(PLAIN.convert(mode)) for mode in ("L", "LA", "RGBA")),
-    saved(PLAIN.quantize()),
+    saved(PLAIN.convert("L").convert("P")),
     saved(PLAIN.convert("CMYK"), "TIFF"),
     saved(Image.fromarray(GREY.astype(np.uint16) * 257)),
     saved(PLAIN, "WEBP", lossless=True),
