@@ -79,7 +79,7 @@ won.needs_answer = False  # type: ignore[attr-defined]
 
 
 def get_config(url: str, split: str) -> rl4reason.Config:
-  config = rl4reason.Config(steps=12, prompts_per_step=2, samples_per_prompt=48)
+  config = rl4reason.Config(steps=24, prompts_per_step=2, samples_per_prompt=48)
   # A chat template would take ten tokens for each hint.
   config.model.path, config.prompt.template = "HuggingFaceTB/SmolLM2-135M-Instruct", "raw"
   config.environment = rl4reason.OpenEnv(url, reset=arguments, action=move, observation=hint)
