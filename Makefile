@@ -98,6 +98,9 @@ bench-scaling: .venv/.run ## Time a step at 10 times the length, group size or p
 bench-accelerator: ## Check and time this machine's GPUs or TPU
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.speed.accelerator
 
+bench-program-shapes: .venv/.run ## Count the programs that a GPU would compile in 20 steps
+	$(BIN)/python -m benchmarks.speed.program_shapes
+
 bench-plans: .venv/.run .venv/cuda/.installed ## Compile full-size runs for GPUs
 	PYTHONPATH=.venv/cuda $(BIN)/python -m benchmarks.speed.plans --platform=gpu --data=$(DATA)
 

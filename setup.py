@@ -35,7 +35,7 @@ setup(
     "httpx>=0.28",
     "huggingface-hub>=1.0",
     "importlib-resources>=6",  # tensorflow-datasets needs it, but does not say so.
-    "jax>=0.10.2,<0.13",  # We use two of its private names. See `make test-newest`.
+    "jax>=0.10.2,<0.13",  # We use three of its private names. See `make test-newest`.
     "jinja2>=3.1",
     "markdown-it-py>=3",
     "math-verify>=0.9,<0.10",

@@ -9,6 +9,8 @@ import importlib
 from pathlib import Path
 from typing import Any
 
+from rl4reason.runtime.process import configure_process as _configure_process
+
 __version__ = "0.1.0"
 
 _MODULES = {
@@ -23,6 +25,7 @@ __all__ = sorted(_MODULES)
 def __getattr__(name: str) -> Any:
   if name not in _MODULES:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+  _configure_process()
   return getattr(importlib.import_module(_MODULES[name]), name)
 
 

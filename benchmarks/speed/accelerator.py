@@ -26,14 +26,14 @@ _CHECKS = (
   "vision",
   "resume",
 )
-_SPEEDS = ("speed", "plain_loop")
+# The timed parts run alone, in this order. Each leaves this many seconds for the later ones.
+_SPEEDS = {"speed": 130, "long_update": 60, "plain_loop": 0}
 
 _RECORD = flags.DEFINE_bool("record", True, "Also write the figures to benchmarks/results.")
 _PARTS = flags.DEFINE_list("parts", [*_CHECKS, *_SPEEDS], "The parts to run.")
 _SECONDS = flags.DEFINE_integer("seconds", 470, "The time limit for all the parts together.", 1)
 
-_SHARE_FOR_CHECKS = 0.4  # Of the time limit, on an accelerator.
-_SECONDS_FOR_PLAIN_LOOP = 70
+_SHARE_FOR_CHECKS = 0.3  # Of the time limit, on an accelerator.
 
 
 def run_part(name: str, deadline: float, variables: dict[str, str]) -> dict[str, Any]:
@@ -51,7 +51,8 @@ def run_part(name: str, deadline: float, variables: dict[str, str]) -> dict[str,
     result = failed if done.returncode else json.loads(done.stdout.splitlines()[-1])
   except subprocess.TimeoutExpired as late:
     log = (late.stderr or b"")[-1000:].decode(errors="replace")
-    result = {"ok": False, "error": f"It ran out of time. Its log ends: {log}"}
+    so_far = json.loads((late.stdout or b"{}").splitlines()[-1])
+    result = so_far | {"ok": False, "error": f"It ran out of time. Its log ends: {log}"}
   result["wall_seconds"] = round(time.monotonic() - started, 1)
   print(name, json.dumps(result), file=sys.stderr, flush=True)
   return result
@@ -78,11 +79,11 @@ def main(_: list[str]) -> None:
     for name, result in zip(checks, results, strict=True):
       parts[name] = result
       save()
-  for name, deadline in (("speed", end - _SECONDS_FOR_PLAIN_LOOP), ("plain_loop", end)):
+  for name, deadline in ((name, end - left) for name, left in _SPEEDS.items()):
     if name in _PARTS.value and (name, platform) != ("plain_loop", "tpu"):
       parts[name] = run_part(name, deadline, {"RL4REASON_BENCHMARK_PLATFORM": platform})
       save()
-  if all("seconds" in parts.get(name, ()) for name in _SPEEDS):
+  if all("seconds" in parts.get(name, ()) for name in ("speed", "plain_loop")):
     parts["speed"]["speedup"] = parts["plain_loop"]["seconds"] / parts["speed"]["seconds"]
     save()
   print(json.dumps(parts, indent=2))

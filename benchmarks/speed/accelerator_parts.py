@@ -1,4 +1,4 @@
-"""The parts of `make bench-accelerator`. The one that is named prints its figures as JSON."""
+"""The parts of `make bench-accelerator`. The one that is named prints lines of JSON."""
 
 import dataclasses
 import json
@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 import tempfile
-import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from rl4reason.workdirs.jsonl import read_rows
 Figures = dict[str, Any]
 
 # The mean difference in log-probabilities. A wrong cache or position gives ten times as much.
-_MAX_LOGPROB_GAPS = {"bfloat16": 0.05, "float32": 1e-3}
+_MAX_LOGPROB_GAPS = {"bfloat16": 0.05, "float16": 0.01, "float32": 1e-3}
 
 
 def devices() -> Figures:
@@ -41,9 +41,11 @@ def kernels() -> Figures:
 
 
 def sampler_against_trainer() -> Figures:
-  """Compares the log-probabilities of the two, in both precisions, on a small random model."""
+  """Compares the log-probabilities of the two, in each precision, on a small random model."""
+  from benchmarks.speed.accelerator_speed import Trainer
+
   workload = dataclasses.replace(Workload.for_platform("cpu"), new_tokens=300)
-  gaps = {dtype: _steps(workload, dtype, 1)["logprob_gap"] for dtype in _MAX_LOGPROB_GAPS}
+  gaps = {dtype: Trainer(workload, dtype).step(0)["logprob_gap"] for dtype in _MAX_LOGPROB_GAPS}
   return {"ok": all(gaps[x] < _MAX_LOGPROB_GAPS[x] for x in gaps), "logprob_gaps": gaps}
 
 
@@ -86,13 +88,31 @@ def resume() -> Figures:
   return {"ok": bool(np.allclose(found, expected, rtol=1e-2)), "is_exact": found == expected}
 
 
-def speed() -> Figures:
-  """Times the workload's step, after one that compiles."""
+def speed() -> Iterator[Figures]:
+  """Times the workload's steps, then top-p and partial rollouts. Each result adds to the last."""
   import jax
 
-  figures = _steps(Workload.for_platform(jax.default_backend()), "auto", 2)
-  is_right = figures["logprob_gap"] < _MAX_LOGPROB_GAPS[figures["dtype"]]
-  return {"ok": is_right and 0 < figures["grad_norm"] < float("inf"), **figures}
+  from benchmarks.speed.accelerator_speed import Trainer
+
+  trainer = Trainer(Workload.for_platform(jax.default_backend()), "auto")
+  steps = [trainer.step(seed) for seed in (0, 0)]
+  is_right = steps[-1]["logprob_gap"] < _MAX_LOGPROB_GAPS[steps[-1]["dtype"]]
+  figures = {"ok": is_right and 0 < steps[-1]["grad_norm"] < float("inf"), **steps[-1]}
+  yield (figures := figures | {"seconds_first_step": steps[0]["seconds"]})
+  yield (figures := figures | {"seconds_sample_with_top_p": trainer.seconds_with_top_p(0.95)})
+  steps += [trainer.step(seed) for seed in (1, 2, 3)]  # Other lengths may need other programs.
+  yield (figures := figures | {"programs_by_step": [x["programs"] for x in steps]})
+  yield figures | {"by_staleness": trainer.with_partial_rollouts()}
+
+
+def long_update() -> Figures:
+  """Times an update on one sequence of 16,384 tokens, for Qwen3-0.6B's shape."""
+  import jax
+
+  from benchmarks.speed.accelerator_speed import Trainer
+
+  figures = Trainer(Workload.long_update(jax.default_backend()), "auto").update_alone()
+  return {"ok": 0 < figures["grad_norm"] < float("inf"), **figures}
 
 
 def plain_loop() -> Figures:
@@ -113,85 +133,9 @@ def _train(name: str, *runs: dict[str, Any]) -> tuple[Figures, list[Figures]]:
     return results, read_rows(Path(workdir, "metrics.jsonl"))
 
 
-def _steps(workload: Workload, dtype: Any, count: int) -> Figures:
-  """Takes `count` steps with the sizes that `train` would choose. Returns the last's figures."""
-  import jax
-
-  from rl4reason.devices.mesh import make_mesh, shard_count
-  from rl4reason.devices.properties import chip_of
-  from rl4reason.models.architecture import layer_weights
-  from rl4reason.models.decoder import Decoder
-  from rl4reason.models.hf.config import read_architecture
-  from rl4reason.models.precision import compute_dtype
-  from rl4reason.models.tokenizer import scratch_tokenizer
-  from rl4reason.models.weights import init_params
-  from rl4reason.sampling.sampler import sample
-  from rl4reason.training.sizing import needs_remat, with_sizes
-
-  arch, mesh = read_architecture(workload.hf_config, "The benchmark's model"), make_mesh()
-  # The stop token lies past the known ones, so it comes only where a script forces it.
-  stop, rng = arch.vocab_size - 1, np.random.default_rng(0)
-  arch, dtype = dataclasses.replace(arch, known_tokens=stop), compute_dtype(dtype, arch, mesh)
-  tokenizer = dataclasses.replace(scratch_tokenizer(""), stop_ids=(stop,))
-  variables = {"params": init_params(arch, mesh, jax.random.key(0))}
-  model = rl4reason.Model(Decoder(arch, dtype), variables, tokenizer, mesh, workload.hf_config, {})
-  config = rl4reason.Config()
-  config.data.max_prompt_tokens = workload.prompt_tokens
-  config.sampling.max_new_tokens = workload.new_tokens
-  model = model.with_decoder(remat=needs_remat(model, [config]))
-  config = with_sizes(config, model)
-  optimizer = rl4reason.make_optimizer(config.optimizer)
-  learner = rl4reason.make_learner(
-    model, config.objective, optimizer, micro_batch_tokens=config.micro_batch_tokens
-  )
-  state = learner.init(model)
-  jax.tree.map(lambda x: x.delete(), variables)  # The state has its own copy.
-
-  lengths, seconds = workload.lengths(), []
-  for step in range(count):
-    # A script belongs to a group, so each row is a group. Equal prompts are still shared.
-    prompts = rng.integers(stop, size=(workload.prompts, workload.prompt_tokens))
-    starts = [
-      rl4reason.Group.start(prompt, [()], np.array([-1] * (length - 1) + [stop]))
-      for prompt, own in zip(prompts, lengths, strict=True)
-      for length in own
-    ]
-    starts = [dataclasses.replace(start, sampling=config.sampling) for start in starts]
-    advantages = [[row % 2 - 0.5] for row in range(lengths.size)]
-    started = time.perf_counter()
-    sampled = sample(learner.model(state), starts, config.sampling, jax.random.key(step))
-    middle = time.perf_counter()
-    state, metrics = learner.train_step(state, learner.make_batch(sampled.groups, advantages))
-    seconds.append((middle - started, time.perf_counter() - middle))
-    print(f"Step {step} took {seconds[-1]} seconds.", file=sys.stderr, flush=True)
-
-  # Each decoding step must read every data shard's weights, and each live prompt and row once.
-  weights = (layer_weights(arch) + arch.vocab_size * arch.width) * shard_count(mesh, "batch")
-  tokens = (workload.prompt_tokens * lengths.max(1)).sum() + (lengths**2 / 2).sum()
-  values = (
-    sampled.stats.decode_steps * weights
-    + tokens * 2 * arch.layers * arch.kv_heads * arch.head_width
-  )
-  (sampling, update), chip = seconds[-1], chip_of(jax.devices()[0])
-  read_rate = float(values) * np.dtype(dtype).itemsize / sampling
-  return {
-    "dtype": dtype,
-    "kernel": model.kernel,
-    "remat": model.decoder.remat,
-    "micro_batch_tokens": config.micro_batch_tokens,
-    "seconds_first_step": sum(seconds[0]),
-    "seconds": sampling + update,
-    "seconds_sample": sampling,
-    "seconds_update": update,
-    "tokens_per_second": sampled.stats.tokens / sampling,
-    "mfu": chip and metrics["flops_per_second_update"] / (mesh.size * chip.flops),
-    "bandwidth_use": chip and read_rate / (mesh.size * chip.bandwidth),
-    "logprob_gap": metrics["logprob_gap"],
-    "grad_norm": metrics["grad_norm"],
-  }
-
-
 if __name__ == "__main__":
   logging.basicConfig()
   logging.getLogger("rl4reason").setLevel(logging.INFO)
-  print(json.dumps(globals()[sys.argv[1]]()))
+  found = globals()[sys.argv[1]]()
+  for figures in [found] if isinstance(found, dict) else found:
+    print(json.dumps(figures), flush=True)

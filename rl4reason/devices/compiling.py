@@ -1,10 +1,13 @@
 """`jax.jit` with the compiler settings that suit a decoder."""
 
 import functools
+import os
 from collections.abc import Callable, Hashable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh, NamedSharding
 
 # Restricts XLA's CPU kernel library to matmuls. By default it also gets every sum and maximum,
@@ -108,6 +111,21 @@ def shared_by_shapes(build: Callable[..., _Steps]) -> Callable[..., _Steps]:
     return cached(structure, tuple(leaves), *settings)
 
   return shared
+
+
+@functools.cache
+def keep_compiled_programs() -> None:
+  """Turns JAX's persistent compilation cache on, unless the user has chosen for or against it.
+
+  Several hosts must all compile or all load, so they get no cache that they may not share.
+  """
+  if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+    name = "jax_persistent_cache_min_compile_time_secs"
+    jax.config.update(name, min(jax.config.values[name], 0.2))
+  if jax.config.values["jax_compilation_cache_dir"] is None and jax.process_count() == 1:
+    caches = Path(os.getenv("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    compilation_cache.set_cache_dir(str(caches / "rl4reason" / "compiled"))
+    compilation_cache.reset_cache()
 
 
 def compiled(**options: Any) -> Callable[[Callable[..., Any]], Compiled]:

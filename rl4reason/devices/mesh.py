@@ -11,6 +11,7 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
+from rl4reason.devices.compiling import keep_compiled_programs
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import Rule
 
@@ -46,6 +47,7 @@ def make_mesh(config: MeshConfig | None = None, devices: Sequence[Any] | None = 
 
   A single device gives a mesh whose axes all have size 1.
   """
+  keep_compiled_programs()
   sizes = dataclasses.asdict(config or MeshConfig())
   asked = ", ".join(f"mesh.{name}={size}" for name, size in sizes.items())
   devices = devices or jax.devices()

@@ -94,7 +94,12 @@ def memory_bytes(mesh: Mesh) -> int:
 def _local_memory_bytes() -> int:
   if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
     return limit
-  return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // jax.local_device_count()
+  return host_memory_bytes() // jax.local_device_count()
+
+
+def host_memory_bytes() -> int:
+  """Returns the memory of this machine itself."""
+  return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def free_memory_bytes(mesh: Mesh) -> int:
@@ -111,11 +116,11 @@ def free_memory_bytes(mesh: Mesh) -> int:
   return min(hosts.gather(free))
 
 
-def has_fast_bfloat16(device: Any) -> bool:
-  """Returns whether a device has instructions that multiply bfloat16 matrices."""
+def fastest_dtype(device: Any) -> str:
+  """Returns the dtype in which a device multiplies matrices fastest."""
   if device.platform == "cpu":
     info = Path("/proc/cpuinfo")
-    return info.exists() and "avx512_bf16" in info.read_text()
-  # NVIDIA's cards have them from compute capability 8.0, which a T4 or a V100 lacks.
-  capability = str(getattr(device, "compute_capability", ""))
-  return not capability.startswith(("5.", "6.", "7."))
+    return "bfloat16" if info.exists() and "avx512_bf16" in info.read_text() else "float32"
+  # NVIDIA's cards have bfloat16 from compute capability 8.0. A T4 or a V100 has only float16.
+  major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+  return {"5": "float32", "6": "float32", "7": "float16"}.get(major, "bfloat16")

@@ -73,7 +73,7 @@ class EvalConfig:
   k: Count = 1  # Samples a problem.
   seed: Seed = 0
   checkpoint: int | str = "latest"  # Of a workdir: "latest", "best", a step or a stage's name.
-  dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+  dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
   quantise: Literal["int8", "nf4"] | None = None  # Stores the layers' matrices in 8 or 4 bits.
   image_tokens: Count | None = None  # The most for an image.
   train_data: Source | None = None  # Checked for the questions. A workdir knows its own.

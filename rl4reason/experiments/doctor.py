@@ -79,14 +79,15 @@ def _devices() -> str:
 def _kernels() -> str:
   import jax
 
-  from rl4reason.devices.properties import has_fast_bfloat16
+  from rl4reason.devices.properties import fastest_dtype
   from rl4reason.models.attention.kernels import check_kernel, fused_kernel
 
   device = jax.local_devices()[0]
-  dtype = "bfloat16" if has_fast_bfloat16(device) else "float32"
+  dtype = fastest_dtype(device)
   head_width = 32 if device.platform == "cpu" else 128
   fused = fused_kernel(device, head_width, dtype)
-  results = {x: check_kernel(x, 2, head_width, dtype) for x in filter(None, (fused, "blockwise"))}
+  names: list[Any] = [fused, fused == "cudnn" and "cudnn_pages", "blockwise"]
+  results = {name: check_kernel(name, 2, head_width, dtype) for name in names if name}
   detail = "; ".join(f"{name} in {dtype}: {result.detail}" for name, result in results.items())
   if not all(result.passed for result in results.values()):
     raise UserError(f"{detail}. Training never uses a fused kernel that fails.")
@@ -95,15 +96,21 @@ def _kernels() -> str:
 
 def _memory(config: "AnyConfig | None") -> str:
   from rl4reason.devices.mesh import make_mesh
-  from rl4reason.devices.properties import memory_bytes
+  from rl4reason.devices.properties import host_memory_bytes, memory_bytes
 
   detail = f"JAX may use {memory_bytes(make_mesh()) / _GIB:.1f} GiB on each device"
   if not (stages := _sized_stages(config)):
     return detail
-  peak = max(x.update(x.config.micro_batch_tokens, x.model.decoder.remat) for x in stages)
+  peak, host = max(x.peak for x in stages), max(x.host for x in stages)
   detail += f", and an update needs about {peak / _GIB:.1f}"
   if not all(stage.fits() for stage in stages):
     raise UserError(f"{detail}. The run may not fit; `rl4reason plan` suggests settings that do.")
+  if (mesh := stages[0].model.mesh).devices.flat[0].platform == "cpu":
+    host = max(host, int(peak) * len(mesh.local_devices))
+  total = host_memory_bytes()
+  detail += f". The host has {total / _GIB:.1f} GiB, and needs about {host / _GIB:.1f}"
+  if host > total:
+    raise UserError(f"{detail}. Use a machine with more memory, or a smaller model.")
   return detail
 
 

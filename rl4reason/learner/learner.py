@@ -28,8 +28,10 @@ from rl4reason.learner.apply_step import make_optimizer_step
 from rl4reason.learner.batch import TrainBatch, make_batch
 from rl4reason.learner.logprobs import check_can_read, sequence_logprobs
 from rl4reason.learner.loss import LossSpec, grad_step
+from rl4reason.learner.loss_scale import LossScale
 from rl4reason.learner.micro_batches import MicroBatch, micro_batches
 from rl4reason.learner.objectives import Imitation, Objective
+from rl4reason.learner.sizing import UpdateMemory
 from rl4reason.learner.state import TrainState
 from rl4reason.models.decoder import Variables, cast
 from rl4reason.models.logprobs import logit_chunks, trim_heap_between_shapes
@@ -41,7 +43,8 @@ from rl4reason.workdirs.identity import check_hosts_agree
 
 Metrics = dict[str, float]
 
-_SUMMED = ("skipped_updates", "trained_tokens", "policy_tokens", "seconds_update")
+_COUNTED = ("trained_tokens", "policy_tokens", "overflows")
+_SUMMED = (*_COUNTED, "skipped_updates", "seconds_update")
 _MEAN_OVER_UPDATES = ("loss", "grad_norm")
 
 
@@ -51,7 +54,7 @@ def make_learner(
   optimizer: optax.GradientTransformation,
   *,
   imitation: Imitation | None = None,
-  micro_batch_tokens: int = 2048,
+  micro_batch_tokens: int | None = None,
 ) -> "Learner":
   """Returns the training steps for a model's architecture and mesh. Nothing is compiled yet.
 
@@ -62,7 +65,7 @@ def make_learner(
     imitation: the loss on an expert's tokens, such as `guide.imitation()`. Without one they are
       only context.
     micro_batch_tokens: the most tokens in one backward pass on a data shard. It affects memory
-      and speed only.
+      and speed only. By default it suits the devices.
   """
   if not isinstance(objective, Objective):
     raise UserError("objective must be an rl4reason.Objective, such as Objective.named('grpo').")
@@ -70,6 +73,8 @@ def make_learner(
   model.check_trainable()
   if imitation and objective.has_critic:
     raise UserError("An expert's tokens have no value to learn, so imitation excludes a critic.")
+  if micro_batch_tokens is None:
+    micro_batch_tokens = UpdateMemory(model, 3 + bool(objective.kl)).pack_tokens()
   if not isinstance(micro_batch_tokens, int) or micro_batch_tokens < 1:
     raise UserError(f"micro_batch_tokens must be at least 1, not {micro_batch_tokens!r}.")
   return Learner(model, dataclasses.replace(objective), optimizer, imitation, micro_batch_tokens)
@@ -88,6 +93,7 @@ class Learner:
   ) -> None:
     self._objective, self._imitation = objective, imitation
     self._micro_batch_tokens = micro_batch_tokens
+    self._scales_loss = model.decoder.dtype == "float16"
     # Training all the weights makes the model differ from its source. Adapters leave that as it is.
     source = model.source if model.trained_collection == "lora" else None
     self._model = dataclasses.replace(model, variables={}, source=source)
@@ -180,7 +186,7 @@ class Learner:
       updated = self._optimizer.apply_step(params, opt_state, grads, extra_args)
       params, opt_state = jax.block_until_ready(updated)
     seconds, flops = time.perf_counter() - started, sums.pop("flops")
-    counts = {name: int(sums.pop(name)) for name in ("trained_tokens", "policy_tokens")}
+    counts = {name: int(sums.pop(name)) for name in _COUNTED if name in sums}
     metrics = {"loss": sums.pop("loss"), "grad_norm": grad_norm, "skipped_updates": 1 - is_finite}
     metrics |= counts | {name: x / max(counts["policy_tokens"], 1) for name, x in sums.items()}
     metrics |= {"seconds_update": seconds, "flops_per_second_update": flops / seconds}
@@ -224,16 +230,10 @@ class Learner:
     """
     mesh, params = self._model.mesh, state.params
     micro_batch, _ = next(self._micro_batches(self._model, batch, worst_case=True))
-    inputs = (
-      params,
-      state.frozen,
-      abstract_batch(mesh, micro_batch),
-      np.float32(1),
-      np.True_,
-      np.False_,
-    )
+    inputs = state.frozen, abstract_batch(mesh, micro_batch), np.float32(1), np.True_, np.False_
+    scale = np.float32(1) if self._scales_loss else None
     with jax.set_mesh(mesh):
-      gradient = self._grad_step.ahead_of_time(*inputs)
+      gradient = self._grad_step.ahead_of_time(params, inputs, scale)
       return {"gradient": gradient, "optimizer": self._optimizer.compile(params, state.opt_state)}
 
   def _micro_batches(
@@ -284,18 +284,21 @@ class Learner:
     scalars = np.float32(batch.temperature), np.bool_(on_policy), np.bool_(batch.is_stale)
     names = ["loss", "trained_tokens", "policy_tokens", "flops", *self._objective.metric_names()]
     sums, grads = collections.defaultdict(float, dict.fromkeys(names, 0.0)), None
+    scale = LossScale() if self._scales_loss else None
     with jax.set_mesh(mesh):
       for micro_batch, flops in self._micro_batches(self.model(state), batch):
         trim_heap_between_shapes(micro_batch.packed.tokens.shape)
-        inputs = state.params, state.frozen, put_batch(mesh, micro_batch), *scalars
-        more, metrics = self._grad_step(*inputs)
+        inputs = state.frozen, put_batch(mesh, micro_batch), *scalars
+        step = functools.partial(self._grad_step, state.params, inputs)
+        more, metrics = scale.gradient(step, micro_batch) if scale else step(None)
         grads = more if grads is None else jax.block_until_ready(self._add(grads, more))
         del more
         # Each product has a gradient for its input and, unless that is frozen, for its weight.
         sums["flops"] += flops * (2 if "params" in state.frozen else 3)
         for name, value in jax.device_get(metrics).items():
           sums[name] += float(value)
-    return _zeros(self._shapes) if grads is None else grads, dict(sums)
+    overflows = {"overflows": scale.overflows} if scale else {}
+    return _zeros(self._shapes) if grads is None else grads, dict(sums) | overflows
 
   def _check_on_policy(self, state: TrainState, batch: TrainBatch) -> bool:
     """Returns whether the weights of `state` sampled `batch`, and refuses what would be wrong."""

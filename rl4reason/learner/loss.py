@@ -1,9 +1,11 @@
 """The loss of one micro-batch, and its gradient. These are pure functions for `jax.jit`."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from rl4reason.learner import critic, objectives
 from rl4reason.learner.logprobs import TokenOutputs, token_outputs
@@ -80,8 +82,19 @@ def loss_fn(
   return sums["loss"], sums
 
 
-# Takes the arguments of `loss_fn`, and returns the gradient for `params` and the metrics.
-grad_step = jax.grad(loss_fn, has_aux=True)
+def grad_step(
+  params: Variables, inputs: tuple[Any, ...], scale: jax.Array | None, *, spec: LossSpec
+) -> tuple[Variables, MetricSums]:
+  """Returns the gradient for `params` and the metrics. `inputs` are the others of `loss_fn`.
+
+  With a `scale`, the backward pass runs on the loss times that, and the metrics gain `is_finite`.
+  """
+  _, pull_back, metrics = jax.vjp(lambda x: loss_fn(x, *inputs, spec=spec), params, has_aux=True)
+  (grads,) = pull_back(jnp.float32(1) if scale is None else scale)
+  if scale is None:
+    return grads, metrics
+  grads = jax.tree.map(lambda x: x / scale, grads)
+  return grads, metrics | {"is_finite": jnp.isfinite(optax.tree.norm(grads))}
 
 
 def _policy_loss(

@@ -2,16 +2,18 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
 import typing
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 from jax.sharding import Mesh
 
-from rl4reason.devices.mesh import is_finite, make_mesh
+from rl4reason.devices.mesh import MeshConfig, is_finite, make_mesh
 from rl4reason.models import hub, peft
 from rl4reason.models.architecture import Architecture
 from rl4reason.models.config import ModelConfig
@@ -20,6 +22,7 @@ from rl4reason.models.hf.weights import write_params
 from rl4reason.models.hub import HF_CONFIGS
 from rl4reason.models.layers.quantised import Format
 from rl4reason.models.model import Model, read_folder, write_folder
+from rl4reason.models.placement import fitted_mesh
 from rl4reason.models.precision import Dtype, compute_dtype
 from rl4reason.models.scratch import scratch_config, scratch_model
 from rl4reason.models.tokenizer import Tokenizer
@@ -67,8 +70,8 @@ def load_model(
     path: a workdir, or a Hugging Face model or PEFT adapter, as a folder or by its hub name
       (perhaps with @COMMIT).
     mesh: the devices to shard it over; by default all.
-    dtype: that of the matrix products. With bfloat16, weights that the files store in bfloat16 stay
-      so; a learner makes its own float32 copy.
+    dtype: that of the matrix products. With 16 bits, weights that the files store in bfloat16 take
+      that dtype; a learner makes its own float32 copy.
     checkpoint: for a workdir, "latest", "best", a stored step, or a stage's name.
     image_tokens: the most tokens for an image.
     quantise: stores the layers' matrices as "int8" or "nf4". A run that trained on a quantised
@@ -76,7 +79,7 @@ def load_model(
   """
   if quantise not in (None, *typing.get_args(Format)):
     raise UserError(f"quantise must be int8, nf4 or None, not {quantise!r:.40}.")
-  mesh = mesh or make_mesh()
+  mesh = mesh or mesh_for(ModelConfig(path, dtype=dtype, quantise=quantise))
   folder = as_path(path)
   if (workdir := Workdir(folder)).exists():
     model = _from_workdir(workdir, mesh, checkpoint)
@@ -186,6 +189,14 @@ def architecture_of(config: ModelConfig) -> Architecture:
   return read_architecture(read_json(folder / "config.json"), name)
 
 
+def mesh_for(
+  model: ModelConfig, config: MeshConfig | None = None, devices: Sequence[Any] | None = None
+) -> Mesh:
+  """Returns the mesh of `config`, or by default one that suits the model; see `fitted_mesh`."""
+  read = functools.partial(architecture_of, model)
+  return fitted_mesh(config or MeshConfig(), model, read, devices or jax.devices())
+
+
 def tokenizer_of(config: ModelConfig) -> Tokenizer:
   """Returns the model's tokenizer and image processor, without fetching or reading its weights."""
   mesh = make_mesh()
@@ -224,11 +235,11 @@ def _from_workdir(workdir: Workdir, mesh: Mesh, which: Which) -> Model:
 def _rounds_as_trained(model: Model, source: Model | PathLike, dtype: str) -> bool:
   """Returns whether an export takes the trainer's rounding, or else `round_at_random`.
 
-  The trainer has none for float16. A base that it has rounded once suits it only if the run itself
-  computed in bfloat16, since the rounded weights are then the ones that were evaluated.
+  The trainer's suits a run that computed in that dtype, since the rounded weights are then the ones
+  that were evaluated. It also suits bfloat16, unless it has rounded the base once already.
   """
-  if dtype != "bfloat16" or not model.base_is_export:
-    return dtype != "float16"
+  if dtype == "float32" or (dtype == "bfloat16" and not model.base_is_export):
+    return True
   if isinstance(source, Model):
     return model.decoder.dtype == dtype
   asked = Workdir(source).read_config("train")["model"]["dtype"]

@@ -21,6 +21,7 @@ _recent_shapes = collections.deque[tuple[int, ...]](maxlen=2)
 _Pair = tuple[jax.Array, jax.Array]
 
 
+COPIES_OF_LOGITS = 4  # That are alive at once, in the loss or in the sampler.
 _MASKED_LOGIT = -1e9  # Finite, so that a probability of zero adds 0 to an entropy, not NaN.
 
 

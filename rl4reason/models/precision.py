@@ -13,28 +13,38 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from rl4reason.devices.properties import has_fast_bfloat16
+from rl4reason.devices.properties import fastest_dtype
 from rl4reason.models.architecture import Architecture
+from rl4reason.runtime.errors import UserError
 
-Dtype = Literal["auto", "float32", "bfloat16"]
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 
 _MIN_BFLOAT16_WIDTH = 512
 
 _GOLDEN_RATIO = 40503  # 2^16 times its fractional part, whose multiples spread most evenly.
+_DROPPED_BITS = {"bfloat16": 16, "float16": 13}  # Of a float32's fraction.
 _INFINITY, _NAN = 0x7F800000, 0x7FC00000  # The bits of a float32.
 
 
 def compute_dtype(dtype: Dtype, arch: Architecture, mesh: Mesh) -> str:
-  """Returns the dtype of matrix products. "auto" is bfloat16 wherever that is the faster one.
+  """Returns the dtype of matrix products. "auto" is the fastest one that is safe for the model.
 
-  That takes a device with bfloat16 instructions. On a CPU it also takes a model that is wide enough
-  for the products to outweigh the casts, on a single device.
+  On a CPU, 16 bits pay only on a single device, and for a model that is wide enough for the
+  products to outweigh the casts.
   """
+  # A norm after a sublayer lets training leave that sublayer's output at any size.
+  overflows = arch.norms != "before"
+  if dtype == "float16" and overflows:
+    raise UserError(
+      "Families that normalise their layers' outputs, such as Gemma and OLMo, overflow in float16. "
+      "Use the dtype auto, bfloat16 or float32."
+    )
   if dtype != "auto":
     return dtype
   device = mesh.devices.flat[0]
   is_worth_it = device.platform != "cpu" or (mesh.size == 1 and arch.width >= _MIN_BFLOAT16_WIDTH)
-  return "bfloat16" if is_worth_it and has_fast_bfloat16(device) else "float32"
+  fastest = fastest_dtype(device)
+  return fastest if is_worth_it and not (fastest == "float16" and overflows) else "float32"
 
 
 def round_weight(weight: jax.Array, dtype: DTypeLike) -> jax.Array:
@@ -46,8 +56,8 @@ def round_weight(weight: jax.Array, dtype: DTypeLike) -> jax.Array:
   the thresholds are spread evenly. Moving many weights by a tenth of a gap then moves a tenth of
   them by a whole one. The result depends on the value alone, so the sampler and the trainer agree.
   """
-  if weight.dtype == jnp.float32 and jnp.dtype(dtype) == jnp.bfloat16:
-    return _to_bfloat16(weight)
+  if weight.dtype == jnp.float32 and jnp.dtype(dtype).itemsize == 2:
+    return _to_16_bits(weight, jnp.dtype(dtype).name)
   return weight.astype(dtype_as(weight, dtype))
 
 
@@ -63,24 +73,26 @@ def round_at_random(weight: jax.Array, dtype: str, key: jax.Array) -> jax.Array:
   `round_weight` does the same in bulk, but not twice over. It leaves few weights beside its own
   thresholds, and would then keep only 38% of the next small update.
   """
-  dropped = 16 if dtype == "bfloat16" else 13
+  dropped = _DROPPED_BITS[dtype]
   bits = jax.lax.bitcast_convert_type(weight.astype(jnp.float32), jnp.uint32)
   bits += jax.random.bits(key, weight.shape, jnp.uint32) >> (32 - dropped)
   return jax.lax.bitcast_convert_type(bits >> dropped << dropped, jnp.float32).astype(dtype)
 
 
-@jax.custom_jvp
-def _to_bfloat16(weight: jax.Array) -> jax.Array:
-  bits = jax.lax.bitcast_convert_type(weight, jnp.uint32)
-  offset = (bits >> 16) * _GOLDEN_RATIO & 0xFFFF
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _to_16_bits(weight: jax.Array, dtype: str) -> jax.Array:
+  bits, dropped = jax.lax.bitcast_convert_type(weight, jnp.uint32), _DROPPED_BITS[dtype]
+  offset = ((bits >> dropped) * _GOLDEN_RATIO & 0xFFFF) >> (16 - dropped)
   # The offset would carry a NaN's bits over into the sign, and leave a zero.
-  rounded = jnp.where(bits & 0x7FFFFFFF > _INFINITY, _NAN, bits + offset)
-  return jax.lax.bitcast_convert_type((rounded >> 16).astype(jnp.uint16), jnp.bfloat16)
+  kept = jnp.where(bits & 0x7FFFFFFF > _INFINITY, _NAN, bits + offset) >> dropped
+  if dtype == "bfloat16":
+    return jax.lax.bitcast_convert_type(kept.astype(jnp.uint16), jnp.bfloat16)
+  return jax.lax.bitcast_convert_type(kept << dropped, jnp.float32).astype(dtype)
 
 
-@_to_bfloat16.defjvp
-def _to_bfloat16_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> Any:
-  return _to_bfloat16(primals[0]), tangents[0].astype(jnp.bfloat16)
+@_to_16_bits.defjvp
+def _to_16_bits_jvp(dtype: str, primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> Any:
+  return _to_16_bits(primals[0], dtype), tangents[0].astype(dtype)
 
 
 def storage_dtype(dtype: DTypeLike) -> Any:

@@ -1,5 +1,6 @@
 """Shapes, shardings and initial values of a model's weights and of their LoRA adapters."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -164,8 +165,12 @@ def _init(arch: Architecture, key: jax.Array) -> Tree:
   return {**params, "vision": encoder["params"]}
 
 
-@functools.cache
 def _boxed_shapes(arch: Architecture) -> Tree:
+  return _traced_shapes(dataclasses.replace(arch, known_tokens=None))
+
+
+@functools.cache
+def _traced_shapes(arch: Architecture) -> Tree:
   return jax.eval_shape(lambda: _init(arch, jax.random.key(0)))
 
 

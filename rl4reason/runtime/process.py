@@ -1,22 +1,18 @@
-"""Process-wide settings for our own entry points. A call of the library leaves them unchanged."""
+"""Process-wide settings, made by the command line and by the first use of a public name."""
 
 import ctypes
+import functools
 import os
 import platform
-from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 # The share of a card that JAX may take. Its default of 0.75 would leave 20 GiB of an H100 idle.
 GPU_MEMORY_FRACTION = 0.9
 
 
-def default_compilation_cache() -> Path:
-  """Returns the folder in which the command line keeps compiled programs."""
-  return Path(os.getenv("XDG_CACHE_HOME") or "~/.cache").expanduser() / "rl4reason" / "compiled"
-
-
+@functools.cache
 def configure_process() -> None:
-  """Sets up JAX's cache and memory, Hugging Face's libraries and malloc. Call before importing JAX.
+  """Sets up JAX's memory, Hugging Face's libraries and malloc. Call it before JAX starts.
 
   Any setting that the user has already made is kept.
   """
@@ -25,10 +21,8 @@ def configure_process() -> None:
   os.environ.setdefault("ENABLE_RUNTIME_UPTIME_TELEMETRY", "0")  # JAX turns it on for libtpu.
   if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses both names at once.
     os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", str(GPU_MEMORY_FRACTION))
-  os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(default_compilation_cache()))
-  if "://" in os.environ["JAX_COMPILATION_CACHE_DIR"]:  # XLA's own caches need a local folder.
+  if "://" in os.getenv("JAX_COMPILATION_CACHE_DIR", ""):  # XLA's own caches need a local folder.
     os.environ.setdefault("JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES", "none")
-  os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
   if _has_glibc() and "glibc.malloc" not in os.getenv("GLIBC_TUNABLES", ""):
     # glibc hands every large array back to the kernel, and a CPU step then faults it in again.
     libc = ctypes.CDLL(None)

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from rl4reason.devices.mesh import MeshConfig, Tree, make_mesh
+from rl4reason.devices.mesh import MeshConfig, Tree
 from rl4reason.models.config import ModelConfig
 from rl4reason.models.decoder import cast
-from rl4reason.models.loading import load_model, read_base, write_base
+from rl4reason.models.loading import load_model, mesh_for, read_base, write_base
 from rl4reason.models.model import Model
 from rl4reason.models.precision import compute_dtype
 from rl4reason.models.scratch import scratch_model
@@ -32,7 +32,7 @@ def init_model(
   """
   settings.check(config, "model.")
   config.check()
-  mesh = mesh if isinstance(mesh, Mesh) else make_mesh(mesh)
+  mesh = mesh if isinstance(mesh, Mesh) else mesh_for(config, mesh)
   key = jax.random.key(0) if key is None else key
   return trainable(starting_model(config, mesh, key), config, key)
 

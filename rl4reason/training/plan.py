@@ -14,7 +14,7 @@ import numpy as np
 from rl4reason.data.images import Picture, key_of
 from rl4reason.devices.compiling import AotCompiler
 from rl4reason.devices.memory_plan import added_bytes, memory_breakdown, verdict
-from rl4reason.devices.mesh import Tree, bytes_per_device, make_mesh, shard_count
+from rl4reason.devices.mesh import Tree, bytes_per_device, shard_count
 from rl4reason.devices.properties import memory_bytes
 from rl4reason.learner.learner import make_learner
 from rl4reason.learner.optimizer import make_optimizer
@@ -24,7 +24,7 @@ from rl4reason.methods.evolution.members import MemberWeights
 from rl4reason.methods.evolution.noise import seed_of
 from rl4reason.methods.evolution.population import trials
 from rl4reason.models.decoder import Decoder
-from rl4reason.models.loading import architecture_of
+from rl4reason.models.loading import architecture_of, mesh_for
 from rl4reason.models.model import Model
 from rl4reason.models.precision import compute_dtype, dtype_as
 from rl4reason.models.tokenizer import scratch_tokenizer
@@ -35,7 +35,7 @@ from rl4reason.rollouts.groups import Group, Rollout, TokenSource
 from rl4reason.runtime.defaults import value_of
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import copy_sections, override
-from rl4reason.sampling.decoding.kv_cache import cache_budget
+from rl4reason.sampling.decoding.memory import cache_budget
 from rl4reason.sampling.decoding.planning import plan_sampler
 from rl4reason.sampling.decoding.requests import Request
 from rl4reason.sampling.decoding.sizes import tuning_for
@@ -87,7 +87,8 @@ def sized_stages(config: Config, devices: Sequence[Any]) -> list[MemoryModel]:
 
 def _plan(config: Config, devices: Sequence[Any]) -> dict[str, Any]:
   stages = sized_stages(config, devices)
-  return verdict(stages[0].model.mesh, lambda: [_plan_stage(x.config, x.model) for x in stages])
+  found = verdict(stages[0].model.mesh, lambda: [_plan_stage(x.config, x.model) for x in stages])
+  return found | {"host_bytes": max(x.host for x in stages)}
 
 
 def _smaller_runs(config: Config, devices: Sequence[Any]) -> Iterator[dict[str, Any]]:
@@ -120,7 +121,7 @@ def _changed(config: Config, changes: dict[str, Any]) -> Config:
 
 
 def _abstract_model(config: Config, devices: Sequence[Any]) -> Model:
-  settings, mesh = config.model, make_mesh(config.mesh, devices)
+  settings, mesh = config.model, mesh_for(config.model, config.mesh, devices)
   arch = architecture_of(settings)
   dtype = compute_dtype(settings.dtype, arch, mesh)
   # No text is involved, so any tokenizer will do.
@@ -146,7 +147,7 @@ def _plan_stage(config: Config, model: Model) -> dict[str, Any]:
   names = ("micro_batch_tokens", "sampling.max_rows")
   sizes = {name: value_of(config, name) for name in names}
   sizes |= {"model.remat": model.decoder.remat, "model.dtype": model.decoder.dtype}
-  if (held := MemoryModel(model, config).resident) > memory_bytes(model.mesh):
+  if (held := MemoryModel(model, config).update.resident) > memory_bytes(model.mesh):
     reason = "The weights and the optimiser's state alone are too large."
     return {"bytes_per_device": held, "concurrent_rows": None, "refused": reason}
   longest = len(finished[0].rollouts[0].tokens)

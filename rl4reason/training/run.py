@@ -11,12 +11,13 @@ from typing import Any
 import jax
 
 from rl4reason.collecting.stream import ExampleStream
-from rl4reason.devices.mesh import bytes_per_device, make_mesh
+from rl4reason.devices.mesh import bytes_per_device
 from rl4reason.devices.properties import check_devices
 from rl4reason.evaluation.during_training import HeldOutEvaluator
 from rl4reason.learner.state import TrainState, from_checkpoint, to_checkpoint
 from rl4reason.methods.memory import MemoryCodec
 from rl4reason.methods.step import StageState, StepContext, learner_for, take_step
+from rl4reason.models.loading import mesh_for
 from rl4reason.runtime import hosts
 from rl4reason.runtime.files import PathLike, write_json
 from rl4reason.runtime.user_code import UserCode
@@ -60,10 +61,12 @@ class Run(Harness):
     host = stored or HostState(stage=next(iter(opened.stages)))
     super().__init__(workdir, opened.checkpoints, host, is_saved=bool(stored))
     _log.info("Devices: %s.", check_devices())
-    mesh, key = make_mesh(config.mesh), jax.random.key(config.seed)
+    holder = fork.parent if fork else workdir  # Of the base model, once the run has begun.
+    settings = dataclasses.replace(config.model, path=holder.base_model) if stored else config.model
+    mesh, key = mesh_for(settings, config.mesh), jax.random.key(config.seed)
     if stored:
       _log.info("Resuming from step %d.", host.step)
-      model = model_setup.stored_base(config.model, mesh, fork.parent if fork else workdir)
+      model = model_setup.stored_base(config.model, mesh, holder)
     else:
       model = model_setup.starting_model(config.model, mesh, key)
     for stage in opened.stages.values():
@@ -97,9 +100,9 @@ class Run(Harness):
     self.model = model.with_decoder(remat=needs_remat(model, opened.stages.values()))
     # Every stage is evaluated under the base config's prompt, reward and length limit.
     sampling = with_sizes(config, self.model).sampling
-    settings = config.held_out_reward, config.prompt, sampling, config.counterpart
+    protocol = config.held_out_reward, config.prompt, sampling, config.counterpart
     held_out, benchmarks = self._problems.held_out, self._problems.benchmarks
-    self._evaluator = HeldOutEvaluator(held_out, *settings, workdir, benchmarks)
+    self._evaluator = HeldOutEvaluator(held_out, *protocol, workdir, benchmarks)
 
   def train(self) -> dict[str, Any]:
     """Trains the stage that the run is in and the later ones, and returns the results."""

@@ -4,32 +4,23 @@ import secrets
 import time
 
 import jax
-from jax.experimental.compilation_cache import compilation_cache
 
 from rl4reason.runtime import hosts
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import in_bucket, remove
-from rl4reason.runtime.process import default_compilation_cache
 from rl4reason.workdirs.workdir import Workdir
 
 _WAIT_SECONDS = 10  # For a network file system to show a new file to every host.
 
 
 def share_workdir(workdir: Workdir) -> None:
-  """Refuses a workdir that some host cannot see. Every host calls this once it is locked.
-
-  It also turns the default compilation cache off. Only one host writes it, and the hosts must all
-  compile or all load. Nor may it lie in the workdir, where it would be someone else's code.
-  """
+  """Refuses a workdir that some host cannot see. Every host calls this once it is locked."""
   if hosts.count() == 1:
     return
   if not in_bucket(workdir.path):
     _check_visible(workdir)
-  cache = jax.config.values["jax_compilation_cache_dir"]
-  if cache == str(default_compilation_cache()):
-    jax.config.update("jax_compilation_cache_dir", None)
-    compilation_cache.reset_cache()
-  elif "://" in (cache or ""):  # XLA's own caches would be put there too, and need a local folder.
+  # XLA's own caches would be put in the bucket too, and need a local folder.
+  if "://" in (jax.config.values["jax_compilation_cache_dir"] or ""):
     jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 
 

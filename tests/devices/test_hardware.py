@@ -8,8 +8,7 @@ import jax
 import pytest
 
 import rl4reason
-from rl4reason.devices import cluster, hardware
-from rl4reason.runtime.process import default_compilation_cache
+from rl4reason.devices import cluster, compiling, hardware
 from rl4reason.workdirs import sharing
 from rl4reason.workdirs.workdir import Workdir
 from tests import tiny
@@ -149,19 +148,22 @@ def test_a_slurm_node_whose_name_means_loopback_is_known_by_its_route(monkeypatc
   assert cluster.detect_cluster().coordinator == f"{address}:8476"
 
 
-@pytest.mark.parametrize("folder", [str(default_compilation_cache()), "gs://bucket/compiled"])
-def test_hosts_load_no_program_from_a_workdir_and_give_xla_no_bucket(monkeypatch, tmp_path, folder):
-  config = mock.Mock(values={"jax_compilation_cache_dir": folder})
+def test_hosts_give_xla_no_bucket(monkeypatch, tmp_path):
+  config = mock.Mock(values={"jax_compilation_cache_dir": "gs://bucket/compiled"})
   monkeypatch.setattr(sharing, "jax", mock.Mock(config=config))
-  for name in ("compilation_cache", "_check_visible"):
-    monkeypatch.setattr(sharing, name, mock.Mock())
+  monkeypatch.setattr(sharing, "_check_visible", mock.Mock())
   monkeypatch.setattr(sharing.hosts, "count", lambda: 2)
   sharing.share_workdir(Workdir(tmp_path))
-  is_bucket = folder.startswith("gs:")
-  change = (
-    ("jax_persistent_cache_enable_xla_caches", "none")
-    if is_bucket
-    else ("jax_compilation_cache_dir", None)
-  )
-  config.update.assert_called_once_with(*change)
-  sharing.compilation_cache.set_cache_dir.assert_not_called()
+  config.update.assert_called_once_with("jax_persistent_cache_enable_xla_caches", "none")
+
+
+@pytest.mark.parametrize(("hosts", "own"), [(1, None), (2, None), (1, "/mine")])
+def test_only_a_lone_host_that_chose_no_compilation_cache_gets_ours(monkeypatch, hosts, own):
+  values = {"jax_compilation_cache_dir": own, "jax_persistent_cache_min_compile_time_secs": 1}
+  fake = mock.Mock(config=mock.Mock(values=values), process_count=lambda: hosts)
+  monkeypatch.setattr(compiling, "jax", fake)
+  monkeypatch.setattr(compiling, "compilation_cache", cache := mock.Mock())
+  monkeypatch.setenv("XDG_CACHE_HOME", "/caches")
+  compiling.keep_compiled_programs.__wrapped__()
+  expected = [mock.call("/caches/rl4reason/compiled")] * (hosts == 1 and not own)
+  assert cache.set_cache_dir.call_args_list == expected

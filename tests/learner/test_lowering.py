@@ -18,6 +18,7 @@ from rl4reason.models.config import ModelConfig
 from rl4reason.models.loading import architecture_of
 from rl4reason.models.model import Model
 from rl4reason.runtime import settings
+from rl4reason.sampling.decoding import kv_cache
 from rl4reason.sampling.decoding.sizes import tuning_for
 from rl4reason.training import plan as planning
 from tests import shared, tiny
@@ -55,6 +56,9 @@ def lowered(monkeypatch, name, platform, changes, kernel):
   monkeypatch.setattr(OptimizerStep, "compile", lambda x, p, s: lower(x.apply_step, p, s, p, {}))
   monkeypatch.setattr(planning, "tuning_for", accelerator_tuning)
   monkeypatch.setattr(Model, "kernel", kernel)
+  monkeypatch.setattr(
+    kv_cache, "reads_pages_fused", lambda _, x, __: kernel == "cudnn" and not x.window
+  )
   settings.override(config := rl4reason.load_config(name), changes)
   with assuming_cudnn():
     plan(config, jax.devices()[:1])  # Nothing is compiled, so its sizes mean nothing.
@@ -68,7 +72,15 @@ def test_a_step_lowers(monkeypatch, name, platform):
   changes = {} if name == "matwm_tiny" else SMALL | {"model.dtype": "bfloat16"}
   texts = lowered(monkeypatch, name, platform, changes, kernel)
   assert any("dot_general" in text for text in texts)
-  assert any(call in text for text in texts) == (name in ("grpo_tiny", "vilasr_tiny"))
+  is_fused = name in ("grpo_tiny", "vilasr_tiny") or (name, platform) == ("es_tiny", "cuda")
+  assert any(call in text for text in texts) == is_fused
+
+
+def test_a_t4_multiplies_in_float16(monkeypatch):
+  changes = SMALL | {"model.dtype": "float16", "model.lora_rank": 2}
+  texts = lowered(monkeypatch, "grpo_tiny", "cuda", changes, "blockwise")
+  products = re.findall(r"stablehlo.dot_general .* : \((.*)\) ->", "\n".join(texts))
+  assert len(products) > 50 and [x for x in products if x.count("xf16>") != 2] == []
 
 
 def test_float32_is_not_tf32(monkeypatch):

@@ -12,13 +12,16 @@ import pytest
 import rl4reason
 from rl4reason.devices.compiling import Compiled
 from rl4reason.devices.mesh import sharding
-from rl4reason.devices.properties import has_fast_bfloat16
+from rl4reason.devices.properties import fastest_dtype
+from rl4reason.learner import loss_scale
 from rl4reason.models import precision
 from rl4reason.models.model import write_folder
 from rl4reason.models.products import for_each_row, matmul, outer_sum, project
 from rl4reason.sampling.decoding.weights import SharedWeights, for_sampling
+from rl4reason.sampling.sampler import sample
 from tests import tiny
 
+KEY = jax.random.key(0)
 SIDES = list(itertools.product((1, 2, 33), repeat=3))
 
 
@@ -54,7 +57,7 @@ def test_a_cpu_multiplies_in_bfloat16_in_both_passes_and_keeps_the_weights_gradi
   step = Compiled(jax.value_and_grad(lambda *inputs: project(*inputs, jnp.float32).sum(), (0, 1)))
   _, (_, d_weight) = step(x, weight)
   np.testing.assert_array_equal(d_weight, np.tile(np.float32(x).sum(0), (192, 1)), strict=True)
-  if has_fast_bfloat16(jax.devices()[0]):
+  if fastest_dtype(jax.devices()[0]) == "bfloat16":
     computations = step.ahead_of_time(x, weight).as_text().split("\n\n")
     signatures = [text.strip().splitlines()[0] for text in computations if " dot(" in text]
     assert len(signatures) == 3 and all(text.count(": bf16[") == 2 for text in signatures)
@@ -64,22 +67,57 @@ def test_a_cpu_multiplies_in_bfloat16_in_both_passes_and_keeps_the_weights_gradi
   ("platform", "capability", "has_instructions", "width", "expected"),
   [
     ("gpu", "9.0", None, 64, "bfloat16"),
-    ("gpu", "7.5", None, 2048, "float32"),
+    ("gpu", "7.5", None, 2048, "float16"),
+    ("gpu", "6.1", None, 2048, "float32"),
     ("tpu", "", None, 64, "bfloat16"),
     ("cpu", "", True, 576, "bfloat16"),
     ("cpu", "", True, 64, "float32"),
     ("cpu", "", False, 576, "float32"),
   ],
 )
-def test_auto_is_bfloat16_only_where_that_is_faster(
+def test_auto_has_16_bits_only_where_that_is_faster(
   model, monkeypatch, platform, capability, has_instructions, width, expected
 ):
   if platform == "cpu":
-    monkeypatch.setattr(precision, "has_fast_bfloat16", lambda device: has_instructions)
+    monkeypatch.setattr(
+      precision, "fastest_dtype", lambda _: ["float32", "bfloat16"][has_instructions]
+    )
   device = types.SimpleNamespace(platform=platform, compute_capability=capability)
   mesh = types.SimpleNamespace(devices=np.array([device]), size=1)
   arch = dataclasses.replace(model.decoder.arch, width=width)
   assert precision.compute_dtype("auto", arch, mesh) == expected
+
+
+def test_a_family_that_overflows_in_float16_keeps_float32(model):
+  t4 = types.SimpleNamespace(platform="gpu", compute_capability="7.5")
+  mesh = types.SimpleNamespace(devices=np.array([t4]), size=1)
+  gemma = dataclasses.replace(model.decoder.arch, norms="both")
+  assert precision.compute_dtype("auto", gemma, mesh) == "float32"
+  with pytest.raises(rl4reason.UserError, match="overflow in float16"):
+    precision.compute_dtype("float16", gemma, mesh)
+
+
+def test_a_model_that_overflows_in_float16_samples_nothing(model):
+  params = jax.tree.map(lambda x: x * 300, model.variables["params"])
+  large = model.with_variables(params=params).with_decoder(dtype="float16")
+  with pytest.raises(rl4reason.UserError, match="overflows in float16"):
+    sample(large, [rl4reason.Group.start([5, 6], [()])], rl4reason.SamplingConfig(2), KEY)
+
+
+@pytest.mark.parametrize(("size", "first_peak"), [(1e-7, 16), (1, 16), (1e5, 16), (1, 2.0**24)])
+def test_a_float16_gradient_is_float32s_at_any_size_and_after_an_overflow(
+  model, monkeypatch, size, first_peak
+):
+  monkeypatch.setattr(loss_scale, "_FIRST_PEAK", first_peak)
+  (groups, rewards), states = tiny.ragged_groups(), {}
+  for dtype in ("float32", "float16"):
+    policy = model.with_decoder(dtype=dtype)
+    learner = rl4reason.make_learner(policy, rl4reason.Objective(), optax.identity())
+    batch = learner.make_batch(tiny.scored(groups, rewards), [size * x for x in rewards])
+    states[dtype] = learner.grads(state := learner.init(policy), batch)
+  tiny.assert_trees_close(states["float16"], states["float32"], 0.02)
+  _, metrics = learner.train_step(state, batch)
+  assert (metrics["overflows"] > 0) == (first_peak > 16) and not metrics["skipped_updates"]
 
 
 def test_a_frozen_base_is_held_once_in_bfloat16(model, tmp_path):
@@ -108,13 +146,14 @@ def test_loading_rounds_no_weight_and_a_learner_trains_float32_ones(model, tmp_p
   assert learner.model(state).version == loaded.version
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("step", [0.0, 2e-5, -1e-4])
-def test_an_update_far_below_bfloat16s_resolution_reaches_the_sampler_and_the_trainer(model, step):
+def test_an_update_far_below_the_resolution_reaches_the_sampler_and_the_trainer(model, step, dtype):
   """Rounded to the nearest, these weights would show only a small part of the update."""
-  start = np.random.default_rng(0).normal(0, 0.2, (256, 256)).astype(jnp.bfloat16)
+  start = np.random.default_rng(0).normal(0, 0.2, (256, 256)).astype(jnp.dtype(dtype))
   weight = jax.device_put(np.float32(start) + np.float32(step), sharding(model.mesh, (), ()))
-  trainers = project(jnp.eye(256, dtype=jnp.bfloat16), weight, jnp.float32).T
-  holder = dataclasses.replace(model.with_decoder(dtype="bfloat16"), variables={"params": weight})
+  trainers = project(jnp.eye(256, dtype=dtype), weight, jnp.float32).T
+  holder = dataclasses.replace(model.with_decoder(dtype=dtype), variables={"params": weight})
   np.testing.assert_array_equal(np.float32(for_sampling(holder)["params"]), trainers)
   moved = np.asarray(trainers) - np.float32(start)
   assert moved.mean() == pytest.approx(step, rel=0.15) and moved.any() == bool(step)

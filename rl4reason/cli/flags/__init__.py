@@ -27,7 +27,7 @@ PAIR_UNLIKE = Flag(
 )
 # These are the helps of fields that several configs have, for `flags_of`.
 LOADING = {
-  "dtype": "The precision that the model computes in. auto is bfloat16 where that is faster.",
+  "dtype": "The precision that the model computes in. auto is the fastest that is safe.",
   "image-tokens": "Limits an image's resolution so that it takes at most this many tokens.",
 }
 SAMPLING = {

@@ -20,9 +20,10 @@ from rl4reason.methods.evolution import noise
 from rl4reason.methods.evolution.rule import EvolutionConfig
 from rl4reason.models.decoder import Variables
 from rl4reason.models.model import Model
+from rl4reason.models.placement import gathered
 from rl4reason.models.precision import as_bits, from_bits, round_weight
 from rl4reason.runtime.errors import UserError
-from rl4reason.sampling.decoding.weights import Part, SamplerWeights, for_sampling, gathered, split
+from rl4reason.sampling.decoding.weights import Part, SamplerWeights, for_sampling, split
 
 
 def check_model(model: Model, config: EvolutionConfig) -> None:

@@ -1,4 +1,4 @@
-"""Packed attention through cuDNN's fused causal kernel.
+"""Attention through cuDNN's fused kernel, over a pack and over the pages of a KV cache.
 
 cuDNN handles only whole sequences, so each one's queries, keys and values are gathered from the
 pack. Attention within a shared prefix is thus repeated for each sequence, while the rest of the
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from rl4reason.devices.arrays import Array
-from rl4reason.devices.properties import has_fast_bfloat16
+from rl4reason.devices.properties import fastest_dtype
 from rl4reason.models.attention.blocks import SAVED, Window
 
 
@@ -27,9 +27,9 @@ class Paths:
 
 
 def supports(device: Any, head_width: int, dtype: str) -> bool:
-  """Returns whether the kernel applies: it needs bfloat16, and an NVIDIA GPU from Ampere on."""
-  recent = "NVIDIA" in device.device_kind and has_fast_bfloat16(device)
-  return recent and dtype == "bfloat16" and head_width <= 128 and head_width % 8 == 0
+  """Returns whether the kernel applies: it needs 16 bits, and an NVIDIA GPU from Ampere on."""
+  recent = "NVIDIA" in device.device_kind and fastest_dtype(device) == "bfloat16"
+  return recent and dtype != "float32" and head_width <= 128 and head_width % 8 == 0
 
 
 def attend(
@@ -74,3 +74,32 @@ def attend(
     out = attend_within(None)
   out = out.reshape(-1, kv_heads, *q.shape[2:])[paths.homes]
   return checkpoint_name(out, SAVED).swapaxes(0, 1)
+
+
+def attend_to_pages(
+  q: jax.Array, k: jax.Array, v: jax.Array, counts: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+  """Attends to each page by itself, and reads no key or value beyond those in use.
+
+  Args:
+    q: queries [K, P, R, H].
+    k: keys [K, P, S, H].
+    v: values [K, P, S, H].
+    counts: [P], how many of a page's tokens its queries see. It is at least 1.
+
+  Returns:
+    The outputs [K, P, R, H], and the logarithms [K, P, R] of the softmax's denominators.
+  """
+  # The public function would round those logarithms to 16 bits.
+  from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
+
+  lengths = jnp.tile(counts.astype(jnp.int32), len(q))
+  out, log_totals = dot_product_attention(
+    *(x.reshape(-1, x.shape[2], 1, x.shape[3]) for x in (q, k, v)),
+    q_seqlen=jnp.full_like(lengths, q.shape[2]),
+    kv_seqlen=lengths,
+    scale=q.shape[-1] ** -0.5,
+    mask_type=MaskType.PADDING,
+    return_residual=True,
+  )
+  return out.reshape(q.shape), log_totals.reshape(q.shape[:3])

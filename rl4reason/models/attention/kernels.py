@@ -1,9 +1,9 @@
-"""Chooses the attention kernel for packs, and checks a fused one on the device before its use."""
+"""Chooses the attention kernels, and checks a fused one on the device before its use."""
 
 import functools
 import logging
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,8 @@ from rl4reason.runtime import hosts
 # bfloat16 keeps 8 bits. A wrong mask or a wrong position gives errors of ten times this.
 _MAX_ERROR = 0.03
 _PACK_TOKENS, _WINDOW = 1024, 16
+
+Checked = Kernel | Literal["cudnn_pages"]  # The latter is for decoding, and the others for packs.
 
 _log = logging.getLogger(__name__)
 
@@ -45,6 +47,14 @@ def best_kernel(mesh: Mesh, arch: Architecture, dtype: str) -> Kernel:
   return kernel if is_compile_only(device) or _is_trusted(kernel, *heads) else "blockwise"
 
 
+def reads_pages_fused(mesh: Mesh, arch: Architecture, dtype: str) -> bool:
+  """Returns whether decoding takes cuDNN's kernel. It is chosen and checked as in `best_kernel`."""
+  device, heads = mesh.devices.flat[0], (arch.heads // arch.kv_heads, arch.head_width, dtype)
+  if arch.window or fused_kernel(device, arch.head_width, dtype) != "cudnn":
+    return False
+  return is_compile_only(device) or _is_trusted("cudnn_pages", *heads)
+
+
 def fused_kernel(device: Any, head_width: int, dtype: str) -> Kernel | None:
   """Returns the fused kernel that a device offers for such heads, if it has one."""
   if device.platform == "tpu":
@@ -53,7 +63,7 @@ def fused_kernel(device: Any, head_width: int, dtype: str) -> Kernel | None:
 
 
 def check_kernel(
-  kernel: Kernel, repeats: int, head_width: int, dtype: str, slides: bool = False
+  kernel: Checked, repeats: int, head_width: int, dtype: str, slides: bool = False
 ) -> KernelCheck:
   """Compares a kernel's output and gradients with those of plain attention, on one local device.
 
@@ -67,7 +77,12 @@ def check_kernel(
   windows = [Window(np.True_, _WINDOW), Window(np.False_, _WINDOW)] if slides else [None]
   try:
     with jax.set_mesh(None):
-      error = np.max([_largest_error(kernel, repeats, head_width, dtype, x) for x in windows])
+      if kernel == "cudnn_pages":
+        error = _largest_error_on_pages(repeats, head_width, dtype)
+      else:
+        error = float(
+          np.max([_largest_error(kernel, repeats, head_width, dtype, x) for x in windows])
+        )
   except Exception as failure:  # A kernel may fail in tracing, in the compiler or in the driver.
     return KernelCheck(False, f"it raised {failure!r:.300}")
   detail = f"it differs from plain attention by {error:.2g} of the largest value"
@@ -75,7 +90,7 @@ def check_kernel(
 
 
 @functools.cache
-def _is_trusted(kernel: Kernel, *shape: Any) -> bool:
+def _is_trusted(kernel: Checked, *shape: Any) -> bool:
   with jax.set_mesh(None):
     checks = hosts.gather(check_kernel(kernel, *shape))
   failures = [check.detail for check in checks if not check.passed]
@@ -117,3 +132,18 @@ def _largest_error(
   found = outputs(functools.partial(attend_packed, window=window), packs.prefix_tree, dtype)
   pairs = zip(found, outputs(plain, visible, "float32"), strict=True)
   return float(np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs]))
+
+
+def _largest_error_on_pages(repeats: int, head_width: int, dtype: str) -> float:
+  """Returns the largest error in the outputs, relative to the largest, or in a log-denominator."""
+  rng, counts = np.random.default_rng(0), np.array([1, 2, 63, 64, 65, 127, 128], np.int32)
+  q, k, v = (
+    rng.normal(size=(2, len(counts), size, head_width)).astype(jnp.dtype(dtype))
+    for size in (repeats, counts.max(), counts.max())
+  )
+  out, log_totals = map(np.float32, jax.jit(cudnn.attend_to_pages)(q, k, v, counts))
+  scores = np.float32(q) @ np.float32(k).swapaxes(2, 3) * head_width**-0.5
+  weights = np.exp(scores) * (np.arange(counts.max()) < counts[:, None, None])
+  expected = weights @ np.float32(v) / weights.sum(-1, keepdims=True)
+  errors = np.abs(out - expected).max() / np.abs(expected).max()
+  return float(np.maximum(errors, np.abs(log_totals - np.log(weights.sum(-1))).max()))

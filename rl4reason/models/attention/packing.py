@@ -15,8 +15,11 @@ from rl4reason.models.attention.prefix_tree import UNIT, Chunks, Kernel, PrefixT
 # Every size of pack is compiled, which only pays if it spares about this much arithmetic.
 _WORTH_A_SHAPE = 2e10
 # cuDNN's padded copy of a pack's sequences has one of these multiples of the pack's tokens. With
-# so few sizes, and widths that are powers of two, a run compiles few shapes.
+# so few sizes and widths, a run compiles few shapes. The wider ones hold a response whose limit is
+# a power of two, with a prompt of a quarter of that.
 _USUALLY_GATHERED, _MOST_GATHERED = 4, 8
+_PADDED_WIDTHS = (128, 256, 640, 2560, 10_240, 40_960)
+_MANY_PACKS = 8  # For a shard. Smaller packs would then save too little to be worth compiling.
 # A recurrent layer takes this many tokens at a time. Branches cut chunks short, so a pack has room
 # for some multiple of the chunks that one unbranched sequence would need.
 _CHUNK, _USUAL_CHUNKS, _MOST_CHUNKS = 32, 2, 4
@@ -133,7 +136,7 @@ def divide(
     return packs
 
   count = math.ceil(len(fill(pack_size(arch, most, most))) / shards) * shards
-  size = pack_size(arch, longest, most)
+  size = pack_size(arch, most if count >= _MANY_PACKS * shards else longest, most)
   while len(packs := fill(size)) > count:
     size = pack_size(arch, size + 1, most)
   return packs + [[]] * (count - len(packs)), size
@@ -149,7 +152,7 @@ def _depth_first(sequences: Sequence[np.ndarray]) -> list[tuple[int, int]]:
 
 
 def _padded_width(longest: int, size: int) -> int:
-  return min(power_of_two(max(longest, UNIT)), size)
+  return min([size, *(width for width in _PADDED_WIDTHS if width >= longest)])
 
 
 def _padded(paths: list[list[np.ndarray]], size: int, worst_case: bool) -> Paths:

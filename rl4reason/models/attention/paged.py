@@ -1,4 +1,4 @@
-"""Attention over a pool of KV pages (PagedAttention, arXiv:2309.06180), in plain JAX.
+"""Attention over a pool of KV pages (PagedAttention, arXiv:2309.06180).
 
 A row attends to its pages in its own order, so where they lie in the pool does not change the
 result. Axis letters are those of `devices/arrays.py`.
@@ -14,6 +14,7 @@ import jax.numpy as jnp
 
 from rl4reason.devices.arrays import Array
 from rl4reason.devices.mesh import per_shard
+from rl4reason.models.attention import cudnn
 from rl4reason.models.attention.blocks import MASKED, Triple, Window, absorb
 from rl4reason.models.precision import as_bits, from_bits
 from rl4reason.models.products import matmul
@@ -31,9 +32,10 @@ class Reads:
   """A list of C pages, each of which is read once for the queries of up to W rows."""
 
   pages: Array | None  # [B, C], with -1 as padding at the end. None is the whole pool, in place.
-  rows: Array  # [B, C, W]
+  rows: Array  # [B, C, W], or -1 for no row
   # If set, a loop gathers this many pages at a time, and stops at the padding.
   block: int | None = flax.struct.field(pytree_node=False, default=None)
+  is_fused: bool = flax.struct.field(pytree_node=False, default=False)  # Whether cuDNN reads them.
 
 
 @flax.struct.dataclass
@@ -100,8 +102,9 @@ def _store(pages: jax.Array, new: jax.Array, slots: Array) -> jax.Array:
   """Writes keys or values [K, G, T, H] into a shard's pages [K, P, S, H]."""
   flat = pages.reshape(-1, pages.shape[-1])
   places = slots + len(flat) // len(pages) * jnp.arange(len(pages))[:, None, None]
-  places = jnp.where(slots < 0, len(flat), places)
-  flat = flat.at[places].set(as_bits(new), mode="drop")
+  past_the_end = len(flat) + jnp.arange(places.size).reshape(places.shape)
+  places = jnp.where(slots < 0, past_the_end, places)
+  flat = flat.at[places].set(as_bits(new), mode="drop", unique_indices=True)
   # Without the barrier, XLA would copy the pool to write it once for each of its readers.
   return jax.lax.optimization_barrier(flat).reshape(pages.shape)
 
@@ -140,7 +143,10 @@ def _attend_to_lists(q: jax.Array, pool: Pool, view: PagedView) -> Triple:
   """Returns the results of `_attend_to_pages` for all the view's reads, one list after another."""
   attend = functools.partial(_attend_to_pages, q, pool, view)
   if not any(reads.block for reads in view.reads):
-    parts = (attend(reads.pages, reads.rows) for reads in view.reads)
+    fused = functools.partial(_attend_in_cudnn, q, pool, view)
+    parts = [fused(x.rows) if x.is_fused else attend(x.pages, x.rows) for x in view.reads]
+    if view.reads[0].is_fused:  # Its outputs have 16 bits, and widening them all would cost more.
+      parts[1:] = [((x / n).astype(q.dtype), peak + jnp.log(n), n / n) for x, peak, n in parts[1:]]
     return jax.tree.map(lambda *x: jnp.concatenate(x, 1), *parts)
 
   def step(reads: Any, block: int, first: int, i: jax.Array, results: Triple) -> Triple:
@@ -194,6 +200,16 @@ def _attend_to_pages(
   weights = jnp.exp(scores - peak)
   results = matmul(weights, from_bits(values)), peak, weights.sum(-1, keepdims=True)
   return jax.tree.map(lambda x: x.reshape(heads, -1, repeats, x.shape[-1]), results)
+
+
+def _attend_in_cudnn(q: jax.Array, pool: Pool, view: PagedView, rows: Array) -> Triple:
+  """Does what `_attend_to_pages` does for the whole pool, with one row [P, 1] for each page."""
+  ends = jnp.minimum(view.ends, _take(view.indices[:, 0], rows[:, 0], axis=0) + 1)
+  counts = jnp.where(rows[:, 0] < 0, 0, ends - view.starts)
+  inputs = _take(q, rows[:, 0]), *map(from_bits, pool), jnp.maximum(counts, 1)
+  outputs, log_totals = cudnn.attend_to_pages(*inputs)
+  peaks = jnp.where(counts[:, None] > 0, log_totals, MASKED)[..., None]
+  return outputs, peaks, jnp.ones_like(peaks)
 
 
 def _prefill(q: jax.Array, pool: Pool, view: PagedView) -> jax.Array:

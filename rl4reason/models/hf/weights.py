@@ -45,7 +45,7 @@ def read_params(
     folder: holds the safetensors files.
     arch: the architecture that they must fit.
     mesh: the devices.
-    dtype: with bfloat16, an array that the files store in that stays so. All else is float32.
+    dtype: that of the arrays that the files store in bfloat16. All else is float32.
     to: quantises the layers' matrices, one at a time as they are read.
   """
   with contextlib.ExitStack() as open_files:

@@ -1,13 +1,16 @@
 """Choosing the next token: greedy or at a temperature, with top-k and top-p, without a sort."""
 
+import functools
 import math
-from collections.abc import Callable
+from typing import Any
 
 import flax.struct
 import jax
 import jax.numpy as jnp
 
 from rl4reason.devices.arrays import Array
+
+_INFINITY = 0x7F800000  # The bits of a float32.
 
 
 @flax.struct.dataclass
@@ -29,8 +32,11 @@ def choose(
   is_sampled, shape = jnp.asarray(choice.temperature > 0), keys.shape
 
   def sample() -> jax.Array:
-    own = jnp.broadcast_to(jnp.arange(shape[1]), shape) if lanes is None else lanes
-    return jax.vmap(_draw)(keys, truncate(jnp.exp(log_probs), choice), own)
+    top_p = by_draw(jnp.broadcast_to(choice.top_p, log_probs.shape[:2]), lanes)
+    everything = jnp.full(log_probs.shape[:2], -jnp.inf)
+    has_k = jnp.any(choice.top_k > 0)
+    floor = jax.lax.cond(has_k, lambda: _floor_of_top_k(log_probs, choice), lambda: everything)
+    return jax.vmap(_draw)(keys, log_probs, floor, lanes, top_p)
 
   def with_greedy() -> jax.Array:
     is_own = by_draw(jnp.broadcast_to(is_sampled, log_probs.shape[:2]), lanes)
@@ -45,50 +51,64 @@ def by_draw(x: jax.Array, lanes: Array | None) -> jax.Array:
   return x if lanes is None else jax.vmap(lambda x, own: x[own])(x, lanes)
 
 
-def truncate(probs: jax.Array, choice: Choice) -> jax.Array:
-  """Zeroes all but the top k, then all but the fewest that hold top-p of the rest. Ties stay."""
-  has_k, has_p = jnp.asarray(choice.top_k > 0), jnp.asarray(choice.top_p < 1)
+def _floor_of_top_k(log_probs: jax.Array, choice: Choice) -> jax.Array:
+  """Returns the log-probability [B, G] that a token must exceed to be in the top k. Ties stay.
 
-  def top_k(p: jax.Array) -> jax.Array:
-    return _keep_largest(p, lambda kept: has_k & ((kept > 0).sum(-1) >= choice.top_k))
-
-  def top_p(p: jax.Array) -> jax.Array:
-    needed = choice.top_p * p.sum(-1)
-    return _keep_largest(p, lambda kept: has_p & (kept.sum(-1) >= needed))
-
-  probs = jax.lax.cond(has_k.any(), top_k, lambda p: p, probs)
-  return jax.lax.cond(has_p.any(), top_p, lambda p: p, probs)
-
-
-def _keep_largest(probs: jax.Array, enough: Callable[[jax.Array], jax.Array]) -> jax.Array:
-  """Zeroes the `probs` below the highest threshold that still leaves `enough` of them.
-
-  Non-negative floats order as their bits do, so the threshold is found exactly, a bit at a time.
+  Positive floats order as their bits do, so the k-th is found exactly, a bit at a time.
   """
-  bits = jax.lax.bitcast_convert_type(probs, jnp.int32)
+  bits = jax.lax.bitcast_convert_type(jnp.abs(log_probs), jnp.int32)
 
-  def kept(threshold: jax.Array) -> jax.Array:
-    return jnp.where(bits >= threshold[..., None], probs, 0)
+  def try_bit(i: jax.Array, kth: jax.Array) -> jax.Array:
+    raised = kth | (1 << (30 - i))
+    return jnp.where((bits < raised[..., None]).sum(-1) < choice.top_k, raised, kth)
 
-  def try_bit(i: jax.Array, threshold: jax.Array) -> jax.Array:
-    raised = threshold | (1 << (29 - i))  # No probability reaches 2.0, which is bit 30.
-    return jnp.where(enough(kept(raised)), raised, threshold)
+  kth = jax.lax.fori_loop(0, 31, try_bit, jnp.zeros(bits.shape[:-1], jnp.int32))
+  # A device may flush a subnormal number to zero, so the floor is never one.
+  floor = -jax.lax.bitcast_convert_type(jnp.clip(kth, 1 << 23, _INFINITY - 1) + 1, jnp.float32)
+  return jnp.where(choice.top_k > 0, floor, -jnp.inf)
 
-  return kept(jax.lax.fori_loop(0, 30, try_bit, jnp.zeros(probs.shape[:-1], jnp.int32)))
 
+def _draw(
+  keys: jax.Array, log_probs: jax.Array, floor: jax.Array, lanes: Array | None, top_p: Array
+) -> jax.Array:
+  """Draws [D] tokens from those of `log_probs` [G, V] that lie above their lane's `floor` [G].
 
-def _draw(keys: jax.Array, probs: jax.Array, lanes: Array) -> jax.Array:
-  """Draws from unnormalised `probs` [G, V], by choosing a block of tokens and then a token in it.
+  It chooses a block of tokens and then a token in it. That takes about 2 sqrt(V) random numbers,
+  where a single Gumbel draw takes V.
 
-  That takes about 2 sqrt(V) random numbers, where a single Gumbel draw takes V.
+  Top-p is met by rejection. A token is outside the nucleus if the likelier ones already hold
+  `top_p` of the mass, and the next is then drawn from those. So a few passes over V do for all.
   """
-  width = 1 << math.isqrt(probs.shape[-1]).bit_length()
-  blocks = jnp.pad(probs, ((0, 0), (0, -probs.shape[-1] % width))).reshape(len(probs), -1, width)
-  sums = jnp.log(blocks.sum(-1))
+  size = log_probs.shape[-1]
+  width = 1 << math.isqrt(size).bit_length()
 
-  def one(key: jax.Array, lane: Array) -> jax.Array:
+  def of_draws(x: jax.Array) -> jax.Array:
+    return x if lanes is None else x[lanes]
+
+  def mass_by_block(log_probs: jax.Array, floor: jax.Array) -> jax.Array:
+    probs = jnp.where(log_probs > floor[:, None], jnp.exp(log_probs), 0)
+    blocks = jnp.pad(probs, ((0, 0), (0, -size % width))).reshape(len(probs), -1, width)
+    return jax.lax.optimization_barrier(blocks.sum(-1))  # Or their total would take another pass.
+
+  @jax.vmap
+  def draw(key: jax.Array, masses: jax.Array, lane: Array, floor: jax.Array) -> Any:
     block_key, token_key = jax.random.split(key)
-    block = jax.random.categorical(block_key, sums[lane])
-    return block * width + jax.random.categorical(token_key, jnp.log(blocks[lane, block]))
+    ids = jax.random.categorical(block_key, jnp.log(masses)) * width + jnp.arange(width)
+    own = log_probs.at[lane, ids].get(mode="fill", fill_value=-jnp.inf)
+    index = jax.random.categorical(token_key, jnp.where(own > floor, own, -jnp.inf))
+    return ids[index], own[index]
 
-  return jax.vmap(one)(keys, lanes)
+  def redraw(state: Any) -> Any:
+    attempt, is_open, token, own = state
+    likelier = mass_by_block(of_draws(log_probs), own)
+    is_open &= (likelier.sum(-1) >= needed) & (likelier.sum(-1) > 0)
+    new = draw(jax.vmap(jax.random.fold_in, (0, None))(keys, attempt), likelier, rows, own)
+    return (
+      attempt + 1,
+      is_open,
+      *jax.tree.map(functools.partial(jnp.where, is_open), new, (token, own)),
+    )
+
+  masses, rows = of_draws(mass_by_block(log_probs, floor)), of_draws(jnp.arange(len(log_probs)))
+  needed, first = top_p * masses.sum(-1), draw(keys, masses, rows, of_draws(floor))
+  return jax.lax.while_loop(lambda state: state[1].any(), redraw, (0, top_p < 1, *first))[2]

@@ -8,11 +8,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from rl4reason.devices.properties import free_memory_bytes
 from rl4reason.models.architecture import forward_flops
 from rl4reason.models.model import Model
 from rl4reason.rollouts.config import SamplingConfig
+from rl4reason.runtime.defaults import is_auto
+from rl4reason.runtime.errors import UserError
 from rl4reason.sampling.decoding.kv_cache import KVCache
 from rl4reason.sampling.decoding.lanes import Plan, Planner
+from rl4reason.sampling.decoding.memory import rows_for
 from rl4reason.sampling.decoding.programs import DecodeState
 from rl4reason.sampling.decoding.rows import Row
 from rl4reason.sampling.decoding.runner import Runner
@@ -86,7 +90,11 @@ class Engine:
       records_experts: whether each token keeps the experts that its step chose.
     """
     self._model, self._weights, self._stats = model, weights or SharedWeights(model), stats
-    self._max_rows, cache = config.max_rows, KVCache(model, tuning, config.max_rows)
+    self._max_rows = config.max_rows
+    if is_auto(config.max_rows) and tuning.reads_whole_pool:
+      free = free_memory_bytes(model.mesh)
+      self._max_rows = rows_for(model, config, free, has_members=weights is not None)
+    cache = KVCache(model, tuning, self._max_rows)
     # A recurrent state can be neither shared between lanes nor taken back after a wrong draft.
     merges = not (tuning.is_fused or cache.states)
     drafts = tuning.draft_tokens if config.draft_tokens is None else config.draft_tokens
@@ -146,6 +154,8 @@ class Engine:
     state, stats = jax.device_get(state), self._stats
     tokens, seen, computed = 0, 0, set()
     for row, at, lanes in self._standing(state, running, plans):
+      if self._model.decoder.dtype == "float16" and np.isnan(state.entropy[at]).any():
+        raise UserError("This model overflows in float16. Set its dtype to float32.")
       before = row.length
       count = row.take(*(x[at].tolist() for x in (state.tokens, state.logprobs, state.entropy)))
       tokens, seen = tokens + count, seen + count * before + count * (count - 1) // 2

@@ -20,33 +20,25 @@ from rl4reason.devices.compiling import compiled
 from rl4reason.devices.mesh import bytes_per_device, constrain, put_batch, shard_count, sharding
 from rl4reason.devices.properties import free_memory_bytes
 from rl4reason.models.architecture import layer_weights
+from rl4reason.models.attention.kernels import reads_pages_fused
 from rl4reason.models.attention.packing import bucket, power_of_two
 from rl4reason.models.attention.paged import POOL_AXES, PagedView, Pool, Reads, StateView
 from rl4reason.models.layers.delta_net import state_shapes
 from rl4reason.models.model import Model
 from rl4reason.models.precision import storage_dtype
+from rl4reason.sampling.decoding.memory import cache_budget
 from rl4reason.sampling.decoding.pages import PageAllocator, RowCache
 from rl4reason.sampling.decoding.sizes import Tuning
 from rl4reason.sampling.decoding.states import StateSlots, slots_for
-
-CACHE_SHARE = 0.75  # Of the free memory. The programs' temporary arrays need the rest.
 
 _MIN_PAGES, _MIN_TABLE, _MIN_SHARED_READS = 64, 8, 16
 _MIN_READERS, _MAX_READERS = 8, 32  # The rows that one read of a shared page serves.
 # Up to these sizes, a pool and a table start large enough for every row to reach its limit.
 _UPFRONT_BYTES, _UPFRONT_TABLE = 2**28, 32
+_FIRST_PAGES = 3  # For each row, in a pool that is read in place.
+_TPU_TILE = 128  # A TPU may pad an array's last axis to a multiple of this.
 _COPIED_TOKENS = 512  # In one call.
 _GATHERED_BYTES = 2**19  # Of one layer's pages at a time, which then stay in a CPU's own cache.
-
-
-def cache_budget(model: Model, free: float) -> int:
-  """Returns the cache's part of a device's `free` bytes. Quantised layers need room to expand."""
-  arch, expanded = model.decoder.arch, 0.0
-  if model.is_quantised:
-    experts = arch.expert_weights / shard_count(model.mesh, "expert")
-    weights = 2 * layer_weights(arch) / arch.layers + experts
-    expanded = weights * np.dtype(model.decoder.dtype).itemsize
-  return max(1, int(CACHE_SHARE * (free - expanded)))
 
 
 class Span(NamedTuple):
@@ -69,6 +61,9 @@ class KVCache:
     self.allocators = [PageAllocator(tuning.page_size) for _ in shards]
     self.states = [StateSlots() for _ in shards if arch.recurrence]
     self._layer_page_bytes = bytes_per_device(self._page_pool(1))
+    if model.mesh.devices.flat[0].platform == "tpu":
+      padded = -(-arch.head_width // _TPU_TILE) * _TPU_TILE
+      self._layer_page_bytes = self._layer_page_bytes * padded // arch.head_width
     self._page_bytes = max(1, arch.attention_layers) * self._layer_page_bytes
     budget = tuning.cache_bytes or cache_budget(model, free_memory_bytes(model.mesh))
     if arch.recurrence:  # States may take up to half of the memory.
@@ -78,6 +73,7 @@ class KVCache:
       budget -= min(slots_for(max_rows) * each, budget // 2)
     self.capacity, self.max_rows = budget // self._page_bytes, max_rows
     self.pools: list[Pool] = []
+    self._is_fused = reads_pages_fused(model.mesh, arch, model.decoder.dtype)
     self.expected_rows = 0  # On a shard, with those that wait for a reply or have yet to come.
     # These sizes are compiled into the programs, so they change seldom.
     self._pages, self._table, self._shared_reads = 0, _MIN_TABLE, _MIN_SHARED_READS
@@ -177,7 +173,7 @@ class KVCache:
       for place, (page, column, readers) in enumerate(together):
         shared.pages[shard, place], shared.rows[shard, place, : len(readers)] = page, readers
         table[shard, readers, column] = count + place * self._readers + np.arange(len(readers))
-    reads = own.replace(pages=None) if in_place else own, shared
+    reads = own.replace(pages=None, is_fused=self._is_fused) if in_place else own, shared
     states = None
     if self.states:
       homes = [[span.cache.slot for span in own] + [0] * (rows - len(own)) for own in spans]
@@ -192,14 +188,16 @@ class KVCache:
       group_size: the most rows that a group has had.
     """
     longest = most = 0
+    in_place = self._tuning.reads_whole_pool
+    upfront = _UPFRONT_TABLE * (2 if in_place else 1)
     for allocator, own in zip(self.allocators, rows, strict=True):
-      more = [min(allocator.pages_to_reserve(*row), _UPFRONT_TABLE) for row in own]
+      more = [min(allocator.pages_to_reserve(*row), upfront) for row in own]
       most = max(most, allocator.in_use + sum(more))
       for (cache, _), count in zip(own, more, strict=True):
-        longest = max(longest, len(cache.pages), min(len(cache.pages) + count, _UPFRONT_TABLE))
-    self._table = max(self._table, power_of_two(longest))
+        longest = max(longest, len(cache.pages), min(len(cache.pages) + count, upfront))
+    self._table = max(self._table, bucket(longest, 8, 4) if in_place else power_of_two(longest))
     self._readers = max(self._readers, min(power_of_two(group_size), _MAX_READERS))
-    self._pages = self._pool_size(max(most, self.expected_rows * longest))
+    self._pages = self._pool_size(max(most, self.expected_rows * longest), max(map(len, rows)))
     if self.states:
       pairs = zip(self.states, rows, strict=True)
       owners = max(len(slots.owners(cache for cache, _ in own)) for slots, own in pairs)
@@ -208,17 +206,21 @@ class KVCache:
       )
     return self._pages
 
-  def _pool_size(self, most: int) -> int:
-    """Returns the pages to have now, given the `most` that the running rows may come to need."""
+  def _pool_size(self, most: int, rows: int) -> int:
+    """Returns the pages to have now, given the `most` that a shard's `rows` may come to need."""
     extent = max(allocator.extent for allocator in self.allocators)
     if self._tuning.reads_whole_pool:
       # Reading pages that take less than an eighth of the weights' bytes costs next to nothing.
       weights = layer_weights(self._model.decoder.arch) * self._page_pool(1)[0].dtype.itemsize
-      unit = max(_MIN_PAGES, power_of_two(weights // 8 // self._page_bytes))
+      least = max(_MIN_PAGES, weights // 8 // self._page_bytes, min(most, _FIRST_PAGES * rows))
+
+      def size_for(pages: int) -> int:  # Each size is compiled, so they lie a factor of two apart.
+        return _FIRST_PAGES * power_of_two(-(-max(least, pages) // _FIRST_PAGES))
+
       in_use = max(allocator.in_use for allocator in self.allocators)
-      if 2 * bucket(in_use, unit) <= self._pages:
-        return bucket(in_use, unit)
-      wanted = bucket(extent, unit)
+      if (smaller := size_for(in_use + in_use // 4)) < self._pages:
+        return smaller
+      wanted = size_for(extent)
     else:
       wanted = power_of_two(max(extent, _MIN_PAGES, min(most, _UPFRONT_BYTES // self._page_bytes)))
       if not self._tuning.is_fused:
@@ -235,7 +237,7 @@ class KVCache:
     shape = len(self.allocators), count
     at_once = power_of_two(_GATHERED_BYTES // self._layer_page_bytes // math.isqrt(width))
     block = None if self._tuning.reads_whole_pool else at_once
-    return Reads(np.full(shape, -1, np.int32), np.zeros((*shape, width), np.int32), block)
+    return Reads(np.full(shape, -1, np.int32), np.full((*shape, width), -1, np.int32), block)
 
   def _split_reads(self, spans: Sequence[Span]) -> tuple[list[Any], list[Any]]:
     """Divides the rows' pages into those that one row reads and those that several share.

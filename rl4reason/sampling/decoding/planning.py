@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from rl4reason.devices.compiling import AotCompiler
 from rl4reason.devices.mesh import Tree, abstract_batch
@@ -60,8 +61,12 @@ def plan_sampler(
       images = tiles and run(programs.encode_tiles, decoder, weights.outside, tiles)
       x, rotary = run(programs.embed_given, decoder, weights.outside, inputs, images)
       run(programs.prefill, decoder, weights, pools, x, rotary, view, inputs.adapters)
+    runner.note_rows(running)
     arrays = abstract_batch(mesh, runner.decode_inputs(running, adapters))
-    run(programs.decode, decoder, weights, pools, *arrays)
+    if tuning.has_device_loop:
+      run(programs.decode, decoder, weights, pools, *arrays)
+    else:
+      run(programs.decode_step, decoder, weights, np.int32(0), pools, *arrays)
   return SamplerPlan(run.programs[:-1], run.programs[-1], pools, whole_rows)
 
 

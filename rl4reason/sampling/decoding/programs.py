@@ -146,17 +146,26 @@ def decode(
     return carry[0] + 1, *_decode_step(Compiled.nested, decoder, weights, *carry, *inputs)
 
   _, pools, state = jax.lax.while_loop(is_running, advance, (jnp.int32(0), pools, state))
-  return pools, jax.tree.map(constrain, state)
+  return pools, on_every_host(state)
 
 
-def decode_by_layer(
-  steps: Array, decoder: Decoder, weights: SamplerWeights, pools: list[Pool], *inputs: Any
+@compiled(static_argnums=0, donate_argnums=3)
+def decode_step(
+  decoder: Decoder, weights: SamplerWeights, *inputs: Any
 ) -> tuple[list[Pool], DecodeState]:
-  """Does what `decode` does for each step in `steps`, with a call for each layer of each."""
-  state, *rest = inputs
-  for step in steps:
-    pools, state = _decode_step(Compiled.__call__, decoder, weights, step, pools, state, *rest)
-  return pools, state
+  """Takes one step of `decode`. Its number comes before the pools and the other `inputs`."""
+  return _decode_step(Compiled.nested, decoder, weights, *inputs)
+
+
+@jax.jit
+def on_every_host(state: DecodeState) -> DecodeState:
+  """Returns a state that every host can read."""
+  return jax.tree.map(constrain, state)
+
+
+def decode_step_by_layer(*inputs: Any) -> tuple[list[Pool], DecodeState]:
+  """Does what `decode_step` does, with a call for each layer."""
+  return _decode_step(Compiled.__call__, *inputs)
 
 
 def _decode_step(

@@ -4,7 +4,6 @@ Axis letters are those of `devices/arrays.py`.
 """
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ import numpy as np
 
 from rl4reason.devices.mesh import put_batch
 from rl4reason.models.architecture import forward_flops
-from rl4reason.models.attention.packing import bucket
+from rl4reason.models.attention.packing import bucket, power_of_two
 from rl4reason.models.attention.paged import PagedView, StateView
 from rl4reason.models.model import Model
 from rl4reason.models.vision.encoder import Tiles
@@ -34,6 +33,8 @@ from rl4reason.sampling.decoding.weights import SamplerWeights
 from rl4reason.sampling.image_tokens import tiles_of
 
 _MIN_ROWS = 8
+# The sizes of a batch that has no `row_unit`. An accelerator computes the first as fast as one row.
+_FEW_SIZES = (32, 96, 256)
 
 Running = Sequence[Sequence[Row]]  # By shard.
 Adapters = Sequence[Sequence[int]]  # For each of those rows, as `WeightSource.load` gives them.
@@ -93,13 +94,15 @@ class Runner:
     self, weights: SamplerWeights, inputs: tuple[Any, DecodeInputs, PagedView]
   ) -> DecodeState:
     """Starts a chunk of decoding steps on `decode_inputs`, and returns the state after it."""
-    by_layer = functools.partial(
-      programs.decode_by_layer, np.arange(inputs[0].limit.max(), dtype=np.int32)
-    )
-    program = programs.decode if self.tuning.is_fused else by_layer
-    arrays = put_batch(self.model.mesh, inputs)
-    self.cache.pools, state = program(self.model.decoder, weights, self.cache.pools, *arrays)
-    return state
+    cache, fixed = self.cache, (self.model.decoder, weights)
+    state, *rest = put_batch(self.model.mesh, inputs)
+    if self.tuning.has_device_loop:
+      cache.pools, state = programs.decode(*fixed, cache.pools, state, *rest)
+      return state
+    program = programs.decode_step if self.tuning.is_fused else programs.decode_step_by_layer
+    for step in np.arange(inputs[0].limit.max(), dtype=np.int32):
+      cache.pools, state = program(*fixed, step, cache.pools, state, *rest)
+    return programs.on_every_host(state) if self.model.mesh.size > 1 else state
 
   def prefill_inputs(self, running: Running, adapters: Adapters) -> Prefill:
     """Returns the inputs of `prefill`. A row's blocks come after those of the pages it shares."""
@@ -145,7 +148,6 @@ class Runner:
     """
     steps, most_steps = self.tuning.chunk_steps, 1 if plans else self.tuning.chunk_steps
     plans, draws = plans or list(map(plain_plan, running)), self.most_draws
-    self.note_rows(running)
     width = self.lanes_for(max(len(plan.lanes) for plan in plans))
     shape = len(running), draws if self.has_lanes else width
     last, positions, entries = np.zeros((3, len(running), width), np.int32)
@@ -197,8 +199,11 @@ class Runner:
 
   def lanes_for(self, needed: int) -> int:
     """Returns how many lanes a step computes if it needs this many."""
-    unit = self.tuning.row_unit or self._most_rows
-    return min(max(self._most_rows, bucket(needed, _MIN_ROWS)), bucket(needed, unit))
+    most = max(self._most_rows, bucket(needed, _MIN_ROWS))
+    if unit := self.tuning.row_unit:
+      return min(most, bucket(needed, unit))
+    most = min(max(_FEW_SIZES[0], power_of_two(most)), max(most, self.cache.max_rows))
+    return min([most, *(size for size in _FEW_SIZES if size >= needed)])
 
   def _first_state(self, last: np.ndarray, limit: np.ndarray, running: Running) -> DecodeState:
     arch, shape = self.model.decoder.arch, (*limit.shape, self.tuning.chunk_steps)

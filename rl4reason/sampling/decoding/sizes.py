@@ -20,14 +20,16 @@ class Tuning:
   Attributes:
     page_size: the tokens of a KV page.
     chunk_steps: the tokens that each row decodes before the host looks at them and refills rows.
-    is_fused: whether one program runs all the layers, for a whole chunk. Otherwise one program is
-      called for each layer of each token.
+    is_fused: whether one program runs all the layers. Otherwise each layer is a call.
     reads_whole_pool: whether decoding reads the pool in place, so that its cost follows the pool's
       size. Otherwise a loop gathers the pages in use, a few at a time.
-    row_unit: the batch shrinks by multiples of this as rows finish. None keeps its size.
+    row_unit: the batch shrinks by multiples of this as rows finish. With None it takes only a
+      few sizes, which lie far apart.
     prefill_block: a prefill reads each row's tokens in blocks of this many.
     prefill_sizes: how many blocks a small call of the prefill takes, and how many a large one.
     draft_tokens: the longest draft, unless the config chooses.
+    steps_from_host: whether even a fused program takes one step of a chunk at a time. Inside a
+      loop, a GPU copies each layer's weights out of their stack before it multiplies by them.
     cache_bytes: the most that the pool may take on a device. None sizes it from the free memory.
   """
 
@@ -39,13 +41,19 @@ class Tuning:
   prefill_block: int
   prefill_sizes: tuple[int, int]
   draft_tokens: int = 0
+  steps_from_host: bool = False
   cache_bytes: int | None = None
+
+  @property
+  def has_device_loop(self) -> bool:
+    """Whether one program decodes a whole chunk."""
+    return self.is_fused and not self.steps_from_host
 
 
 def tuning_for(model: Model, max_new_tokens: int) -> Tuning:
   """Returns the tuning for the model's devices, and for responses of up to this many tokens."""
   page_size = power_of_two(max_new_tokens // _PAGES_PER_RESPONSE)
-  if model.mesh.devices.flat[0].platform != "cpu":
+  if (platform := model.mesh.devices.flat[0].platform) != "cpu":
     return Tuning(
       page_size=min(max(page_size, 128), 256),
       chunk_steps=16,
@@ -54,6 +62,7 @@ def tuning_for(model: Model, max_new_tokens: int) -> Tuning:
       row_unit=None,
       prefill_block=128,
       prefill_sizes=(4, 32),
+      steps_from_host=platform != "tpu",
     )
   arch, block, blocks = model.decoder.arch, 16, 32
   # A CPU takes far longer to compile a deep model in one program than to dispatch its layers.

@@ -5,7 +5,6 @@ Axis letters are those of `devices/arrays.py`.
 
 import functools
 import logging
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol
 
@@ -13,13 +12,13 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
 from rl4reason.devices.compiling import compiled
 from rl4reason.devices.mesh import RULES, Tree, is_one_cpu, of_one_layer
-from rl4reason.devices.properties import memory_bytes
 from rl4reason.models.decoder import Variables, block_name
 from rl4reason.models.model import Model
+from rl4reason.models.placement import fits_each_shard, sampler_shardings
 from rl4reason.models.precision import dtype_as, round_weight, storage_dtype
 
 
@@ -124,16 +123,10 @@ def for_sampling(model: Model) -> Variables:
   shardings) give an abstract result.
   """
   (arrays, structure), dtype = jax.tree.flatten(model.variables), np.dtype(model.decoder.dtype)
-  shapes = [gathered(x.sharding).shard_shape(x.shape) for x in arrays]
-  size = sum(
-    math.prod(y) * dtype_as(x, dtype).itemsize for x, y in zip(arrays, shapes, strict=True)
-  )
-  is_gathered = size <= memory_bytes(model.mesh) / 3
-  if not is_gathered and model.mesh.shape["fsdp"] > 1:
+  shardings, targets = sampler_shardings(arrays, model.decoder.dtype, model.mesh), {}
+  if model.mesh.shape["fsdp"] > 1 and not fits_each_shard(arrays, model.decoder.dtype, model.mesh):
     _warn_of_gathers()
-  targets = {}
-  for index, x in enumerate(arrays):
-    target = gathered(x.sharding) if is_gathered else x.sharding
+  for index, (x, target) in enumerate(zip(arrays, shardings, strict=True)):
     if x.dtype != dtype_as(x, dtype) or not x.sharding.is_equivalent_to(target, x.ndim):
       targets[index] = target
   inputs = [arrays[index] for index in targets]
@@ -157,14 +150,6 @@ def split(variables: Variables) -> tuple[Variables, Variables]:
   return {name: tree for name, tree in rest.items() if tree}, stacks
 
 
-def gathered(sharding: Tree) -> Tree:
-  """Returns `sharding` with its arrays replicated over the `fsdp` axis instead of split over it."""
-  if not isinstance(sharding, NamedSharding):
-    return sharding
-  spec = (None if axes in ("fsdp", ("fsdp",)) else axes for axes in sharding.spec)
-  return sharding.update(spec=PartitionSpec(*spec))
-
-
 def _on_host(path: Any, x: jax.Array) -> np.ndarray:
   """Returns a view of an array. Experts come as bits, or each token would convert them all."""
   is_expert = jax.tree_util.DictKey("experts") in path and path[-1].key == "weight"
@@ -175,7 +160,7 @@ def _on_host(path: Any, x: jax.Array) -> np.ndarray:
 def _warn_of_gathers() -> None:
   logging.getLogger(__name__).warning(
     "The weights are too large to copy to each data shard, so every sampled token gathers them "
-    "over the fsdp axis, which is slow. Raise mesh.tensor or mesh.expert to split them."
+    "over the fsdp axis, which is slow. Leave the mesh unset, or raise mesh.tensor."
   )
 
 

@@ -3,9 +3,13 @@
 import dataclasses
 import functools
 
+import jax
 import numpy as np
 import pytest
 
+from benchmarks.speed import program_shapes
+from rl4reason.models.attention import cudnn
+from rl4reason.models.attention.kernels import check_kernel
 from rl4reason.models.weights import init_params
 from rl4reason.rollouts.config import SamplingConfig
 from rl4reason.rollouts.groups import Group
@@ -45,7 +49,7 @@ def test_any_number_of_slots_gives_the_same_samples(model, unhurried):
   ("shape", "changes"),
   [
     ((1, 1, 1), {"is_fused": False, "row_unit": 4}),
-    ((2, 1, 2), {"reads_whole_pool": True, "row_unit": None}),  # As on an accelerator.
+    ((2, 1, 2), {"reads_whole_pool": True, "row_unit": None, "steps_from_host": True}),  # A GPU.
   ],
 )
 def test_evicted_rows_draw_the_same_tokens_with_the_right_logprobs(
@@ -59,6 +63,32 @@ def test_evicted_rows_draw_the_same_tokens_with_the_right_logprobs(
   assert found.stats.evictions > 0 == unhurried.stats.evictions
   assert tokens_of(found) == tokens_of(unhurried)
   assert_scores_as_whole_sequences(model, found, 3.0)
+
+
+def test_pages_that_a_fused_kernel_reads_one_by_one_give_the_same_samples(
+  model, unhurried, monkeypatch
+):
+  def like_cudnn(q, k, v, counts):
+    scores = jax.numpy.where(np.arange(k.shape[2]) < counts[:, None, None], q @ k.mT, -np.inf)
+    scores *= q.shape[-1] ** -0.5
+    calls.append(q.shape)
+    return jax.nn.softmax(scores) @ v, jax.nn.logsumexp(scores, -1)
+
+  calls = []
+  monkeypatch.setattr(cudnn, "attend_to_pages", like_cudnn)
+  assert check_kernel("cudnn_pages", 2, 8, "float32").passed
+  monkeypatch.setattr(kv_cache, "reads_pages_fused", lambda *_: True)
+  found = sample(model, GROUPS, CONFIG, KEY, tuned(model, reads_whole_pool=True))
+  assert len(calls) > 1 and tokens_of(found) == tokens_of(unhurried)
+  assert_scores_as_whole_sequences(model, found, 3.0)
+  monkeypatch.setattr(cudnn, "attend_to_pages", lambda *x: like_cudnn(*x[:3], x[3] + 1))
+  assert not check_kernel("cudnn_pages", 2, 8, "float32").passed
+
+
+def test_an_accelerator_compiles_few_shapes_and_computes_mostly_live_rows():
+  found = program_shapes.simulate(steps=2, prompts=16, limit=1024, median=256)
+  assert found["programs"]["decode"] <= 6 and found["programs"]["gradient"] <= 3
+  assert found["live_rows"] > 0.6
 
 
 def test_a_row_that_outgrows_the_whole_cache_runs_alone(model):
