@@ -152,6 +152,9 @@ bench-serving: .venv/.test .venv/peers/trl/.installed ## Time `serve` against tr
 bench-trl-parity: .venv/.run .venv/peers/trl/.installed ## Compare rewards and advantages with TRL's
 	$(BIN)/python -m benchmarks.experiments.trl_parity
 
+bench-report-page: .venv/.test ## Time the report's page in Chromium, with 100,000 rollouts
+	$(BIN)/python -m benchmarks.speed.report_page
+
 bench-logging: .venv/.run ## Time the logs of a step
 	$(BIN)/python -m benchmarks.speed.logging_cost
 

@@ -23,7 +23,7 @@ setup(
   python_requires=">=3.11",
   packages=[*find_packages(include=["rl4reason", "rl4reason.*"]), "rl4reason.configs", "launch"],
   package_dir={"rl4reason": "rl4reason", "rl4reason.configs": "configs", "launch": "launch"},
-  package_data={"rl4reason": ["py.typed", "__init__.pyi"]},
+  package_data={"rl4reason": ["py.typed", "__init__.pyi", "evaluation/reporting/page.*"]},
   entry_points={"console_scripts": ["rl4reason = rl4reason.cli.main:main"]},
   install_requires=[
     "absl-py>=2.1",
@@ -48,6 +48,7 @@ setup(
     "pyarrow>=15",
     "pydantic>=2.9",
     "pyyaml>=6",
+    "rich>=13",
     "safetensors>=0.8",
     "scipy>=1.13",
     "sympy>=1.13",
@@ -80,6 +81,7 @@ setup(
       "openai-agents>=0.30",
       "openenv>=0.10",
       "peft>=0.17",
+      "playwright>=1.50",  # It drives Debian's chromium, and downloads no browser.
       "pytest>=8",
       "pytest-xdist>=3.8",
       "reasoning-gym>=0.1.25",

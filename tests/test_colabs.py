@@ -32,4 +32,4 @@ def test_a_notebook_runs(path, tmp_path, monkeypatch):
   notebook = nbclient.execute(nbformat.read(path, 4), cwd=tmp_path, timeout=1200)
   nbformat.write(notebook, tmp_path / path.name)
   shown = [x.get("data", {}) for cell in notebook.cells for x in cell.get("outputs", ())]
-  assert any("image/png" in x or "<img" in x.get("text/html", "") for x in shown)
+  assert any("image/png" in x or "image/png" in x.get("text/html", "") for x in shown)

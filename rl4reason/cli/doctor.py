@@ -1,4 +1,4 @@
-"""Checks whether this machine can train, and prints the findings as one JSON object.
+"""Checks whether this machine can train, and prints the findings as a table or, piped, as JSON.
 
   rl4reason doctor
   rl4reason doctor --config=grpo_quickstart --workdir=runs/quickstart
@@ -13,6 +13,7 @@ from typing import Any
 import rl4reason
 from rl4reason.cli.flags import CONFIG_HELP, config_from
 from rl4reason.cli.flags.kinds import Flag, Flags
+from rl4reason.cli.flags.terminal import is_terminal, print_table
 from rl4reason.runtime.errors import UserError
 
 
@@ -25,7 +26,16 @@ def flags() -> Flags:
 
 def run(args: Any) -> None:
   found = rl4reason.doctor(config_from(args), args.workdir)
-  print(json.dumps(found, indent=2))
+  if is_terminal():
+    print_table(
+      [
+        {"Check": name, "Result": "ok" if x["ok"] else "FAILED" if x["needed"] else "not needed"}
+        | {"Detail": x["detail"]}
+        for name, x in found["checks"].items()
+      ]
+    )
+  else:
+    print(json.dumps(found, indent=2))
   if not found["ok"]:
     failed = [name for name, x in found["checks"].items() if x["needed"] and not x["ok"]]
     raise UserError(f"These checks failed: {', '.join(failed)}.")

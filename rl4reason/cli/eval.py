@@ -1,4 +1,4 @@
-"""Measures pass@k: samples, stores and grades responses, and prints one JSON object.
+"""Measures pass@k: samples, stores and grades responses, and prints a table or, piped, JSON.
 
   rl4reason eval --model-path=MODEL --eval-dataset=math500/test.jsonl --k=16 --template=math
   rl4reason eval --config=mine.py --model-path=runs/mine --k=8
@@ -19,6 +19,7 @@ import rl4reason
 from rl4reason.cli import flags as shared
 from rl4reason.cli.flags import eval_config_from, paths_in, run_flags
 from rl4reason.cli.flags.kinds import Flag, Flags
+from rl4reason.cli.flags.terminal import is_terminal, print_evaluation
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import Count
 from rl4reason.workdirs.workdir import Workdir
@@ -90,7 +91,7 @@ def run(args: Any) -> None:
     )
   else:
     raise UserError("Give --model-path and --eval-dataset, or --responses, or --config.")
-  print(json.dumps(results))
+  print_evaluation(results) if is_terminal() else print(json.dumps(results))
 
 
 def _is_a_team(path: str | None) -> bool:

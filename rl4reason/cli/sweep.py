@@ -11,6 +11,8 @@ from typing import Any
 
 from rl4reason.cli.flags import print_rows
 from rl4reason.cli.flags.kinds import Flag, Flags
+from rl4reason.cli.flags.terminal import figure, is_terminal, print_table
+from rl4reason.cli.report import print_report
 from rl4reason.runtime.errors import UserError, abridge
 from rl4reason.runtime.files import as_path
 
@@ -41,10 +43,16 @@ def run(args: Any) -> None:
     raise UserError("Write each --vary as KEY=A,B, with a key of its own and no empty value.")
   configs, seeds = _listed(",".join(args.config)), list(map(int, _listed(args.seeds)))
   results = sweep(planned_runs(configs, seeds, varied, args.overrides), args.workdir)
-  print_rows({"run": run} | {k: x[k] for k in _PRINTED if k in x} for run, x in results.items())
+  rows = [{"run": run} | {k: x[k] for k in _PRINTED if k in x} for run, x in results.items()]
+  if is_terminal():
+    print_table([{k.replace("_", " "): figure(k, x) for k, x in row.items()} for row in rows])
+  else:
+    print_rows(rows)
   folder, failed = as_path(args.workdir), [run for run in results if "error" in results[run]]
   if finished := [folder / run for run in results if run not in failed]:
-    report(finished, folder / "report.html")
+    table = report(finished, folder / "report.html")
+    if is_terminal():
+      print_report(table)
   if failed:
     raise UserError(f"{len(failed)} of {len(results)} runs failed: {abridge(failed)}.")
 

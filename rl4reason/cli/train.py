@@ -1,5 +1,6 @@
-"""Trains a model as a config describes.
+"""Trains a model on a file of problems, or as a config describes.
 
+  rl4reason train --config.model.path=Qwen/Qwen2.5-0.5B-Instruct --config.data.train=train.jsonl
   rl4reason train --config=grpo_tiny --workdir=runs/tiny --config.steps=20
 
 Any key of the config can be set with --config.KEY=VALUE, and a stage's with
@@ -8,7 +9,6 @@ Running the same command again resumes it.
 """
 
 import logging
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -24,9 +24,10 @@ from rl4reason.runtime.settings import Count, Natural
 
 def flags() -> Flags:
   return {
-    "config": Flag(CONFIG_HELP, required=True),
+    "config": Flag(f"{CONFIG_HELP} Without it, a few keys are chosen to suit the run."),
     "workdir": Flag(
-      "The folder or gs:// path for checkpoints, metrics and results (default: runs/CONFIG)."
+      "The folder or gs:// path for checkpoints, metrics and results (default: runs/CONFIG, or "
+      "runs/MODEL)."
     ),
     "fork": Flag("Continues from a checkpoint of another run, given as RUN:STEP or RUN:STAGE."),
     "hosts": Flag(
@@ -38,14 +39,19 @@ def flags() -> Flags:
 
 
 def run(args: Any) -> None:
+  from rl4reason.evaluation.summary import pass_rates
   from rl4reason.experiments.kinds import check
+  from rl4reason.experiments.suited import suited_config
 
-  config = config_from(args)
-  check(config, args.overrides)
-  workdir = args.workdir or f"runs/{Path(args.config).stem}"
+  model = Path(args.overrides.get("model.path", "")).name
+  workdir = args.workdir or f"runs/{Path(args.config).stem if args.config else model}"
+  if args.config:
+    check(config := config_from(args), args.overrides)
   if cluster := _cluster(args):
     join(cluster)
     _report_on_primary_only()
+  if not args.config:
+    config = suited_config(args.overrides, workdir)
   results = rl4reason.train(config, workdir, fork=args.fork)
   if hosts.index():
     return
@@ -55,9 +61,8 @@ def run(args: Any) -> None:
     _print_comparison(results, config.sampling.max_new_tokens)
   if "reward" in (sampled := results.get("pass_at_k", {})):
     print(f"  {sampled['reward']:6.4g}  after, the mean reward of sampled responses")
-  for name, value in sampled.items():
-    if re.fullmatch(r"pass@\d+", name):
-      print(f"  {value:6.1%}  after, {name} of sampled responses")
+  for name, value in pass_rates(sampled).items():
+    print(f"  {value:6.1%}  after, {name} of sampled responses")
   print(f"{results['steps']} steps are saved in {workdir}.")
 
 

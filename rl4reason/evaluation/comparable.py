@@ -21,6 +21,7 @@ _INCIDENTAL = (
   *(
     "allow_edits",
     "model.remat",
+    "evaluation.k_every",
     *(f"*sampling.{key}" for key in SPEED_KEYS),
     "fork.*",
     "data.check_reward",

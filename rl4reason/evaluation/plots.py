@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rl4reason.evaluation.summary import pass_rates
 from rl4reason.runtime.files import make_folder, replacing
 
 _BLUE, _ORANGE, _GREY = "#2563a8", "#d9730d", "#666666"
@@ -16,15 +17,18 @@ _COLUMNS = 3
 def plot_curve(
   path: Path,
   metrics: Sequence[Mapping[str, Any]],
-  accuracies: Mapping[int, float],
+  evaluations: Sequence[Mapping[str, Any]],
   lenient: float | None,
 ) -> None:
-  """Writes a PNG. `accuracies` are held-out metrics by step; `lenient` is the untrained model's."""
+  """Writes a PNG. `lenient` is the untrained model's accuracy under lenient grading."""
   from matplotlib.figure import Figure  # Not pyplot, which would touch a notebook's own figures.
   from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-  figure = Figure(figsize=(9 if accuracies else 5, 3.4), dpi=120, layout="constrained")
-  panels = figure.subplots(1, 2 if accuracies else 1, squeeze=False, sharex=True)[0]
+  accuracies = {x["step"]: x["accuracy"] for x in evaluations if x["accuracy"] is not None}
+  rates = {x["step"]: found for x in evaluations if (found := pass_rates(x))}
+  count = 1 + bool(accuracies) + bool(rates)
+  figure = Figure(figsize=(1 + 4 * count, 3.4), dpi=120, layout="constrained")
+  panels = figure.subplots(1, count, squeeze=False, sharex=True)[0]
   shown = "reward" if any("reward" in row for row in metrics) else "loss"
   metrics = [row for row in metrics if row.get(shown) is not None]
   steps, rewards = ([row[name] for row in metrics] for name in ("step", shown))
@@ -44,6 +48,12 @@ def plot_curve(
         lenient, ls="--", color=_GREY, label="untrained: 4x tokens, lenient grading"
       )
       panels[1].legend(frameon=False, loc="upper left")
+  for name in dict.fromkeys(name for found in rates.values() for name in found):
+    points = [(step, found[name]) for step, found in rates.items() if name in found]
+    panels[-1].plot(*zip(*points, strict=True), "o-", label=name)
+    panels[-1].set(title="Held-out pass@k (sampled)", ylim=(-0.02, 1.02))
+    panels[-1].yaxis.set_major_formatter(PercentFormatter(1))
+    panels[-1].legend(frameon=False)
   for panel in panels:
     panel.set_xlabel("step")
     panel.xaxis.set_major_locator(MaxNLocator(integer=True))

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import logging
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -90,7 +91,15 @@ def _paired_differences(
     )
     for i in shown_ks(k)
   }
-  return differences["pass@1"] | {"differences": differences}
+  baselines = {
+    f"pass@{i}": float(np.mean([x[:, i - 1].mean() for x in theirs])) for i in shown_ks(k)
+  }
+  return differences["pass@1"] | {"differences": differences, "baseline": baselines}
+
+
+def pass_rates(metrics: Mapping[str, Any]) -> dict[str, float]:
+  """Returns the entries named pass@K of a summary, or of a row of evaluations.jsonl."""
+  return {name: x for name, x in metrics.items() if re.fullmatch(r"pass@\d+", name)}
 
 
 def shown_ks(k: int) -> list[int]:

@@ -233,11 +233,13 @@ def _advantages(
       continue
     prefix = row.tokens[row.source == TokenSource.EXPERT]
     peers[b"" if _shares_baseline(imitation) else prefix.tobytes()].append(index)
-  advantages = np.zeros(len(scored.rewards))
+  advantages, rewards = np.zeros(len(scored.rewards)), scored.rewards
+  if objective.advantage == "pass_at_k":
+    rewards = 1.0 * scored.scores.known_right("The pass@k advantage")
+  settings = objective.advantage, objective.std_eps, objective.k
   for indices in peers.values():
     if len(indices) > 1 or is_unscored is None or len(advantages) == 1:
-      rewards = scored.rewards[indices]
-      advantages[indices] = objectives.advantages(rewards, objective.advantage, objective.std_eps)
+      advantages[indices] = objectives.advantages(rewards[indices], *settings)
   return advantages
 
 

@@ -19,10 +19,13 @@ from rl4reason.learner.user_functions import (
   check_loss,
 )
 from rl4reason.runtime import settings
-from rl4reason.runtime.errors import UserError, suggest
+from rl4reason.runtime.errors import TaskError, UserError, suggest
 from rl4reason.runtime.settings import Count, Natural, NonNegative, Positive, Probability, Rule
 
-Advantage = Literal["standardised", "centred", "leave_one_out", "gae", "accepted"] | AdvantageFn
+Advantage = (
+  Literal["standardised", "centred", "leave_one_out", "relative", "pass_at_k", "gae", "accepted"]
+  | AdvantageFn
+)
 Loss = Literal["clipped", "sequence_clipped", "unclipped", "reinforce", "cispo"] | LossFn
 Normalisation = Literal["sequence", "token", "constant", "sum"]
 KlEstimator = Literal["k1", "k2", "k3", "k3+"]
@@ -55,12 +58,14 @@ class Objective:
   value_weight: NonNegative = 0.5
   value_clip: NonNegative = 0.2
   std_eps: NonNegative = 1e-6  # Added to the deviation that standardised advantages are divided by.
+  k: Count = 4  # With advantage="pass_at_k", a group succeeds if one of so many samples is right.
 
   @classmethod
   def named(cls, name: str, **changes: Any) -> "Objective":
     """Returns a published method's objective, with any fields changed.
 
-    The names are grpo, trl, dr_grpo, dapo, gspo, cispo, rloo, ppo, luffy and rejection.
+    The names are grpo, trl, dr_grpo, dapo, gspo, cispo, rloo, maxrl, pass_at_k, ppo, luffy and
+    rejection.
     """
     if name not in _METHODS:
       raise UserError(f"There is no objective '{name}'. {suggest(name, _METHODS)}")
@@ -99,6 +104,8 @@ class Objective:
     """Refuses settings that make no sense for groups of `n` responses of the given limit."""
     if self.sampling_rounds > 1 and n == 1:
       raise UserError("objective.sampling_rounds above 1 would drop every group of one sample.")
+    if self.advantage == "pass_at_k" and self.k >= n:
+      raise UserError(f"objective.k={self.k} must be below the {n} samples of a prompt.")
     if self.overlong_buffer > max_new_tokens:
       raise UserError("objective.overlong_buffer cannot exceed sampling.max_new_tokens.")
 
@@ -121,6 +128,8 @@ _METHODS: dict[str, dict[str, Any]] = {
     "loss": "reinforce",
     "normalisation": "sum",
   },
+  "maxrl": {"advantage": "relative", "normalisation": "token"},  # arXiv:2602.02710
+  "pass_at_k": {"advantage": "pass_at_k", "normalisation": "token"},  # arXiv:2508.10751
   "ppo": {"advantage": "gae", "dual_clip": None},  # arXiv:1707.06347
   # arXiv:2504.14945, for its sampled rows. The expert's row is the guide's.
   "luffy": {"advantage": "centred", "loss": "unclipped", "normalisation": "constant"},
@@ -129,10 +138,17 @@ _METHODS: dict[str, dict[str, Any]] = {
 }
 
 
-def advantages(rewards: np.ndarray, kind: Advantage, std_eps: float = 1e-6) -> np.ndarray:
+def advantages(
+  rewards: np.ndarray, kind: Advantage, std_eps: float = 1e-6, k: int = 4
+) -> np.ndarray:
   """Returns an advantage [G] for each of a group's rewards [G]. A group of one has no baseline."""
   if callable(kind):
     return call_advantage(kind, rewards)
+  if kind == "relative" and (rewards < 0).any():
+    raise TaskError(
+      f"MaxRL divides by a group's mean reward, so no reward may be below 0, as {rewards.min():g} "
+      "is. Add a constant to the reward, or leave its penalties out."
+    )
   size = len(rewards)
   if size == 1 or kind == "accepted":
     return rewards
@@ -142,8 +158,24 @@ def advantages(rewards: np.ndarray, kind: Advantage, std_eps: float = 1e-6) -> n
   if kind == "standardised":
     rewards = rewards / max(1, np.abs(rewards).max() / 1e100)  # Their squares must not overflow.
     return (rewards - rewards.mean()) / (rewards.std(ddof=1) + std_eps)
+  if kind == "pass_at_k":
+    return _pass_at_k_advantages(rewards > 0, min(k, size - 1))
   centred = rewards - rewards.mean()
+  if kind == "relative":
+    return centred / rewards.mean()
   return centred * size / (size - 1) if kind == "leave_one_out" else centred
+
+
+def _pass_at_k_advantages(is_right: np.ndarray, k: int) -> np.ndarray:
+  """Returns each response's mean standardised reward, over the sets of `k` that hold it.
+
+  A set's reward is 1 if any of its responses is right.
+  """
+  size, wrong = len(is_right), int((~is_right).sum())
+  if not (failure := math.comb(wrong, k) / math.comb(size, k)):
+    return np.zeros(size)
+  failure_if_wrong = math.comb(wrong - 1, k - 1) / math.comb(size - 1, k - 1)
+  return (failure - failure_if_wrong * ~is_right) / math.sqrt(failure * (1 - failure))
 
 
 def overlong_penalty(lengths: np.ndarray, limit: int, buffer: int) -> np.ndarray:

@@ -26,6 +26,7 @@ from rl4reason.runtime.settings import Count, Natural, Parser, Positive, Seed
 from rl4reason.sampling.agents import Agent, AgentFn, Counterpart, counterpart_of
 from rl4reason.sampling.environments import AnyEnvironment, check_tools_are_apart
 from rl4reason.tasks.sources import Source
+from rl4reason.training.named_rewards import reward_named
 from rl4reason.workdirs.metric_writer import BoardConfig
 
 # Keys that leave the trained weights as they are, and so may change when a run resumes.
@@ -39,7 +40,13 @@ RESUMABLE_KEYS = (
     "micro_batch_tokens",
   ),
   *("logging.*", "model.remat", "evaluation.every", *(f"sampling.{x}" for x in SPEED_KEYS)),
-  *("evaluation.k", "evaluation.sampling.*", "allow_edits", "data.check_reward"),
+  *(
+    "evaluation.k",
+    "evaluation.k_every",
+    "evaluation.sampling.*",
+    "allow_edits",
+    "data.check_reward",
+  ),
 )
 Editable = Literal[
   "reward", "guide", "environment", "agent", "weights", "evaluation.reward",
@@ -74,8 +81,10 @@ class EvaluationConfig:
   problems: Count | None = None  # How many of `data.eval` to use. None is all.
   lenient_baseline: bool = False  # Also grade the untrained model leniently, with 4x the tokens.
   k: Natural = 0  # After training, sample this many responses to each problem, for pass@k.
+  k_every: Natural = 0  # Steps between measurements of pass@k during training; 0 takes none.
   sampling: SamplingConfig = field(default_factory=evaluation_sampling)
-  reward: AnyReward | None = None  # Grades the held-out responses. None is the config's `reward`.
+  # Grades the held-out responses. None is the config's `reward`.
+  reward: Annotated[AnyReward | None, Parser(reward_named)] = None
 
 
 @dataclasses.dataclass(slots=True)
@@ -114,7 +123,7 @@ class Config:
   # Tokens in one pass on a data shard, which affects memory and speed only; see `sizing`.
   micro_batch_tokens: Count = auto(2048)
   method: Literal["rl", "sft", "es"] | StepFn = "rl"
-  reward: AnyReward = field(default_factory=CorrectAnswer)
+  reward: Annotated[AnyReward, Parser(reward_named)] = field(default_factory=CorrectAnswer)
   guide: Annotated[Guide, Parser(guide_named)] = field(default_factory=Guide)
   environment: AnyEnvironment | None = None  # Answers the model's turns.
   agent: AgentFn | None = None  # Plays each rollout through OpenAI's client.
@@ -207,6 +216,8 @@ def stage_configs(config: Config) -> dict[str, Config]:
   for name in ("k", "reward"):
     if getattr(config.evaluation, name) and config.data.eval is None:
       raise UserError(f"evaluation.{name} needs data.eval.")
+  if config.evaluation.k_every and not config.evaluation.k:
+    raise UserError("evaluation.k_every needs evaluation.k, the samples of each problem.")
   if not parts_of(config.held_out_reward):
     raise UserError("evaluation.reward is an empty list. Give at least one reward, or None.")
   return stages

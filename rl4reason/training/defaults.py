@@ -193,6 +193,7 @@ def _idle_keys(config: Config) -> list[str]:
     "objective.clip_*": one_update
     or objective.loss not in ("clipped", "sequence_clipped", "cispo"),
     "objective.dual_clip": one_update or objective.loss != "clipped",
+    "objective.k": objective.advantage != "pass_at_k",
     "objective.kl_estimator": not objective.kl,
     "objective.mismatch_cap": objective.mismatch == "ignore",
     "objective.discount objective.gae_lambda objective.value_*": not has_critic,

@@ -1,6 +1,8 @@
 """Logs a run's metrics, samples, evaluations and warnings, and plots its learning curve."""
 
+import itertools
 import logging
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +11,7 @@ import numpy as np
 from rl4reason.collecting.guide import Outcome
 from rl4reason.collecting.step_metrics import StepSamples
 from rl4reason.evaluation.plots import plot_curve
+from rl4reason.evaluation.summary import pass_rates
 from rl4reason.runtime.files import remove
 from rl4reason.training.config import LoggingConfig
 from rl4reason.training.rollout_log import RolloutLog
@@ -32,6 +35,11 @@ class RunLogger:
     self._workdir, self._config = workdir, config
     self._metrics = MetricWriter(workdir, step, evaluations, config)
     self._samples = Log(workdir.samples, step)
+    for _, rows in itertools.groupby(read_rows(workdir.samples), operator.itemgetter("step")):
+      self._metrics.completions(list(rows), is_repeated=True)
+    for path in list(workdir.generations.glob("step-*-*.jsonl")):
+      if (number := path.name.split("-")[1]).isdecimal() and int(number) > step:
+        remove(path)
     self._rollouts = RolloutLog(workdir, config, step)
     self._idle_steps = 0
     for stored, path in files_by_step(workdir.held_out).items():
@@ -61,15 +69,15 @@ class RunLogger:
       _log.info("Step %d: held-out reward %.3g.", latest["step"], latest["reward"])
     else:
       _log.info("Step %d: held-out accuracy %.1f%%.", latest["step"], 100 * latest["accuracy"])
+    if rates := pass_rates(latest):
+      _log.info("Sampled: %s.", ", ".join(f"{name} {x:.1%}" for name, x in rates.items()))
 
   def plot(self, evaluations: Sequence[Mapping[str, Any]], lenient: float | None) -> None:
     """Flushes the metrics, and draws the training reward and the held-out accuracy."""
     self._metrics.publish()
     if not self._config.pictures:
       return
-    accuracies = {row["step"]: row["accuracy"] for row in evaluations}
-    accuracies = {step: x for step, x in accuracies.items() if x is not None}
-    plot_curve(self._workdir.plot, read_rows(self._workdir.metrics), accuracies, lenient)
+    plot_curve(self._workdir.plot, read_rows(self._workdir.metrics), evaluations, lenient)
 
   def close(self) -> None:
     self._metrics.close()
@@ -89,6 +97,7 @@ class RunLogger:
       )
     ]
     self._samples.write(*rows)
+    self._metrics.completions(rows)
     best = max(rows, key=lambda row: (row["sampled"] > 0, row["reward"]))
     _log.info("Sample: %.200r -> %.400r (reward %g)", question, best["response"], best["reward"])
 

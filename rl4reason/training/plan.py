@@ -45,7 +45,8 @@ from rl4reason.sampling.sampler import requests_for
 from rl4reason.training.config import Config, stage_configs
 from rl4reason.training.sizing import MemoryModel, needs_remat, with_sizes
 
-_SUGGESTED_LORA_RANK = 16
+SUGGESTED_LORA_RANK = 16
+_SIZES = ("model.remat", "micro_batch_tokens", "sampling.max_rows")
 
 _log = logging.getLogger(__name__)
 
@@ -78,6 +79,22 @@ def plan(config: Config, devices: Sequence[Any]) -> dict[str, Any]:
   return found | {"suggestion": None}
 
 
+def refuse_if_too_large(config: Config, devices: Sequence[Any]) -> None:
+  """Refuses a run whose weights, gradient and optimiser's state cannot fit, and names a fix."""
+  stages = sized_stages(config, devices)
+  needed, limit = max(x.least for x in stages), memory_bytes(stages[0].model.mesh)
+  if needed <= limit:
+    return
+  fix = "Use more devices, or a smaller model."
+  if changes := next(_smaller_runs(config, devices), None):
+    flags = (f"--config.{key}={x}" for key, x in changes.items() if key not in _SIZES)
+    fix = f"It should fit with {' '.join(flags)}."
+  raise UserError(
+    f"Training {config.model.path or 'this model'} takes at least {needed / 2**30:.1f} GiB on each "
+    f"device, which has {limit / 2**30:.1f}. {fix}"
+  )
+
+
 def sized_stages(config: Config, devices: Sequence[Any]) -> list[MemoryModel]:
   """Returns each stage's config and abstract model, with the sizes that `train` would choose."""
   stages, model = stage_configs(config).values(), _abstract_model(config, devices)
@@ -94,16 +111,20 @@ def _plan(config: Config, devices: Sequence[Any]) -> dict[str, Any]:
 def _smaller_runs(config: Config, devices: Sequence[Any]) -> Iterator[dict[str, Any]]:
   """Yields changes to the config that the memory formula accepts, the least drastic first.
 
-  Sizes and remat leave the experiment as it is. LoRA and shorter responses do not.
+  Sizes and remat leave the experiment as it is. LoRA, a 4-bit base and shorter responses do not.
   """
   ranks: list[dict[str, Any]] = [{}]
   if not config.model.lora_rank and not config.es.noise_rank:
-    ranks.append({"model.lora_rank": _SUGGESTED_LORA_RANK})
+    ranks.append({"model.lora_rank": SUGGESTED_LORA_RANK})
+  if config.algorithm.has_gradient and not config.model.quantise:
+    ranks.append(ranks[-1] | {"model.quantise": "nf4"})
   limit = config.sampling.max_new_tokens
   limits = [{"sampling.max_new_tokens": limit >> n} for n in range(1, 4) if limit >> n >= 64]
   unsized = {"micro_batch_tokens": Config().micro_batch_tokens, "model.remat": None}
   unsized["sampling.max_rows"] = Config().sampling.max_rows
-  for shorter, rank in itertools.product([{}, *limits], ranks):
+  for shorter, rank in sorted(
+    itertools.product([{}, *limits], ranks), key=lambda x: "model.quantise" in x[1]
+  ):
     stages = sized_stages(_changed(config, unsized | shorter | rank), devices)
     remat = stages[0].model.decoder.remat
     if all(x.fits() for x in stages):

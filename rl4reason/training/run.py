@@ -14,6 +14,7 @@ from rl4reason.collecting.stream import ExampleStream
 from rl4reason.devices.mesh import bytes_per_device
 from rl4reason.devices.properties import check_devices
 from rl4reason.evaluation.during_training import HeldOutEvaluator
+from rl4reason.evaluation.summary import pass_rates
 from rl4reason.learner.state import TrainState, from_checkpoint, to_checkpoint
 from rl4reason.methods.memory import MemoryCodec
 from rl4reason.methods.step import StageState, StepContext, learner_for, take_step
@@ -29,6 +30,7 @@ from rl4reason.training.harness import Harness, Step
 from rl4reason.training.health import COUNTED, Health
 from rl4reason.training.host_state import HostState
 from rl4reason.training.logs import RunLogger
+from rl4reason.training.plan import refuse_if_too_large
 from rl4reason.training.resume import OpenedRun, open_run
 from rl4reason.training.sizing import needs_remat, with_sizes
 from rl4reason.workdirs.kinds import TrainWorkdir
@@ -61,6 +63,10 @@ class Run(Harness):
     host = stored or HostState(stage=next(iter(opened.stages)))
     super().__init__(workdir, opened.checkpoints, host, is_saved=bool(stored))
     _log.info("Devices: %s.", check_devices())
+    if not stored:
+      refuse_if_too_large(config, jax.devices())
+    if not opened.problems.held_out:
+      _log.warning("data.eval is not set, so this run will not show whether the model improves.")
     holder = fork.parent if fork else workdir  # Of the base model, once the run has begun.
     settings = dataclasses.replace(config.model, path=holder.base_model) if stored else config.model
     mesh, key = mesh_for(settings, config.mesh), jax.random.key(config.seed)
@@ -193,13 +199,11 @@ class Run(Harness):
 
   def _finish(self) -> dict[str, Any]:
     """Evaluates and saves the last step, and writes and returns the results."""
-    self._evaluate()
+    self._evaluate(with_k=bool(self._config.evaluation.k_every))
     self.save()
-    results, evaluation = self.host.results(), self._config.evaluation
-    if evaluation.k:
-      with self.stop.interruptible():
-        inputs = self.model, self.host.step, evaluation.k, evaluation.sampling
-        results["pass_at_k"] = self._evaluator.pass_at_k(*inputs)
+    results = self.host.results()
+    if self._config.evaluation.k:
+      results["pass_at_k"] = self._pass_at_k()
     held_out, edits = self._problems.held_out, self._opened.described.get("edits")
     results |= {
       "eval_problems": len(held_out),
@@ -235,17 +239,28 @@ class Run(Harness):
     return budget is not None and self.host.generated_tokens >= budget
 
   def evaluate_if_due(self) -> None:
-    step, every = self.host.step, self._config.evaluation.every
-    if step == self.host.graded_since or (every and step % every == 0):
-      self._evaluate()
+    step, evaluation = self.host.step, self._config.evaluation
+    is_first = step == self.host.graded_since
+    is_last = step == sum(x.steps for x in self._opened.stages.values())
+    with_k = bool(evaluation.k_every) and (is_first or is_last or step % evaluation.k_every == 0)
+    if is_first or with_k or (evaluation.every and step % evaluation.every == 0):
+      self._evaluate(with_k=with_k)
 
-  def _evaluate(self) -> None:
+  def _pass_at_k(self) -> dict[str, Any]:
+    evaluation = self._config.evaluation
+    with self.stop.interruptible():
+      inputs = self.model, self.host.step, evaluation.k, evaluation.sampling
+      return self._evaluator.pass_at_k(*inputs)
+
+  def _evaluate(self, *, with_k: bool = False) -> None:
     host = self.host
     if not self._problems.held_out or any(x["step"] == host.step for x in host.evaluations[-1:]):
       return
     lenient = host.step == 0 and self._config.evaluation.lenient_baseline
     with self.stop.interruptible():
       metrics, lenient_accuracy = self._evaluator.greedy(self.model, host.step, lenient=lenient)
+    if with_k:
+      metrics |= pass_rates(self._pass_at_k())
     if lenient:
       host.lenient = lenient_accuracy
     host.add_evaluation(metrics)

@@ -51,6 +51,14 @@ class MemoryModel:
     return self.update.peak(self.config.micro_batch_tokens, self.model.decoder.remat)
 
   @property
+  def least(self) -> int:
+    """The bytes that no sizes can lower. A user's own optimiser may have no state."""
+    update = self.update
+    if not self.config.algorithm.has_gradient:
+      return update.resident
+    return update.resident + update.trained * (-1 if self.config.optimizer.transform else 1)
+
+  @property
   def checkpoint(self) -> int:
     """The bytes of one checkpoint, over all the devices."""
     trained = jax.tree.leaves(self.model.variables[self.model.trained_collection])

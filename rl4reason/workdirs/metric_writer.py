@@ -1,6 +1,7 @@
 """Writes a training run's metrics and evaluations to its workdir and its dashboards."""
 
 import dataclasses
+import html
 import importlib.util
 import math
 import os
@@ -25,6 +26,8 @@ from rl4reason.runtime.settings import digest
 from rl4reason.workdirs.jsonl import Log, Row, read_rows, write_rows
 from rl4reason.workdirs.workdir import Workdir
 
+_TABLE, _COLUMNS = "completions", ("reward", "response", "finish", "question", "answer")
+
 
 @dataclasses.dataclass(slots=True, kw_only=True)
 class BoardConfig:
@@ -43,6 +46,9 @@ class Dashboard(Protocol):
 
   def write(self, row: Row) -> None:
     """Records the finite numbers of `row` at the step `row["step"]`."""
+
+  def write_table(self, rows: Sequence[Row], *, is_repeated: bool) -> None:
+    """Shows one step's completions. With `is_repeated`, an earlier process has shown them."""
 
   def publish(self) -> None:
     """Uploads anything that is held only locally. A run calls this at each checkpoint."""
@@ -86,6 +92,23 @@ class _TensorBoard:
 
   def write(self, row: Row) -> None:
     self._append([row])
+
+  def write_table(self, rows: Sequence[Row], *, is_repeated: bool) -> None:
+    from tensorboardX.proto.event_pb2 import Event
+
+    # The page reads a cell as Markdown, in which a model's text could fetch an image. It does not
+    # look inside an HTML block.
+    cells = [f"<pre>{html.escape(_text(row.get(name)))}</pre>" for row in rows for name in _COLUMNS]
+    tensor = {
+      "dtype": "DT_STRING",
+      "string_val": [f"**{name}**".encode() for name in _COLUMNS] + [x.encode() for x in cells],
+      "tensor_shape": {"dim": [{"size": 1 + len(rows)}, {"size": len(_COLUMNS)}]},
+    }
+    value = {"tag": _TABLE, "metadata": {"plugin_data": {"plugin_name": "text"}}, "tensor": tensor}
+    with writing(self._local):
+      event = Event(wall_time=time.time(), step=rows[0]["step"], summary={"value": [value]})
+      self._writer.write_event(event)
+      self._writer.flush()
 
   def publish(self) -> None:
     if in_bucket(self._folder):
@@ -142,11 +165,25 @@ class _Wandb:
   def write(self, row: Row) -> None:
     self._run.log({"step": row["step"], **_numbers(row)})
 
+  def write_table(self, rows: Sequence[Row], *, is_repeated: bool) -> None:
+    import wandb
+
+    if not is_repeated:
+      data = [[x[name] if name == "reward" else _text(x[name]) for name in _COLUMNS] for x in rows]
+      self._run.log({"step": rows[0]["step"], _TABLE: wandb.Table(list(_COLUMNS), data)})
+
   def publish(self) -> None:
     """Does nothing, since the W&B client uploads in the background."""
 
   def close(self) -> None:
     self._run.finish()
+
+
+def _text(value: object) -> str:
+  """Returns a cell's text, without the halves of surrogate pairs that UTF-8 cannot hold."""
+  return (
+    (f"{value:.4g}" if isinstance(value, float) else str(value)).encode(errors="replace").decode()
+  )
 
 
 def _numbers(row: Row) -> dict[str, float]:
@@ -177,6 +214,11 @@ class MetricWriter:
     self._metrics.write(row)
     for board in self._boards:
       board.write(row)
+
+  def completions(self, rows: Sequence[Row], *, is_repeated: bool = False) -> None:
+    """Shows a step's rows of samples.jsonl as a table; see `Dashboard.write_table`."""
+    for board in self._boards:
+      board.write_table(rows, is_repeated=is_repeated)
 
   def evaluations(self, evaluations: Sequence[Row]) -> None:
     """Stores all the `evaluations` so far, and sends the last, which is new, to the dashboards."""

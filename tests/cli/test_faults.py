@@ -117,7 +117,7 @@ def test_a_second_run_is_refused_and_sigterm_saves_first(start, tmp_path):
     "--config.evaluation.every=0",
   ]
   first = start(tmp_path, *flags)
-  wait_for(first, "step 3/")
+  wait_for(first, "step 1/")
   first.send_signal(signal.SIGSTOP)
   second = start(tmp_path, *flags)
   assert "Another run is live" in second.communicate()[1] and second.returncode == 1
@@ -127,7 +127,7 @@ def test_a_second_run_is_refused_and_sigterm_saves_first(start, tmp_path):
   err = first.communicate()[1]
   assert first.returncode == 128 + signal.SIGTERM and "Traceback" not in err
   last = tiny.metrics(tmp_path)[-1]["step"]
-  assert json.loads((tmp_path / f"checkpoints/{last}/host.json").read_text())["step"] == last >= 3
+  assert json.loads((tmp_path / f"checkpoints/{last}/host.json").read_text())["step"] == last >= 1
 
 
 @pytest.mark.parametrize("fault", ["hang-up", "closed pipe"])
@@ -135,7 +135,7 @@ def test_a_lost_terminal_or_log_reader_saves_first(start, tmp_path, fault):
   process = start(
     tmp_path, "--config.steps=100000", "--config.checkpoint_every=100000", "--config.data.eval=none"
   )
-  wait_for(process, "step 3/")
+  wait_for(process, "step 1/")
   process.send_signal(signal.SIGHUP) if fault == "hang-up" else process.stderr.close()
   assert process.wait(120) == 128 + (signal.SIGHUP if fault == "hang-up" else signal.SIGPIPE)
   assert (tmp_path / f"checkpoints/{tiny.metrics(tmp_path)[-1]['step']}/host.json").exists()

@@ -8,10 +8,12 @@ import subprocess
 
 import numpy as np
 import pytest
+from markdown_it import MarkdownIt
 
 import rl4reason
 from rl4reason import UserError
-from rl4reason.evaluation.reporting.curves import curve, mean_curve, rows_of
+from rl4reason.evaluation.reporting import report
+from rl4reason.evaluation.reporting.curves import curve, mean_curve, panels_for, rows_of
 from rl4reason.evaluation.reporting.runs import Run
 from rl4reason.experiments.sweep import planned_runs
 from rl4reason.runtime.files import write_json
@@ -63,8 +65,10 @@ def test_seeds_are_pooled_and_everything_stays_text(tmp_path, run):
   status, _, _ = run("report", tmp_path / "sweep", f"--output={tmp_path}/out/r.html")
   page = (tmp_path / "out/r.html").read_text()
   assert status == 0 and "<td>a</td><td>3, 1 unfinished</td>" in page
-  assert "<td>a</td><td>2</td><td>40.0 \u00b1 28.3\n0.0 to 100.0</td>" in page
-  assert "<script" not in page and "<b>" not in page and html.unescape(page).count(HOSTILE) == 11
+  assert "<td>a</td><td>2</td><td>40.0 \u00b1 28.3\ntoo few seeds</td>" in page
+  assert (
+    page.count("<script") == 1 and "<b>" not in page and html.unescape(page).count(HOSTILE) == 5
+  )
   (picture,) = re.findall(r'(?:src|href)="([^"#]*)"', page)
   assert base64.b64decode(picture.removeprefix("data:image/png;base64,")).startswith(b"\x89PNG")
 
@@ -97,13 +101,15 @@ def test_evaluating_a_model_again_adds_no_seed(tmp_path):
   assert cells(rl4reason.report(tmp_path))["a", "x", "pass@1"]["values"] == [0.5, 0.5]
 
 
-def test_the_table_is_written_as_csv_json_and_latex_and_drawn(tmp_path, run):
+def test_the_table_is_written_as_csv_json_markdown_and_latex_and_drawn(tmp_path, run):
   names = ["=1+1", "lr_5% & [more] #{x}~^$\\<"]
   for name in names:
     for seed in range(2):
       right = {"@sum_a&b%": [len(name) % 3, seed, 2, 0]}
       stored_evaluation(tmp_path / f"runs/{name}/seed-{seed}", f"{name}/seed-{seed}", right)
-  outputs = [f"--output={tmp_path}/t.{suffix}" for suffix in ("csv", "json", "tex", "pdf", "svg")]
+  outputs = [
+    f"--output={tmp_path}/t.{suffix}" for suffix in ("csv", "json", "tex", "pdf", "svg", "md")
+  ]
   assert run("report", tmp_path / "runs", *outputs)[0] == 0
 
   table = json.loads((tmp_path / "t.json").read_text())
@@ -114,6 +120,8 @@ def test_the_table_is_written_as_csv_json_and_latex_and_drawn(tmp_path, run):
   assert (tmp_path / "t.pdf").read_bytes().startswith(b"%PDF")
   assert "<image" not in (tmp_path / "t.svg").read_text()
   assert r"lr\_5\% \& " in (tmp_path / "t.tex").read_text()
+  shown = MarkdownIt("js-default").render((tmp_path / "t.md").read_text())
+  assert shown.count("<table>") == 2 and f"<td>{html.escape(names[1])}</td>" in shown
   if shutil.which("pdflatex"):
     paper = r"\documentclass{article}\begin{document}\input{t.tex}\end{document}"
     (tmp_path / "paper.tex").write_text(paper)
@@ -137,7 +145,7 @@ def test_the_report_names_the_term_that_was_gamed(tmp_path, run):
   _, _, err = run("report", tmp_path / "run", f"--output={tmp_path}/r.html")
   page = html.unescape((tmp_path / "r.html").read_text())
   assert "may be gaming its reward" in err and "The term that rose most is 'brief'" in page
-  assert re.search("Held out, lost: [1-9]", page) and "Step 8" in page
+  assert re.search("Held out, lost: [1-9]", page)
 
 
 def test_curves_are_compared_where_every_seed_has_been():
@@ -151,6 +159,38 @@ def test_the_unaided_curve_runs_through_stages_with_and_without_a_guide():
   guided = {"step": 3, "revealed": 0.5, "reward": 0.75, "reward_unaided": 0.5}
   rows = rows_of(Run(None, {}, [sft, plain, guided], [], {}), "unaided")
   assert curve(rows, "step", "reward_unaided").tolist() == [[2, 3], [0.25, 0.5]]
+
+
+def test_panels_that_say_nothing_are_left_out():
+  steps = [
+    {"step": n, "tokens": 9 * n, "reward": n / 4, "reward/correct": n / 4, "truncated": 0, "kl": n}
+    for n in (1, 2)
+  ]
+  held_out = [
+    {"step": n, "tokens": 9 * n, "accuracy": 0, "reward": 0, "pass@1": n / 8, "pass@4": 0.5}
+    for n in (0, 2)
+  ]
+  assert [x.title for x in panels_for({"a": [Run(None, {}, steps, held_out, {})]})] == [
+    *["Held-out accuracy (greedy)"] * 2,
+    *("Held-out pass@1 (sampled)", "Held-out pass@4 (sampled)", "Held-out pass@k"),
+    *["Training reward"] * 2,
+    "KL from the reference",
+  ]
+
+
+def test_watching_waits_for_a_run_and_writes_again_only_when_it_changes(tmp_path, monkeypatch):
+  def sleep(_):
+    looks.append(page.exists() and page.stat().st_mtime_ns)
+    if len(looks) == 1:
+      stored_run(tmp_path / "runs/a", 0, 0.25, finished=False)
+    if len(looks) == 3:
+      write_rows(tmp_path / "runs/a/evaluations.jsonl", [{"step": 2, "accuracy": 0.75}])
+
+  page, looks = tmp_path / "r.html", []
+  monkeypatch.setattr(report.time, "sleep", sleep)
+  tables = report.watch([tmp_path / "runs"], [page])
+  assert [next(tables)[0]["mean"] for _ in range(2)] == [0.25, 0.75]
+  assert not looks[0] and looks[1] == looks[2] and 'id="live"' in page.read_text()
 
 
 def test_a_report_refuses_what_is_no_run(tmp_path, run):

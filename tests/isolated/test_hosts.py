@@ -182,7 +182,8 @@ def test_a_public_loop_runs_on_two_hosts_unless_their_examples_differ(tmp_path):
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_killed_host_ends_the_other_and_the_restart_resumes(start, expected, tmp_path, victim):
   job = start(tmp_path, "--config.steps=100000")
-  wait_for(job[0], "step 3/")
+  for _ in range(2):  # The first step's line, and one that comes seconds later.
+    wait_for(job[0], "/100000 |")
   job[victim].kill()
   error = job[1 - victim].communicate(timeout=400)[1]
   assert job[1 - victim].returncode, error
@@ -195,7 +196,7 @@ def test_a_killed_host_ends_the_other_and_the_restart_resumes(start, expected, t
 @pytest.mark.slow
 def test_sigterm_to_one_host_saves_and_stops_both(start, tmp_path):
   job = start(tmp_path, "--config.steps=100000", "--config.checkpoint_every=100000")
-  wait_for(job[0], "step 2/")
+  wait_for(job[0], "step 1/")
   job[1].terminate()
   finish(job, 128 + signal.SIGTERM)
   last = tiny.metrics(tmp_path)[-1]["step"]

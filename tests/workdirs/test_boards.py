@@ -36,6 +36,18 @@ def test_tensorboard_shows_each_step_at_once_and_only_once_after_a_resume(tmp_pa
   assert shown() == [(1, "reward", 0.5), (2, "reward", 0.75)]
 
 
+def test_tensorboard_shows_completions_as_text_also_after_a_resume(tmp_path):
+  for steps in (2, 4):
+    config = tiny.config(steps=steps, logging__samples_every=2, data__eval=None)
+    config.data.train = [rl4reason.Example("![a](b) <i>\n\n*7*", "7")]
+    rl4reason.train(config, tmp_path)
+  (path,) = (tmp_path / "tensorboard").iterdir()
+  events = (Event.FromString(tfds.read_record(path, x)) for x in tfds.record_offsets(path))
+  tables = {y.step: x.tensor for y in events for x in y.summary.value if x.tag == "completions"}
+  assert list(tables) == [1, 2, 4] and [x.size for x in tables[4].tensor_shape.dim] == [9, 5]
+  assert tables[1].string_val[8] == b"<pre>![a](b) &lt;i&gt;\n\n*7*</pre>"
+
+
 def test_a_full_disk_under_tensorboard_is_an_error_that_names_the_folder(tmp_path, monkeypatch):
   def full(writer):
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -54,11 +66,15 @@ def test_wandb_gets_the_metrics_offline(tmp_path, monkeypatch):
   (workdir := Workdir(tmp_path)).write_config({"seed": 7})
   log = MetricWriter(workdir, 0, [], BoardConfig(tensorboard=False, wandb="tests"))
   log.step({"step": 1, "reward": 0.40625})
+  row = {"step": 1, "question": "2+2?", "answer": "4", "response": "Five", "finish": "stop"}
+  log.completions([row | {"reward": 0.25}])
   log.evaluations([{"step": 1, "accuracy": 0.28125, "samples": []}])
   log.close()
   wandb.teardown()
   (path,) = tmp_path.glob("wandb/offline-*/*.wandb")
   assert all(x.encode() in path.read_bytes() for x in ("0.40625", "eval/accuracy", "0.28125"))
+  (table,) = tmp_path.glob("wandb/offline-*/files/media/table/completions*")
+  assert json.loads(table.read_text())["data"] == [[0.25, "Five", "stop", "2+2?", "4"]]
   assert json.loads(workdir.metrics.read_text())["reward"] == 0.40625
 
 

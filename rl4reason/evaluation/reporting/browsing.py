@@ -5,15 +5,15 @@ A run may hold gigabytes of rollouts, so the page gets an even sample of bounded
 
 import dataclasses
 import json
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rl4reason.evaluation.reporting.runs import Rows, Run
 from rl4reason.evaluation.stored_rollouts import StoredGroups, read_attempts
 
-_MOST_STEPS, _FEWEST_STEPS = 50, 3
-_MOST_GROUPS, _MOST_ROLLOUTS, _MOST_PROBLEMS = 8, 16, 30
+_FEWEST_STEPS, _MOST_PROBLEMS = 3, 30
 _LONGEST_TEXT = 3000
 
 
@@ -25,16 +25,30 @@ class Listing:
   total: int
 
 
-def sample_steps(run: Run, characters: int) -> Listing:
-  """Returns evenly spaced steps with a few groups each, whose text totals about `characters`."""
+class Groups(NamedTuple):
+  """Stored groups with their rollouts, and whether any were left out."""
+
+  groups: Rows
+  is_thinned: bool
+
+
+def stored_groups(run: Run, characters: int) -> Groups:
+  """Returns a run's groups, or those of evenly spaced steps if they exceed `characters` in all."""
   stored = StoredGroups(run.workdir)
   if not stored.steps:
-    return Listing([], 0)
-  largest = max(len(json.dumps(_step(stored, stored.steps[i], _MOST_GROUPS))) for i in (0, -1))
-  groups = max(1, min(_MOST_GROUPS, _MOST_GROUPS * characters // (_FEWEST_STEPS * largest)))
-  count = min(len(stored.steps), _MOST_STEPS, max(_FEWEST_STEPS, characters // largest))
-  places = np.linspace(0, len(stored.steps) - 1, count).round().astype(int)
-  return Listing([_step(stored, stored.steps[i], groups) for i in places], len(stored.steps))
+    return Groups([], False)
+
+  def read(place: int) -> Rows:
+    return _shortened(stored.at(stored.steps[place]))
+
+  total = len(stored.steps)
+  size = max(len(json.dumps(read(place))) for place in {0, total // 2, total - 1})
+  count = min(total, max(_FEWEST_STEPS, characters // size))
+  share, groups = min(1, characters / (count * size)), []
+  for place in np.linspace(0, total - 1, count).round().astype(int):
+    own = read(place)
+    groups += own[: math.ceil(share * len(own))]
+  return Groups(groups, count < total or share < 1)
 
 
 def never_solved_in_training(run: Run) -> tuple[Listing, int]:
@@ -45,9 +59,10 @@ def never_solved_in_training(run: Run) -> tuple[Listing, int]:
   problems = [x for x in read_attempts(run.workdir.path) if x["solved"] is not None]
   unsolved = [problem for problem in problems if not problem["unaided_solved"]]
   unsolved.sort(key=lambda problem: (bool(problem["solved"]), -problem["attempts"]))
+  has_hints = any(x["unaided_attempts"] < x["attempts"] for x in problems)
   shown = [
     {"Question": x["question"], "Problem": x["problem_id"], "Attempts": x["attempts"]}
-    | {"Unaided": x["unaided_attempts"], "Solved with a hint": x["solved"]}
+    | ({"Unaided": x["unaided_attempts"], "Solved with a hint": x["solved"]} if has_hints else {})
     for x in unsolved
   ]
   return _listing(shown), len(problems)
@@ -82,32 +97,17 @@ def held_out_changes(run: Run) -> dict[str, Listing]:
 
 
 def _shortened(value: Any) -> Any:
-  """Returns JSON data in which each long text keeps only its start and its end."""
+  """Returns strict JSON data, in which each long text keeps only its start and its end."""
   if isinstance(value, dict):
     return {name: _shortened(item) for name, item in value.items()}
   if isinstance(value, list):
     return list(map(_shortened, value))
+  if isinstance(value, float) and not math.isfinite(value):
+    return None
   if not isinstance(value, str) or len(value) <= _LONGEST_TEXT:
     return value
   half = _LONGEST_TEXT // 2
   return f"{value[:half]}\n[{len(value) - 2 * half:,} characters left out]\n{value[-half:]}"
-
-
-def _step(stored: StoredGroups, step: int, most: int) -> dict[str, Any]:
-  """Returns a step's first groups, each with its rollouts from the highest reward to the lowest."""
-  groups, shown = stored.at(step), []
-  for group in groups[:most]:
-    rollouts = sorted(group["rollouts"], key=lambda row: -(row["reward"] or 0))
-    places = np.linspace(0, len(rollouts) - 1, min(len(rollouts), _MOST_ROLLOUTS)).round()
-    summary = {"size": len(rollouts), "reward": _mean_reward(rollouts)}
-    shown.append(_shortened(group | summary | {"rollouts": [rollouts[int(i)] for i in places]}))
-  reward = _mean_reward([row for group in groups for row in group["rollouts"]])
-  return {"step": step, "groups": shown, "size": len(groups), "reward": reward}
-
-
-def _mean_reward(rollouts: Rows) -> float | None:
-  rewards = [row["reward"] for row in rollouts if row["reward"] is not None and row["tokens"] != 0]
-  return sum(rewards) / len(rewards) if rewards else None
 
 
 def _is_right(row: dict[str, Any]) -> bool:

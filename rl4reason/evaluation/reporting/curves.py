@@ -3,15 +3,16 @@
 import dataclasses
 import functools
 import io
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rl4reason.evaluation.plots import literal
-from rl4reason.evaluation.reporting import curves
 from rl4reason.evaluation.reporting.runs import Rows, Run
 from rl4reason.evaluation.reporting.table import headline_columns, is_rate
+from rl4reason.evaluation.summary import pass_rates
 
 Experiments = Mapping[str, Sequence[Run]]
 Styles = Mapping[str, Mapping[str, Any]]  # Matplotlib's keywords for each method's lines.
@@ -19,6 +20,7 @@ Styles = Mapping[str, Mapping[str, Any]]  # Matplotlib's keywords for each metho
 _POINTS = 60  # Training metrics are noisy, so they are averaged in at most this many stretches.
 _COLUMNS, _MOST_TERMS = 3, 12
 _AXES = {"step": "steps", "tokens": "generated tokens", "env_steps": "environment steps"}
+_AXES["k"] = "k (dashed: at the start)"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +47,8 @@ _REWARD_PANELS = [
   Panel("Held-out accuracy (greedy)", "held_out", "accuracy"),
   Panel("Held-out accuracy (greedy)", "held_out", "accuracy", "tokens"),
   Panel("Held-out reward", "held_out", "reward"),
+  Panel("Held-out pass@1 (sampled)", "held_out", "pass@1"),
+  Panel("Held-out pass@k", "last_by_k", "pass@k", "k"),
   Panel("Held-out accuracy, forced", "held_out", "forced_accuracy"),
   Panel("Training reward, unaided", "unaided", "reward_unaided"),
   Panel("Training reward, unaided", "unaided", "reward_unaided", "tokens"),
@@ -64,13 +68,17 @@ def rows_of(run: Run, kind: str) -> Rows:
   """Returns a run's "held_out" evaluations, or its "training" steps, or a selection of those."""
   if kind == "unaided":  # In a stage with no guide, every response is unaided.
     return [x if "revealed" in x else x | {"reward_unaided": x.get("reward")} for x in run.metrics]
+  if kind in ("first_by_k", "last_by_k"):
+    measured = [rates for row in run.evaluations if (rates := pass_rates(row))] or [{}]
+    rates = measured[0 if kind == "first_by_k" else -1]
+    return [{"k": int(name.removeprefix("pass@")), "pass@k": x} for name, x in rates.items()]
   if kind in ("sampled", "supervised"):
     return [row for row in run.metrics if ("reward" in row) == (kind == "sampled")]
   return run.evaluations if kind == "held_out" else run.metrics
 
 
 def panels_for(experiments: Experiments, first_terms: Collection[str] = ()) -> list[Panel]:
-  """Returns the panels that some run has data for. Of many reward terms, `first_terms` stay."""
+  """Returns the panels that apply to some run. Of many reward terms, `first_terms` stay."""
   runs = [run for own in experiments.values() for run in own]
   if any(run.plays for run in runs):
     panels = _PANELS_OF_PLAY
@@ -80,12 +88,41 @@ def panels_for(experiments: Experiments, first_terms: Collection[str] = ()) -> l
     shown = sorted(terms, key=lambda term: term not in first_terms)[:_MOST_TERMS]
     term_panels = [Panel(f"Reward term: {x}", "training", f"reward/{x}") for x in shown]
     panels = [*_REWARD_PANELS, *term_panels, *_OTHER_PANELS]
-  return [panel for panel in panels if any(_curve_of(run, panel)[0].any() for run in runs)]
+    if k := max((x["k"] for run in runs for x in rows_of(run, "last_by_k")), default=0):
+      panels.insert(4, Panel(f"Held-out pass@{k} (sampled)", "held_out", f"pass@{k}"))
+    if not any("reward_guided" in row for run in runs for row in run.metrics):
+      panels = [dataclasses.replace(x, title=x.title.removesuffix(", unaided")) for x in panels]
+  # A panel says nothing if it repeats an earlier one, or if it is zero and measures no success.
+  distinct: dict[bytes, Panel] = {}
+  for panel in panels if runs else ():
+    steps, values = points = np.concatenate([_curve_of(run, panel) for run in runs], 1)
+    if steps.any() and (values.any() or panel not in _OTHER_PANELS):
+      distinct.setdefault(points.round(9).tobytes(), panel)
+  return list(distinct.values())
+
+
+def every_curve(experiments: Experiments) -> dict[str, list[list[Any]]]:
+  """Returns each logged metric's curves, by method: the mean, and then those of several seeds."""
+  found = {}
+  for kind, prefix in (("training", ""), ("held_out", "held out: ")):
+    rows = (row for runs in experiments.values() for run in runs for row in rows_of(run, kind))
+    names = {name for row in rows for name, x in row.items() if _is_number(x)} - {"step", "tokens"}
+    for name in sorted(names):
+      panel, by_method = Panel(name, kind, name), []
+      for runs in experiments.values():
+        own = [points for run in runs if (points := _curve_of(run, panel)).size]
+        by_method.append([x.T.tolist() for x in ([mean_curve(own), *own] if own[1:] else own)])
+      found[prefix + name] = by_method
+  return found
+
+
+def _is_number(value: Any) -> bool:
+  return isinstance(value, int | float) and math.isfinite(value)
 
 
 def curve(rows: Rows, axis: str, metric: str) -> np.ndarray:
   """Returns the points [2, N]. Where `axis` stands still, as tokens do in SFT, the last counts."""
-  last = {row[axis]: row[metric] for row in rows if row.get(metric) is not None}
+  last = {row[axis]: row[metric] for row in rows if _is_number(row.get(metric))}
   points = np.array(list(last.items()), float).reshape(-1, 2)
   if len(points) > _POINTS:
     points = np.array([part.mean(0) for part in np.array_split(points, _POINTS)])
@@ -118,6 +155,9 @@ def draw_panel(axes: Any, panel: Panel, experiments: Experiments, styles: Styles
       axes.plot(*mean_curve(curves), marker="o", markevery=[-1], markersize=4, **styles[name])
       for points in curves if len(curves) > 1 else ():
         axes.plot(*points, alpha=0.3, linewidth=0.8, **styles[name])
+    start = dataclasses.replace(panel, rows="first_by_k")
+    if panel.axis == "k" and (curves := [x for run in runs if (x := _curve_of(run, start)).size]):
+      axes.plot(*mean_curve(curves), **{**styles[name], "linestyle": "--"}, linewidth=1)
   for step, label in boundaries.items():
     axes.axvline(step, color="0.5", linestyle=":", linewidth=1)
     place = {"xycoords": ("data", "axes fraction"), "textcoords": "offset points"}
@@ -126,6 +166,9 @@ def draw_panel(axes: Any, panel: Panel, experiments: Experiments, styles: Styles
   axes.set_xlabel(_AXES[panel.axis])
   axes.xaxis.set_major_formatter(EngFormatter(sep=""))
   axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1, nbins=6)
+  if panel.axis == "k":
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}")
   axes.spines[["top", "right"]].set_visible(False)
 
 
@@ -168,14 +211,14 @@ def _curve_of(run: Run, panel: Panel) -> np.ndarray:
   return curve(rows_of(run, panel.rows), panel.axis, panel.metric)
 
 
-def draw_figure(table: Rows, experiments: curves.Experiments, file_format: str) -> bytes:
+def draw_figure(table: Rows, experiments: Experiments, file_format: str) -> bytes:
   """Returns the figure as a "pdf", "svg" or "png" file."""
   import matplotlib
 
-  styles = curves.line_styles(list(dict.fromkeys([*experiments, *(x["method"] for x in table)])))
+  styles = line_styles(list(dict.fromkeys([*experiments, *(x["method"] for x in table)])))
   drawers: list[Callable[[Any], None]] = [
     functools.partial(_draw_curve, panel, experiments, styles)
-    for panel in curves.panels_for(experiments)[:1]
+    for panel in panels_for(experiments)[:1]
   ]
   for benchmark, metric in headline_columns(table):
     own = [row for row in table if row["benchmark"] == benchmark]
@@ -184,7 +227,7 @@ def draw_figure(table: Rows, experiments: curves.Experiments, file_format: str) 
     else:
       rows = [row for row in own if row["metric"] == metric]
       drawers.append(functools.partial(_draw_means, rows, styles))
-  figure, grid = curves.panel_grid(len(drawers), styles)
+  figure, grid = panel_grid(len(drawers), styles)
   for draw, axes in zip(drawers, grid, strict=True):
     draw(axes)
     axes.spines[["top", "right"]].set_visible(False)
@@ -193,14 +236,12 @@ def draw_figure(table: Rows, experiments: curves.Experiments, file_format: str) 
   return file.getvalue()
 
 
-def _draw_curve(
-  panel: curves.Panel, experiments: curves.Experiments, styles: curves.Styles, axes: Any
-) -> None:
-  curves.draw_panel(axes, panel, experiments, styles)
+def _draw_curve(panel: Panel, experiments: Experiments, styles: Styles, axes: Any) -> None:
+  draw_panel(axes, panel, experiments, styles)
   _format_rates(axes, panel.metric)
 
 
-def _draw_means(rows: Rows, styles: curves.Styles, axes: Any) -> None:
+def _draw_means(rows: Rows, styles: Styles, axes: Any) -> None:
   """Draws each method's mean with its interval, beside its seeds."""
   for place, row in enumerate(rows):
     colour = styles[row["method"]]["color"]
@@ -214,7 +255,7 @@ def _draw_means(rows: Rows, styles: curves.Styles, axes: Any) -> None:
   _format_rates(axes, rows[0]["metric"])
 
 
-def _draw_pass_at_k(rows: Rows, styles: curves.Styles, axes: Any) -> None:
+def _draw_pass_at_k(rows: Rows, styles: Styles, axes: Any) -> None:
   """Draws each method's mean over seeds against k."""
   ticks: set[int] = set()
   for method, style in styles.items():

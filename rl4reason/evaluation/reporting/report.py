@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rl4reason.evaluation.reporting import table_files
@@ -14,10 +15,17 @@ from rl4reason.evaluation.reporting.scores import read_methods
 from rl4reason.evaluation.reporting.table import results_table
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike, absolute, make_folder, write_bytes
-from rl4reason.workdirs.kinds import TrainWorkdir
+from rl4reason.workdirs.jsonl import read_lines
+from rl4reason.workdirs.kinds import EvalWorkdir, TrainWorkdir
 
 _PAGES, _FIGURES = (".html", ".htm"), (".pdf", ".svg", ".png")
-_TABLES = {".csv": table_files.as_csv, ".tex": table_files.as_latex, ".json": table_files.as_json}
+_SECONDS_BETWEEN_LOOKS = 3
+_TABLES = {
+  ".md": table_files.as_markdown,
+  ".csv": table_files.as_csv,
+  ".tex": table_files.as_latex,
+  ".json": table_files.as_json,
+}
 
 _log = logging.getLogger(__name__)
 
@@ -33,8 +41,8 @@ def report(
 
   Args:
     workdirs: workdirs of `train` and `eval`, or folders that hold them. Runs may be unfinished.
-    output: files to write. The suffix chooses the page (.html), the table (.csv, .tex, .json) or
-      the figure (.pdf, .svg, .png).
+    output: files to write. The suffix chooses the page (.html), the table (.md, .csv, .tex,
+      .json) or the figure (.pdf, .svg, .png).
     baseline: the name or a folder of the method that the others are compared with. None is the
       first.
     pair_unlike: whether to compare methods that were prompted, sampled or graded in different ways.
@@ -44,7 +52,51 @@ def report(
     seeds, and the paired `difference` from the baseline with its interval and `p_value`.
     If the two were measured in different ways, `protocols_differ` says how.
   """
-  folders, paths = _listed(workdirs), list(map(_checked_output, _listed(output)))
+  paths = list(map(_checked_output, _listed(output)))
+  return _write(_listed(workdirs), paths, baseline, pair_unlike, is_live=False)
+
+
+def watch(
+  folders: Sequence[PathLike],
+  output: Sequence[PathLike],
+  *,
+  baseline: PathLike | None = None,
+  pair_unlike: bool = False,
+) -> Iterator[Rows]:
+  """Does what `report` does whenever a run has changed, for ever. The page then reloads itself.
+
+  It waits for runs that have yet to begin, and takes at most a fifth of a core's time.
+  """
+  paths, seen = list(map(_checked_output, output)), None
+  while True:
+    started = time.monotonic()
+    try:
+      if (state := _sizes_of_logs(folders)) != seen:
+        seen = state
+        yield _write(folders, paths, baseline, pair_unlike, is_live=True)
+    except (UserError, FileNotFoundError) as error:  # A live run may be replacing a file.
+      _log.warning("%s Waiting for the runs to change.", error)
+    time.sleep(max(_SECONDS_BETWEEN_LOOKS, 4 * (time.monotonic() - started)))
+
+
+def _sizes_of_logs(folders: Sequence[PathLike]) -> dict[Path, int]:
+  runs, evaluations = find_workdirs(folders)
+  files = [
+    x for run in map(TrainWorkdir, runs) for x in (run.metrics, run.evaluations, run.results)
+  ]
+  files += [EvalWorkdir(path).responses for path in evaluations]
+  # A bucket holds a live log's new lines in a folder of segments.
+  return {file: sum(map(len, read_lines(file))) for file in files}
+
+
+def _write(
+  folders: Sequence[PathLike],
+  paths: Sequence[Path],
+  baseline: PathLike | None,
+  pair_unlike: bool,
+  *,
+  is_live: bool,
+) -> Rows:
   experiments = read_experiments(folders)
   methods = read_methods(experiments, find_workdirs(folders)[1])
   given = [f"{absolute(folder)}/" for folder in folders]
@@ -64,7 +116,7 @@ def report(
   for path in paths:
     make_folder(path.parent)
     if (suffix := path.suffix.lower()) in _PAGES:
-      write_page(path, table, experiments, divergences)
+      write_page(path, table, experiments, divergences, is_live=is_live)
     elif suffix in _FIGURES:
       write_bytes(path, draw_figure(table, experiments, suffix[1:]))
     else:

@@ -13,7 +13,7 @@ from rl4reason.evaluation.comparable import Protocol, protocol_of, trained_by
 from rl4reason.evaluation.regrade import graded_as_stored
 from rl4reason.evaluation.reporting.runs import Run, folder_names, grouped, without_seed
 from rl4reason.evaluation.stored import benchmark_name, have_failed, read_generations
-from rl4reason.evaluation.summary import shown_ks
+from rl4reason.evaluation.summary import pass_rates, shown_ks
 from rl4reason.evaluation.tally import tally
 from rl4reason.rewards.answers import CorrectAnswer
 from rl4reason.runtime.files import as_path
@@ -132,8 +132,7 @@ def _sampled_scores(run: Run) -> dict[Column, ProblemScores]:
   summary = run.results.get("pass_at_k", {})
   if "responses" in summary and (path := run.workdir.path / summary["responses"]).exists():
     return _graded(path)
-  names = [name for name in summary if re.fullmatch(r"pass@\d+", name)]
-  return {(_benchmark_of(run), name): {ONLY_MEAN: summary[name]} for name in names}
+  return {(_benchmark_of(run), name): {ONLY_MEAN: x} for name, x in pass_rates(summary).items()}
 
 
 def _benchmark_of(run: Run) -> str:

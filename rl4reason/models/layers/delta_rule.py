@@ -33,10 +33,10 @@ def step(state: jax.Array, x: Tokens) -> tuple[jax.Array, jax.Array]:
   decay, beta = (y.repeat(x.v.shape[-1], -1) for y in (jnp.exp(x.g), x.beta))
   q, k = x.q[..., None, :], x.k[..., None, :]
   written = beta * (x.v.reshape(decay.shape) - decay * (state * k).sum(-1))
-  state = decay[..., None] * state + written[..., None] * k
-  # Without the barrier, XLA would keep a copy of the old states for the sum to read.
-  state = jax.lax.optimization_barrier(state)
-  return state, (state * q).sum(-1).reshape(x.v.shape)
+  outputs = decay * (state * q).sum(-1) + written * (k * q).sum(-1)
+  # Unless the sums are done first, XLA copies the states in place of overwriting them.
+  state, written, outputs = jax.lax.optimization_barrier((state, written, outputs))
+  return decay[..., None] * state + written[..., None] * k, outputs.reshape(x.v.shape)
 
 
 def chunk(state: jax.Array, x: Tokens, inverse: Any = None) -> tuple[jax.Array, jax.Array, Any]:
