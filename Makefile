@@ -155,6 +155,9 @@ bench-trl-parity: .venv/.run .venv/peers/trl/.installed ## Compare rewards and a
 bench-report-page: .venv/.test ## Time the report's page in Chromium, with 100,000 rollouts
 	$(BIN)/python -m benchmarks.speed.report_page
 
+bench-saving: .venv/.run ## Measure the host memory that a checkpoint takes
+	$(BIN)/python -m benchmarks.speed.saving
+
 bench-logging: .venv/.run ## Time the logs of a step
 	$(BIN)/python -m benchmarks.speed.logging_cost
 

@@ -190,11 +190,17 @@ def architecture_of(config: ModelConfig) -> Architecture:
 
 
 def mesh_for(
-  model: ModelConfig, config: MeshConfig | None = None, devices: Sequence[Any] | None = None
+  model: ModelConfig,
+  config: MeshConfig | None = None,
+  devices: Sequence[Any] | None = None,
+  *,
+  splits_experts: bool = True,
 ) -> Mesh:
   """Returns the mesh of `config`, or by default one that suits the model; see `fitted_mesh`."""
   read = functools.partial(architecture_of, model)
-  return fitted_mesh(config or MeshConfig(), model, read, devices or jax.devices())
+  return fitted_mesh(
+    config or MeshConfig(), model, read, devices or jax.devices(), splits_experts=splits_experts
+  )
 
 
 def tokenizer_of(config: ModelConfig) -> Tokenizer:

@@ -39,7 +39,12 @@ def sampler_shardings(arrays: Sequence[Any], dtype: str, mesh: Mesh) -> list[Any
 
 
 def fitted_mesh(
-  config: MeshConfig, model: ModelConfig, read: Callable[[], Architecture], devices: Sequence[Any]
+  config: MeshConfig,
+  model: ModelConfig,
+  read: Callable[[], Architecture],
+  devices: Sequence[Any],
+  *,
+  splits_experts: bool,
 ) -> Mesh:
   """Builds the config's mesh. The default one is changed so that sampling gathers no weights.
 
@@ -51,6 +56,7 @@ def fitted_mesh(
     model: gives the weights' precision and any adapters.
     read: returns the model's architecture, and is called only if that matters.
     devices: those of all the hosts.
+    splits_experts: whether the `expert` axis may be used. Evolution strategies cannot use it.
   """
   mesh = make_mesh(config, devices)
   if config != MeshConfig() or mesh.size == 1:
@@ -58,7 +64,7 @@ def fitted_mesh(
   arch = read()
   dtype = compute_dtype(model.dtype, arch, mesh)
   for size in (n for n in range(1, mesh.size + 1) if mesh.size % n == 0):
-    experts = math.gcd(size, arch.experts.count) if arch.experts else 1
+    experts = math.gcd(size, arch.experts.count) if arch.experts and splits_experts else 1
     mesh = make_mesh(MeshConfig(tensor=size // experts, expert=experts), devices)
     lora = abstract_lora(arch, mesh, model.lora_rank) if model.lora_rank else {}
     arrays = jax.tree.leaves([abstract_params(arch, mesh, model.quantise), lora])

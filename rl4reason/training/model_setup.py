@@ -1,6 +1,8 @@
 """The model that a run starts from, and the part of it that the workdir keeps."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,7 +18,7 @@ from rl4reason.models.scratch import scratch_model
 from rl4reason.models.weights import init_lora
 from rl4reason.runtime import hosts, settings
 from rl4reason.runtime.errors import UserError
-from rl4reason.training.config import Config
+from rl4reason.training.config import Config, stage_configs
 from rl4reason.workdirs.workdir import Workdir
 
 
@@ -35,6 +37,13 @@ def init_model(
   mesh = mesh if isinstance(mesh, Mesh) else mesh_for(config, mesh)
   key = jax.random.key(0) if key is None else key
   return trainable(starting_model(config, mesh, key), config, key)
+
+
+def mesh_of(config: Config, devices: Sequence[Any], base: Path | None = None) -> Mesh:
+  """Returns the mesh of a run. `base` is where it has stored its model, if it has begun."""
+  model = dataclasses.replace(config.model, path=base or config.model.path)
+  has_gradients = all(x.algorithm.has_gradient for x in stage_configs(config).values())
+  return mesh_for(model, config.mesh, devices, splits_experts=has_gradients)
 
 
 def step_key(seed: int, step: int) -> jax.Array:

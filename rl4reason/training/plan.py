@@ -24,7 +24,7 @@ from rl4reason.methods.evolution.members import MemberWeights
 from rl4reason.methods.evolution.noise import seed_of
 from rl4reason.methods.evolution.population import trials
 from rl4reason.models.decoder import Decoder
-from rl4reason.models.loading import architecture_of, mesh_for
+from rl4reason.models.loading import architecture_of
 from rl4reason.models.model import Model
 from rl4reason.models.precision import compute_dtype, dtype_as
 from rl4reason.models.tokenizer import scratch_tokenizer
@@ -43,6 +43,7 @@ from rl4reason.sampling.decoding.weights import SamplerWeights, SharedWeights
 from rl4reason.sampling.image_tokens import ids_of
 from rl4reason.sampling.sampler import requests_for
 from rl4reason.training.config import Config, stage_configs
+from rl4reason.training.model_setup import mesh_of
 from rl4reason.training.sizing import MemoryModel, needs_remat, with_sizes
 
 SUGGESTED_LORA_RANK = 16
@@ -142,7 +143,7 @@ def _changed(config: Config, changes: dict[str, Any]) -> Config:
 
 
 def _abstract_model(config: Config, devices: Sequence[Any]) -> Model:
-  settings, mesh = config.model, mesh_for(config.model, config.mesh, devices)
+  settings, mesh = config.model, mesh_of(config, devices)
   arch = architecture_of(settings)
   dtype = compute_dtype(settings.dtype, arch, mesh)
   # No text is involved, so any tokenizer will do.

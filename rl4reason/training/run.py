@@ -18,7 +18,6 @@ from rl4reason.evaluation.summary import pass_rates
 from rl4reason.learner.state import TrainState, from_checkpoint, to_checkpoint
 from rl4reason.methods.memory import MemoryCodec
 from rl4reason.methods.step import StageState, StepContext, learner_for, take_step
-from rl4reason.models.loading import mesh_for
 from rl4reason.runtime import hosts
 from rl4reason.runtime.files import PathLike, write_json
 from rl4reason.runtime.user_code import UserCode
@@ -68,8 +67,8 @@ class Run(Harness):
     if not opened.problems.held_out:
       _log.warning("data.eval is not set, so this run will not show whether the model improves.")
     holder = fork.parent if fork else workdir  # Of the base model, once the run has begun.
-    settings = dataclasses.replace(config.model, path=holder.base_model) if stored else config.model
-    mesh, key = mesh_for(settings, config.mesh), jax.random.key(config.seed)
+    mesh = model_setup.mesh_of(config, jax.devices(), holder.base_model if stored else None)
+    key = jax.random.key(config.seed)
     if stored:
       _log.info("Resuming from step %d.", host.step)
       model = model_setup.stored_base(config.model, mesh, holder)

@@ -99,6 +99,7 @@ def test_a_python_loop_gets_the_packs_that_train_would_choose(monkeypatch):
     ("Qwen/Qwen2.5-32B", {"model.quantise": "nf4"}, (8, 1, 1)),
     ("Qwen/Qwen2.5-32B", {"mesh.fsdp": 8}, (8, 1, 1)),
     ("model_configs/Qwen3-30B-A3B", {}, (2, 1, 4)),
+    ("model_configs/Qwen3-30B-A3B", {"method": "es"}, (2, 4, 1)),
   ],
 )
 def test_the_default_mesh_leaves_each_data_shard_room_for_its_weights(
