@@ -119,6 +119,8 @@ def put_batch(mesh: Mesh, batch: Tree) -> Tree:
   def put(x: np.ndarray) -> jax.Array:
     return jax.make_array_from_callback(x.shape, sharding(mesh, x.shape, ["batch"]), x.__getitem__)
 
+  if mesh.size == 1:  # A decode step puts some twenty arrays, and one call is far quicker.
+    return jax.device_put(batch, sharding(mesh, (1,), ["batch"]))
   return jax.tree.map(put, batch)
 
 

@@ -36,7 +36,8 @@ Which = Literal["latest", "best"] | int | str
 
 # Orbax reads its folder's whole path as a glob pattern, and TensorStore refuses a backslash.
 _MISREAD_BY_ORBAX = re.compile(r"[][*?\\]")
-_BYTES_IN_FLIGHT = 2**29  # For each tree, between the devices and the disk.
+# For each tree, between the devices and the disk: a sixteenth of all the arrays, within these.
+_BYTES_IN_FLIGHT = 2**24, 2**29
 _INTEGRITY_KEYS = ("files", "checksums", "checksum")
 
 _log = logging.getLogger(__name__)
@@ -257,12 +258,12 @@ def _orbax_context(arrays: dict[str, Tree]) -> Any:
   context = ocp.Context()
   context.array.saving.use_compression = False  # Weights barely compress, and it is slow.
   context.array.saving.enable_pinned_host_transfer = False  # XLA never gives that memory back.
-  memory = context.memory
-  memory.transfer_concurrent_bytes = _BYTES_IN_FLIGHT
+  memory, sizes = context.memory, [x.size * x.dtype.itemsize for x in jax.tree.leaves(arrays)]
+  in_flight = min(max(sum(sizes) // 16, _BYTES_IN_FLIGHT[0]), _BYTES_IN_FLIGHT[1])
+  memory.transfer_concurrent_bytes = in_flight
   memory.serialization_status_callback = InParts()
   # Orbax refuses an array that alone is over these two limits.
-  largest = max(x.size * x.dtype.itemsize for x in jax.tree.leaves(arrays))
-  memory.write_concurrent_bytes = memory.read_concurrent_bytes = _BYTES_IN_FLIGHT + largest
+  memory.write_concurrent_bytes = memory.read_concurrent_bytes = in_flight + max(sizes)
   return context
 
 

@@ -115,7 +115,7 @@ def test_a_checkpoint_passes_through_host_memory_a_part_at_a_time(tmp_path, monk
     return transfer(arrays, *args, **options)
 
   monkeypatch.setattr(replica_slices, "transfer_arrays_to_host", watched)
-  monkeypatch.setattr("rl4reason.workdirs.checkpoints._BYTES_IN_FLIGHT", 1000)
+  monkeypatch.setattr("rl4reason.workdirs.checkpoints._BYTES_IN_FLIGHT", (1000, 1000))
   arrays = {"weights": {str(n): jax.numpy.full(100 if n else 500, n, "f") for n in range(12)}}
   Checkpoints(tmp_path).save(1, arrays, {"best_step": None})
   assert max(batches) == 2000 and sum(batches) == 6400
