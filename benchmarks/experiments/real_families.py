@@ -1,6 +1,5 @@
 """Checks Granite and the quantised bases on real weights. Each part gets a record of its own."""
 
-import json
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,9 @@ from rl4reason.devices.mesh import bytes_per_device
 from rl4reason.models.decoder import Decoder, head_of
 from rl4reason.runtime import settings
 from rl4reason.runtime.process import configure_process
+from rl4reason.workdirs.jsonl import read_rows
 
-_PARTS = flags.DEFINE_list("parts", "granite,quantised_kl,quantised_lora", "Which parts to run.")
+_PARTS = flags.DEFINE_list("parts", "granite,quantised_kl,quantised_lora,float16", "The parts.")
 
 _GRANITE, _LARGE = "ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _QUESTIONS = ["Why is the sky blue?", "Write a Python function that reverses a list."]
@@ -33,8 +33,12 @@ def _quick_start(changes: dict[str, Any]) -> dict[str, Any]:
   config.evaluation.lenient_baseline = False
   with tempfile.TemporaryDirectory() as folder:
     results = rl4reason.train(config, folder)
-    rows = list(map(json.loads, Path(folder, "evaluations.jsonl").read_text().splitlines()))
+    rows = read_rows(Path(folder, "evaluations.jsonl"))
+    steps = read_rows(Path(folder, "metrics.jsonl"))
   accuracy = {"before": rows[0]["accuracy"], "after": rows[-1]["accuracy"]}
+  accuracy |= {
+    name: [x[name] for x in steps] for name in ("reward", "overflows") if name in steps[0]
+  }
   return {"status": "trained", "changes": changes, "problems": results["eval_problems"], **accuracy}
 
 
@@ -89,6 +93,10 @@ def quantised_kl() -> dict[str, Any]:
 def quantised_lora() -> dict[str, Any]:
   changes = {"model.quantise": "nf4", "model.lora_rank": 16, "optimizer.learning_rate": 5e-4}
   return _quick_start(changes)
+
+
+def float16() -> dict[str, Any]:
+  return {dtype: _quick_start({"model.dtype": dtype}) for dtype in ("float16", "float32")}
 
 
 def main(_: list[str]) -> None:
