@@ -1,4 +1,4 @@
-"""Counts the programs that a GPU would compile over many steps, and the rows that it would waste.
+"""Counts the programs that an H100 would compile over many steps, and the rows that it would waste.
 
 The real scheduler, cache and packer run on the host. The programs are replaced by counters.
 """
@@ -44,9 +44,8 @@ def simulate(steps: int, prompts: int, limit: int, median: int) -> dict[str, Any
     return tuple(map(np.shape, jax.tree.leaves(tree)))
 
   def decode(self: runner.Runner, _: Any, arrays: Any) -> Any:
-    state, inputs, view = arrays
+    state, inputs, _ = arrays
     seen["decode"].add(shapes(arrays))
-    counts.update(pages=view.starts.size, pages_in_use=self.cache.allocators[0].in_use)
     ends = inputs.script == stop
     limits = np.where(ends.any(-1), np.minimum(state.limit, ends.argmax(-1) + 1), state.limit)
     tokens = np.where(ends, stop, rng.integers(1000, size=ends.shape))
@@ -60,7 +59,9 @@ def simulate(steps: int, prompts: int, limit: int, median: int) -> dict[str, Any
   weights: Any = mock.Mock(is_exclusive=False, load=lambda x: (None, [[0] * len(y) for y in x]))
   with (
     mock.patch.multiple(runner.Runner, decode=decode, prefill=lambda *_: 0),
-    mock.patch.multiple(kv_cache, _zeros=lambda _: [0], _gather_pages=lambda *_: 0),
+    mock.patch.multiple(
+      kv_cache, _zeros=lambda _: [0], _gather_pages=lambda *_: 0, reads_pages_fused=lambda *_: True
+    ),
     mock.patch.object(rows.Row, "script", script),
   ):
     for _ in range(steps):
@@ -82,7 +83,6 @@ def simulate(steps: int, prompts: int, limit: int, median: int) -> dict[str, Any
   return {
     "programs": {name: len(x) for name, x in seen.items()},
     "live_rows": counts["tokens"] / counts["slots"],
-    "live_pages": counts["pages_in_use"] / counts["pages"],
     "live_pack_tokens": counts["packed"] / counts["pack_slots"],
   }
 

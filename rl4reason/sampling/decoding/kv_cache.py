@@ -155,9 +155,8 @@ class KVCache:
     lists = [self._split_reads(own) for own in spans]
     most_shared = max(len(shared) for _, shared in lists)
     if self._tuning.is_fused:
-      self._shared_reads = max(
-        self._shared_reads, power_of_two(max(most_shared, min(rows, self.expected_rows)))
-      )
+      likely = max(min(rows, self.expected_rows), rows // 4 * self._tuning.reads_whole_pool)
+      self._shared_reads = max(self._shared_reads, power_of_two(max(most_shared, likely)))
     else:  # Its batch takes many sizes, so other sizes should follow from that one.
       self._shared_reads = _coarse(most_shared, max(_MIN_SHARED_READS, power_of_two(rows)))
     in_place, shards = self._tuning.reads_whole_pool, len(spans)
@@ -212,13 +211,15 @@ class KVCache:
     if self._tuning.reads_whole_pool:
       # Reading pages that take less than an eighth of the weights' bytes costs next to nothing.
       weights = layer_weights(self._model.decoder.arch) * self._page_pool(1)[0].dtype.itemsize
-      least = max(_MIN_PAGES, weights // 8 // self._page_bytes, min(most, _FIRST_PAGES * rows))
+      # cuDNN skips unused pages, so there a pool starts larger and never shrinks.
+      first = min(most, _FIRST_PAGES * rows * (2 if self._is_fused else 1))
+      least = max(_MIN_PAGES, weights // 8 // self._page_bytes, first)
 
       def size_for(pages: int) -> int:  # Each size is compiled, so they lie a factor of two apart.
         return _FIRST_PAGES * power_of_two(-(-max(least, pages) // _FIRST_PAGES))
 
       in_use = max(allocator.in_use for allocator in self.allocators)
-      if (smaller := size_for(in_use + in_use // 4)) < self._pages:
+      if (smaller := size_for(in_use + in_use // 4)) < self._pages and not self._is_fused:
         return smaller
       wanted = size_for(extent)
     else:
