@@ -1,4 +1,4 @@
-"""Checks Granite and the quantised bases on real weights. Each part gets a record of its own."""
+"""Checks Granite, the quantised bases and float16 on real weights. Each part gets a record."""
 
 import tempfile
 from pathlib import Path

@@ -11,6 +11,7 @@ from rl4reason.devices.mesh import MeshConfig, Tree, make_mesh
 from rl4reason.devices.properties import memory_bytes
 from rl4reason.models.architecture import Architecture
 from rl4reason.models.config import ModelConfig
+from rl4reason.models.model import Model
 from rl4reason.models.precision import compute_dtype, dtype_as
 from rl4reason.models.weights import abstract_lora, abstract_params
 
@@ -36,6 +37,17 @@ def sampler_shardings(arrays: Sequence[Any], dtype: str, mesh: Mesh) -> list[Any
   """Returns the shardings for sampling: with a copy on each data shard, if there is room."""
   has_room = fits_each_shard(arrays, dtype, mesh)
   return [gathered(x.sharding) if has_room else x.sharding for x in arrays]
+
+
+def copies_each_layer(model: Model) -> bool:
+  """Returns whether the sampler gives each layer arrays of its own, in place of slices of a stack.
+
+  A GPU needs that, if there is room. Inside a loop it would copy a slice for every token. Outside
+  one it reads the slice in place, but must compile and tune a kernel for each layer's offset.
+  """
+  arrays, is_gpu = jax.tree.leaves(model.variables), model.mesh.devices.flat[0].platform == "gpu"
+  has_room = fits_each_shard(arrays, model.decoder.dtype, model.mesh)
+  return is_gpu and has_room and not model.is_quantised
 
 
 def fitted_mesh(

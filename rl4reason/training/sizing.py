@@ -10,7 +10,7 @@ from rl4reason.devices.properties import memory_bytes
 from rl4reason.learner.sizing import UpdateMemory
 from rl4reason.models.hf.weights import MAX_FILE_BYTES
 from rl4reason.models.model import Model
-from rl4reason.models.placement import sampler_shardings
+from rl4reason.models.placement import copies_each_layer, sampler_shardings
 from rl4reason.models.precision import dtype_as
 from rl4reason.runtime.defaults import fill_unset, is_auto
 from rl4reason.runtime.settings import copy_sections
@@ -88,11 +88,12 @@ class MemoryModel:
   def free_while_sampling(self) -> float:
     """Returns the bytes that are left for the KV cache and for the sampler's temporary arrays."""
     arrays, copies = jax.tree.leaves(self.model.variables), 0
+    is_unstacked = copies_each_layer(self.model)
     shardings = sampler_shardings(arrays, self.model.decoder.dtype, self.model.mesh)
     for x, to in zip(arrays, shardings, strict=True):
       shape, dtype = to.shard_shape(x.shape), dtype_as(x, self.model.decoder.dtype)
       is_copied = x.dtype != dtype or shape != x.sharding.shard_shape(x.shape)
-      if is_copied or not self.config.algorithm.has_gradient:
+      if is_copied or is_unstacked or not self.config.algorithm.has_gradient:
         copies += math.prod(shape) * dtype.itemsize
     return memory_bytes(self.model.mesh) - self.update.resident - copies
 

@@ -63,7 +63,7 @@ def plan_sampler(
       run(programs.prefill, decoder, weights, pools, x, rotary, view, inputs.adapters)
     runner.note_rows(running)
     arrays = abstract_batch(mesh, runner.decode_inputs(running, adapters))
-    if tuning.has_device_loop:
+    if tuning.has_device_loop(weights):
       run(programs.decode, decoder, weights, pools, *arrays)
     else:
       run(programs.decode_step, decoder, weights, np.int32(0), pools, *arrays)

@@ -96,7 +96,7 @@ class Runner:
     """Starts a chunk of decoding steps on `decode_inputs`, and returns the state after it."""
     cache, fixed = self.cache, (self.model.decoder, weights)
     state, *rest = put_batch(self.model.mesh, inputs)
-    if self.tuning.has_device_loop:
+    if self.tuning.has_device_loop(weights):
       cache.pools, state = programs.decode(*fixed, cache.pools, state, *rest)
       return state
     program = programs.decode_step if self.tuning.is_fused else programs.decode_step_by_layer

@@ -6,6 +6,7 @@ from rl4reason.devices.mesh import is_one_cpu
 from rl4reason.models.architecture import tokens_worth
 from rl4reason.models.attention.packing import power_of_two
 from rl4reason.models.model import Model
+from rl4reason.sampling.decoding.weights import SamplerWeights
 
 _MAX_FUSED_LAYERS_ON_CPU = 4
 _PAGES_PER_RESPONSE = 32
@@ -28,8 +29,7 @@ class Tuning:
     prefill_block: a prefill reads each row's tokens in blocks of this many.
     prefill_sizes: how many blocks a small call of the prefill takes, and how many a large one.
     draft_tokens: the longest draft, unless the config chooses.
-    steps_from_host: whether even a fused program takes one step of a chunk at a time. Inside a
-      loop, a GPU copies each layer's weights out of their stack before it multiplies by them.
+    loops_over_stacks: whether a loop can read a layer of stacked weights in place, as a GPU cannot.
     cache_bytes: the most that the pool may take on a device. None sizes it from the free memory.
   """
 
@@ -41,13 +41,12 @@ class Tuning:
   prefill_block: int
   prefill_sizes: tuple[int, int]
   draft_tokens: int = 0
-  steps_from_host: bool = False
+  loops_over_stacks: bool = True
   cache_bytes: int | None = None
 
-  @property
-  def has_device_loop(self) -> bool:
-    """Whether one program decodes a whole chunk."""
-    return self.is_fused and not self.steps_from_host
+  def has_device_loop(self, weights: SamplerWeights) -> bool:
+    """Returns whether one program decodes a whole chunk. Otherwise the host calls each step."""
+    return self.is_fused and (self.loops_over_stacks or isinstance(weights.layers, list))
 
 
 def tuning_for(model: Model, max_new_tokens: int) -> Tuning:
@@ -62,7 +61,7 @@ def tuning_for(model: Model, max_new_tokens: int) -> Tuning:
       row_unit=None,
       prefill_block=128,
       prefill_sizes=(4, 32),
-      steps_from_host=platform != "tpu",
+      loops_over_stacks=platform == "tpu",
     )
   arch, block, blocks = model.decoder.arch, 16, 32
   # A CPU takes far longer to compile a deep model in one program than to dispatch its layers.

@@ -3,6 +3,7 @@
 Axis letters are those of `devices/arrays.py`.
 """
 
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Sequence
@@ -18,7 +19,12 @@ from rl4reason.devices.compiling import compiled
 from rl4reason.devices.mesh import RULES, Tree, is_one_cpu, of_one_layer
 from rl4reason.models.decoder import Variables, block_name
 from rl4reason.models.model import Model
-from rl4reason.models.placement import fits_each_shard, sampler_shardings
+from rl4reason.models.placement import (
+  copies_each_layer,
+  fits_each_shard,
+  gathered,
+  sampler_shardings,
+)
 from rl4reason.models.precision import dtype_as, round_weight, storage_dtype
 
 
@@ -61,7 +67,7 @@ class SamplerWeights:
   """A decoder's variables, divided into those of the layers and the rest."""
 
   outside: Part  # The embedding, the final norm, the head and any image encoder.
-  layers: Part | list[Part]  # A stack, or on one CPU a view of each layer of it.
+  layers: Part | list[Part]  # A stack, or a view or a copy of each layer of it.
 
   @classmethod
   def of(cls, outside: Part, stack: Part, mesh: Mesh) -> "SamplerWeights":
@@ -108,8 +114,13 @@ class SharedWeights:
   is_exclusive = False
 
   def __init__(self, model: Model) -> None:
-    outside, stack = split(for_sampling(model))
-    self.weights = SamplerWeights.of(Part(outside), Part(stack), model.mesh)
+    if not copies_each_layer(model):
+      outside, stack = split(for_sampling(model))
+      self.weights = SamplerWeights.of(Part(outside), Part(stack), model.mesh)
+      return
+    outside, stack = split(model.variables)
+    outside = for_sampling(dataclasses.replace(model, variables=outside))
+    self.weights = SamplerWeights(Part(outside), list(map(Part, _copied_layers(stack, model))))
 
   def load(self, members: Sequence[Sequence[int]]) -> tuple[SamplerWeights, list[list[int]]]:
     return self.weights, [[0] * len(own) for own in members]
@@ -150,6 +161,21 @@ def split(variables: Variables) -> tuple[Variables, Variables]:
   return {name: tree for name, tree in rest.items() if tree}, stacks
 
 
+def _copied_layers(stack: Variables, model: Model) -> list[Variables]:
+  """Returns each layer's own arrays, in the dtype and the sharding of `for_sampling`."""
+  (arrays, structure), dtype = jax.tree.flatten(stack), np.dtype(model.decoder.dtype)
+  targets = tuple(of_one_layer(gathered(x.sharding)) for x in arrays)
+
+  def layer(index: int) -> list[Any]:
+    if isinstance(arrays[0], jax.Array):
+      return _convert_layer(arrays, dtype, targets, np.int32(index))
+    pairs = zip(arrays, targets, strict=True)
+    return [jax.ShapeDtypeStruct(x.shape[1:], dtype, sharding=to) for x, to in pairs]
+
+  with jax.set_mesh(model.mesh):
+    return [jax.tree.unflatten(structure, layer(index)) for index in range(arrays[0].shape[0])]
+
+
 def _on_host(path: Any, x: jax.Array) -> np.ndarray:
   """Returns a view of an array. Experts come as bits, or each token would convert them all."""
   is_expert = jax.tree_util.DictKey("experts") in path and path[-1].key == "weight"
@@ -167,3 +193,10 @@ def _warn_of_gathers() -> None:
 @compiled(static_argnums=(1, 2))
 def _convert(arrays: list[jax.Array], dtype: np.dtype, targets: tuple[Any, ...]) -> Tree:
   return jax.lax.with_sharding_constraint([round_weight(x, dtype) for x in arrays], list(targets))
+
+
+@compiled(static_argnums=(1, 2))
+def _convert_layer(
+  stacks: list[jax.Array], dtype: np.dtype, targets: tuple[Any, ...], index: jax.Array
+) -> Tree:
+  return _convert.nested([x[index] for x in stacks], dtype, targets)

@@ -13,7 +13,7 @@ from rl4reason.models.attention.kernels import check_kernel
 from rl4reason.models.weights import init_params
 from rl4reason.rollouts.config import SamplingConfig
 from rl4reason.rollouts.groups import Group
-from rl4reason.sampling.decoding import kv_cache
+from rl4reason.sampling.decoding import kv_cache, weights
 from rl4reason.sampling.decoding.kv_cache import KVCache
 from rl4reason.sampling.decoding.sizes import tuning_for
 from rl4reason.sampling.sampler import Sampler, requests_for, sample
@@ -49,7 +49,7 @@ def test_any_number_of_slots_gives_the_same_samples(model, unhurried):
   ("shape", "changes"),
   [
     ((1, 1, 1), {"is_fused": False, "row_unit": 4}),
-    ((2, 1, 2), {"reads_whole_pool": True, "row_unit": None, "steps_from_host": True}),  # A GPU.
+    ((2, 1, 2), {"reads_whole_pool": True, "row_unit": None, "loops_over_stacks": False}),  # A GPU.
   ],
 )
 def test_evicted_rows_draw_the_same_tokens_with_the_right_logprobs(
@@ -63,6 +63,19 @@ def test_evicted_rows_draw_the_same_tokens_with_the_right_logprobs(
   assert found.stats.evictions > 0 == unhurried.stats.evictions
   assert tokens_of(found) == tokens_of(unhurried)
   assert_scores_as_whole_sequences(model, found, 3.0)
+
+
+def test_layers_that_have_arrays_of_their_own_give_the_same_samples(model, unhurried, monkeypatch):
+  monkeypatch.setattr(weights, "copies_each_layer", lambda _: True)
+  spread = tiny.model(tiny.mesh(1, 2, 2))
+  (q, _) = (
+    x.variables["params"]["q"]["weight"] for x in weights.SharedWeights(spread).weights.layers
+  )
+  assert q.sharding.shard_shape(q.shape) == (
+    16,
+    32,
+  )  # Split by heads, and whole on each data shard.
+  assert tokens_of(sample(spread, GROUPS, CONFIG, KEY, tuned(spread))) == tokens_of(unhurried)
 
 
 def test_pages_that_a_fused_kernel_reads_one_by_one_give_the_same_samples(
