@@ -13,10 +13,11 @@ from jax.sharding import Mesh, NamedSharding
 # Restricts XLA's CPU kernel library to matmuls. By default it also gets every sum and maximum,
 # where a small one costs far more to launch than to compute, and none fuses with its neighbours.
 # Each matmul goes alone: fused with a cast, a bfloat16 one is computed in float32.
-_CPU_OPTIONS = {
-  "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-  "xla_cpu_prefer_vector_width": 512,  # Where the processor has vectors so wide.
+_CPU_OPTIONS: dict[str, Any] = {
+  "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
 }
+# Where the processor has vectors so wide. With them, jax 0.11 takes minutes to compile a sampler.
+_CPU_OPTIONS |= {"xla_cpu_prefer_vector_width": 512} if jax.__version_info__ < (0, 11) else {}
 # Disables XLA's two-stage sums, which are more accurate but store all their terms first.
 _FUSED_SUMS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
 # A GPU would join the weights of products that share an input, copying them for every token.
