@@ -36,7 +36,10 @@ def choose(
     everything = jnp.full(log_probs.shape[:2], -jnp.inf)
     has_k = jnp.any(choice.top_k > 0)
     floor = jax.lax.cond(has_k, lambda: _floor_of_top_k(log_probs, choice), lambda: everything)
-    return jax.vmap(_draw)(keys, log_probs, floor, lanes, top_p)
+    first = jax.vmap(_draw_first)(keys, log_probs, floor, lanes)
+    # XLA would prepare the loop's passes even if it took none.
+    redraw = functools.partial(jax.vmap(_redraw), keys, log_probs, lanes, top_p, *first)
+    return jax.lax.cond((top_p < 1).any(), redraw, lambda: first[0])
 
   def with_greedy() -> jax.Array:
     is_own = by_draw(jnp.broadcast_to(is_sampled, log_probs.shape[:2]), lanes)
@@ -68,47 +71,60 @@ def _floor_of_top_k(log_probs: jax.Array, choice: Choice) -> jax.Array:
   return jnp.where(choice.top_k > 0, floor, -jnp.inf)
 
 
-def _draw(
-  keys: jax.Array, log_probs: jax.Array, floor: jax.Array, lanes: Array | None, top_p: Array
-) -> jax.Array:
-  """Draws [D] tokens from those of `log_probs` [G, V] that lie above their lane's `floor` [G].
+def _draw_first(
+  keys: jax.Array, log_probs: jax.Array, floor: jax.Array, lanes: Array | None
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+  """Draws from the tokens of `log_probs` [G, V] that lie above their lane's `floor` [G].
 
-  It chooses a block of tokens and then a token in it. That takes about 2 sqrt(V) random numbers,
-  where a single Gumbel draw takes V.
-
-  Top-p is met by rejection. A token is outside the nucleus if the likelier ones already hold
-  `top_p` of the mass, and the next is then drawn from those. So a few passes over V do for all.
+  Returns:
+    The tokens [D], their log-probabilities, and the probability mass that each was drawn from.
   """
-  size = log_probs.shape[-1]
-  width = 1 << math.isqrt(size).bit_length()
+  rows = jnp.arange(len(keys)) if lanes is None else lanes
+  masses = _mass_by_block(log_probs, floor)[rows]
+  return *_draw(keys, log_probs, masses, rows, floor[rows]), masses.sum(-1)
 
-  def of_draws(x: jax.Array) -> jax.Array:
-    return x if lanes is None else x[lanes]
 
-  def mass_by_block(log_probs: jax.Array, floor: jax.Array) -> jax.Array:
-    probs = jnp.where(log_probs > floor[:, None], jnp.exp(log_probs), 0)
-    blocks = jnp.pad(probs, ((0, 0), (0, -size % width))).reshape(len(probs), -1, width)
-    return jax.lax.optimization_barrier(blocks.sum(-1))  # Or their total would take another pass.
+def _redraw(
+  keys: jax.Array, log_probs: jax.Array, lanes: Array | None, top_p: Array, *first: jax.Array
+) -> jax.Array:
+  """Returns tokens [D] within the nucleus, by rejection from the results of `_draw_first`.
 
-  @jax.vmap
-  def draw(key: jax.Array, masses: jax.Array, lane: Array, floor: jax.Array) -> Any:
-    block_key, token_key = jax.random.split(key)
-    ids = jax.random.categorical(block_key, jnp.log(masses)) * width + jnp.arange(width)
-    own = log_probs.at[lane, ids].get(mode="fill", fill_value=-jnp.inf)
-    index = jax.random.categorical(token_key, jnp.where(own > floor, own, -jnp.inf))
-    return ids[index], own[index]
+  A token is outside the nucleus if the likelier ones already hold `top_p` of the mass, and the next
+  is then drawn from those. So a few passes over the vocabulary do for all the rows.
+  """
+  rows, needed = jnp.arange(len(keys)) if lanes is None else lanes, top_p * first[2]
 
-  def redraw(state: Any) -> Any:
-    attempt, is_open, token, own = state
-    likelier = mass_by_block(of_draws(log_probs), own)
+  def attempt(state: Any) -> Any:
+    number, is_open, *drawn = state
+    likelier = _mass_by_block(log_probs if lanes is None else log_probs[lanes], drawn[1])
     is_open &= (likelier.sum(-1) >= needed) & (likelier.sum(-1) > 0)
-    new = draw(jax.vmap(jax.random.fold_in, (0, None))(keys, attempt), likelier, rows, own)
-    return (
-      attempt + 1,
-      is_open,
-      *jax.tree.map(functools.partial(jnp.where, is_open), new, (token, own)),
-    )
+    own_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, number)
+    new = _draw(own_keys, log_probs, likelier, rows, drawn[1])
+    return number + 1, is_open, *map(functools.partial(jnp.where, is_open), new, drawn)
 
-  masses, rows = of_draws(mass_by_block(log_probs, floor)), of_draws(jnp.arange(len(log_probs)))
-  needed, first = top_p * masses.sum(-1), draw(keys, masses, rows, of_draws(floor))
-  return jax.lax.while_loop(lambda state: state[1].any(), redraw, (0, top_p < 1, *first))[2]
+  return jax.lax.while_loop(lambda state: state[1].any(), attempt, (0, top_p < 1, *first[:2]))[2]
+
+
+def _block_width(size: int) -> int:
+  return 1 << math.isqrt(size).bit_length()
+
+
+def _mass_by_block(log_probs: jax.Array, floor: jax.Array) -> jax.Array:
+  """Returns the mass [G, blocks] of the tokens of `log_probs` [G, V] that lie above `floor` [G]."""
+  (count, size), width = log_probs.shape, _block_width(log_probs.shape[1])
+  probs = jnp.where(log_probs > floor[:, None], jnp.exp(log_probs), 0)
+  blocks = jnp.pad(probs, ((0, 0), (0, -size % width))).reshape(count, -1, width)
+  return jax.lax.optimization_barrier(blocks.sum(-1))  # Or their total would take another pass.
+
+
+@functools.partial(jax.vmap, in_axes=(0, None, 0, 0, 0))
+def _draw(key: jax.Array, log_probs: jax.Array, masses: jax.Array, row: Array, floor: Array) -> Any:
+  """Draws a block by its mass, and then a token in it. Returns that, with its log-probability.
+
+  That takes about 2 sqrt(V) random numbers, where a single Gumbel draw takes V.
+  """
+  (block_key, token_key), width = jax.random.split(key), _block_width(log_probs.shape[1])
+  ids = jax.random.categorical(block_key, jnp.log(masses)) * width + jnp.arange(width)
+  own = log_probs.at[row, ids].get(mode="fill", fill_value=-jnp.inf)
+  index = jax.random.categorical(token_key, jnp.where(own > floor, own, -jnp.inf))
+  return ids[index], own[index]
