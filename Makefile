@@ -91,6 +91,9 @@ bench-real-families: .venv/.test ## Check and train Granite, and measure quantis
 bench-against: .venv/.run ## Time workload W against COMMIT
 	$(BIN)/python -m benchmarks.speed.side_by_side --rounds=12 --against=$(COMMIT)
 
+bench-loop: .venv/.run ## Time workload W in a Python loop, against `train`
+	$(BIN)/python -m benchmarks.speed.side_by_side --loop --rounds=$(ROUNDS)
+
 bench-scaling: .venv/.run ## Time a step at 10 times the length, group size or prompts
 	$(BIN)/python -m benchmarks.speed.scaling
 

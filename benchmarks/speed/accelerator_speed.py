@@ -81,7 +81,7 @@ class Trainer:
     config = dataclasses.replace(self._config.sampling, top_p=top_p)
     return self._sample(self._workload.lengths(0), config)[1]
 
-  def with_partial_rollouts(self) -> Figures:
+  def with_partial_rollouts(self) -> dict[int, Figures]:
     """Returns the tokens, decode steps and seconds of a few steps' sampling, by staleness."""
     model, workload = self._learner.model(self._state), self._workload
     sizes = partial_rollouts.Sizes(4, workload.prompts, workload.group, workload.new_tokens // 4)

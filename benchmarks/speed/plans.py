@@ -143,8 +143,9 @@ def _plan(topology: str, name: str, changes: dict[str, Any]) -> dict[str, Any]:
       found["formula_bytes_for_update"] = int(memory.peak)
     if found["fits"] and devices[0].platform == "gpu":
       decode, gradient = (programs[name].as_text() for name in ("decode", "gradient"))
-      for kind, text in {"decode": decode, "gradient": gradient}.items() if _DUMP.value else ():
-        Path(_DUMP.value, f"{name.replace('/', '_')}.{topology}.{kind}.hlo").write_text(text)
+      if folder := _DUMP.value:
+        for kind, text in {"decode": decode, "gradient": gradient}.items():
+          Path(folder, f"{name.replace('/', '_')}.{topology}.{kind}.hlo").write_text(text)
       found["decode_bytes"] = _decode_traffic(decode, *sampled)
       found["decode_dtypes"] = sorted({x for x, _ in Program(decode).products(lambda _: 1)})
       found["gradient_flops"] = _gradient_flops(gradient, memory)

@@ -63,7 +63,7 @@ def browser() -> Iterator[Page]:
 def main() -> None:
   parser = argparse.ArgumentParser(description=__doc__)
   parser.add_argument("--screenshot", type=Path)
-  screenshot, seconds = parser.parse_args().screenshot, {}
+  screenshot, seconds = parser.parse_args().screenshot, dict[str, float]()
 
   @contextlib.contextmanager
   def timed(name: str) -> Iterator[None]:

@@ -27,6 +27,7 @@ _WORKLOAD = flags.DEFINE_enum("workload", "w", ["w", "g", *CONFIGS], "See docs/r
 _GSM8K = flags.DEFINE_string("gsm8k", None, "GSM8K's train.jsonl, for workload g.")
 _PEERS = flags.DEFINE_list("peers", list(PEERS), "Which peers to time.")
 _AGAINST = flags.DEFINE_string("against", None, "A commit of ours to compare with, not the peers.")
+_LOOP = flags.DEFINE_bool("loop", False, "Compares with a Python loop of ours, not the peers.")
 _ROUNDS = flags.DEFINE_integer("rounds", 3, "Timed steps each, after one to warm up.", 1)
 
 
@@ -41,6 +42,16 @@ def _against_commit(commit: str, workload: dict[str, Any], folder: Path) -> None
   figures = {who: figures_of(own) for who, own in reports.items()}
   summary = {"against": commit, "step_speedup": speedup(reports["now"], [reports["then"]])}
   record(f"against_{workload['name']}", f"make bench-against COMMIT={commit}", summary | figures)
+
+
+def _against_loop(workload: dict[str, Any], folder: Path) -> None:
+  """Records the speed of a user's own loop beside that of `train`."""
+  workload = workload | {"precision": "auto"}
+  trainers = {who: steps(who, workload, folder / who) for who in ("loop", "ours")}
+  reports = take_turns(trainers, _ROUNDS.value)
+  figures = {"loop": figures_of(reports["loop"]), "train": figures_of(reports["ours"])}
+  summary = {"step_speedup": speedup(reports["loop"], [reports["ours"]])}
+  record(f"loop_{workload['name']}", f"make bench-loop ROUNDS={_ROUNDS.value}", summary | figures)
 
 
 def _against_peers(workload: dict[str, Any], folder: Path) -> None:
@@ -98,6 +109,8 @@ def main(_: list[str]) -> None:
       rl4reason.export(random_model(name), workload["model"])
     if _AGAINST.value:
       _against_commit(_AGAINST.value, workload, Path(folder))
+    elif _LOOP.value:
+      _against_loop(workload, Path(folder))
     else:
       _against_peers(workload, Path(folder))
 

@@ -50,6 +50,8 @@ def steps(
     folder / "run",
   ]
   env = os.environ | ENVIRONMENT | {"JAX_COMPILATION_CACHE_DIR": str(folder / "compiled")}
+  if script == "loop":  # It must tune the allocator by itself.
+    del env["GLIBC_TUNABLES"]
   launched, pipe = time.time(), subprocess.PIPE
   with subprocess.Popen(
     list(map(str, command)), stdin=pipe, stdout=pipe, text=True, cwd=root, env=env

@@ -83,7 +83,9 @@ def plan(config: Config, devices: Sequence[Any]) -> dict[str, Any]:
 def refuse_if_too_large(config: Config, devices: Sequence[Any]) -> None:
   """Refuses a run whose weights, gradient and optimiser's state cannot fit, and names a fix."""
   stages = sized_stages(config, devices)
-  needed, limit = max(x.least for x in stages), memory_bytes(stages[0].model.mesh)
+  needed, limit = max(x.least for x in stages), memory_bytes(mesh := stages[0].model.mesh)
+  if devices[0].platform == "cpu":  # Its devices share one memory, also with those left idle.
+    limit = limit * len(devices) // mesh.size
   if needed <= limit:
     return
   fix = "Use more devices, or a smaller model."

@@ -78,7 +78,7 @@ def test_a_large_model_gets_lora_or_the_flags_that_fit(home, run, monkeypatch):
   assert (config.model.lora_rank, config.optimizer.learning_rate) == (16, 1e-5)
   with_memory(monkeypatch, 16 * 2**30)
   monkeypatch.delattr(Compiled, "__call__")
-  status, _, err = run("train", *FLAGS)
+  status, _, err = run("train", *FLAGS, "--config.mesh.data=8")
   assert status == 1 and "It should fit with --config.model.quantise=nf4" in err
 
 

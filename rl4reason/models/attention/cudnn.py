@@ -94,8 +94,11 @@ def attend_to_pages(
   from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
 
   lengths = jnp.tile(counts.astype(jnp.int32), len(q))
+  queries, keys, values = (x.reshape(-1, x.shape[2], 1, x.shape[3]) for x in (q, k, v))
   out, log_totals = dot_product_attention(
-    *(x.reshape(-1, x.shape[2], 1, x.shape[3]) for x in (q, k, v)),
+    queries,
+    keys,
+    values,
     q_seqlen=jnp.full_like(lengths, q.shape[2]),
     kv_seqlen=lengths,
     scale=q.shape[-1] ** -0.5,

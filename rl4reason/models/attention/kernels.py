@@ -142,8 +142,9 @@ def _largest_error_on_pages(repeats: int, head_width: int, dtype: str) -> float:
     for size in (repeats, counts.max(), counts.max())
   )
   out, log_totals = map(np.float32, jax.jit(cudnn.attend_to_pages)(q, k, v, counts))
-  scores = np.float32(q) @ np.float32(k).swapaxes(2, 3) * head_width**-0.5
+  q, k, v = (x.astype(np.float32) for x in (q, k, v))
+  scores = q @ k.swapaxes(2, 3) * head_width**-0.5
   weights = np.exp(scores) * (np.arange(counts.max()) < counts[:, None, None])
-  expected = weights @ np.float32(v) / weights.sum(-1, keepdims=True)
+  expected = weights @ v / weights.sum(-1, keepdims=True)
   errors = np.abs(out - expected).max() / np.abs(expected).max()
   return float(np.maximum(errors, np.abs(log_totals - np.log(weights.sum(-1))).max()))

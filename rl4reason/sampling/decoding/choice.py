@@ -81,7 +81,8 @@ def _draw_first(
   """
   rows = jnp.arange(len(keys)) if lanes is None else lanes
   masses = _mass_by_block(log_probs, floor)[rows]
-  return *_draw(keys, log_probs, masses, rows, floor[rows]), masses.sum(-1)
+  tokens, own = _draw(keys, log_probs, masses, rows, floor[rows])
+  return tokens, own, masses.sum(-1)
 
 
 def _redraw(
@@ -102,7 +103,8 @@ def _redraw(
     new = _draw(own_keys, log_probs, likelier, rows, drawn[1])
     return number + 1, is_open, *map(functools.partial(jnp.where, is_open), new, drawn)
 
-  return jax.lax.while_loop(lambda state: state[1].any(), attempt, (0, top_p < 1, *first[:2]))[2]
+  start: Any = 0, top_p < 1, *first[:2]
+  return jax.lax.while_loop(lambda state: state[1].any(), attempt, start)[2]
 
 
 def _block_width(size: int) -> int:
