@@ -16,7 +16,9 @@ def main() -> None:
   model = rl4reason.init_model(config.model)
   stream = rl4reason.ExampleStream(rl4reason.load_examples(config.data.train or ()))
   optimizer = rl4reason.make_optimizer(config.optimizer)
-  learner = rl4reason.make_learner(model, config.objective, optimizer)
+  learner = rl4reason.make_learner(
+    model, config.objective, optimizer, micro_batch_tokens=config.micro_batch_tokens
+  )
   state = learner.init(model)
   for step in itertools.count():
     turns.pause()

@@ -183,6 +183,7 @@ def architecture_of(config: ModelConfig) -> Architecture:
       return read_architecture(HF_CONFIGS[name], name)
     folder = hub.download_config(name)
   elif (workdir := Workdir(folder)).exists():
+    workdir.read_config("train")  # It refuses any other kind.
     folder = workdir.base_model
   if peft.is_adapter(folder):
     return architecture_of(ModelConfig(peft.base_of(folder)))

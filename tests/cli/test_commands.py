@@ -37,7 +37,7 @@ def test_train_generate_and_export(run, tmp_path):
   ("args", "message"),
   [
     (["trian"], "Did you mean 'train'"),
-    (["train"], "--config is required. The name of a shipped config"),
+    (["train"], "Give --config.model.path=MODEL and --config.data.train=FILE"),
     (["train", "--config=grpo_tini"], "Did you mean 'grpo_tiny'"),
     (["train", "--config=missing.py"], "missing.py does not exist"),
     ([*TINY, "--wrokdir=x"], "Did you mean '--workdir'"),
