@@ -14,6 +14,7 @@ from rl4reason.collecting.partial import Backlog, sample_partially, stale_share
 from rl4reason.collecting.proposals import Costs, Proposer
 from rl4reason.collecting.retries import sample_in_rounds
 from rl4reason.collecting.rollout import (
+  agreed_requests,
   check_request,
   prompt_for,
   round_key,
@@ -21,7 +22,6 @@ from rl4reason.collecting.rollout import (
   score,
   scored_as_sampled,
   stamped,
-  submit_groups,
   take_groups,
   ungraded,
 )
@@ -39,7 +39,7 @@ from rl4reason.sampling.agents import AgentFn, counterpart_of
 from rl4reason.sampling.decoding.requests import Request
 from rl4reason.sampling.environments import AnyEnvironment
 from rl4reason.sampling.prompts import Prompter
-from rl4reason.sampling.sampler import Sampler, requests_for
+from rl4reason.sampling.sampler import Sampler
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -135,11 +135,12 @@ def collect(
   def submit(draw: int, proposals: Sequence[Proposal], attempt: int, first_number: int) -> None:
     starts = [proposer.start(x, is_graded=reward is not ungraded) for x in proposals]
     tag = draw, attempt, dict(enumerate(proposals, first_number))
-    submit_groups(sampler, model, starts, round_key(key, draw, attempt), first_number, tag)
+    own_key = round_key(key, draw, attempt)
+    sampler.submit(agreed_requests(sampler, model, starts, own_key, first_number, tag))
 
   def begin(count: int) -> list[tuple[Proposal, Request]]:
     starts = list(map(proposer.start, proposals := proposer.propose(count, step, keep)))
-    requests = requests_for(model, starts, sampling, round_key(key, 0, 0))
+    requests = agreed_requests(sampler, model, starts, round_key(key, 0, 0))
     return list(zip(proposals, requests, strict=True))
 
   def outcome(x: ScoredGroup, proposal: Proposal) -> Outcome:

@@ -74,7 +74,7 @@ def rollout(
     for example, row in zip(examples, prefixes, strict=True)
   ]
   with sampler_for(sampling or SamplingConfig()).set_weights(model) as sampler:
-    submit_groups(sampler, model, starts, round_key(key, 0, 0))
+    sampler.submit(agreed_requests(sampler, model, starts, round_key(key, 0, 0)))
     take = functools.partial(take_groups, sampler, prompter, model.version)
     by_number = {request.number: group for some in iter(take, []) for request, group in some}
   return [by_number[number] for number in range(len(starts))]
@@ -134,19 +134,19 @@ def scored_as_sampled(
     yield results()
 
 
-def submit_groups(
+def agreed_requests(
   sampler: Sampler,
   model: Model,
   starts: Sequence[Group],
   key: jax.Array,
   first_number: int = 0,
   tag: Any = None,
-) -> None:
-  """Queues groups, which are numbered from `first_number`, once all hosts agree on them."""
+) -> list[Request]:
+  """Returns requests for groups, numbered from `first_number`, once all hosts agree on them."""
   given = [(x.example, x.prompt, [row.tokens for row in x.rollouts]) for x in starts]
   data = np.asarray(jax.random.key_data(key))
   check_hosts_agree([given, sampler.config, data], "examples or keys")
-  sampler.submit(requests_for(model, starts, sampler.config, key, first_number, tag))
+  return requests_for(model, starts, sampler.config, key, first_number, tag)
 
 
 def take_groups(sampler: Sampler, prompter: Prompter, version: str | None) -> list[Finished]:
