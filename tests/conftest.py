@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 # Before JAX is imported. Tiny models spend their time compiling, so LLVM is told not to optimise.
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -21,7 +22,12 @@ import jax
 import pytest
 
 from rl4reason.cli import main as cli
+from rl4reason.runtime.process import configure_process
 from tests import tiny
+
+# A worker that kept all the memory that it has freed would grow to 8 GB.
+with mock.patch("rl4reason.runtime.process._has_glibc", bool):
+  configure_process()
 
 ISOLATED = "RL4REASON_TEST_ISOLATED" in os.environ  # See test_isolated.py.
 

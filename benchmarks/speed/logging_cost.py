@@ -1,5 +1,6 @@
-"""The share of a step of workload W that goes into its logs: rollouts, attempts and metrics."""
+"""The share of a step of workload W that goes into logs: rollouts, metrics and both dashboards."""
 
+import os
 import tempfile
 import time
 from pathlib import Path
@@ -14,13 +15,14 @@ from rl4reason.runtime.process import configure_process
 from rl4reason.training.logs import RunLogger
 from rl4reason.workdirs.jsonl import read_rows
 
-_STEPS = 4
+_STEPS = 3
 
 
 def main() -> None:
   configure_process()
   config, spent = workloads.config_of("w", None), list[float]()
-  config.steps = _STEPS
+  config.steps, config.logging.samples_every, config.logging.wandb = _STEPS, 1, "benchmark"
+  os.environ["WANDB_MODE"] = "offline"
 
   def timed(function: Any) -> Any:
     def call(*args: Any) -> Any:
