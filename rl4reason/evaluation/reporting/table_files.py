@@ -26,7 +26,7 @@ def readable_tables(table: Rows) -> dict[str, Rows]:
   """Returns the results, and any differences from the baseline, as rows of text under a title."""
   baseline = next((row["baseline"] for row in table if row["baseline"]), None)
   tables = {
-    "Results, with rates in percent": _results(table),
+    "Scores, with rates in percent": _results(table),
     f"Paired differences from {baseline}": _comparisons(table),
   }
   return {title: rows for title, rows in tables.items() if rows}
