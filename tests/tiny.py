@@ -1,7 +1,11 @@
 """Small real models, configs and rollouts, and a plain reference that shares nothing."""
 
+import base64
 import dataclasses
 import functools
+import gzip
+import json
+import re
 
 import jax
 import jax.numpy as jnp
@@ -151,3 +155,9 @@ def policy_loss(objective, logprobs, old_logprobs, advantages, mask):
   inputs = rl4reason.LossInputs(logprobs, old_logprobs, advantages, mask, None, None)
   loss, metrics = objectives.policy_loss(objective, inputs)
   return loss, metrics["clipped"]
+
+
+def browsable_groups(path):
+  """The groups of rollouts that a report's page holds."""
+  (data,) = re.findall(r'<template id="data">(.*)</template>', path.read_text())
+  return json.loads(gzip.decompress(base64.b64decode(data)))["groups"]

@@ -79,9 +79,9 @@ def main(_: list[str]) -> None:
     for name, result in zip(checks, results, strict=True):
       parts[name] = result
       save()
-  for name, deadline in ((name, end - left) for name, left in _SPEEDS.items()):
+  for name, left in _SPEEDS.items():
     if name in _PARTS.value and (name, platform) != ("plain_loop", "tpu"):
-      parts[name] = run_part(name, deadline, {"RL4REASON_BENCHMARK_PLATFORM": platform})
+      parts[name] = run_part(name, end - left, {"RL4REASON_BENCHMARK_PLATFORM": platform})
       save()
   if all("seconds" in parts.get(name, ()) for name in ("speed", "plain_loop")):
     parts["speed"]["speedup"] = parts["plain_loop"]["seconds"] / parts["speed"]["seconds"]

@@ -91,7 +91,10 @@ def run(args: Any) -> None:
     )
   else:
     raise UserError("Give --model-path and --eval-dataset, or --responses, or --config.")
-  print_evaluation(results) if is_terminal() else print(json.dumps(results))
+  if is_terminal():
+    print_evaluation(results)
+  else:
+    print(json.dumps(results))
 
 
 def _is_a_team(path: str | None) -> bool:

@@ -51,6 +51,7 @@ def plot_curve(
   for name in dict.fromkeys(name for found in rates.values() for name in found):
     points = [(step, found[name]) for step, found in rates.items() if name in found]
     panels[-1].plot(*zip(*points, strict=True), "o-", label=name)
+  if rates:
     panels[-1].set(title="Held-out pass@k (sampled)", ylim=(-0.02, 1.02))
     panels[-1].yaxis.set_major_formatter(PercentFormatter(1))
     panels[-1].legend(frameon=False)

@@ -39,9 +39,10 @@ def _bare_config(overrides: Mapping[str, Any]) -> Config:
 
 
 def suited_config(overrides: Mapping[str, Any], workdir: PathLike) -> Config:
-  """Returns `Config()` with `overrides`, and with a few more keys chosen unless those have them.
+  """Returns the default config with `overrides`, adapted to its model, its data and the devices.
 
-  A run that has begun in `workdir` keeps the choices that it began with, on any device.
+  A key that `overrides` sets is never changed. A run that has begun in `workdir` keeps the choices
+  that it began with, on any device.
   """
   config = _bare_config(overrides)
 

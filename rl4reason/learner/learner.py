@@ -31,7 +31,7 @@ from rl4reason.learner.loss import LossSpec, grad_step
 from rl4reason.learner.loss_scale import LossScale
 from rl4reason.learner.micro_batches import MicroBatch, micro_batches
 from rl4reason.learner.objectives import Imitation, Objective
-from rl4reason.learner.sizing import UpdateMemory
+from rl4reason.learner.sizing import UpdateMemory, copies_held
 from rl4reason.learner.state import TrainState
 from rl4reason.models.decoder import Variables, cast
 from rl4reason.models.logprobs import logit_chunks, trim_heap_between_shapes
@@ -74,7 +74,7 @@ def make_learner(
   if imitation and objective.has_critic:
     raise UserError("An expert's tokens have no value to learn, so imitation excludes a critic.")
   if micro_batch_tokens is None:
-    micro_batch_tokens = UpdateMemory(model, 3 + bool(objective.kl)).pack_tokens()
+    micro_batch_tokens = UpdateMemory(model, copies_held(objective)).pack_tokens()
   if not isinstance(micro_batch_tokens, int) or micro_batch_tokens < 1:
     raise UserError(f"micro_batch_tokens must be at least 1, not {micro_batch_tokens!r}.")
   return Learner(model, dataclasses.replace(objective), optimizer, imitation, micro_batch_tokens)

@@ -85,9 +85,14 @@ def loss_fn(
 def grad_step(
   params: Variables, inputs: tuple[Any, ...], scale: jax.Array | None, *, spec: LossSpec
 ) -> tuple[Variables, MetricSums]:
-  """Returns the gradient for `params` and the metrics. `inputs` are the others of `loss_fn`.
+  """Returns the gradient of `loss_fn` for `params`, and its metrics.
 
-  With a `scale`, the backward pass runs on the loss times that, and the metrics gain `is_finite`.
+  Args:
+    params: the trained variables.
+    inputs: the other positional arguments of `loss_fn`.
+    scale: if given, the loss is multiplied by it for the backward pass, and the gradient is divided
+      by it afterwards. The metrics then also say whether the gradient `is_finite`.
+    spec: the model and the objective.
   """
   _, pull_back, metrics = jax.vjp(lambda x: loss_fn(x, *inputs, spec=spec), params, has_aux=True)
   (grads,) = pull_back(jnp.float32(1) if scale is None else scale)

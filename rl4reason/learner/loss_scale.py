@@ -10,8 +10,8 @@ from rl4reason.learner.loss import MetricSums
 from rl4reason.learner.micro_batches import MicroBatch
 from rl4reason.models.decoder import Variables
 
-# The largest gradient of a log-probability is scaled to about the first of these. It leaves room
-# for sums over the tokens above, and for the gradients of unlikely tokens' logits below.
+# The scale brings the largest gradient of any token's log-probability to about `_FIRST_PEAK`. Sums
+# over many tokens then stay below float16's maximum, and small gradients above its minimum.
 _FIRST_PEAK, _LEAST_PEAK = 2.0**4, 2.0**-16
 _BACKOFF = 16
 
@@ -32,7 +32,12 @@ class LossScale:
   def gradient(
     self, step: Callable[[np.float32], tuple[Variables, MetricSums]], batch: MicroBatch
   ) -> tuple[Variables, MetricSums]:
-    """Returns what `step`, a `grad_step` that still lacks its scale, gives at one that suits it."""
+    """Returns a micro-batch's gradient and metrics, lowering the scale until it is finite.
+
+    Args:
+      step: computes the gradient and the metrics, given the number to multiply the loss by.
+      batch: the micro-batch, whose weights and advantages say how large the gradient will be.
+    """
     weights = np.abs(batch.weights)
     largest = float((weights * np.abs(batch.advantages)).max() or weights.max() or 1)
     while True:

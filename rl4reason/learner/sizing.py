@@ -12,6 +12,7 @@ import numpy as np
 
 from rl4reason.devices.mesh import bytes_per_device, shard_count
 from rl4reason.devices.properties import memory_bytes
+from rl4reason.learner.objectives import Objective
 from rl4reason.models.architecture import layer_weights
 from rl4reason.models.attention.packing import bucket
 from rl4reason.models.attention.prefix_tree import UNIT
@@ -22,6 +23,11 @@ _USABLE_SHARE = 0.9  # Of a device's memory. The rest is lost to fragmentation.
 # Larger packs gain no speed.
 _MOST_ON_A_CPU, _MOST_TOKENS = 2048, 16_384
 _FEWEST_TOKENS = 256
+
+
+def copies_held(objective: Objective) -> int:
+  """Counts the trained weights, AdamW's two moments, and the reference of any KL term."""
+  return 3 + bool(objective.kl)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import logging
 import os
 import typing
@@ -198,10 +197,10 @@ def mesh_for(
   splits_experts: bool = True,
 ) -> Mesh:
   """Returns the mesh of `config`, or by default one that suits the model; see `fitted_mesh`."""
-  read = functools.partial(architecture_of, model)
-  return fitted_mesh(
-    config or MeshConfig(), model, read, devices or jax.devices(), splits_experts=splits_experts
-  )
+  devices = devices or jax.devices()
+  if config not in (None, MeshConfig()) or len(devices) == 1:
+    return make_mesh(config, devices)
+  return fitted_mesh(architecture_of(model), model, devices, splits_experts=splits_experts)
 
 
 def tokenizer_of(config: ModelConfig) -> Tokenizer:

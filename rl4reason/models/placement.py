@@ -1,7 +1,7 @@
 """Chooses the mesh for a model, and the shardings in which the sampler reads its weights."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -45,41 +45,30 @@ def copies_each_layer(model: Model) -> bool:
   A GPU needs that, if there is room. Inside a loop it would copy a slice for every token. Outside
   one it reads the slice in place, but must compile and tune a kernel for each layer's offset.
   """
-  arrays, is_gpu = jax.tree.leaves(model.variables), model.mesh.devices.flat[0].platform == "gpu"
-  has_room = fits_each_shard(arrays, model.decoder.dtype, model.mesh)
-  return is_gpu and has_room and not model.is_quantised
+  if model.mesh.devices.flat[0].platform != "gpu" or model.is_quantised:
+    return False
+  return fits_each_shard(jax.tree.leaves(model.variables), model.decoder.dtype, model.mesh)
 
 
 def fitted_mesh(
-  config: MeshConfig,
-  model: ModelConfig,
-  read: Callable[[], Architecture],
-  devices: Sequence[Any],
-  *,
-  splits_experts: bool,
+  arch: Architecture, model: ModelConfig, devices: Sequence[Any], *, splits_experts: bool
 ) -> Mesh:
-  """Builds the config's mesh. The default one is changed so that sampling gathers no weights.
+  """Returns a mesh on which sampling gathers no weights.
 
-  It then splits a model over as few devices as leave room for the sampler's copy: by experts if it
-  has them, and otherwise along the `tensor` axis.
+  The model is split over as few devices as leave room for the sampler's copy of it: by experts if
+  it has them, and otherwise along the `tensor` axis.
 
   Args:
-    config: the sizes of the axes.
+    arch: the model's architecture.
     model: gives the weights' precision and any adapters.
-    read: returns the model's architecture, and is called only if that matters.
     devices: those of all the hosts.
     splits_experts: whether the `expert` axis may be used. Evolution strategies cannot use it.
   """
-  mesh = make_mesh(config, devices)
-  if config != MeshConfig() or mesh.size == 1:
-    return mesh
-  arch = read()
-  dtype = compute_dtype(model.dtype, arch, mesh)
-  for size in (n for n in range(1, mesh.size + 1) if mesh.size % n == 0):
+  for size in (n for n in range(1, len(devices) + 1) if len(devices) % n == 0):
     experts = math.gcd(size, arch.experts.count) if arch.experts and splits_experts else 1
     mesh = make_mesh(MeshConfig(tensor=size // experts, expert=experts), devices)
     lora = abstract_lora(arch, mesh, model.lora_rank) if model.lora_rank else {}
     arrays = jax.tree.leaves([abstract_params(arch, mesh, model.quantise), lora])
-    if fits_each_shard(arrays, dtype, mesh):
+    if fits_each_shard(arrays, compute_dtype(model.dtype, arch, mesh), mesh):
       break
   return mesh

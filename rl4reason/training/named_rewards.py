@@ -41,7 +41,7 @@ def _built_in(name: str) -> Any:
 
 
 def _imported(text: str) -> Any:
-  """Imports from the current folder too, or from a file's own. A class is instantiated."""
+  """Imports the reward that MODULE:NAME or FILE.py:NAME names. A class is called to make one."""
   place, _, name = text.rpartition(":")
   folder, stem = os.path.split(place.removesuffix(".py"))
   if (folder := os.path.abspath(os.path.expanduser(folder))) not in sys.path:

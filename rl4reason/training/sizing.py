@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import jax
 
 from rl4reason.devices.properties import memory_bytes
-from rl4reason.learner.sizing import UpdateMemory
+from rl4reason.learner.sizing import UpdateMemory, copies_held
 from rl4reason.models.hf.weights import MAX_FILE_BYTES
 from rl4reason.models.model import Model
 from rl4reason.models.placement import copies_each_layer, sampler_shardings
@@ -40,7 +40,7 @@ class MemoryModel:
     config, sampling = self.config, self.config.sampling
     replies = sampling.max_observation_tokens if config.has_turns else 0
     tokens = config.data.max_prompt_tokens + sampling.max_new_tokens + replies
-    copies = 3 + bool(config.objective.kl) if config.algorithm.has_gradient else 1
+    copies = copies_held(config.objective) if config.algorithm.has_gradient else 1
     return UpdateMemory(self.model, copies, min(tokens, self.model.decoder.arch.context))
 
   @property
@@ -52,11 +52,13 @@ class MemoryModel:
 
   @property
   def least(self) -> int:
-    """The bytes that no sizes can lower. A user's own optimiser may have no state."""
+    """The bytes that the stage needs on each device, however small its batches are."""
     update = self.update
     if not self.config.algorithm.has_gradient:
       return update.resident
-    return update.resident + update.trained * (-1 if self.config.optimizer.transform else 1)
+    # AdamW's two moments are resident, but a user's own optimiser may have no state.
+    moments = 2 * update.trained if self.config.optimizer.transform else 0
+    return update.resident - moments + update.trained  # The last term is the gradient.
 
   @property
   def checkpoint(self) -> int:
@@ -103,10 +105,9 @@ def needs_remat(model: Model, stages: Iterable[Config]) -> bool:
   for config in stages:
     if config.model.remat is not None:
       return config.model.remat
-    tokens = _TOKENS_WORTH_REMAT if is_auto(tokens := config.micro_batch_tokens) else tokens
-    if config.algorithm.has_gradient and not MemoryModel(model, config).update.has_room(
-      tokens, remat=False
-    ):
+    update, tokens = MemoryModel(model, config).update, config.micro_batch_tokens
+    tokens = _TOKENS_WORTH_REMAT if is_auto(tokens) else tokens
+    if config.algorithm.has_gradient and not update.has_room(tokens, remat=False):
       return True
   return False
 

@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import (
@@ -48,7 +48,11 @@ class Dashboard(Protocol):
     """Records the finite numbers of `row` at the step `row["step"]`."""
 
   def write_table(self, rows: Sequence[Row], *, is_repeated: bool) -> None:
-    """Shows one step's completions. With `is_repeated`, an earlier process has shown them."""
+    """Shows the sampled responses of one step as a table.
+
+    A resumed run passes its earlier steps again with `is_repeated`. A dashboard that still has
+    those ignores them.
+    """
 
   def publish(self) -> None:
     """Uploads anything that is held only locally. A run calls this at each checkpoint."""
@@ -94,8 +98,6 @@ class _TensorBoard:
     self._append([row])
 
   def write_table(self, rows: Sequence[Row], *, is_repeated: bool) -> None:
-    from tensorboardX.proto.event_pb2 import Event
-
     # The page reads a cell as Markdown, in which a model's text could fetch an image. It does not
     # look inside an HTML block.
     cells = [f"<pre>{html.escape(_text(row.get(name)))}</pre>" for row in rows for name in _COLUMNS]
@@ -105,10 +107,7 @@ class _TensorBoard:
       "tensor_shape": {"dim": [{"size": 1 + len(rows)}, {"size": len(_COLUMNS)}]},
     }
     value = {"tag": _TABLE, "metadata": {"plugin_data": {"plugin_name": "text"}}, "tensor": tensor}
-    with writing(self._local):
-      event = Event(wall_time=time.time(), step=rows[0]["step"], summary={"value": [value]})
-      self._writer.write_event(event)
-      self._writer.flush()
+    self._write_events([(rows[0]["step"], [value])])
 
   def publish(self) -> None:
     if in_bucket(self._folder):
@@ -122,12 +121,17 @@ class _TensorBoard:
       remove(self._local)
 
   def _append(self, rows: Iterable[Row]) -> None:
+    self._write_events(
+      (row["step"], [{"tag": name, "simple_value": x} for name, x in _numbers(row).items()])
+      for row in rows
+    )
+
+  def _write_events(self, events: Iterable[tuple[int, list[dict[str, Any]]]]) -> None:
     from tensorboardX.proto.event_pb2 import Event
 
     with writing(self._local):
-      for row in rows:
-        summary = {"value": [{"tag": name, "simple_value": x} for name, x in _numbers(row).items()]}
-        self._writer.write_event(Event(wall_time=time.time(), step=row["step"], summary=summary))
+      for step, values in events:
+        self._writer.write_event(Event(wall_time=time.time(), step=step, summary={"value": values}))
       self._writer.flush()
 
 
@@ -181,9 +185,8 @@ class _Wandb:
 
 def _text(value: object) -> str:
   """Returns a cell's text, without the halves of surrogate pairs that UTF-8 cannot hold."""
-  return (
-    (f"{value:.4g}" if isinstance(value, float) else str(value)).encode(errors="replace").decode()
-  )
+  text = f"{value:.4g}" if isinstance(value, float) else str(value)
+  return text.encode(errors="replace").decode()
 
 
 def _numbers(row: Row) -> dict[str, float]:

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -117,7 +118,8 @@ def test_a_second_run_is_refused_and_sigterm_saves_first(start, tmp_path):
     "--config.evaluation.every=0",
   ]
   first = start(tmp_path, *flags)
-  wait_for(first, "step 1/")
+  while not re.search(r"step (?![12]/)\d+/", line := first.stderr.readline()):
+    assert line
   first.send_signal(signal.SIGSTOP)
   second = start(tmp_path, *flags)
   assert "Another run is live" in second.communicate()[1] and second.returncode == 1
@@ -127,7 +129,7 @@ def test_a_second_run_is_refused_and_sigterm_saves_first(start, tmp_path):
   err = first.communicate()[1]
   assert first.returncode == 128 + signal.SIGTERM and "Traceback" not in err
   last = tiny.metrics(tmp_path)[-1]["step"]
-  assert json.loads((tmp_path / f"checkpoints/{last}/host.json").read_text())["step"] == last >= 1
+  assert json.loads((tmp_path / f"checkpoints/{last}/host.json").read_text())["step"] == last >= 3
 
 
 @pytest.mark.parametrize("fault", ["hang-up", "closed pipe"])

@@ -69,6 +69,10 @@ def test_seeds_are_pooled_and_everything_stays_text(tmp_path, run):
   assert (
     page.count("<script") == 1 and "<b>" not in page and html.unescape(page).count(HOSTILE) == 5
   )
+  groups = tiny.browsable_groups(tmp_path / "out/r.html")
+  assert [(x["question"], x["rollouts"][0]["response"]) for x in groups] == [
+    (HOSTILE, HOSTILE + "\ud800")
+  ] * 2
   (picture,) = re.findall(r'(?:src|href)="([^"#]*)"', page)
   assert base64.b64decode(picture.removeprefix("data:image/png;base64,")).startswith(b"\x89PNG")
 
@@ -146,6 +150,7 @@ def test_the_report_names_the_term_that_was_gamed(tmp_path, run):
   page = html.unescape((tmp_path / "r.html").read_text())
   assert "may be gaming its reward" in err and "The term that rose most is 'brief'" in page
   assert re.search("Held out, lost: [1-9]", page)
+  assert tiny.browsable_groups(tmp_path / "r.html")[-1]["step"] == 8
 
 
 def test_curves_are_compared_where_every_seed_has_been():

@@ -88,7 +88,8 @@ def test_stored_results_are_read(runs):
   assert rl4reason.load_examples(rl4reason.Dataset("questions", split="test"))[0].images
   assert "pass@2" in rl4reason.evaluate_stored("eval", rl4reason.CorrectAnswer("last-number"))
   table = rl4reason.report(["rl", "es", "vision", "eval"], ["report.html", "figure.pdf"])
-  assert "<img" in Path("report.html").read_text() and "Rollouts" in Path("report.html").read_text()
+  assert "<img" in Path("report.html").read_text()
+  assert tiny.browsable_groups(Path("report.html"))[0]["step"] == 1
   assert table[0]["mean"] == json.loads(Path("rl/results.json").read_text())["accuracy_after"]
   assert "pass@2" in [row["metric"] for row in table]
   assert rl4reason.report("matwm", ["report.html", "figure.pdf"])[0]["metric"] == "return"

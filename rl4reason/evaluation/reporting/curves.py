@@ -19,8 +19,12 @@ Styles = Mapping[str, Mapping[str, Any]]  # Matplotlib's keywords for each metho
 
 _POINTS = 60  # Training metrics are noisy, so they are averaged in at most this many stretches.
 _COLUMNS, _MOST_TERMS = 3, 12
-_AXES = {"step": "steps", "tokens": "generated tokens", "env_steps": "environment steps"}
-_AXES["k"] = "k (dashed: at the start)"
+_AXES = {
+  "step": "steps",
+  "tokens": "generated tokens",
+  "env_steps": "environment steps",
+  "k": "k (dashed: at the start)",
+}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Attention through cuDNN's fused kernel, over a pack and over the pages of a KV cache.
 
-cuDNN handles only whole sequences, so each one's queries, keys and values are gathered from the
+cuDNN handles only whole sequences, so each one's queries, keys and values are gathered from its
 pack. Attention within a shared prefix is thus repeated for each sequence, while the rest of the
 model still runs on the prefix once. Axis letters are those of `devices/arrays.py`.
 """

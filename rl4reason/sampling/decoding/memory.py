@@ -35,7 +35,11 @@ def rows_that_fit(model: Model, config: SamplingConfig, free: float) -> float:
 
 
 def rows_for(model: Model, config: SamplingConfig, free: float, *, has_members: bool) -> int:
-  """Returns the `max_rows` that suit the devices. With members, each row may also hold noise."""
+  """Returns how many responses a data shard should decode at once, given its `free` bytes.
+
+  `has_members` is true for evolution strategies. Each row may then hold its own noise, so the
+  result is at most `config.max_rows`, as it is on a CPU.
+  """
   is_cpu = model.mesh.devices.flat[0].platform == "cpu"
   rows = int(config.max_rows) if is_cpu or has_members else _MOST_ROWS
   while rows > _FEWEST_ROWS and rows > rows_that_fit(model, config, free):

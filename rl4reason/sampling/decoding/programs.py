@@ -153,7 +153,11 @@ def decode(
 def decode_step(
   decoder: Decoder, weights: SamplerWeights, *inputs: Any
 ) -> tuple[list[Pool], DecodeState]:
-  """Takes one step of `decode`. Its number comes before the pools and the other `inputs`."""
+  """Decodes one token for every row, and returns the updated pools and state.
+
+  `inputs` are the step's number within its chunk, and then the arguments of `decode` from the pools
+  on. The pools are donated.
+  """
   return _decode_step(Compiled.nested, decoder, weights, *inputs)
 
 

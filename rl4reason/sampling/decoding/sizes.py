@@ -29,7 +29,8 @@ class Tuning:
     prefill_block: a prefill reads each row's tokens in blocks of this many.
     prefill_sizes: how many blocks a small call of the prefill takes, and how many a large one.
     draft_tokens: the longest draft, unless the config chooses.
-    loops_over_stacks: whether a loop can read a layer of stacked weights in place, as a GPU cannot.
+    loops_over_stacks: whether a compiled loop can read one layer out of the stacked weights without
+      copying it. A GPU cannot.
     cache_bytes: the most that the pool may take on a device. None sizes it from the free memory.
   """
 
