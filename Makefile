@@ -68,6 +68,15 @@ bench-w: .venv/.run $(PEER_ENVS) ## Time workload W against TRL and Tunix
 bench-l: .venv/.run ## Time long-tailed sampling
 	$(BIN)/python -m benchmarks.speed.long_tail
 
+bench-quickstart-race: .venv/.run .venv/peers/trl/.installed ## Train the quick start's task in turns with TRL
+	$(BIN)/python -m benchmarks.speed.quickstart_race
+
+bench-interfaces: .venv/.test ## Time eval, generate, SFT, LoRA, PPO, ES and vision, beside transformers
+	$(BIN)/python -m benchmarks.speed.interfaces --gsm8k=$(GSM8K)
+
+bench-staleness: .venv/.run ## Train on uneven responses, on-policy and with max_staleness=2
+	$(BIN)/python -m benchmarks.experiments.staleness
+
 bench-few-rows: .venv/.test ## Time decoding with few rows, beside transformers and with drafts
 	$(BIN)/python -m benchmarks.speed.few_rows --gsm8k=$(GSM8K)
 
@@ -118,6 +127,9 @@ bench-quickstart: .venv/.run ## Train the quick start with 3 seeds, beside its b
 	for run in --baselines --seed=0 --seed=1 --seed=2; do \
 	  $(BIN)/python -m benchmarks.experiments.quickstart $$run $(addprefix --svamp=,$(wildcard $(SVAMP))) || exit; \
 	done
+
+bench-quickstart-against: .venv/.run ## Time the quick start of COMMIT
+	$(BIN)/python -m benchmarks.experiments.quickstart --against=$(COMMIT)
 
 bench-distillation: .venv/.run ## Run on-policy distillation
 	$(BIN)/python -m benchmarks.experiments.distillation
@@ -203,9 +215,6 @@ bench-es-small: .venv/.run ## Compare the pass@k of ES and GRPO on a small model
 bench-es-real: .venv/.run ## Compare the pass@k of ES and GRPO on SmolLM2
 	$(BIN)/python -m benchmarks.experiments.evolution_real
 
-bench-es-speed: .venv/.run ## Time what ES costs beyond decoding
-	$(BIN)/python -m benchmarks.speed.evolution_speed
-
 bench-matwm: .venv/.marl ## Train MATWM's presets and ablations
 	$(BIN)/python -m benchmarks.experiments.matwm
 
@@ -232,9 +241,6 @@ bench-scenes: .venv/.run ## Teach SmolVLM directions by SFT and GRPO, and swap i
 
 bench-vision-real: .venv/.run ## Take a few steps with SmolVLM, and measure its RH-AUC
 	$(BIN)/python -m benchmarks.experiments.vision_real --data=$(DATA)
-
-bench-vision-step: .venv/.run ## Time SmolVLM's step
-	$(BIN)/python -m benchmarks.speed.vision_step
 
 bench-driving: .venv/.run ## Train Drive-R1 on rendered roads
 	$(BIN)/python -m benchmarks.experiments.driving

@@ -7,15 +7,18 @@ import rl4reason
 
 
 def get_config() -> rl4reason.Config:
-  config = rl4reason.Config(steps=64, checkpoint_every=16, prompts_per_step=16)
+  config = rl4reason.Config(steps=40, checkpoint_every=20, prompts_per_step=16)
   config.model.path = "HuggingFaceTB/SmolLM2-135M-Instruct"
   config.data.train, config.data.eval = "expressions:train", "expressions:test"
   config.prompt.template = "# {question}\nanswer ="
   config.reward = rl4reason.ExpressionAnswer()
   config.sampling.max_new_tokens, config.sampling.stop = 14, ["\n", "="]
   config.sampling.temperature = 1.1
-  config.optimizer.learning_rate = 3e-5
-  config.optimizer.schedule, config.optimizer.decay_steps = "linear", 96
-  config.evaluation.every, config.evaluation.problems = 16, 128
+  # As in Dr. GRPO. Standardised advantages would weigh the partial credit for a lone number as much
+  # as a right answer, and some seeds would settle for it.
+  config.objective = rl4reason.Objective(advantage="centred", normalisation="token")
+  config.optimizer.learning_rate, config.optimizer.b1 = 3e-5, 0.7
+  config.optimizer.schedule, config.optimizer.decay_steps = "linear", 48
+  config.evaluation.every, config.evaluation.problems = 20, 128
   config.evaluation.lenient_baseline = True
   return config

@@ -20,9 +20,12 @@ import jax
 import numpy as np
 
 import rl4reason
-from benchmarks.record import RESULTS, record
+from benchmarks import runs
+from benchmarks.record import RESULTS, ROOT, record
+from benchmarks.speed.trainers import earlier_tree
 from rl4reason.rewards.numbers import mentions_answer
 from rl4reason.runtime.process import configure_process
+from rl4reason.workdirs.jsonl import read_rows
 from rl4reason.workdirs.kinds import TrainWorkdir
 
 _LENIENT_TOKENS = 112
@@ -66,15 +69,25 @@ def _baselines(svamp: Path | None) -> None:
   record("quickstart_baselines", "make bench-quickstart", figures)
 
 
-def _train(seed: int, svamp: Path | None, folder: Path) -> None:
-  workdir = TrainWorkdir(folder / "run")
+def _minutes_to_train(seed: int, folder: Path, tree: Path = ROOT) -> float:
+  """Trains into `folder`/run with the source in `tree`, from empty caches."""
   command = [sys.executable, "-m", "rl4reason", "train", "--config=grpo_quickstart"]
-  command += [f"--workdir={workdir.path}", f"--config.seed={seed}"]
+  command += [f"--workdir={folder}/run", f"--config.seed={seed}"]
   caches = {"HF_HUB_CACHE": f"{folder}/hub", "JAX_COMPILATION_CACHE_DIR": f"{folder}/programs"}
   started = time.perf_counter()
-  subprocess.run(command, check=True, env=os.environ | caches)
-  minutes = (time.perf_counter() - started) / 60
+  subprocess.run(command, check=True, cwd=tree, env=os.environ | caches)
+  return (time.perf_counter() - started) / 60
 
+
+def _time_commit(commit: str, seed: int, folder: Path) -> None:
+  minutes = _minutes_to_train(seed, folder, earlier_tree(commit, folder / "tree"))
+  accuracy = json.loads(TrainWorkdir(folder / "run").results.read_text())["accuracy_after"]
+  figures = {"against": commit, "minutes": round(minutes, 1), "accuracy_after": accuracy}
+  record("against_quickstart", f"make bench-quickstart-against COMMIT={commit}", figures)
+
+
+def _train(seed: int, svamp: Path | None, folder: Path) -> None:
+  minutes, workdir = _minutes_to_train(seed, folder), TrainWorkdir(folder / "run")
   model = rl4reason.load_model(workdir.path).for_inference()
   figures = {
     "seed": seed,
@@ -90,18 +103,43 @@ def _train(seed: int, svamp: Path | None, folder: Path) -> None:
     shutil.copy(workdir.plot, RESULTS / "quickstart.png")
 
 
+def _try(trial: str, seed: int, folder: Path) -> None:
+  """Trains with a JSON object of changed keys, and adds the development accuracy to the record."""
+  config = runs.part_of(
+    "grpo_quickstart", [], json.loads(trial) | {"seed": seed, "data.eval": None}
+  )
+  config.evaluation.lenient_baseline = False
+  rl4reason.train(config, folder)
+  accuracy = _accuracy(rl4reason.load_model(folder).for_inference(), "expressions:dev")
+  rewards = [row["reward"] for row in read_rows(folder / "metrics.jsonl")]
+  found = {"changes": json.loads(trial), "seed": seed, "development_accuracy": accuracy}
+  found |= {"last_rewards": round(float(np.mean(rewards[-8:])), 3)}
+  found |= {"seconds": round(runs.costs(folder)["seconds"]), "cores": len(os.sched_getaffinity(0))}
+  stored = RESULTS / "quickstart_tuning.json"
+  trials = json.loads(stored.read_text())["trials"] if stored.exists() else []
+  command = "python -m benchmarks.experiments.quickstart --trial=CHANGES --seed=SEED"
+  record(stored.stem, command, {"trials": [*trials, found]})
+
+
 def main() -> None:
   parser = argparse.ArgumentParser(description=__doc__)
   parser.add_argument("--seed", type=int, default=0)
   parser.add_argument("--baselines", action="store_true")
   parser.add_argument("--svamp", type=Path, help="SVAMP.json")
+  parser.add_argument("--against", help="a commit, whose quick start is timed instead")
+  parser.add_argument("--trial", help="changed keys as JSON, to try on the development problems")
   args = parser.parse_args()
   configure_process()
   if args.baselines:
     _baselines(args.svamp)
     return
   with tempfile.TemporaryDirectory() as folder:
-    _train(args.seed, args.svamp, Path(folder))
+    if args.against:
+      _time_commit(args.against, args.seed, Path(folder))
+    elif args.trial:
+      _try(args.trial, args.seed, Path(folder))
+    else:
+      _train(args.seed, args.svamp, Path(folder))
 
 
 if __name__ == "__main__":

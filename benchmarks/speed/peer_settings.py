@@ -17,12 +17,14 @@ _BATCHES: dict[str, dict[str, tuple[int, ...]]] = {
   "qwen3_5": {"trl": (8, 4, 2)},
   "qwen3_moe": {"trl": (16, 32, 8)},
   "tools": {"trl": (4, 8)},
+  "quickstart": {"trl": (32, 16, 64)},
   "g": {"trl": (2, 4, 8), "tunix": (1,)},
 }
 # A trial of G is smaller than its step, and has responses of one length so that trials compare.
 _TRIAL_SIZES: dict[str, dict[str, Any]] = {
   "g": {"prompts_per_step": 1, "new_tokens": 64, "stop_ids": []},
   "tools": {"prompts_per_step": 1},
+  "quickstart": {"prompts_per_step": 8},
 }
 
 

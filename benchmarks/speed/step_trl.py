@@ -1,5 +1,6 @@
 """A workload in TRL, a step a turn. Runs in TRL's own environment."""
 
+import time
 from typing import Any
 
 import datasets
@@ -8,19 +9,27 @@ import transformers
 import trl
 
 from benchmarks.speed import tool_task
+from benchmarks.speed.expression_task import ExpressionTask
 from benchmarks.speed.turns import Turns
 
 
 def main() -> None:
   turns = Turns(f"trl {trl.__version__}, torch {torch.__version__}")
   workload = turns.workload
+  is_quickstart = workload["name"] == "quickstart"
 
   def alternating(completion_ids: list[list[int]], **_: Any) -> list[float]:
     turns.counts["generated_tokens"] = sum(map(len, completion_ids))
     return [float(index % 2) for index in range(len(completion_ids))]
 
   class Pausing(transformers.TrainerCallback):
-    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+    def on_step_begin(self, args: Any, state: Any, *_: Any, **kwargs: Any) -> None:
+      if (
+        is_quickstart and state.global_step and state.global_step % workload["evaluate_every"] == 0
+      ):
+        started = time.time()
+        turns.counts["held_out_accuracy"] = expressions.accuracy()
+        turns.leave_out(time.time() - started)
       turns.pause()
 
   rows, stops = workload["prompts_per_step"] * workload["samples_per_prompt"], workload["stop_ids"]
@@ -36,11 +45,11 @@ def main() -> None:
     num_generations=workload["samples_per_prompt"],
     max_completion_length=workload["new_tokens"],
     temperature=workload["temperature"],
-    generation_kwargs=None if stops is None else endings,
+    generation_kwargs=None if stops is None or is_quickstart else endings,
     shuffle_dataset=False,
     beta=0.0,
-    learning_rate=1e-6,
-    max_steps=1000,
+    learning_rate=workload.get("learning_rate", 1e-6),
+    max_steps=workload.get("decay_steps", 1000),  # The rate falls linearly to zero.
     save_strategy="no",
     report_to="none",
     disable_tqdm=True,
@@ -60,6 +69,9 @@ def main() -> None:
   if workload["name"] == "tools":
     task = {"reward_funcs": with_tools, "environment_factory": tool_task.Account}
   problems = [{"prompt": x} for x in workload.get("prompts", ())] or tool_task.rows(0, 256)
+  if is_quickstart:
+    expressions, problems = ExpressionTask(model, workload), workload["rows"]
+    task = {"reward_funcs": expressions.reward}
   task["train_dataset"] = datasets.Dataset.from_list(problems)
   trl.GRPOTrainer(model=model, args=config, callbacks=[Pausing()], **task).train()
 

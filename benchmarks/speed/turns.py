@@ -43,6 +43,10 @@ class Turns:
 
     return wrapper
 
+  def leave_out(self, seconds: float) -> None:
+    """Takes some seconds, such as an evaluation's, off the time of the step under way."""
+    self._started += seconds
+
   def pause(self) -> None:
     """Reports the time since the last pause ended, and waits for a line on stdin."""
     self._timer.cancel()

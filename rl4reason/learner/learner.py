@@ -34,11 +34,12 @@ from rl4reason.learner.objectives import Imitation, Objective
 from rl4reason.learner.sizing import UpdateMemory, copies_held
 from rl4reason.learner.state import TrainState
 from rl4reason.models.decoder import Variables, cast
-from rl4reason.models.logprobs import logit_chunks, trim_heap_between_shapes
+from rl4reason.models.logprobs import logit_chunks
 from rl4reason.models.model import Model
 from rl4reason.rewards.scoring import ScoredGroup
 from rl4reason.rollouts.groups import Group
 from rl4reason.runtime.errors import UserError
+from rl4reason.runtime.process import release_free_memory
 from rl4reason.workdirs.identity import check_hosts_agree
 
 Metrics = dict[str, float]
@@ -287,7 +288,7 @@ class Learner:
     scale = LossScale() if self._scales_loss else None
     with jax.set_mesh(mesh):
       for micro_batch, flops in self._micro_batches(self.model(state), batch):
-        trim_heap_between_shapes(micro_batch.packed.tokens.shape)
+        _trim_heap_before_first(micro_batch.packed.tokens.shape)
         inputs = state.frozen, put_batch(mesh, micro_batch), *scalars
         step = functools.partial(self._grad_step, state.params, inputs)
         more, metrics = scale.gradient(step, micro_batch) if scale else step(None)
@@ -350,6 +351,15 @@ def _gradient_steps(shapes: Variables, spec: LossSpec, mesh: Mesh) -> tuple[Comp
 
 
 _shared_gradient_steps = shared_by_shapes(_gradient_steps)
+
+
+@functools.cache
+def _trim_heap_before_first(shape: tuple[int, ...]) -> None:
+  """Gives free heap memory back to the kernel before the first pass of each shape.
+
+  Its arrays may not fit in the holes. Doing so at every pass would cost a tenth of a CPU's step.
+  """
+  release_free_memory()
 
 
 def _zeros(shapes: Tree) -> Tree:

@@ -3,7 +3,6 @@
 Axis letters are those of `devices/arrays.py`.
 """
 
-import collections
 import functools
 from typing import Any, NamedTuple
 
@@ -14,9 +13,6 @@ from jax.sharding import Mesh
 from rl4reason.devices.mesh import constrain, shard_count
 from rl4reason.models.precision import as_bits, from_bits
 from rl4reason.models.products import matmul, outer_sum, project
-from rl4reason.runtime.process import release_free_memory
-
-_recent_shapes = collections.deque[tuple[int, ...]](maxlen=2)
 
 _Pair = tuple[jax.Array, jax.Array]
 
@@ -35,17 +31,7 @@ class LogitChunks(NamedTuple):
 def logit_chunks(mesh: Mesh) -> LogitChunks:
   """Returns the chunk sizes for the mesh's devices. On a CPU, a chunk fits in the cache."""
   is_cpu = mesh.devices.flat[0].platform == "cpu"
-  return LogitChunks(512, 2048) if is_cpu else LogitChunks(1024, None)
-
-
-def trim_heap_between_shapes(shape: tuple[int, ...]) -> None:
-  """Gives free heap memory back to the kernel, unless the last two passes had this shape too.
-
-  Passes of one shape soon reuse the same blocks, but those of another would not fit in the holes.
-  """
-  if list(_recent_shapes) != [shape] * 2:
-    release_free_memory()
-  _recent_shapes.append(shape)
+  return LogitChunks(256, 2048) if is_cpu else LogitChunks(1024, None)
 
 
 def log_distribution(
