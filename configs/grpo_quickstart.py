@@ -19,6 +19,7 @@ def get_config() -> rl4reason.Config:
   config.objective = rl4reason.Objective(advantage="centred", normalisation="token")
   config.optimizer.learning_rate, config.optimizer.b1 = 3e-5, 0.7
   config.optimizer.schedule, config.optimizer.decay_steps = "linear", 48
+  config.micro_batch_tokens = 768  # Each larger size of pack would be compiled for a step or two.
   config.evaluation.every, config.evaluation.problems = 20, 128
   config.evaluation.lenient_baseline = True
   return config

@@ -1,4 +1,4 @@
-"""What `rl4reason generate` and `eval` sample, as a short transformers script. It grades nothing."""
+"""What `rl4reason generate` and `eval` sample, as a transformers script that grades nothing."""
 
 import argparse
 import json

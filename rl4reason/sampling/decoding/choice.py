@@ -20,6 +20,8 @@ class Choice:
   temperature: Array  # 0 is greedy
   top_k: Array  # 0 keeps every token
   top_p: Array  # 1 keeps every token
+  # If false, top-k and top-p are left out of the program, which then compiles in half the time.
+  truncates: bool = flax.struct.field(pytree_node=False, default=True)
 
 
 def choose(
@@ -34,6 +36,8 @@ def choose(
   def sample() -> jax.Array:
     top_p = by_draw(jnp.broadcast_to(choice.top_p, log_probs.shape[:2]), lanes)
     everything = jnp.full(log_probs.shape[:2], -jnp.inf)
+    if not choice.truncates:
+      return jax.vmap(_draw_first)(keys, log_probs, everything, lanes)[0]
     has_k = jnp.any(choice.top_k > 0)
     floor = jax.lax.cond(has_k, lambda: _floor_of_top_k(log_probs, choice), lambda: everything)
     first = jax.vmap(_draw_first)(keys, log_probs, floor, lanes)

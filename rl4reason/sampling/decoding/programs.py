@@ -189,9 +189,26 @@ def _decode_step(
   view = dataclasses.replace(view, slots=slots, indices=indices)
   x, pools, routes = _run_layers(call, decoder, weights, pools, x, rotary, view, inputs.adapters)
   outputs = x, [] if state.experts is None else routes
+  keys = call(_keys_of_draws, step, inputs.keys, inputs.counters)
   return pools, call(
-    _sample_next, decoder, weights.outside, step, state, *outputs, inputs, view.lanes
+    _sample_next, decoder, weights.outside, step, state, *outputs, keys, inputs, view.lanes
   )
+
+
+@compiled()
+def _keys_of_draws(step: jax.Array, data: jax.Array, counters: jax.Array) -> jax.Array:
+  """Returns the data [B, D, 2] of each draw's random key.
+
+  It depends on the row and the token's place in it alone, so neither the mesh nor the rows that
+  share the batch change it.
+  """
+
+  def key_of(data: Any, counters: Any) -> jax.Array:
+    group, row, gained = counters
+    key = jax.random.wrap_key_data(data)
+    return functools.reduce(jax.random.fold_in, (group, row, gained + step), key)
+
+  return _by_row(jax.random.key_data(jax.vmap(jax.vmap(key_of))(data, counters)))
 
 
 @compiled(static_argnums=0)
@@ -237,19 +254,11 @@ def _sample_next(
   state: DecodeState,
   x: jax.Array,
   routes: list[jax.Array],
+  key_data: jax.Array,
   inputs: DecodeInputs,
   lanes: Array | None,
 ) -> DecodeState:
-  """Draws each row's next token.
-
-  Its random numbers depend on the row and the token's place in it alone, so neither the mesh nor
-  the rows that share the batch change them.
-  """
-
-  def key_of(data: Any, counters: Any) -> jax.Array:
-    group, row, gained = counters
-    key = jax.random.wrap_key_data(data)
-    return functools.reduce(jax.random.fold_in, (group, row, gained + step), key)
+  """Draws each row's next token."""
 
   def distribution(variables: Variables, x: jax.Array, temperature: jax.Array) -> jax.Array:
     hidden: Any = decoder.apply(variables, x[:, :, 0], method=Decoder.normalise)
@@ -258,7 +267,7 @@ def _sample_next(
     return log_distribution(hidden, head, temperature, decoder.arch.known_tokens)
 
   log_probs = outside.run(distribution, x, inputs.choice.temperature)
-  keys = jax.vmap(jax.vmap(key_of))(inputs.keys, inputs.counters)
+  keys = jax.random.wrap_key_data(key_data)
   scripted = inputs.script[..., step]
   token = jnp.where(scripted < 0, choose(log_probs, keys, inputs.choice, lanes), scripted)
   is_stop = (token[..., None] == inputs.stop_ids).any(-1)

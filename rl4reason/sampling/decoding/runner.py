@@ -67,6 +67,7 @@ class Runner:
   has_lanes: bool = False  # Whether the programs take plans other than the plain one.
   records_experts: bool = False
   _most_rows: int = _MIN_ROWS
+  _truncates: bool = False  # It stays true, so that a server does not compile both programs.
 
   def prefill(self, weights: SamplerWeights, running: Running, adapters: Adapters) -> float:
     """Computes what is missing from the rows' caches, such as a prompt, and returns the FLOPs."""
@@ -158,9 +159,10 @@ class Runner:
     stop_ids = np.full((*shape, len(ends)), -1, np.int32)
     # Lanes that are not in use take a running row's temperature, so that they add no work.
     first = next(row for rows in running for row in rows).call.config.temperature
-    choice = Choice(
-      np.full(last.shape, first, np.float32), np.zeros_like(last), np.ones(last.shape, np.float32)
-    )
+    configs = (row.call.config for rows in running for row in rows)
+    self._truncates |= self.tuning.is_fused or any(x.top_k or x.top_p < 1 for x in configs)
+    ones = np.ones(last.shape, np.float32)
+    choice = Choice(np.float32(first) * ones, np.zeros_like(last), ones, self._truncates)
 
     def span(row: Row, offset: int) -> Span:
       assert row.cache
