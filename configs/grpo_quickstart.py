@@ -7,7 +7,7 @@ import rl4reason
 
 
 def get_config() -> rl4reason.Config:
-  config = rl4reason.Config(steps=40, checkpoint_every=20, prompts_per_step=16)
+  config = rl4reason.Config(steps=32, checkpoint_every=16, prompts_per_step=16)
   config.model.path = "HuggingFaceTB/SmolLM2-135M-Instruct"
   config.data.train, config.data.eval = "expressions:train", "expressions:test"
   config.prompt.template = "# {question}\nanswer ="
@@ -20,6 +20,6 @@ def get_config() -> rl4reason.Config:
   config.optimizer.learning_rate, config.optimizer.b1 = 3e-5, 0.7
   config.optimizer.schedule, config.optimizer.decay_steps = "linear", 48
   config.micro_batch_tokens = 768  # Each larger size of pack would be compiled for a step or two.
-  config.evaluation.every, config.evaluation.problems = 20, 128
+  config.evaluation.every, config.evaluation.problems = 16, 128
   config.evaluation.lenient_baseline = True
   return config
