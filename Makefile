@@ -2,7 +2,6 @@ PYTHON ?= python3
 WORKDIR ?= runs/quickstart
 DATA ?= data
 GSM8K ?= $(DATA)/math/gsm8k/train.jsonl
-SVAMP ?= $(DATA)/math/svamp/SVAMP.json
 BIN := .venv/bin
 # The extra that drives this machine's accelerator, if it has one.
 EXTRA ?= $(shell $(PYTHON) -I rl4reason/devices/hardware.py)
@@ -125,8 +124,11 @@ bench-faults: .venv/.search ## Kill, starve and damage a run of each loop
 
 bench-quickstart: .venv/.run ## Train the quick start with 3 seeds, beside its baselines
 	for run in --baselines --seed=0 --seed=1 --seed=2; do \
-	  $(BIN)/python -m benchmarks.experiments.quickstart $$run $(addprefix --svamp=,$(wildcard $(SVAMP))) || exit; \
+	  $(BIN)/python -m benchmarks.experiments.quickstart $$run || exit; \
 	done
+
+bench-float16: .venv/.run ## Train the quick start with float16 products
+	for seed in 1 2; do $(BIN)/python -m benchmarks.experiments.quickstart --float16 --seed=$$seed || exit; done
 
 bench-quickstart-against: .venv/.run ## Time the quick start of COMMIT
 	$(BIN)/python -m benchmarks.experiments.quickstart --against=$(COMMIT)

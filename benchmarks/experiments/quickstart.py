@@ -1,6 +1,6 @@
 """Times `make run`'s command from an empty model cache, and evaluates it on all test problems.
 
-With --baselines it evaluates the untrained model instead. With --svamp, both are tried on SVAMP.
+With --baselines it evaluates the untrained model instead.
 """
 
 import argparse
@@ -54,7 +54,7 @@ def _with_four_examples(seed: int) -> str:
   return "\n\n".join([*worked, template])
 
 
-def _baselines(svamp: Path | None) -> None:
+def _baselines() -> None:
   path = str(rl4reason.load_config("grpo_quickstart").model.path)
   model = rl4reason.load_model(path).for_inference()
   figures = {
@@ -64,15 +64,14 @@ def _baselines(svamp: Path | None) -> None:
       _accuracy(model, "expressions:test", _with_four_examples(seed))
       for seed in range(_DRAWS_OF_EXAMPLES)
     ],
-    "svamp": svamp and _accuracy(model, svamp),
   }
   record("quickstart_baselines", "make bench-quickstart", figures)
 
 
-def _minutes_to_train(seed: int, folder: Path, tree: Path = ROOT) -> float:
+def _minutes_to_train(seed: int, folder: Path, *flags: str, tree: Path = ROOT) -> float:
   """Trains into `folder`/run with the source in `tree`, from empty caches."""
   command = [sys.executable, "-m", "rl4reason", "train", "--config=grpo_quickstart"]
-  command += [f"--workdir={folder}/run", f"--config.seed={seed}"]
+  command += [f"--workdir={folder}/run", f"--config.seed={seed}", *flags]
   caches = {"HF_HUB_CACHE": f"{folder}/hub", "JAX_COMPILATION_CACHE_DIR": f"{folder}/programs"}
   started = time.perf_counter()
   subprocess.run(command, check=True, cwd=tree, env=os.environ | caches)
@@ -80,14 +79,15 @@ def _minutes_to_train(seed: int, folder: Path, tree: Path = ROOT) -> float:
 
 
 def _time_commit(commit: str, seed: int, folder: Path) -> None:
-  minutes = _minutes_to_train(seed, folder, earlier_tree(commit, folder / "tree"))
+  minutes = _minutes_to_train(seed, folder, tree=earlier_tree(commit, folder / "tree"))
   accuracy = json.loads(TrainWorkdir(folder / "run").results.read_text())["accuracy_after"]
   figures = {"against": commit, "minutes": round(minutes, 1), "accuracy_after": accuracy}
   record("against_quickstart", f"make bench-quickstart-against COMMIT={commit}", figures)
 
 
-def _train(seed: int, svamp: Path | None, folder: Path) -> None:
-  minutes, workdir = _minutes_to_train(seed, folder), TrainWorkdir(folder / "run")
+def _train(seed: int, is_float16: bool, folder: Path) -> None:
+  minutes = _minutes_to_train(seed, folder, *["--config.model.dtype=float16"] * is_float16)
+  workdir = TrainWorkdir(folder / "run")
   model = rl4reason.load_model(workdir.path).for_inference()
   figures = {
     "seed": seed,
@@ -95,9 +95,12 @@ def _train(seed: int, svamp: Path | None, folder: Path) -> None:
     "minutes": round(minutes, 1),
     "peak_gib": round(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20, 1),
     "all_test_problems": _accuracy(model, "expressions:test"),
-    "svamp": svamp and _accuracy(model, svamp),
     **json.loads(workdir.results.read_text()),
   }
+  if is_float16:
+    figures["overflows"] = sum(row["overflows"] for row in read_rows(workdir.metrics))
+    record(f"float16_seed{seed}", "make bench-float16", figures)
+    return
   record(f"quickstart_seed{seed}", "make bench-quickstart", figures)
   if seed == 0:
     shutil.copy(workdir.plot, RESULTS / "quickstart.png")
@@ -125,13 +128,13 @@ def main() -> None:
   parser = argparse.ArgumentParser(description=__doc__)
   parser.add_argument("--seed", type=int, default=0)
   parser.add_argument("--baselines", action="store_true")
-  parser.add_argument("--svamp", type=Path, help="SVAMP.json")
+  parser.add_argument("--float16", action="store_true", help="trains with float16 products")
   parser.add_argument("--against", help="a commit, whose quick start is timed instead")
   parser.add_argument("--trial", help="changed keys as JSON, to try on the development problems")
   args = parser.parse_args()
   configure_process()
   if args.baselines:
-    _baselines(args.svamp)
+    _baselines()
     return
   with tempfile.TemporaryDirectory() as folder:
     if args.against:
@@ -139,7 +142,7 @@ def main() -> None:
     elif args.trial:
       _try(args.trial, args.seed, Path(folder))
     else:
-      _train(args.seed, args.svamp, Path(folder))
+      _train(args.seed, args.float16, Path(folder))
 
 
 if __name__ == "__main__":

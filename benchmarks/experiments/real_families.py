@@ -1,4 +1,4 @@
-"""Checks Granite, the quantised bases and float16 on real weights. Each part gets a record."""
+"""Checks Granite and the quantised bases on real weights. Each part gets a record."""
 
 import tempfile
 from pathlib import Path
@@ -17,7 +17,7 @@ from rl4reason.runtime import settings
 from rl4reason.runtime.process import configure_process
 from rl4reason.workdirs.jsonl import read_rows
 
-_PARTS = flags.DEFINE_list("parts", "granite,quantised_kl,quantised_lora,float16", "The parts.")
+_PARTS = flags.DEFINE_list("parts", "granite,quantised_kl,quantised_lora", "The parts.")
 
 _GRANITE, _LARGE = "ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _QUESTIONS = ["Why is the sky blue?", "Write a Python function that reverses a list."]
@@ -34,11 +34,7 @@ def _quick_start(changes: dict[str, Any]) -> dict[str, Any]:
   with tempfile.TemporaryDirectory() as folder:
     results = rl4reason.train(config, folder)
     rows = read_rows(Path(folder, "evaluations.jsonl"))
-    steps = read_rows(Path(folder, "metrics.jsonl"))
   accuracy = {"before": rows[0]["accuracy"], "after": rows[-1]["accuracy"]}
-  accuracy |= {
-    name: [x[name] for x in steps] for name in ("reward", "overflows") if name in steps[0]
-  }
   return {"status": "trained", "changes": changes, "problems": results["eval_problems"], **accuracy}
 
 
@@ -93,10 +89,6 @@ def quantised_kl() -> dict[str, Any]:
 def quantised_lora() -> dict[str, Any]:
   changes = {"model.quantise": "nf4", "model.lora_rank": 16, "optimizer.learning_rate": 5e-4}
   return _quick_start(changes)
-
-
-def float16() -> dict[str, Any]:
-  return {dtype: _quick_start({"model.dtype": dtype}) for dtype in ("float16", "float32")}
 
 
 def main(_: list[str]) -> None:
