@@ -51,6 +51,17 @@ def test_a_table_shows_text_and_obeys_none_of_it(capsys):
   assert "[red]x[/] \ufffd[2J" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("screen", [40, 80, 200])
+def test_a_wide_table_fits_the_screen_and_breaks_no_word(capsys, monkeypatch, screen):
+  monkeypatch.setenv("COLUMNS", str(screen))
+  row = {"Method": "objective=grpo"} | {f"Difference{i}": f"-6.8 to +{i}1.0" for i in range(9)}
+  print_table([row])
+  out = capsys.readouterr().out
+  assert set(" ".join([*row, *row.values()]).split()) <= set(out.split())
+  assert max(map(len, out.splitlines())) <= screen
+  assert out.count("objective=grpo") == {40: 9, 80: 3, 200: 1}[screen]
+
+
 @pytest.mark.parametrize(
   ("flag", "message"),
   [

@@ -8,6 +8,7 @@ from typing import Any
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _RATES = ("pass@", "mean@", "majority@", "checked@", "structure@", "accuracy", "win_rate")
 _SHARES = ("no_answer", "truncated")
+_GAP = 3  # The characters between two columns.
 
 
 def is_terminal() -> bool:
@@ -16,7 +17,10 @@ def is_terminal() -> bool:
 
 
 def print_table(rows: Sequence[Mapping[str, Any]], title: str | None = None) -> None:
-  """Prints a table with a column for each key of any row. No cell can send a terminal command."""
+  """Prints a table with a column for each key of any row. No cell can send a terminal command.
+
+  Columns that do not fit with their words whole go in a further table, which repeats the first.
+  """
   from rich import box
   from rich.console import Console
   from rich.table import Table
@@ -25,15 +29,42 @@ def print_table(rows: Sequence[Mapping[str, Any]], title: str | None = None) -> 
   def text(value: Any) -> Text:
     return Text(_CONTROL.sub("\ufffd", "" if value is None else str(value)))
 
-  names = list(dict.fromkeys(name for row in rows for name in row))
-  heading = title and text(title)
-  table = Table(box=box.SIMPLE_HEAD, title=heading, title_justify="left", title_style="bold")
-  for name in names:
-    is_figure = all(re.match(r"[-+\u2013]?[\d.]|\u2013|$", str(x.get(name) or "")) for x in rows)
-    table.add_column(text(name), justify="right" if is_figure else "left", overflow="fold")
-  for row in rows:
-    table.add_row(*(text(row.get(name)) for name in names))
-  Console().print(table)
+  console, names = Console(), list(dict.fromkeys(name for row in rows for name in row))
+  if title:
+    console.print(text(title), style="bold")
+  cells = {name: [text(name), *(text(row.get(name)) for row in rows)] for name in names}
+  measured = {name: list(map(console.measure, own)) for name, own in cells.items()}
+  least = {name: max(x.minimum for x in own) for name, own in measured.items()}
+  most = {name: max(x.maximum for x in own) for name, own in measured.items()}
+  for widths in _widths_by_table(least, most, console.width):
+    table = Table(box=box.SIMPLE_HEAD)
+    for name, width in widths.items():
+      is_figure = all(re.match(r"[-+\u2013]?[\d.]|\u2013|$", x.plain) for x in cells[name][1:])
+      justify: Any = "right" if is_figure else "left"
+      table.add_column(cells[name][0], justify=justify, width=width, overflow="fold")
+    for row in zip(*(cells[name][1:] for name in widths), strict=True):
+      table.add_row(*row)
+    console.print(table)
+
+
+def _widths_by_table(
+  least: Mapping[str, int], most: Mapping[str, int], screen: int
+) -> list[dict[str, int]]:
+  """Deals columns to tables, given the width of each one's longest word and of its longest line."""
+
+  def spare(widths: Mapping[str, int]) -> int:
+    return screen - 1 - sum(width + _GAP for width in widths.values())
+
+  columns = [{name: max(1, min(x, screen // 2 - _GAP - 1))} for name, x in least.items()]
+  tables = columns[:1]
+  for column in columns[1:]:
+    if spare(tables[-1] | column) < 0:
+      tables.append(columns[0])
+    tables[-1] = tables[-1] | column
+  for widths in tables:
+    for name in sorted(widths, key=lambda name: most[name] - least[name]):
+      widths[name] += max(0, min(spare(widths), most[name] - widths[name]))
+  return tables
 
 
 def figure(name: str, value: Any, sign: str = "") -> str:

@@ -27,9 +27,10 @@ def assert_same(found, expected):
     assert a.finish == b.finish and a.source.tolist() == b.source.tolist()
 
 
-def test_rows_that_agree_are_computed_once(model):
+@pytest.mark.parametrize("truncation", [{"top_p": 0.9}, {"top_k": 3}])
+def test_rows_that_agree_are_computed_once(model, truncation):
   groups = [Group.start([5, n, 7], [()] * 8, script=[9] * 6) for n in (3, 4, 8)]
-  config = SamplingConfig(24, 0.3, top_p=0.9, stop=["12"], draft_tokens=0)
+  config = SamplingConfig(24, 0.3, stop=["12"], draft_tokens=0, **truncation)
   plain, merged = (sampled(model, groups, config, is_fused=x, row_unit=8) for x in (True, False))
   assert_same(merged, plain)
   assert len(set(map(tuple, tokens_of(plain)))) > 6
