@@ -78,6 +78,7 @@ def _run(root: Path, split: str, seed: int, name: str, steps: int, rate: float) 
   rows = read_rows(workdir / "metrics.jsonl")
   sums = ("seconds", "seconds_sample", "generated_tokens")
   figures = {key: sum(row[key] for row in rows) for key in sums}
+  figures["median_step_seconds"] = statistics.median(row["seconds"] for row in rows)
   figures["stale_tokens"] = statistics.fmean(row.get("stale_tokens", 0) for row in rows)
   return figures | _accuracies(workdir, split)
 
