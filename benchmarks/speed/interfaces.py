@@ -92,7 +92,7 @@ def main() -> None:
   parser = argparse.ArgumentParser(description=__doc__)
   parser.add_argument("parts", nargs="*", default=list(_SIZES))
   parser.add_argument("--gsm8k", type=Path, required=True)
-  parser.add_argument("--rounds", type=int, default=2)
+  parser.add_argument("--rounds", type=int, default=1)
   args = parser.parse_args()
   examples = rl4reason.load_examples(rl4reason.Dataset(args.gsm8k, limit=16))
   rows = [{"question": x.question, "answer": x.answer, "solution": x.solution} for x in examples]
