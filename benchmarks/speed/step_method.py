@@ -27,9 +27,9 @@ def _config(workload: dict[str, Any], size: dict[str, int]) -> rl4reason.Config:
   config = rl4reason.Config(steps=workload["steps"], prompts_per_step=size["problems"])
   config.model.path, config.data.train = workload["model"], _examples(workload, size["problems"])
   config.reward = lambda example, response: float(response.tokens.sum() % 97)
-  sampled = {"sampling.max_new_tokens": size.get("new_tokens"), "sampling.ignore_stop_tokens": True}
-  sampled |= {"prompt.template": "raw"}
-  changes = {
+  sampled: dict[str, Any] = {"prompt.template": "raw", "sampling.ignore_stop_tokens": True}
+  sampled["sampling.max_new_tokens"] = size.get("new_tokens")
+  changes: dict[str, dict[str, Any]] = {
     "sft": {"method": "sft", "prompt.template": "raw"},
     "lora": {"method": "sft", "prompt.template": "raw", "model.lora_rank": 16},
     "ppo": sampled
