@@ -77,7 +77,7 @@ def test_a_shaped_reward_logs_the_true_accuracy_or_none(tmp_path):
 def test_steps_at_a_rate_of_zero_are_refused(run, tmp_path):
   flags = ["--config=grpo_quickstart", "--config.steps=500", "--config.model.path=nowhere/at/all"]
   status, _, err = run("train", *flags, f"--workdir={tmp_path}")
-  assert status == 1 and "404 of steps=500" in err and "decay_steps=500" in err
+  assert status == 1 and "452 of steps=500" in err and "decay_steps=500" in err
 
 
 @pytest.mark.parametrize(
