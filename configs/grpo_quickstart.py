@@ -15,7 +15,7 @@ def get_config() -> rl4reason.Config:
   config.sampling.max_new_tokens, config.sampling.stop = 14, ["\n", "="]
   config.sampling.temperature = 1.1
   # As in Dr. GRPO. Standardised advantages would weigh the partial credit for a lone number as much
-  # as a right answer, and some seeds would settle for it.
+  # as a right answer, and a run can settle for it.
   config.objective = rl4reason.Objective(advantage="centred", normalisation="token")
   config.optimizer.learning_rate, config.optimizer.b1 = 3e-5, 0.7
   config.optimizer.schedule, config.optimizer.decay_steps = "linear", 48

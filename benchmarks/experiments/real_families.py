@@ -28,11 +28,8 @@ _NEW_TOKENS, _STEPS = 48, 16
 def _quick_start(changes: dict[str, Any]) -> dict[str, Any]:
   """Trains plain GRPO on the quick start's task, and returns the accuracy before and after."""
   config = rl4reason.load_config("grpo_quickstart")
-  config.objective, config.optimizer.b1, config.optimizer.decay_steps = (
-    rl4reason.Objective(),
-    0.9,
-    96,
-  )
+  config.objective = rl4reason.Objective()
+  config.optimizer.b1, config.optimizer.decay_steps = 0.9, 96
   settings.override(config, changes := changes | {"steps": _STEPS})
   config.evaluation.every, config.checkpoint_every = _STEPS, _STEPS
   config.evaluation.lenient_baseline = False

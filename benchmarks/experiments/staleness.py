@@ -26,7 +26,7 @@ _NAMES = {"on_policy": 0, "stale": 2}
 
 
 def countdowns(split: str, count: int, slips: float = 0.0) -> list[rl4reason.Example]:
-  """Returns problems that differ by a label of two numbers, and end in the one to count from."""
+  """Returns problems such as "7 90 from 34". The first two numbers only make each one distinct."""
   rng, examples = random.Random(split), []
   for _ in range(count):
     start = min(_LARGEST, 2 + int(_MEDIAN * rng.lognormvariate(0, _SIGMA)))

@@ -357,7 +357,8 @@ _shared_gradient_steps = shared_by_shapes(_gradient_steps)
 def _trim_heap_before_first(shape: tuple[int, ...]) -> None:
   """Gives free heap memory back to the kernel before the first pass of each shape.
 
-  Its arrays may not fit in the holes. Doing so at every pass would cost a tenth of a CPU's step.
+  A new shape's arrays may not fit in the gaps that earlier ones left. Later passes keep the memory,
+  since the kernel would have to map it again.
   """
   release_free_memory()
 

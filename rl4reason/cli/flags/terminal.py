@@ -50,7 +50,13 @@ def print_table(rows: Sequence[Mapping[str, Any]], title: str | None = None) -> 
 def _widths_by_table(
   least: Mapping[str, int], most: Mapping[str, int], screen: int
 ) -> list[dict[str, int]]:
-  """Deals columns to tables, given the width of each one's longest word and of its longest line."""
+  """Splits the columns into tables that fit the screen, and returns each table's column widths.
+
+  Args:
+    least: the width of each column's longest word.
+    most: the width of each column's longest line.
+    screen: the characters in a line of the terminal.
+  """
 
   def spare(widths: Mapping[str, int]) -> int:
     return screen - 1 - sum(width + _GAP for width in widths.values())

@@ -67,7 +67,8 @@ class Runner:
   has_lanes: bool = False  # Whether the programs take plans other than the plain one.
   records_experts: bool = False
   _most_rows: int = _MIN_ROWS
-  _truncates: bool = False  # It stays true, so that a server does not compile both programs.
+  # Whether the programs include top-k and top-p. Once a row has needed them, they stay.
+  _truncates: bool = False
 
   def prefill(self, weights: SamplerWeights, running: Running, adapters: Adapters) -> float:
     """Computes what is missing from the rows' caches, such as a prompt, and returns the FLOPs."""
