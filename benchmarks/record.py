@@ -11,6 +11,8 @@ from typing import Any
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
+# A virtual machine gives processors of very different speeds the same name.
+_UNITS = {"amx_bf16": "AMX", "avx512_bf16": "AVX-512 BF16", "avx512f": "AVX-512", "avx2": "AVX2"}
 
 
 def record(name: str, command: str, figures: dict[str, Any], *, show: bool = True) -> None:
@@ -33,7 +35,9 @@ def _git(*args: str) -> str:
 
 
 def hardware() -> str:
-  """Returns the number and the name of this machine's cores."""
+  """Returns the number and the name of this machine's cores, with their widest instructions."""
   info = Path("/proc/cpuinfo")
-  names = re.findall(r"model name\s*: (.+)", info.read_text()) if info.exists() else []
-  return f"{os.cpu_count()} cores of {names[0] if names else platform.machine()}"
+  text = info.read_text() if info.exists() else ""
+  name = next(iter(re.findall(r"model name\s*: (.+)", text)), platform.machine())
+  units = next((f" with {x}" for flag, x in _UNITS.items() if flag in text), "")
+  return f"{os.cpu_count()} cores of {name}{units}"

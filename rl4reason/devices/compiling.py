@@ -18,6 +18,9 @@ _CPU_OPTIONS: dict[str, Any] = {
 }
 # Where the processor has vectors so wide. With them, jax 0.11 takes minutes to compile a sampler.
 _CPU_OPTIONS |= {"xla_cpu_prefer_vector_width": 512} if jax.__version_info__ < (0, 11) else {}
+# LLVM's higher levels take a fifth longer to compile, and the kernels that they give are no faster.
+if "xla_backend_optimization_level" not in os.getenv("XLA_FLAGS", ""):
+  _CPU_OPTIONS["xla_backend_optimization_level"] = 1
 # Disables XLA's two-stage sums, which are more accurate but store all their terms first.
 _FUSED_SUMS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
 # A GPU would join the weights of products that share an input, copying them for every token.
@@ -122,7 +125,7 @@ def keep_compiled_programs() -> None:
   """
   if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
     name = "jax_persistent_cache_min_compile_time_secs"
-    jax.config.update(name, min(jax.config.values[name], 0.2))
+    jax.config.update(name, min(jax.config.values[name], 0.03))
   if jax.config.values["jax_compilation_cache_dir"] is None and jax.process_count() == 1:
     caches = Path(os.getenv("XDG_CACHE_HOME") or "~/.cache").expanduser()
     compilation_cache.set_cache_dir(str(caches / "rl4reason" / "compiled"))

@@ -11,7 +11,7 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from rl4reason.devices.compiling import keep_compiled_programs
+from rl4reason.devices.compiling import compiled, keep_compiled_programs
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.settings import Rule
 
@@ -173,9 +173,10 @@ def _spec(mesh: Mesh | AbstractMesh, shape: Sequence[int], axes: Axes) -> Partit
 def is_finite(tree: Tree, *, squared: bool = False) -> bool:
   """Returns whether no float in `tree` is NaN or infinite, nor with `squared` overflows as such."""
   floats = [x for x in jax.tree.leaves(tree) if jax.numpy.issubdtype(x.dtype, jax.numpy.floating)]
-  return all(_is_below(x, np.float32(1e19 if squared else np.inf)) for x in floats)
+  return not floats or bool(_are_below(floats, np.float32(1e19 if squared else np.inf)))
 
 
-@jax.jit
-def _is_below(x: jax.Array, bound: jax.Array) -> jax.Array:
-  return (abs(x) < bound).all()
+@compiled(fused_sums=True)
+def _are_below(arrays: list[jax.Array], bound: jax.Array) -> Any:
+  # They are counted, since a CPU vectorises a sum but not a logical and.
+  return sum((~(abs(x) < bound)).sum(dtype="float32") for x in arrays) == 0
