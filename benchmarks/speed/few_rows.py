@@ -17,6 +17,7 @@ import transformers
 
 import rl4reason
 from benchmarks.record import record
+from rl4reason.devices.properties import fastest_dtype
 from rl4reason.sampling.prompts import Prompter
 from rl4reason.sampling.sampler import sample
 
@@ -41,9 +42,9 @@ def _in_turns(runs: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, l
   return seconds
 
 
-def _against_transformers(rounds: int) -> None:
-  model = rl4reason.load_model(_SMALL, dtype="float32")
-  theirs = transformers.AutoModelForCausalLM.from_pretrained(_SMALL, dtype=torch.float32)
+def _against_transformers(dtype: Any, rounds: int) -> dict[str, list[float]]:
+  model = rl4reason.load_model(_SMALL, dtype=dtype).for_inference()
+  theirs = transformers.AutoModelForCausalLM.from_pretrained(_SMALL, dtype=dtype)
   prompts = torch.randint(1000, (8, 32), generator=torch.Generator().manual_seed(0))
   groups = [rl4reason.Group.start(prompt, [()]) for prompt in prompts.tolist()]
   config = rl4reason.SamplingConfig(768, ignore_stop_tokens=True, draft_tokens=0)
@@ -52,36 +53,32 @@ def _against_transformers(rounds: int) -> None:
     "rl4reason": lambda: sample(model, groups, config, jax.random.key(0)),
     "transformers": lambda: theirs.generate(prompts, attention_mask=prompts >= 0, **options),
   }
-  record("few_rows", "make bench-few-rows", {"seconds": _in_turns(runs, rounds)})
+  return _in_turns(runs, rounds)
+
+
+def _with_drafts(model: Any, groups: list[Any], rounds: int) -> dict[str, Any]:
+  steps, tokens, samples = dict[str, int](), dict[str, int](), set[Any]()
+
+  def run(name: str, drafts: int | None) -> None:
+    config = dataclasses.replace(rl4reason.SamplingConfig(256, 0.6), draft_tokens=drafts)
+    found, stats = sample(model, groups, config, jax.random.key(0))
+    steps[name], tokens[name] = stats.decode_steps, stats.tokens
+    samples.add(tuple(row.tokens.tobytes() for group in found for row in group.rollouts))
+
+  runs = {"drafts": lambda: run("drafts", None), "plain": lambda: run("plain", 0)}
+  seconds = _in_turns(runs, rounds)
+  counts = {"decode_steps": steps, "tokens": tokens, "samples_are_equal": len(samples) == 1}
+  return {"seconds": seconds, **counts}
 
 
 def _drafts(gsm8k: Path, rounds: int) -> None:
   model = rl4reason.load_model(_LARGER).for_inference()
   prompter, figures = Prompter(model.tokenizer, rl4reason.PromptConfig()), {}
-  examples = rl4reason.load_examples(rl4reason.Dataset(gsm8k, limit=2))
-  for example, rows in zip(examples, (8, 1), strict=True):
-    groups, steps, samples = [prompter.start(example, [()] * rows)], dict[str, int](), set[Any]()
-
-    def run(
-      name: str,
-      drafts: int | None,
-      groups: Any = groups,
-      steps: Any = steps,
-      samples: Any = samples,
-    ) -> None:
-      config = dataclasses.replace(rl4reason.SamplingConfig(256, 0.6), draft_tokens=drafts)
-      (group,), stats = sample(model, groups, config, jax.random.key(0))
-      steps[name] = stats.decode_steps
-      samples.add(tuple(row.tokens.tobytes() for row in group.rollouts))
-
-    runs = {"drafts": lambda: run("drafts", None), "plain": lambda: run("plain", 0)}
-    seconds = _in_turns(runs, rounds)
-    figures[rows] = {
-      "seconds": seconds,
-      "decode_steps": steps,
-      "samples_are_equal": len(samples) == 1,
-    }
-    record("drafts", "make bench-few-rows", {"rows": figures})
+  examples = iter(rl4reason.load_examples(rl4reason.Dataset(gsm8k, limit=16)))
+  for prompts, rows in ((1, 8), (1, 1), (4, 8)):
+    groups = [prompter.start(next(examples), [()] * rows) for _ in range(prompts)]
+    figures[prompts * rows] = _with_drafts(model, groups, rounds)
+    record("drafts", "make bench-few-rows", {"dtype": model.decoder.dtype, "rows": figures})
 
 
 def main() -> None:
@@ -91,7 +88,9 @@ def main() -> None:
   parser.add_argument("--rounds", type=int, default=2)
   args = parser.parse_args()
   if "transformers" in args.parts:
-    _against_transformers(args.rounds)
+    dtypes = dict.fromkeys(["float32", fastest_dtype(jax.devices()[0])])
+    seconds = {dtype: _against_transformers(dtype, args.rounds) for dtype in dtypes}
+    record("few_rows", "make bench-few-rows", {"seconds": seconds})
   if "drafts" in args.parts:
     _drafts(args.gsm8k, args.rounds)
 

@@ -1,5 +1,6 @@
 """Times each way of using a model, on a small and a large input, in turns with plain transformers.
 
+Both multiply in the processor's fastest dtype, in which transformers then also keeps its weights.
 A training method is timed by the step. `eval` and `generate` are timed as whole commands.
 """
 
@@ -15,9 +16,12 @@ import time
 from pathlib import Path
 from typing import Any
 
+import jax
+
 import rl4reason
 from benchmarks.record import ROOT, record
 from benchmarks.speed.trainers import ENVIRONMENT, Report, speedup, steps
+from rl4reason.devices.properties import fastest_dtype
 
 _TEXT, _VISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
 _SIZES: dict[str, list[dict[str, int]]] = {
@@ -59,6 +63,7 @@ def _time_command(workload: dict[str, Any], size: dict[str, int], folder: Path) 
   rows = workload["rows"][: size["problems"]]
   reports = {"rl4reason": list[Report](), "transformers": list[Report]()}
   command = [workload["name"], f"--model-path={_TEXT}", f"--max-tokens={size['new_tokens']}"]
+  command.append(f"--dtype={workload['precision']}")
   (problems := folder / "problems.jsonl").write_text("".join(json.dumps(x) + "\n" for x in rows))
   if workload["name"] == "generate":
     command += ["--prompt=" + "\n".join(row["question"] for row in rows)]
@@ -92,19 +97,20 @@ def main() -> None:
   parser = argparse.ArgumentParser(description=__doc__)
   parser.add_argument("parts", nargs="*", default=list(_SIZES))
   parser.add_argument("--gsm8k", type=Path, required=True)
-  parser.add_argument("--rounds", type=int, default=1)
+  parser.add_argument("--rounds", type=int, default=2)
   args = parser.parse_args()
   examples = rl4reason.load_examples(rl4reason.Dataset(args.gsm8k, limit=16))
   rows = [{"question": x.question, "answer": x.answer, "solution": x.solution} for x in examples]
   for name in args.parts:
     workload = {"name": name, "rows": rows, "sizes": _SIZES[name], "steps": 1 + args.rounds}
     workload |= {"model": _VISION if name == "vision" else _TEXT, "release_memory": False}
+    workload["precision"] = fastest_dtype(jax.devices()[0])
     with tempfile.TemporaryDirectory() as folder:
       if name in ("eval", "generate"):
         found = [_time_command(workload, size, Path(folder)) for size in _SIZES[name]]
       else:
         found = _time_steps(workload, Path(folder))
-    figures = {"sizes": list(map(_figures, _SIZES[name], found))}
+    figures = {"dtype": workload["precision"], "sizes": list(map(_figures, _SIZES[name], found))}
     record(f"interface_{name}", "make bench-interfaces", figures)
 
 

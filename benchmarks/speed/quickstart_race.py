@@ -23,7 +23,8 @@ def _workload() -> dict[str, Any]:
   """Returns the quick start's settings as JSON, with its problems in the order that it draws."""
   config: Any = rl4reason.load_config("grpo_quickstart")
   examples, sampling = rl4reason.load_examples(config.data.train), config.sampling
-  drawn = dataset.draw(len(examples), config.seed, 0, (config.steps + 1) * config.prompts_per_step)
+  last = config.optimizer.decay_steps
+  drawn = dataset.draw(len(examples), config.seed, 0, last * config.prompts_per_step)
   held_out = rl4reason.load_examples(config.data.eval)[: config.evaluation.problems]
   tokenizer = transformers.AutoTokenizer.from_pretrained(config.model.path)
   texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
@@ -35,13 +36,18 @@ def _workload() -> dict[str, Any]:
   return {
     "name": "quickstart",
     "model": config.model.path,
-    "steps": config.steps,
+    "steps": last - 1,  # A step is reported when the next one starts.
     "prompts_per_step": config.prompts_per_step,
     "samples_per_prompt": config.samples_per_prompt,
     "new_tokens": sampling.max_new_tokens,
     "temperature": sampling.temperature,
-    "learning_rate": config.optimizer.learning_rate,
-    "decay_steps": config.optimizer.decay_steps,
+    "trl": {
+      "learning_rate": config.optimizer.learning_rate,
+      "max_steps": last,  # The rate falls linearly to zero.
+      "adam_beta1": config.optimizer.b1,
+      "scale_rewards": "none",
+      "loss_type": "dapo",
+    },
     "stop_ids": [i for i, text in enumerate(texts) if any(x in text for x in sampling.stop)],
     "rows": [row(examples[i]) for i in drawn],
     "held_out": list(map(row, held_out)),

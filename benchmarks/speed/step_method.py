@@ -26,6 +26,7 @@ def _examples(workload: dict[str, Any], count: int) -> list[rl4reason.Example]:
 def _config(workload: dict[str, Any], size: dict[str, int]) -> rl4reason.Config:
   config = rl4reason.Config(steps=workload["steps"], prompts_per_step=size["problems"])
   config.model.path, config.data.train = workload["model"], _examples(workload, size["problems"])
+  config.model.dtype = workload["precision"]
   config.reward = lambda example, response: float(response.tokens.sum() % 97)
   sampled: dict[str, Any] = {"prompt.template": "raw", "sampling.ignore_stop_tokens": True}
   sampled["sampling.max_new_tokens"] = size.get("new_tokens")

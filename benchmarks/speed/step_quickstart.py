@@ -24,7 +24,7 @@ def main() -> None:
     result, ended = grpo_step(run, state), time.time()
     return result
 
-  config.method, config.steps, config.checkpoint_every = step, config.steps + 1, 1000
+  config.method, config.steps, config.checkpoint_every = step, turns.workload["steps"] + 1, 1000
   config.evaluation.every, config.evaluation.lenient_baseline = every, False
   rl4reason.train(config, turns.workdir)
 

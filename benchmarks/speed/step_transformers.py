@@ -15,19 +15,19 @@ _SIGMA = 1e-3
 
 
 class Loop:
-  """Holds a float32 model and its optimiser. Each public method takes one step."""
+  """Holds a model and its optimiser. Each public method takes one step."""
 
   def __init__(self, workload: dict[str, Any]) -> None:
     name, path, self._rows = workload["name"], workload["model"], workload["rows"]
     kind = "AutoModelForImageTextToText" if name == "vision" else "AutoModelForCausalLM"
-    self._model = getattr(transformers, kind).from_pretrained(path, dtype=torch.float32)
+    self._model = getattr(transformers, kind).from_pretrained(path, dtype=workload["precision"])
     self._tokenizer = transformers.AutoTokenizer.from_pretrained(path, padding_side="left")
     if name in ("lora", "vision"):
       adapters = peft.LoraConfig(r=16, target_modules=r"(?!.*(vision|connector)).*_proj")
       self._model = peft.get_peft_model(self._model, adapters)
     self._trained = [x for x in self._model.parameters() if x.requires_grad]
     if name == "ppo":
-      self._critic = torch.nn.Linear(self._model.config.hidden_size, 1)
+      self._critic = torch.nn.Linear(self._model.config.hidden_size, 1, dtype=self._model.dtype)
       self._trained += self._critic.parameters()
     self._optimizer = torch.optim.AdamW(self._trained, 1e-6, fused=True)
 
@@ -45,7 +45,7 @@ class Loop:
     prompt = [*encode("User:"), *picture, *encode("Which arm holds it?\nAssistant:")]
     pairs, pixels = (
       [(prompt, encode(" Answer: A"))] * problems,
-      torch.rand(problems, 1, 3, 512, 512),
+      torch.rand(problems, 1, 3, 512, 512, dtype=self._model.dtype),
     )
     self._update([self._likelihood_loss(pairs, pixel_values=pixels)])
 
@@ -56,7 +56,7 @@ class Loop:
     def forward(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
       rows = rows[:, int((rows[0] != self._tokenizer.pad_token_id).int().argmax()) :]
       hidden = self._model.model(rows[:, :-1], use_cache=False).last_hidden_state[:, -new_tokens:]
-      log_probs = self._model.lm_head(hidden).log_softmax(-1)
+      log_probs = self._model.lm_head(hidden).float().log_softmax(-1)
       return log_probs.gather(-1, rows[:, -new_tokens:, None]), self._critic(hidden)
 
     def loss(rows: torch.Tensor, old: torch.Tensor, old_values: torch.Tensor) -> torch.Tensor:
@@ -97,7 +97,9 @@ class Loop:
     labels = pad([torch.tensor([-100] * len(x) + y) for x, y in pairs], padding_value=-100)
     kept = tokens.shape[1] - min(len(prompt) for prompt, _ in pairs)
     logits = self._model(tokens[:, :-1], logits_to_keep=kept, use_cache=False, **inputs).logits
-    return torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels[:, -kept:].flatten())
+    return torch.nn.functional.cross_entropy(
+      logits.float().flatten(0, 1), labels[:, -kept:].flatten()
+    )
 
   def _update(self, losses: Iterable[torch.Tensor]) -> None:
     for loss in losses:

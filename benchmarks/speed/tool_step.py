@@ -17,7 +17,7 @@ from benchmarks.speed.trainers import figures_of, speedup, steps, take_turns
 from rl4reason.runtime.process import configure_process
 
 _MODEL, _ROUNDS = ROOT / "runs/tool-step/model", 2
-_WORKLOAD = {"name": "tools", "model": str(_MODEL), "release_memory": False, "stop_ids": None}
+_WORKLOAD = {"name": "tools", "model": str(_MODEL), "release_memory": False}
 _SIZES = {"prompts_per_step": 2, "samples_per_prompt": 8, "new_tokens": 192, "temperature": 1.0}
 
 

@@ -15,6 +15,7 @@ def main() -> None:
   parser.add_argument("command", choices=["generate", "eval"])
   parser.add_argument("--model-path", required=True)
   parser.add_argument("--max-tokens", type=int, required=True)
+  parser.add_argument("--dtype", required=True)
   parser.add_argument("--prompt")
   parser.add_argument("--eval-dataset", type=Path)
   parser.add_argument("--k", type=int)
@@ -25,7 +26,7 @@ def main() -> None:
     questions = [json.loads(line)["question"] + _INSTRUCTION for line in lines]
     options = {"do_sample": True, "temperature": 0.6, "top_p": 0.95, "top_k": 0}
     options["num_return_sequences"] = args.k
-  model: Any = transformers.AutoModelForCausalLM.from_pretrained(args.model_path, dtype="float32")
+  model: Any = transformers.AutoModelForCausalLM.from_pretrained(args.model_path, dtype=args.dtype)
   tokenizer = transformers.AutoTokenizer.from_pretrained(args.model_path, padding_side="left")
   chats = [[{"role": "user", "content": question}] for question in questions]
   inputs: Any = tokenizer.apply_chat_template(
