@@ -54,31 +54,29 @@ def _against_loop(workload: dict[str, Any], folder: Path) -> None:
   record(f"loop_{workload['name']}", f"make bench-loop ROUNDS={_ROUNDS.value}", summary | figures)
 
 
-def _against_peers(workload: dict[str, Any], folder: Path) -> None:
-  """Records `dtype=auto` against each peer's fastest settings, and on W float32 against float32."""
+def _against_peer(peer: str, workload: dict[str, Any], folder: Path) -> None:
+  """Records `dtype=auto` against a peer's fastest settings, and on W float32 against float32."""
   search, is_w = PeerSearch(workload, folder), workload["name"] == "w"
-  settings = {"rl4reason": {"precision": "auto"}} | {x: search.fastest(x) for x in _PEERS.value}
+  settings = {"rl4reason": {"precision": "auto"}, peer: search.fastest(peer)}
   if is_w:
     settings["rl4reason_float32"] = {"precision": "float32"}
-    for peer in _PEERS.value:
-      if settings[peer]["precision"] != "float32":
-        settings[f"{peer}_float32"] = search.fastest(peer, ["float32"])
-  scripts = {who: who.partition("_")[0].replace("rl4reason", "ours") for who in settings}
+    if settings[peer]["precision"] != "float32":
+      settings[f"{peer}_float32"] = search.fastest(peer, ["float32"])
+  scripts = {who: peer if who.startswith(peer) else "ours" for who in settings}
   trainers = {who: steps(scripts[who], workload | x, folder / who) for who, x in settings.items()}
   reports = take_turns(trainers, _ROUNDS.value)
-  peers = [reports[who] for who in reports if scripts[who] in PEERS]
   left_out = ("prompts", "gsm8k", *["model"] * (workload["name"] in CONFIGS))
   summary = {
     "workload": {key: x for key, x in workload.items() if key not in left_out},
     "seed": 0,
-    "step_speedup": speedup(reports["rl4reason"], peers),
-    "sampling_speedup": speedup(reports["rl4reason"], peers, "seconds_sample"),
+    "step_speedup": speedup(reports["rl4reason"], [reports[peer]]),
+    "sampling_speedup": speedup(reports["rl4reason"], [reports[peer]], "seconds_sample"),
   }
   figures = {who: settings[who] | figures_of(own) for who, own in reports.items()}
   if workload["name"] != "g":
     _check_work(workload, reports)
   if is_w:
-    in_float32 = [reports.get(f"{peer}_float32", reports[peer]) for peer in _PEERS.value]
+    in_float32 = [reports.get(f"{peer}_float32", reports[peer])]
     summary["step_speedup_in_float32"] = speedup(reports["rl4reason_float32"], in_float32)
     relaunch = steps("ours", workload | settings["rl4reason"], folder / "rl4reason")
     with contextlib.closing(relaunch):
@@ -86,9 +84,8 @@ def _against_peers(workload: dict[str, Any], folder: Path) -> None:
     kept = ("since_launch", "cache_hits", "cache_misses")
     figures["rl4reason"]["restart"] = {key: round(again.get(key, 0), 1) for key in kept}
   target = "families" if workload["name"] in CONFIGS else workload["name"]
-  command = f"make bench-{target} PEERS={','.join(_PEERS.value)}"
-  command += f" ROUNDS={_ROUNDS.value}"
-  record(f"workload_{workload['name']}", command, summary | figures)
+  command = f"make bench-{target} PEERS={peer} ROUNDS={_ROUNDS.value}"
+  record(f"workload_{workload['name']}_{peer}", command, summary | figures)
 
 
 def _check_work(workload: dict[str, Any], reports: dict[str, list[Report]]) -> None:
@@ -112,7 +109,9 @@ def main(_: list[str]) -> None:
     elif _LOOP.value:
       _against_loop(workload, Path(folder))
     else:
-      _against_peers(workload, Path(folder))
+      for peer in _PEERS.value:  # One at a time, since waiting trainers keep their memory.
+        (own := Path(folder, peer)).mkdir()
+        _against_peer(peer, workload, own)
 
 
 if __name__ == "__main__":
