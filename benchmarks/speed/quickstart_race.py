@@ -1,8 +1,11 @@
-"""Trains the quick start's task in rl4reason and in TRL at its fastest, a step of each in turn.
+"""Trains the quick start's task in rl4reason and in TRL, a step of each in turn.
 
-Each trains until it answers half of the held-out problems. Evaluations are not timed.
+TRL's fastest step has bfloat16 weights, which round most updates away. So a short race times that
+step, and a second gives TRL float32 weights, until each answers half of the held-out problems.
+Evaluations are not timed.
 """
 
+import argparse
 import contextlib
 import tempfile
 from pathlib import Path
@@ -17,6 +20,8 @@ from benchmarks.speed.trainers import Report, speedup, steps
 from rl4reason.data import dataset
 
 _GOAL, _EVALUATE_EVERY = 0.5, 4
+# The precisions that TRL chooses among, and the most steps.
+_RACES = {"fastest": (("bfloat16", "mixed", "float32"), 16), "to_goal": (("mixed", "float32"), 47)}
 
 
 def _workload() -> dict[str, Any]:
@@ -74,24 +79,32 @@ def _figures(reports: list[Report]) -> Report:
   }
 
 
-def main() -> None:
+def _race(race: str) -> None:
+  precisions, most_steps = _RACES[race]
   workload, reports = _workload(), {"rl4reason": list[Report](), "trl": list[Report]()}
   with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as running:
-    fastest = PeerSearch(workload, folder := Path(name)).fastest("trl")
+    fastest = PeerSearch(workload, folder := Path(name)).fastest("trl", precisions)
     trainers = {
       "rl4reason": steps("quickstart", workload, folder / "ours"),
       "trl": steps("trl", workload | fastest, folder / "trl"),
     }
     for trainer in trainers.values():
       running.callback(trainer.close)
-    for _ in range(workload["steps"]):
+    for _ in range(min(most_steps, workload["steps"])):
       for who in [who for who in trainers if not _has_arrived(reports[who])]:
         reports[who].append(next(trainers[who]))
       if (both := min(map(len, reports.values()))) > 1:
         ratio = speedup(reports["rl4reason"][:both], [reports["trl"]])
         figures = {"goal": _GOAL, "step_speedup": ratio, "trl_settings": fastest}
         figures |= {who: _figures(own) for who, own in reports.items()}
-        record("quickstart_race", "make bench-quickstart-race", figures, show=False)
+        record(f"quickstart_race_{race}", "make bench-quickstart-race", figures, show=False)
+
+
+def main() -> None:
+  parser = argparse.ArgumentParser(description=__doc__)
+  parser.add_argument("races", nargs="*", default=list(_RACES))
+  for race in parser.parse_args().races:
+    _race(race)
 
 
 if __name__ == "__main__":
