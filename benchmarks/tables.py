@@ -37,7 +37,7 @@ def render() -> str:
     undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True
   )
   environment.filters |= {"n": _number, "pct": _percent, "interval": _interval}
-  environment.filters["mean"] = statistics.fmean
+  environment.filters |= {"mean": statistics.fmean, "median": statistics.median}
   records = {path.stem: json.loads(path.read_text()) for path in RESULTS.glob("*.json")}
   return environment.from_string(_TEMPLATE.read_text("utf-8")).render(records, records=records)
 
