@@ -43,6 +43,7 @@ def defining_settings(stored: dict[str, Any]) -> dict[str, Any]:
   Each seed may start from a run of its own. A fork also counts by when and what it changed.
   """
   kept = {key: x for key, x in dotted_keys(stored).items() if not _is_incidental(key)}
+  kept = {key: x for key, x in kept.items() if x is not None}  # Not every release stores these.
   if (start := kept.get("model.path")) and start.endswith(own := f"/seed-{stored.get('seed')}"):
     kept["model.path"] = start.removesuffix(own)
     kept.pop("inputs.weights", None)
@@ -69,7 +70,9 @@ def short_stages(config: dict[str, Any], metrics: Iterable[dict[str, Any]]) -> d
   taken = collections.Counter(row.get("stage") for row in metrics)
   stages = [x for x in config.get("stages") or () if isinstance(x, dict) and x["name"] in taken]
   planned = {
-    x["name"]: min(config["steps"], x.get("steps") or config["steps"]) for x in stages[:-1]
+    x["name"]: min(config["steps"], x.get("steps") or config["steps"])
+    for x in stages[:-1]
+    if not x["changes"].get("until_loss", config.get("until_loss"))
   }
   return {name: taken[name] for name, steps in planned.items() if taken[name] < steps}
 

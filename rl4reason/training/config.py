@@ -112,6 +112,7 @@ class Config:
 
   steps: Natural = 100
   max_generated_tokens: Count | None = None  # The run also ends after sampling this many.
+  until_loss: Positive | None = None  # SFT ends early once its recent mean loss is below this.
   seed: Seed = 0
   checkpoint_every: Count = 50
   keep_every: Natural = 0  # Steps between checkpoints that are never deleted; 0 keeps none.
@@ -302,6 +303,11 @@ def _check_together(config: Config) -> None:
     raise UserError(
       "objective.loss=reinforce has no importance ratio, so it allows one update per rollout. "
       "Set mini_batches and epochs to 1, or objective.loss=clipped."
+    )
+  if config.until_loss and not config.algorithm.is_supervised:
+    raise UserError(
+      "until_loss needs method=sft, since RL's loss does not fall as the model learns. In a "
+      "recipe, set it for one stage, as in stages.NAME.until_loss."
     )
   if config.max_staleness:
     _check_can_be_stale(config)

@@ -217,7 +217,8 @@ class Fork:
     if list(stages)[: len(begun)] != begun:
       wanted = f"begin with the stages {', '.join(begun)}" if host.stage else "have no stages"
       raise CannotFork(f"Like its parent, the fork must {wanted}. {_START_ANEW}")
-    is_at_end = host.stage and stages[host.stage].steps == host.stage_step
+    present = stages[host.stage]
+    is_at_end = host.stage and host.has_ended(present.steps, present.until_loss)
     finished = [f"stages.{name}" for name in (begun if is_at_end else begun[:-1])]
     # A run fills in some keys of a stage by itself, and a stage may be cut short at the fork.
     harmless = [f"{stage}.{key}" for stage in finished for key in FILLED_IN_KEYS]

@@ -2,12 +2,14 @@
 
 import dataclasses
 import operator
+import statistics
 from collections.abc import Mapping
 from typing import Any
 
 from rl4reason.runtime.errors import UserError
 
-_OPTIONAL = ("stage_ends", "kept_steps", "graded_since", "counts")
+_OPTIONAL = ("stage_ends", "kept_steps", "graded_since", "counts", "losses")
+LOSS_WINDOW = 50  # The steps whose mean loss `until_loss` is compared with.
 
 
 @dataclasses.dataclass
@@ -29,6 +31,8 @@ class HostState:
   graded_since: int = 0  # The step of a fork that changed how held-out responses are graded.
   # The sums of the metrics that count failures of graders and tools; see `health.COUNTED`.
   counts: dict[str, int] = dataclasses.field(default_factory=dict)
+  # The last losses of the present stage, if it has an `until_loss`.
+  losses: list[float] = dataclasses.field(default_factory=list)
 
   @classmethod
   def from_json(cls, stored: Mapping[str, Any], source: object) -> "HostState":
@@ -38,6 +42,11 @@ class HostState:
       raise UserError(f"{source} is damaged: its host.json has the unknown key '{min(unknown)}'.")
     # Looking up a key that a stored file lacks names the file.
     return cls(**{name: stored[name] for name in names if name in stored or name not in _OPTIONAL})
+
+  def has_ended(self, steps: int, until_loss: float | None) -> bool:
+    """Returns whether the present stage has taken its `steps`, or has reached `until_loss`."""
+    is_low = len(self.losses) == LOSS_WINDOW and statistics.fmean(self.losses) < (until_loss or 0)
+    return is_low or self.stage_step == steps
 
   def add_evaluation(self, metrics: dict[str, Any]) -> None:
     """Records the current step's metrics. The best is the first step with the highest accuracy."""

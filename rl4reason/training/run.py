@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import json
 import logging
+import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -27,7 +28,7 @@ from rl4reason.training.config import Config
 from rl4reason.training.fork import ForkPoint
 from rl4reason.training.harness import Harness, Step
 from rl4reason.training.health import COUNTED, Health
-from rl4reason.training.host_state import HostState
+from rl4reason.training.host_state import LOSS_WINDOW, HostState
 from rl4reason.training.logs import RunLogger
 from rl4reason.training.plan import refuse_if_too_large
 from rl4reason.training.resume import OpenedRun, open_run
@@ -136,7 +137,7 @@ class Run(Harness):
 
     def step(number: int) -> Step | None:
       nonlocal state
-      if self._is_over_budget():
+      if self._is_over_budget() or (number and host.has_ended(config.steps, config.until_loss)):
         return None
       is_last, key = number + 1 == config.steps, model_setup.step_key(config.seed, host.step)
       check = functools.partial(health.check_samples, is_last=is_last)
@@ -152,6 +153,8 @@ class Run(Harness):
 
       def commit() -> None:
         host.stage, host.stage_step, host.collector = name, number + 1, collector
+        losses = [*(host.losses if number else ()), metrics["loss"]] if config.until_loss else []
+        host.losses = losses[-LOSS_WINDOW:]
         host.skipped_updates += int(metrics.get("skipped_updates", 0))
         host.generated_tokens += int(metrics["generated_tokens"])
         for counted in (x for x in COUNTED if x in metrics):
@@ -164,6 +167,11 @@ class Run(Harness):
 
     done = host.stage_step if name == host.stage else 0
     self.take_steps(config, done, f"{name}: step" if name else "step", step)
+    if config.until_loss and host.losses and statistics.fmean(host.losses) >= config.until_loss:
+      _log.warning(
+        "The loss is %.3f after %d steps, and has not reached until_loss=%g.",
+        *(statistics.fmean(host.losses), host.stage_step, config.until_loss),
+      )
 
   def _open_stage(self, name: str) -> tuple[StageState, MemoryCodec]:
     """Returns a stage's examples, guide, learner and memory, as far as the run has got with it."""
@@ -240,7 +248,8 @@ class Run(Harness):
   def evaluate_if_due(self) -> None:
     step, evaluation = self.host.step, self._config.evaluation
     is_first = step == self.host.graded_since
-    is_last = step == sum(x.steps for x in self._opened.stages.values())
+    name, last = [*self._opened.stages.items()][-1]
+    is_last = name == self.host.stage and self.host.has_ended(last.steps, last.until_loss)
     with_k = bool(evaluation.k_every) and (is_first or is_last or step % evaluation.k_every == 0)
     if is_first or with_k or (evaluation.every and step % evaluation.every == 0):
       self._evaluate(with_k=with_k)
