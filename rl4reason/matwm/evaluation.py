@@ -1,31 +1,28 @@
-"""How well a team plays, and how well its world model predicts, on episodes never trained on."""
+"""How well a team plays, in episodes that are never trained on."""
 
 import contextlib
 import dataclasses
-import functools
 import math
 from typing import Any
 
 import jax
 import numpy as np
 
-from rl4reason.devices.compiling import Compiled
 from rl4reason.devices.mesh import Tree
 from rl4reason.evaluation.estimators import bootstrap
-from rl4reason.matwm import evaluation, games
+from rl4reason.matwm import games
 from rl4reason.matwm.agents import Agents, Chooser
 from rl4reason.matwm.config import EnvConfig
 from rl4reason.matwm.envs import is_named, make_env
 from rl4reason.matwm.games import EnvRunner, Game, Turn
-from rl4reason.matwm.imagination import imagine, method_of
-from rl4reason.matwm.replay import Replay, Steps, Windows
+from rl4reason.matwm.replay import Steps
 from rl4reason.matwm.team import KIND, load_team
 from rl4reason.runtime.errors import UserError
 from rl4reason.runtime.files import PathLike
 from rl4reason.workdirs.checkpoints import Which
 from rl4reason.workdirs.workdir import Workdir
 
-_STEPS_KEPT, _FRAMES_KEPT, _WINDOWS = 2000, 300, {False: 512, True: 32}
+_STEPS_KEPT, _FRAMES_KEPT = 2000, 300
 _Z = 1.96
 
 
@@ -38,28 +35,8 @@ class EvalEpisodes:
   frames: list[np.ndarray]  # Of the first few episodes, if asked for.
 
 
-@dataclasses.dataclass(frozen=True)
-class Forecast:
-  """B stretches of H + 1 steps. After the first, the world model is told only the actions."""
-
-  real: np.ndarray  # [H + 1, B, F]
-  imagined: np.ndarray
-  valid: np.ndarray  # [H + 1, B]: still the same episode.
-  guesses: np.ndarray | None  # [B, N - 1], of the teammates' actions at the first step
-  windows: Windows  # The stretches, after their context.
-
-  def errors(self) -> dict[str, list[float]]:
-    """Returns the mean squared errors 1, 2, ... steps ahead, as far as any episode lasted."""
-    ahead = [t for t in range(1, len(self.real)) if self.valid[t].any()]
-    guesses = {"imagined": self.imagined, "repeated": self.real[:1].repeat(len(self.real), 0)}
-    return {
-      name: [float(np.square(x[t] - self.real[t])[self.valid[t]].mean()) for t in ahead]
-      for name, x in guesses.items()
-    }
-
-
 class Evaluator:
-  """Plays and predicts on one device, with a copy of the weights."""
+  """Plays on one device, with a copy of the weights."""
 
   def __init__(self, agents: Agents, runner: EnvRunner) -> None:
     self._agents, self._runner, self._choose = agents, runner, Chooser(agents)
@@ -87,32 +64,6 @@ class Evaluator:
     pictures = [frame for frame in frames if frame is not None]
     return EvalEpisodes(games.stacked(endings), games.stacked(steps), pictures)
 
-  def forecast(self, weights: Tree, steps: Steps, key: jax.Array) -> Forecast | None:
-    """Imagines from evenly spread places in `steps`, or returns None if they are too few."""
-    spec, imagination = self._agents.spec, self._agents.config.imagination
-    length = imagination.context + 1 + imagination.horizon
-    if (places := len(steps.actions) - length + 1) < 1:
-      return None
-    rows = min(_WINDOWS[spec.is_image], places * spec.size)
-    starts, agents = np.arange(rows) * places // rows, np.arange(rows) % spec.size
-    windows = Replay(steps, 0).windows(starts, agents, length)
-    imagined, guesses = jax.device_get(Compiled(self._forecast)(weights["world"], windows, key))
-    later = jax.device_get(_part(windows, slice(imagination.context, None)))
-    real = later.observations.swapaxes(0, 1).astype(np.float32)
-    return Forecast(real, imagined, (later.episodes == later.episodes[:, :1]).T, guesses, later)
-
-  def _forecast(self, variables: Tree, windows: Windows, key: jax.Array) -> tuple[Any, Any]:
-    world, config = self._agents.world, self._agents.config
-    context = config.imagination.context
-
-    def as_played(states: Any, legal: Any, number: jax.Array, key: Any) -> jax.Array:
-      return windows.actions[:, context + number]
-
-    past = _part(windows, slice(context + 1))
-    states = imagine(world, variables, as_played, past, config.imagination.horizon, key).states
-    imagined = method_of(world, variables, "decode", world.latents_in(states))
-    return imagined, world.teammate_guesses(states[0])
-
 
 def scores(endings: Turn, has_wins: bool) -> dict[str, Any]:
   """Returns the mean return, length and win rate of some episodes, with 95% intervals."""
@@ -130,25 +81,6 @@ def wilson(wins: int, games: int) -> list[float]:
   centre = (wins + _Z**2 / 2) / (games + _Z**2)
   half = _Z * math.sqrt(wins * (games - wins) / games + _Z**2 / 4) / (games + _Z**2)
   return [max(0, centre - half), min(1, centre + half)]
-
-
-def prediction_metrics(forecast: Forecast) -> dict[str, Any]:
-  """Returns the model's errors, each beside that of a guess that needs no model."""
-  found: dict[str, Any] = {"prediction_error": forecast.errors()}
-  if forecast.guesses is not None:
-    taken, who = forecast.windows.teammates[:, 0], forecast.windows.agents
-    # Each teammate's own commonest action, found in hindsight.
-    counts = [np.bincount(x).max() for agent in set(who) for x in taken[who == agent].T]
-    found["teammate_accuracy"] = {
-      "predicted": float((forecast.guesses == taken).mean()),
-      "commonest": float(sum(counts) / taken.size),
-    }
-  return found
-
-
-def _part(windows: Windows, steps: slice) -> Windows:
-  cut = functools.partial(jax.tree.map, lambda x: x[:, steps])
-  return cut(windows.replace(agents=None)).replace(agents=windows.agents)
 
 
 def evaluate_team(
@@ -185,7 +117,7 @@ def evaluate_team(
   with contextlib.closing(make_env(env)) as game:
     if not game.spec.fits(team.networks.spec):
       raise UserError(f"The team was trained on {team.networks.spec}, not on {game.spec}.")
-    played = evaluation.Evaluator(team.networks, EnvRunner(game)).play(
+    played = Evaluator(team.networks, EnvRunner(game)).play(
       team.weights, episodes or stored["evaluation"]["final_episodes"], jax.random.key(seed)
     )
-    return evaluation.scores(played.endings, game.spec.has_wins)
+    return scores(played.endings, game.spec.has_wins)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rl4reason.matwm.envs.interface import Spec
-from rl4reason.matwm.evaluation import Forecast
+from rl4reason.matwm.forecasts import Forecast
 from rl4reason.runtime.files import replacing
 
 _BLUE, _ORANGE, _GREY = "#2563a8", "#d9730d", "#666666"

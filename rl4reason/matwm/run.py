@@ -14,6 +14,7 @@ from rl4reason.matwm import evaluation, pictures
 from rl4reason.matwm.config import RESUMABLE_KEYS, MatwmConfig, check, check_for_team
 from rl4reason.matwm.envs import make_env
 from rl4reason.matwm.envs.interface import Env, Spec
+from rl4reason.matwm.forecasts import Forecaster
 from rl4reason.matwm.games import EnvRunner
 from rl4reason.matwm.learner import TeamLearner, run_keys
 from rl4reason.matwm.team import KIND
@@ -121,6 +122,7 @@ class _Run(Harness):
     self._evaluator = evaluation.Evaluator(
       learner.agents, learner.runner if twin is env else EnvRunner(twin)
     )
+    self._forecast = Forecaster(learner.agents)
     *_, self._interim_key, self._final_key = run_keys(config)
     try:
       trees = None if saved is None else source.load(saved, learner.abstract_state.trees())
@@ -164,8 +166,9 @@ class _Run(Harness):
   def evaluate_if_due(self) -> None:
     every, episodes = self._config.evaluation.every, self._config.evaluation.episodes
     if every and self.host.step % every == 0:
-      played = self._evaluator.play(self._local_weights(), episodes, self._interim_key)
-      self.host.evaluations.append(self._scores(played))
+      played = self._evaluator.play(weights := self._local_weights(), episodes, self._interim_key)
+      forecast = self._forecast(weights, played.steps, self._interim_key)
+      self.host.evaluations.append(self._scores(played) | (forecast.returns if forecast else {}))
       self._workdir.write(lambda: self._writer.evaluations(self.host.evaluations))
 
   def _conclude(self) -> dict[str, Any]:
@@ -173,8 +176,8 @@ class _Run(Harness):
     config, weights, workdir = self._config, self._local_weights(), self._workdir
     episodes, draws = config.evaluation.final_episodes, config.logging.pictures
     played = self._evaluator.play(weights, episodes, self._final_key, film=draws)
-    forecast = self._evaluator.forecast(weights, played.steps, self._final_key)
-    results = self._scores(played) | (evaluation.prediction_metrics(forecast) if forecast else {})
+    forecast = self._forecast(weights, played.steps, self._final_key)
+    results = self._scores(played) | (forecast.metrics() if forecast else {})
     if draws:
       self._workdir.write(self._plot, [*self.host.evaluations, results])
     results["steps"] = results.pop("step")

@@ -9,8 +9,12 @@ from PIL import Image
 import rl4reason
 from examples import matwm_loop, own_environment
 from rl4reason import UserError
+from rl4reason.evaluation.reporting.curves import panels_for
+from rl4reason.evaluation.reporting.runs import read_experiments
 from rl4reason.experiments.kinds import check, plan
 from rl4reason.experiments.shipped import shipped_configs
+from rl4reason.matwm.forecasts import Forecaster
+from rl4reason.matwm.replay import Steps
 from rl4reason.runtime import settings
 from tests import teams, tiny
 
@@ -58,10 +62,30 @@ def test_a_workdir_holds_the_whole_record(finished, tmp_path):
   assert all(np.std(Image.open(finished / name)) > 0 for name in ("imagined.png", "reward.png"))
   rl4reason.report([finished], tmp_path / "page.html")
   assert f"<td>{results['return']:z.3f}</td>" in (tmp_path / "page.html").read_text()
+  titles = [x.title for x in panels_for(read_experiments([finished]))]
+  assert "Return over the horizon (dashed: imagined)" in titles
   with pytest.raises(UserError, match="workdir of `matwm`"):
     rl4reason.load_model(finished)
   with pytest.raises(UserError, match=r"replay\.decay: 0.9998 -> 1"):
     rl4reason.train(teams.config(**WRAPS, replay__decay=1.0), finished)
+
+
+def test_the_real_return_sums_one_episodes_rewards_and_the_imagined_one_reads_none(finished):
+  team, count = rl4reason.load_team(finished), 400
+  config, spec = team.networks.config, team.networks.spec
+  steps = jax.device_get(Steps.zeros(spec, count))
+  steps = steps.replace(legal=~steps.legal, continues=~steps.continues, rewards=steps.rewards + 2)
+  forecaster, key = Forecaster(team.networks), jax.random.key(0)
+  whole = forecaster(team.weights, steps, key)
+  discounts = config.actor_critic.discount ** np.arange(config.imagination.horizon)
+  assert whole.returns["real_return"] == pytest.approx(2 * discounts.sum())
+  other = forecaster(team.weights, steps.replace(rewards=-steps.rewards), key)
+  assert other.returns["imagined_return"] == whole.returns["imagined_return"]
+  assert [(x["action"], x["share"], x["real_reward"]) for x in other.by_action()] == [(0, 1, -2)]
+  # A time limit after every step leaves one reward in each.
+  cut = forecaster(team.weights, steps.replace(episodes=np.arange(count, dtype=np.int32)), key)
+  assert cut.returns["real_return"] == 2
+  assert abs(cut.returns["imagined_return"]) < abs(whole.returns["imagined_return"])
 
 
 def test_a_loaded_team_acts_within_its_masks(finished):

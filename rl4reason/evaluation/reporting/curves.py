@@ -35,6 +35,7 @@ class Panel:
   rows: str  # See `rows_of`.
   metric: str
   axis: str = "step"
+  dashed: "Panel | None" = None  # A second curve, to compare with.
 
 
 _PANELS_OF_PLAY = [
@@ -47,12 +48,15 @@ _PANELS_OF_PLAY = [
   ]
   for axis in ("env_steps", "step")
 ]
+_IMAGINED = Panel("", "held_out", "imagined_return", "env_steps")
+_HORIZON = "Return over the horizon (dashed: imagined)"
+_PANELS_OF_PLAY.append(Panel(_HORIZON, "held_out", "real_return", "env_steps", _IMAGINED))
 _REWARD_PANELS = [
   Panel("Held-out accuracy (greedy)", "held_out", "accuracy"),
   Panel("Held-out accuracy (greedy)", "held_out", "accuracy", "tokens"),
   Panel("Held-out reward", "held_out", "reward"),
   Panel("Held-out pass@1 (sampled)", "held_out", "pass@1"),
-  Panel("Held-out pass@k", "last_by_k", "pass@k", "k"),
+  Panel("Held-out pass@k", "last_by_k", "pass@k", "k", Panel("", "first_by_k", "pass@k", "k")),
   Panel("Held-out accuracy, forced", "held_out", "forced_accuracy"),
   Panel("Training reward, unaided", "unaided", "reward_unaided"),
   Panel("Training reward, unaided", "unaided", "reward_unaided", "tokens"),
@@ -159,8 +163,7 @@ def draw_panel(axes: Any, panel: Panel, experiments: Experiments, styles: Styles
       axes.plot(*mean_curve(curves), marker="o", markevery=[-1], markersize=4, **styles[name])
       for points in curves if len(curves) > 1 else ():
         axes.plot(*points, alpha=0.3, linewidth=0.8, **styles[name])
-    start = dataclasses.replace(panel, rows="first_by_k")
-    if panel.axis == "k" and (curves := [x for run in runs if (x := _curve_of(run, start)).size]):
+    if panel.dashed and (curves := [x for run in runs if (x := _curve_of(run, panel.dashed)).size]):
       axes.plot(*mean_curve(curves), **{**styles[name], "linestyle": "--"}, linewidth=1)
   for step, label in boundaries.items():
     axes.axvline(step, color="0.5", linestyle=":", linewidth=1)
