@@ -4,9 +4,11 @@ import copy
 import multiprocessing
 import os
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import filelock
 
 import rl4reason
 from benchmarks.record import RESULTS
@@ -20,12 +22,26 @@ Figures = dict[str, float]
 
 def on_every_core(function: Callable[..., Any], jobs: Sequence[tuple[Any, ...]]) -> list[Any]:
   """`starmap` in processes that each keep to one core, which is quicker for a small model."""
+  found = dict(as_finished(function, jobs))
+  return [found[index] for index in range(len(jobs))]
+
+
+def as_finished(
+  function: Callable[..., Any], jobs: Sequence[tuple[Any, ...]]
+) -> Iterator[tuple[int, Any]]:
+  """Runs the jobs one to a core, and yields each one's index and result as it ends."""
+  if not jobs:
+    return
   cores, context = os.sched_getaffinity(0), multiprocessing.get_context("spawn")
   free = context.SimpleQueue()
   for core in cores:
     free.put(core)
   with context.Pool(min(len(cores), len(jobs)), _take_a_core, (free,)) as pool:
-    return pool.starmap(function, jobs, chunksize=1)
+    yield from pool.imap_unordered(_numbered, [(i, function, x) for i, x in enumerate(jobs)])
+
+
+def _numbered(job: tuple[int, Callable[..., Any], tuple[Any, ...]]) -> tuple[int, Any]:
+  return job[0], job[1](*job[2])
 
 
 def _take_a_core(free: Any) -> None:
@@ -48,9 +64,17 @@ def results_of(config: "rl4reason.Config", workdir: Path) -> dict[str, Any]:
   return read_json(stored) if stored.exists() else rl4reason.train(config, workdir)
 
 
-def costs(workdir: Path) -> Figures:
+def shared_start(config: "rl4reason.Config", workdir: Path) -> Path:
+  """Trains a run that others start from, unless that is done, and returns its workdir."""
+  workdir.parent.mkdir(parents=True, exist_ok=True)
+  with filelock.FileLock(workdir.with_suffix(".lock")):
+    results_of(config, workdir)
+  return workdir
+
+
+def costs(workdir: Path, stage: str | None = None) -> Figures:
   """The shares count a trace once, however often it was shown. Seconds leave evaluations out."""
-  rows = read_rows(workdir / "metrics.jsonl")
+  rows = [x for x in read_rows(workdir / "metrics.jsonl") if stage in (None, x.get("stage"))]
   return {
     "steps": len(rows),
     "generated_tokens": sum(row["generated_tokens"] for row in rows),
@@ -58,6 +82,11 @@ def costs(workdir: Path) -> Figures:
     "traces_used": max(row.get("traces_used", 0) for row in rows),
     "trace_tokens_used": max(row.get("trace_tokens_used", 0) for row in rows),
     "seconds": sum(row["seconds"] for row in rows),
+    "flops": sum(
+      row.get(f"flops_per_second_{phase}", 0) * row.get(f"seconds_{phase}", 0)
+      for row in rows
+      for phase in ("sample", "update")
+    ),
   }
 
 

@@ -31,6 +31,12 @@ def _interval(values: list[float], places: int = 1, scale: float = 1) -> str:
   return "{} ({} to {})".format(*(_number(x, places, scale) for x in values))
 
 
+def _reported(study: dict[str, Any], method: str, figure: str) -> list[float]:
+  """Returns a figure of each of a method's reported runs in a `Study`, in the order of seeds."""
+  own = [x for x in study["runs"] if x["method"] == method and x["split"] == "test"]
+  return [x["figures"][figure] for x in sorted(own, key=lambda x: x["seed"])]
+
+
 def render() -> str:
   """Returns the page. A figure that the template names and no record holds is an error."""
   environment = jinja2.Environment(
@@ -38,6 +44,7 @@ def render() -> str:
   )
   environment.filters |= {"n": _number, "pct": _percent, "interval": _interval}
   environment.filters |= {"mean": statistics.fmean, "median": statistics.median}
+  environment.filters["reported"] = _reported
   records = {path.stem: json.loads(path.read_text()) for path in RESULTS.glob("*.json")}
   return environment.from_string(_TEMPLATE.read_text("utf-8")).render(records, records=records)
 

@@ -4,10 +4,11 @@ import functools
 from collections.abc import Callable
 
 from rl4reason.data.example import Example
-from rl4reason.tasks.chains import chains, echo
+from rl4reason.tasks.chains import chains, echo, skipping_chains
 from rl4reason.tasks.countdown import countdown
 from rl4reason.tasks.expressions import expressions
 from rl4reason.tasks.parity import parity
+from rl4reason.tasks.products import products
 from rl4reason.tasks.word_problems import stories, word_problems
 
 _SPLITS: dict[str, tuple[Callable[..., list[Example]], tuple[str, ...]]] = {
@@ -16,6 +17,9 @@ _SPLITS: dict[str, tuple[Callable[..., list[Example]], tuple[str, ...]]] = {
   "echo": (echo, ("train", "test")),
   "expressions": (expressions, ("train", "dev", "test")),
   "parity": (parity, ("drills", "train", "dev", "test")),
+  "parity_24": (functools.partial(parity, length=24), ("drills", "train", "dev", "test")),
+  "products": (products, ("train", "dev", "test")),
+  "skipping_chains": (skipping_chains, ("warm_up", "train")),
   "stories": (stories, ("train", "dev", "test")),
   "word_problems": (word_problems, ("train", "dev", "test")),
 }

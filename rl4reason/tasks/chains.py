@@ -3,6 +3,7 @@
 A guess is right 4% of the time, and one wrong step leaves nothing better than a guess.
 """
 
+import dataclasses
 import hashlib
 import random
 from typing import Literal
@@ -17,6 +18,7 @@ _OPERATIONS = {"+1": (1, 1), "+5": (1, 5), "-3": (1, -3), "*2": (2, 0), "*3": (3
 _CODE = dict(zip("abcdef", _OPERATIONS, strict=True))
 _KNOWN = dict(zip("uvwxyz", _OPERATIONS, strict=True))
 _SIZES = {"warm_up": 16384, "train": 4096, "dev": 256, "test": 256}
+_JUMPS = (3, 2, 1)  # How many operations each line of the skipping expert's trace covers.
 
 WORDS = ("\n", *_CODE, *_KNOWN, *_OPERATIONS, *map(str, range(_MODULUS)))
 
@@ -43,6 +45,25 @@ def chains(split: Split) -> list[Example]:
       origin = f"chains:{split}, problem {len(examples) + 1}"
       examples[question] = Example(question, str(values[-1]), "\n".join(lines), origin=origin)
   return list(examples.values())
+
+
+def skipping_chains(split: Split) -> list[Example]:
+  """Returns `chains` with the traces of an expert who does several operations in one line.
+
+  A line such as "d b a 17" names neither the operations nor the values between, which a small model
+  needs. In the "warm_up" split, half of the traces open with one or two such lines and go on in
+  full, so that the model learns to continue from a hint.
+  """
+  rng, examples = random.Random(split), []
+  for example in chains(split):
+    lines = str(example.solution).split("\n")
+    jumps = _JUMPS[: rng.choice([0, 0, 1, 2])] if split == "warm_up" else _JUMPS
+    for place, size in enumerate(jumps):
+      steps = [line.split() for line in lines[place : place + size]]
+      lines[place : place + size] = [" ".join([*(step[0] for step in steps), steps[-1][-1]])]
+    changed = {"solution": "\n".join(lines), "origin": f"skipping_{example.origin}"}
+    examples.append(dataclasses.replace(example, **changed))
+  return examples
 
 
 def echo(split: str) -> list[Example]:

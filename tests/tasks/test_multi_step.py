@@ -28,3 +28,15 @@ def test_the_warm_up_has_the_arithmetic_of_the_chains_but_not_their_code(split, 
       assert calculate(value + operation) % 23 == int(value := result)
       pairs.add((letter, operation))
   assert len(pairs) == meanings
+
+
+def test_the_skipping_expert_keeps_only_the_values_after_its_jumps():
+  pairs = zip(load_examples("chains:train"), load_examples("skipping_chains:train"), strict=True)
+  for full, skipping in pairs:
+    (a, _, _), (b, _, _), (c, _, x), (d, _, _), (e, _, y), (f, _, z) = map(
+      str.split, full.solution.splitlines()
+    )
+    assert skipping.solution == f"{a} {b} {c} {x}\n{d} {e} {y}\n{f} {z}"
+    assert (skipping.question, skipping.answer) == (full.question, full.answer)
+  lengths = [len(x.solution.splitlines()) for x in load_examples("skipping_chains:warm_up")]
+  assert set(lengths) == {6, 4, 3} and 0.48 < lengths.count(6) / len(lengths) < 0.52

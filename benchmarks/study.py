@@ -1,0 +1,84 @@
+"""A comparison of methods whose record grows with every finished run, and which resumes from it.
+
+Each method tries as many settings on development data. Its best one then runs with fresh seeds on
+the test data.
+"""
+
+import argparse
+import dataclasses
+import json
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks import runs
+from benchmarks.record import RESULTS, record
+
+Changes = dict[str, Any]  # Dotted config keys, with values that JSON can hold.
+Figures = dict[str, Any]  # Numbers, or lists of them.
+TUNING_SEED = 0
+
+
+class Job(NamedTuple):
+  """One run of a study. `split` is "dev" for a tuning run, and "test" for a reported one."""
+
+  method: str
+  changes: Changes
+  seed: int
+  split: str
+
+  def workdir(self, root: Path) -> Path:
+    """Returns the run's folder, which is named for its method, settings and seed."""
+    settings = ",".join(f"{key}={x}" for key, x in self.changes.items())
+    return root / self.split / self.method / settings / f"seed-{self.seed}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Study:
+  """A comparison, and the function that does one of its runs.
+
+  Attributes:
+    name: that of its record, and of its folder in runs/.
+    command: what a user types to repeat it.
+    run: takes the study's folder and a job, and returns that run's figures.
+    trials: for each method, the settings that it tries.
+    seeds: for each method, those of its reported runs.
+    score: rates a tuning run's figures. The first trial with the highest score is chosen.
+  """
+
+  name: str
+  command: str
+  run: Callable[[Path, Job], Figures]
+  trials: Mapping[str, Sequence[Changes]]
+  seeds: Mapping[str, Sequence[int]]
+  score: Callable[[Figures], Any]
+
+  def main(self) -> None:
+    """Does the runs that the record lacks. Delete the record to do them all again."""
+    parser = argparse.ArgumentParser(description=self.command)
+    parser.add_argument("methods", nargs="*", default=list(self.trials))
+    parser.add_argument("--workdir", type=Path, default=Path("runs", self.name))
+    parser.add_argument("--tune-only", action="store_true", help="leaves the test data untouched")
+    args = parser.parse_args()
+    tuning = [Job(m, x, TUNING_SEED, "dev") for m in args.methods for x in self.trials[m]]
+    scores = list(map(self.score, self._do(tuning, args.workdir)))
+    ranked = sorted(zip(scores, tuning, strict=True), key=lambda pair: pair[0], reverse=True)
+    best = {m: next(job.changes for _, job in ranked if job.method == m) for m in args.methods}
+    reported = [Job(m, best[m], seed, "test") for m in args.methods for seed in self.seeds[m]]
+    if not args.tune_only:
+      self._do(sorted(reported, key=lambda job: job.seed), args.workdir)
+
+  def _do(self, jobs: Sequence[Job], root: Path) -> list[Figures]:
+    file = RESULTS / f"{self.name}.json"
+    rows = json.loads(file.read_text())["runs"] if file.exists() else []
+
+    def figures_of(job: Job) -> Any:
+      return next((x["figures"] for x in rows if job._asdict().items() <= x.items()), None)
+
+    missing = [job for job in jobs if figures_of(job) is None]
+    for index, figures in runs.as_finished(self.run, [(root, job) for job in missing]):
+      rounded = json.loads(json.dumps(figures), parse_float=lambda x: float(f"{float(x):.4g}"))
+      rows.append(missing[index]._asdict() | {"figures": rounded})
+      print(rows[-1], flush=True)
+      record(self.name, self.command, {"runs": rows}, show=False)
+    return list(map(figures_of, jobs))
