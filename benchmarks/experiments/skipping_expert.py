@@ -46,5 +46,5 @@ if __name__ == "__main__":
     _run,
     trials={name: [{"optimizer.learning_rate": x} for x in own] for name, own in rates.items()},
     seeds=dict.fromkeys(_METHODS, range(1, 6)),
-    score=lambda figures: figures["accuracy_after_rl"],
+    score=lambda figures: (figures["accuracy_after_rl"], -figures["traces_used"]),
   ).main()

@@ -2,17 +2,19 @@
 
 import ctypes
 import functools
+import gc
 import os
 import platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
+_PYTHONS_OLD_THRESHOLD = 10  # Collections of the middle generation before a full one.
 # The share of a card that JAX may take. Its default of 0.75 would leave 20 GiB of an H100 idle.
 GPU_MEMORY_FRACTION = 0.9
 
 
 @functools.cache
 def configure_process() -> None:
-  """Sets up JAX's memory, Hugging Face's libraries and malloc. Call it before JAX starts.
+  """Sets up JAX's memory, Hugging Face's libraries, malloc and `gc`. Call it before JAX starts.
 
   Any setting that the user has already made is kept.
   """
@@ -23,6 +25,9 @@ def configure_process() -> None:
     os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", str(GPU_MEMORY_FRACTION))
   if "://" in os.getenv("JAX_COMPILATION_CACHE_DIR", ""):  # XLA's own caches need a local folder.
     os.environ.setdefault("JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES", "none")
+  # A full collection walks all of JAX's traces, which would take a sixth of a small model's steps.
+  if gc.get_threshold()[2] == _PYTHONS_OLD_THRESHOLD:
+    gc.set_threshold(*gc.get_threshold()[:2], 10 * _PYTHONS_OLD_THRESHOLD)
   if _has_glibc() and "glibc.malloc" not in os.getenv("GLIBC_TUNABLES", ""):
     # glibc hands every large array back to the kernel, and a CPU step then faults it in again.
     libc = ctypes.CDLL(None)
