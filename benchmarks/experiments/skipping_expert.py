@@ -8,16 +8,15 @@ from benchmarks import runs
 from benchmarks.study import Job, Study
 
 _NAME = "grpo_skipping_expert"
-# SFT takes large steps, so that it spends more FLOPs than any guide.
-_SFT: dict[str, Any] = {"method": "sft", "prompts_per_step": 128, "optimizer.warmup_steps": 20}
-_SFT_STEPS = 2000
+# The steps and the batch of SFT: about as many FLOPs as BREAD spends, and six times as many.
+_SFT = {"sft_then_grpo": (1600, 32), "long_sft_then_grpo": (2000, 128)}
 _METHODS: dict[str, dict[str, Any]] = {
   "bread": {"guide": "bread", "guide.placement": "answer"},
   "r3": {"guide": "r3"},
   "adaback": {"guide": "adaback"},
   "luffy": {"guide": "luffy", "objective": "luffy"},
   "grpo": {},
-  "sft_then_grpo": {},
+  **{name: {} for name in _SFT},
 }
 
 
@@ -26,25 +25,27 @@ def _run(root: Path, job: Job) -> runs.Figures:
   start = runs.shared_start(warm_up, root / f"warm_up/seed-{job.seed}")
   changes = {"seed": job.seed, "model.path": start, "data.eval": f"chains:{job.split}"}
   config = runs.part_of(_NAME, ["rl"], _METHODS[job.method] | changes)
-  if job.method == "sft_then_grpo":  # The rate that it tunes is SFT's.
-    config.stages = [rl4reason.Stage("sft", dict(_SFT), _SFT_STEPS), *config.stages]
+  if job.method in _SFT:  # The rate that it tunes is SFT's.
+    steps, batch = _SFT[job.method]
+    sft = {"method": "sft", "prompts_per_step": batch, "optimizer.warmup_steps": 20}
+    config.stages = [rl4reason.Stage("sft", sft, steps), *config.stages]
   config.stages[0].changes |= job.changes
   config.checkpoint_every, config.evaluation.every, config.logging.rollouts_every = 1000, 50, 0
   results = runs.results_of(config, workdir := job.workdir(root))
   figures = {f"accuracy_after_{name}": x["accuracy"] for name, x in results["stages"].items()}
   figures |= {"best_step": results["best_step"], "warm_up_steps": runs.costs(start)["steps"]}
-  if job.method == "sft_then_grpo":
+  if job.method in _SFT:
     figures["sft_flops"] = runs.costs(workdir, "sft")["flops"]
   return figures | runs.costs(workdir)
 
 
 if __name__ == "__main__":
-  rates = {x: (1e-3, 3e-3) if x == "sft_then_grpo" else (5e-4, 1e-3) for x in _METHODS}
+  rates = {x: (1e-3, 3e-3) if x in _SFT else (5e-4, 1e-3) for x in _METHODS}
   Study(
     "skipping_expert",
     "make bench-skipping-expert",
     _run,
     trials={name: [{"optimizer.learning_rate": x} for x in own] for name, own in rates.items()},
-    seeds=dict.fromkeys(_METHODS, range(1, 6)),
+    seeds=dict.fromkeys(_METHODS, range(1, 6)) | {"long_sft_then_grpo": range(1, 3)},
     score=lambda figures: (figures["accuracy_after_rl"], -figures["traces_used"]),
   ).main()
