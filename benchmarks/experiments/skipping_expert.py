@@ -46,6 +46,6 @@ if __name__ == "__main__":
     "make bench-skipping-expert",
     _run,
     trials={name: [{"optimizer.learning_rate": x} for x in own] for name, own in rates.items()},
-    seeds=dict.fromkeys(_METHODS, range(1, 6)) | {"long_sft_then_grpo": range(1, 3)},
+    seeds=dict.fromkeys(_METHODS, range(11, 16)) | {"long_sft_then_grpo": ()},
     score=lambda figures: (figures["accuracy_after_rl"], -figures["traces_used"]),
   ).main()
