@@ -193,14 +193,11 @@ bench-paired-test: .venv/.run ## Simulate the report's paired test
 bench-reading: .venv/.run ## Time the data readers
 	$(BIN)/python -m benchmarks.speed.reading
 
-bench-parity: .venv/.run ## Compare AdaBack with GRPO and SFT on 16 parities
+bench-parity: .venv/.run ## Compare AdaBack with R3, GRPO and SFT on 24 parities
 	$(BIN)/python -m benchmarks.experiments.parity
 
-bench-parity-24: .venv/.run ## Compare AdaBack with GRPO on 24 parities
-	$(BIN)/python -m benchmarks.experiments.parity --longer
-
-bench-parity-seeds: .venv/.run ## Train AdaBack on 16 parities with ten seeds
-	$(BIN)/python -m benchmarks.experiments.parity_seeds
+bench-skipping-expert: .venv/.run ## Compare every guide with SFT, where the expert skips steps
+	$(BIN)/python -m benchmarks.experiments.skipping_expert
 
 bench-guided: .venv/.run ## Compare every guide on a small model
 	$(BIN)/python -m benchmarks.experiments.guided_table

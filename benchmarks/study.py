@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from benchmarks import runs
 from benchmarks.record import RESULTS, record
+from benchmarks.runs import Figures
 
 Changes = dict[str, Any]  # Dotted config keys, with values that JSON can hold.
-Figures = dict[str, Any]  # Numbers, or lists of them.
 TUNING_SEED = 0
 
 
@@ -77,7 +77,7 @@ class Study:
 
     missing = [job for job in jobs if figures_of(job) is None]
     for index, figures in runs.as_finished(self.run, [(root, job) for job in missing]):
-      rounded = json.loads(json.dumps(figures), parse_float=lambda x: float(f"{float(x):.4g}"))
+      rounded = {name: float(f"{x:.4g}") for name, x in figures.items()}
       rows.append(missing[index]._asdict() | {"figures": rounded})
       print(rows[-1], flush=True)
       record(self.name, self.command, {"runs": rows}, show=False)

@@ -8,7 +8,6 @@ from rl4reason.tasks.chains import chains, echo, skipping_chains
 from rl4reason.tasks.countdown import countdown
 from rl4reason.tasks.expressions import expressions
 from rl4reason.tasks.parity import parity
-from rl4reason.tasks.products import products
 from rl4reason.tasks.word_problems import stories, word_problems
 
 _SPLITS: dict[str, tuple[Callable[..., list[Example]], tuple[str, ...]]] = {
@@ -18,7 +17,6 @@ _SPLITS: dict[str, tuple[Callable[..., list[Example]], tuple[str, ...]]] = {
   "expressions": (expressions, ("train", "dev", "test")),
   "parity": (parity, ("drills", "train", "dev", "test")),
   "parity_24": (functools.partial(parity, length=24), ("drills", "train", "dev", "test")),
-  "products": (products, ("train", "dev", "test")),
   "skipping_chains": (skipping_chains, ("warm_up", "train")),
   "stories": (stories, ("train", "dev", "test")),
   "word_problems": (word_problems, ("train", "dev", "test")),
