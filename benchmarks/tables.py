@@ -31,9 +31,9 @@ def _interval(values: list[float], places: int = 1, scale: float = 1) -> str:
   return "{} ({} to {})".format(*(_number(x, places, scale) for x in values))
 
 
-def _reported(study: dict[str, Any], method: str, figure: str) -> list[float]:
-  """Returns a figure of each of a method's reported runs in a `Study`, in the order of seeds."""
-  own = [x for x in study["runs"] if x["method"] == method and x["split"] == "test"]
+def _reported(study: dict[str, Any], method: str, figure: str, split: str = "test") -> list[float]:
+  """Returns a figure of each of a method's runs in a `Study`, in the order of their seeds."""
+  own = [x for x in study["runs"] if x["method"] == method and x["split"] == split]
   return [x["figures"][figure] for x in sorted(own, key=lambda x: x["seed"])]
 
 

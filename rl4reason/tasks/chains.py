@@ -61,8 +61,8 @@ def skipping_chains(split: Split) -> list[Example]:
     for place, size in enumerate(jumps):
       steps = [line.split() for line in lines[place : place + size]]
       lines[place : place + size] = [" ".join([*(step[0] for step in steps), steps[-1][-1]])]
-    changed = {"solution": "\n".join(lines), "origin": f"skipping_{example.origin}"}
-    examples.append(dataclasses.replace(example, **changed))
+    solution, origin = "\n".join(lines), f"skipping_{example.origin}"
+    examples.append(dataclasses.replace(example, solution=solution, origin=origin))
   return examples
 
 

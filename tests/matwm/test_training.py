@@ -63,7 +63,7 @@ def test_a_workdir_holds_the_whole_record(finished, tmp_path):
   rl4reason.report([finished], tmp_path / "page.html")
   assert f"<td>{results['return']:z.3f}</td>" in (tmp_path / "page.html").read_text()
   titles = [x.title for x in panels_for(read_experiments([finished]))]
-  assert "Return over the horizon (dashed: imagined)" in titles
+  assert "Horizon return (dashed: imagined)" in titles
   with pytest.raises(UserError, match="workdir of `matwm`"):
     rl4reason.load_model(finished)
   with pytest.raises(UserError, match=r"replay\.decay: 0.9998 -> 1"):

@@ -49,7 +49,7 @@ _PANELS_OF_PLAY = [
   for axis in ("env_steps", "step")
 ]
 _IMAGINED = Panel("", "held_out", "imagined_return", "env_steps")
-_HORIZON = "Return over the horizon (dashed: imagined)"
+_HORIZON = "Horizon return (dashed: imagined)"
 _PANELS_OF_PLAY.append(Panel(_HORIZON, "held_out", "real_return", "env_steps", _IMAGINED))
 _REWARD_PANELS = [
   Panel("Held-out accuracy (greedy)", "held_out", "accuracy"),
