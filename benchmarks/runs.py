@@ -64,8 +64,10 @@ def results_of(config: "rl4reason.Config", workdir: Path) -> dict[str, Any]:
   return read_json(stored) if stored.exists() else rl4reason.train(config, workdir)
 
 
-def shared_start(config: "rl4reason.Config", workdir: Path) -> Path:
-  """Trains a run that others start from, unless that is done, and returns its workdir."""
+def shared_warm_up(name: str, root: Path, seed: int) -> Path:
+  """Trains a shipped config's "warm_up" stage once for a seed, and returns its workdir."""
+  config = part_of(name, ["warm_up"], {"seed": seed, "data.eval": None})
+  workdir = root / f"warm_up/seed-{seed}"
   workdir.parent.mkdir(parents=True, exist_ok=True)
   with filelock.FileLock(workdir.with_suffix(".lock")):
     results_of(config, workdir)

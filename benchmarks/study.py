@@ -1,7 +1,7 @@
 """A comparison of methods whose record grows with every finished run, and which resumes from it.
 
-Each method tries as many settings on development data. Its best one then runs with fresh seeds on
-the test data.
+Every method tries the same number of settings on development data. Its best setting then runs with
+fresh seeds on the test data.
 """
 
 import argparse

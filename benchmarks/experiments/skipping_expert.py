@@ -21,8 +21,7 @@ _METHODS: dict[str, dict[str, Any]] = {
 
 
 def _run(root: Path, job: Job) -> runs.Figures:
-  warm_up = runs.part_of(_NAME, ["warm_up"], {"seed": job.seed, "data.eval": None})
-  start = runs.shared_start(warm_up, root / f"warm_up/seed-{job.seed}")
+  start = runs.shared_warm_up(_NAME, root, job.seed)
   changes = {"seed": job.seed, "model.path": start, "data.eval": f"chains:{job.split}"}
   config = runs.part_of(_NAME, ["rl"], _METHODS[job.method] | changes)
   if job.method in _SFT:  # The rate that it tunes is SFT's.

@@ -1,4 +1,4 @@
-"""Sets what the world model imagines beside what then happened, in episodes never trained on."""
+"""Compares imagined rollouts with the real evaluation episodes that they start from."""
 
 import dataclasses
 import functools
@@ -9,6 +9,7 @@ import numpy as np
 
 from rl4reason.devices.compiling import Compiled
 from rl4reason.devices.mesh import Tree
+from rl4reason.matwm.actor_critic import lambda_returns
 from rl4reason.matwm.agents import Agents
 from rl4reason.matwm.imagination import imagine, method_of
 from rl4reason.matwm.replay import Replay, Steps, Windows
@@ -66,7 +67,7 @@ class Forecast:
 
 
 class Forecaster:
-  """Imagines on one device, with a copy of the weights."""
+  """Rolls the world model forward from real states, to compare it with the real episodes."""
 
   def __init__(self, agents: Agents) -> None:
     self._agents, self._imagine = agents, Compiled(self._imagine_from)
@@ -88,8 +89,8 @@ class Forecaster:
     discount = config.actor_critic.discount
     # The model knows of no time limit, so it is stopped where one cut the real episode short.
     is_cut = (valid[:-1] & ~valid[1:]) & later.continues.T[:-1]
-    imagined = mean_return(by_actor["rewards"] / scale, discount * by_actor["continues"] * ~is_cut)
-    real = mean_return(later.rewards.T[:-1], discount * valid[1:])
+    imagined = _mean_return(by_actor["rewards"] / scale, discount * by_actor["continues"] * ~is_cut)
+    real = _mean_return(later.rewards.T[:-1], discount * valid[1:])
     return Forecast(
       later.observations.swapaxes(0, 1).astype(np.float32),
       as_played["observations"],
@@ -123,10 +124,10 @@ class Forecaster:
     }
 
 
-def mean_return(rewards: np.ndarray, discounts: np.ndarray) -> float:
-  """Returns the mean over B of r_0 + d_0 r_1 + d_0 d_1 r_2 + ..., for arrays [H, B]."""
-  reached = np.cumprod(np.concatenate([np.ones_like(discounts[:1]), discounts[:-1]]), 0)
-  return float((reached * rewards).sum(0).mean())
+def _mean_return(rewards: Any, discounts: Any) -> float:
+  """Returns the mean discounted sum of `rewards` [H, B], with no value after the last step."""
+  no_values: Any = np.zeros((len(rewards) + 1, rewards.shape[1]), np.float32)
+  return float(lambda_returns(rewards, discounts, no_values, 1.0)[0].mean())
 
 
 def _part(windows: Windows, steps: slice) -> Windows:
