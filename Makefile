@@ -184,6 +184,12 @@ bench-svamp: .venv/.run ## Train SFT, then GRPO, on SVAMP
 bench-svamp-methods: .venv/.run ## Compare GRPO, SFT and the guided methods on SVAMP
 	$(BIN)/python -m benchmarks.experiments.svamp_methods --data=$(DATA)
 
+bench-svamp-unsolved: .venv/.run ## Try RL on the SVAMP problems that SFT leaves unsolved
+	DATA=$(DATA) $(BIN)/python -m benchmarks.experiments.svamp_unsolved
+
+bench-svamp-maxrl: .venv/.run ## Measure how much pass@k MaxRL keeps on SVAMP
+	DATA=$(DATA) $(BIN)/python -m benchmarks.experiments.svamp_maxrl
+
 bench-svamp-es: .venv/.run ## Compare pass@k after ES and after GRPO on SVAMP
 	$(BIN)/python -m benchmarks.experiments.svamp_evolution --data=$(DATA)
 

@@ -60,6 +60,7 @@ class Study:
     parser.add_argument("--workdir", type=Path, default=Path("runs", self.name))
     parser.add_argument("--tune-only", action="store_true", help="leaves the test data untouched")
     args = parser.parse_args()
+    args.workdir.mkdir(parents=True, exist_ok=True)
     tuning = [Job(m, x, TUNING_SEED, "dev") for m in args.methods for x in self.trials[m]]
     scores = list(map(self.score, self._do(tuning, args.workdir)))
     ranked = sorted(zip(scores, tuning, strict=True), key=lambda pair: pair[0], reverse=True)
@@ -77,8 +78,13 @@ class Study:
 
     missing = [job for job in jobs if figures_of(job) is None]
     for index, figures in runs.as_finished(self.run, [(root, job) for job in missing]):
-      rounded = {name: float(f"{x:.4g}") for name, x in figures.items()}
+      rounded = {name: _rounded(x) for name, x in figures.items()}
       rows.append(missing[index]._asdict() | {"figures": rounded})
       print(rows[-1], flush=True)
       record(self.name, self.command, {"runs": rows}, show=False)
     return list(map(figures_of, jobs))
+
+
+def _rounded(figure: Any) -> Any:
+  """Returns a number, or each number of a curve, with four significant digits."""
+  return list(map(_rounded, figure)) if isinstance(figure, list) else float(f"{figure:.4g}")

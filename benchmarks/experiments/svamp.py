@@ -19,15 +19,6 @@ from rl4reason.workdirs.jsonl import read_rows
 _CONTROL_RATE = 1e-4
 
 
-def _verdicts(config: Any, run: Path) -> np.ndarray:
-  """Returns whether a run's last weights solve each test problem, with shape [1, problems]."""
-  evaluation = rl4reason.EvalConfig(run, [config.data.eval], reward=config.reward)
-  evaluation.sampling.temperature = 0.0
-  rl4reason.evaluate(evaluation, folder := run.with_name(f"{run.name}-eval"))
-  rows = read_rows(folder / "responses.jsonl")
-  return np.array([[row["scores"]["correct"][0] for row in rows]], float)
-
-
 def _control(sft: rl4reason.Stage, recipe_run: Path) -> rl4reason.Stage:
   """Returns a stage of further SFT that takes as long as the finished recipe's GRPO did."""
   rows = read_rows(recipe_run / "metrics.jsonl")
@@ -48,7 +39,7 @@ def main() -> None:
     name, config.stages = stages[-1].name, stages
     run, parent = args.workdir / name, None if name == "sft" else args.workdir / "sft"
     figures["untrained_tuning"] = rl4reason.train(config, run, fork=parent)["accuracy_before"]
-    verdicts = _verdicts(config, run)
+    verdicts = svamp.greedy_verdicts(args.data, run)
     figures[name] = stage_costs(run, name) | {
       "tuning": verdicts[:, svamp.TUNING].mean(),
       "untouched": verdicts[:, svamp.UNTOUCHED].mean(),

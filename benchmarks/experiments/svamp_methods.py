@@ -30,6 +30,7 @@ _METHODS: dict[str, tuple[dict[str, Any], tuple[float, ...]]] = {
   "r3": ({"guide": "r3"}, RL_RATES),
   "adaback": ({"guide": "adaback"}, RL_RATES),
   "bread": ({"guide": "bread", "guide.placement": "answer"}, RL_RATES),
+  "maxrl": ({"objective": "maxrl"}, ()),  # `svamp_maxrl` tunes and tests it.
 }
 
 Trial = tuple[str, float, int]  # A method, its learning rate and a seed.
@@ -127,7 +128,7 @@ def main() -> None:
   rates = {method: max(scores, key=scores.__getitem__) for method, scores in tuning.items()}
   ranked = sorted(rates, key=lambda method: -tuning[method][rates[method]])
 
-  tested = [(method, rates[method], _SEEDS[0]) for method in _METHODS]
+  tested = [(method, rates[method], _SEEDS[0]) for method in rates]
   repeated = ["grpo", *[method for method in ranked if method != "grpo"][:2]]
   tested += [(method, rates[method], seed) for seed in _SEEDS[1:] for method in repeated]
   *results, (start, _) = runs.on_every_core(_test, [(*places, x) for x in [*tested, None]])

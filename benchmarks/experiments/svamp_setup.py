@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from benchmarks import runs
 from rl4reason.evaluation.estimators import paired_difference, pass_at_k
 from rl4reason.runtime import settings
 from rl4reason.runtime.files import read_json, write_json
+from rl4reason.workdirs.jsonl import read_rows
 
 TUNING, UNTOUCHED = slice(0, 200), slice(200, 1000)
 START_STEPS = 16
@@ -26,6 +28,11 @@ def arguments(description: str | None) -> argparse.Namespace:
   parser.add_argument("--data", type=Path, required=True)
   parser.add_argument("--workdir", type=Path, default=Path("runs/bench-svamp"))
   return parser.parse_args()
+
+
+def data_folder() -> Path:
+  """Returns the folder of data that the environment variable DATA names."""
+  return Path(os.environ["DATA"])
 
 
 def recipe(data: Path) -> Any:
@@ -90,6 +97,16 @@ def sampled_pass_at_k(
     counts = [int(group.scores.right.sum()) for group in rl4reason.score(config.reward, groups)]
     write_json(stored, {"right": counts})
   return np.stack([pass_at_k(k, right) for right in read_json(stored)["right"]])
+
+
+def greedy_verdicts(data: Path, run: Path) -> np.ndarray:
+  """Returns whether a run's last weights solve each test problem, with shape [1, problems]."""
+  config = recipe(data)
+  evaluation = rl4reason.EvalConfig(run, [config.data.eval], reward=config.reward)
+  evaluation.sampling.temperature = 0.0
+  rl4reason.evaluate(evaluation, folder := run.with_name(f"{run.name}-eval"))
+  rows = read_rows(folder / "responses.jsonl")
+  return np.array([[row["scores"]["correct"][0] for row in rows]], float)
 
 
 def tuning_score(data: Path, weights: Path) -> float:

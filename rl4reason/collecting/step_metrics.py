@@ -76,9 +76,9 @@ def describe_samples(outcomes: Sequence[Outcome]) -> dict[str, float]:
   rows = [row for o, mask in own for row, ours in zip(o.group.rollouts, mask, strict=True) if ours]
   if not rows:
     return {}
-  tokens = sum(int(row.sampled.sum()) for row in rows)
+  tokens = sum(np.count_nonzero(row.sampled) for row in rows)
   metrics: dict[str, Any] = {
-    "entropy": sum(row.entropy.sum(dtype=float) for row in rows) / tokens,
+    "entropy": np.concatenate([row.entropy for row in rows]).sum(dtype=float) / tokens,
     "length": tokens / len(rows),
     "truncated": np.mean([row.finish == "length" for row in rows]),
     "grader_timeouts": sum(o.scores.timeouts for o in outcomes),
@@ -102,14 +102,15 @@ def tool_results(outcomes: Iterable[Outcome]) -> list[ToolResult]:
 
 def _describe_rewards(groups: Sequence[tuple[Scores, np.ndarray]]) -> dict[str, Any]:
   """Returns the means over the responses that each group's mask selects."""
-  if not (count := sum(mask.sum() for _, mask in groups)):
+  if not (count := sum(np.count_nonzero(mask) for _, mask in groups)):
     return {"reward": 0.0}
-  metrics = {"reward": sum(scores.total[mask].sum() for scores, mask in groups) / count}
+  counted = np.concatenate([mask for _, mask in groups])
+  metrics = {"reward": np.concatenate([scores.total for scores, _ in groups])[counted].mean()}
   if all(scores.has_verdicts for scores, _ in groups):
-    right = [scores.right[mask] for scores, mask in groups if mask.any()]
-    metrics["accuracy"] = sum(x.sum() for x in right) / count
-    metrics["all_right"] = np.mean([x.all() for x in right])
-    metrics["all_wrong"] = np.mean([not x.any() for x in right])
+    right = [own for scores, mask in groups if (own := scores.right[mask].tolist())]
+    metrics["accuracy"] = sum(map(sum, right)) / count
+    metrics["all_right"] = np.mean(list(map(all, right)))
+    metrics["all_wrong"] = np.mean([not any(x) for x in right])
   for scores, mask in groups:
     for name, values in scores.named().items():
       metrics[name] = metrics.get(name, 0) + values[mask].sum() / count

@@ -146,6 +146,10 @@ class Trace:
     ]
     return [len(self.hint(n)) for n in np.searchsorted(self._tokenized.ends, ends, "right")]
 
+  def steps(self, step: str) -> list[int]:
+    """Returns `cuts(step)`, or the cuts between words if the whole trace is one such step."""
+    return cuts if len(cuts := self.cuts(step)) > 1 else self.cuts(r"\S+")
+
   def row(self, prefix: Tokens) -> Rollout:
     """Returns an unfinished rollout that starts with `prefix`.
 

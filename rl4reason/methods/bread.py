@@ -25,7 +25,7 @@ def episode_sizes(pieces: int, episodes: int) -> list[int]:
 
 def hint_lengths(trace: Trace, episodes: int) -> list[int]:
   """Returns how many tokens the trace's first 1, 2, ... episodes have."""
-  cuts = sorted(set(trace.cuts(_SENTENCE)) - {0})
+  cuts = sorted(set(trace.steps(_SENTENCE)) - {0})
   return [cuts[end - 1] for end in itertools.accumulate(episode_sizes(len(cuts), episodes))]
 
 

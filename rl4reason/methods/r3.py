@@ -8,7 +8,7 @@ from rl4reason.collecting.traces import Trace
 from rl4reason.models.tokenizer import Tokenizer
 from rl4reason.runtime.settings import Count
 
-_LINE, _WORD = r"[^\n]*\S", r"\S+"
+_LINE = r"[^\n]*\S"
 
 
 def revealed_steps(steps: int, starts: int) -> list[int]:
@@ -24,7 +24,7 @@ def start_lengths(trace: Trace, starts: int) -> list[int]:
 
   Hints end at the ends of lines or, if the trace has only one line, at the ends of words.
   """
-  cuts = lines if len(lines := trace.cuts(_LINE)) > 1 else trace.cuts(_WORD)
+  cuts = trace.steps(_LINE)
   return [[0, *cuts][steps] for steps in revealed_steps(len(cuts), starts)]
 
 

@@ -18,7 +18,7 @@ import numpy as np
 
 from rl4reason.data.example import Example
 from rl4reason.rewards.pool import WORKERS
-from rl4reason.rewards.protocol import AnyReward, Value, hooks_of, parts_of
+from rl4reason.rewards.protocol import AnyReward, RewardHooks, Value, hooks_of, parts_of
 from rl4reason.rollouts.responses import Response
 from rl4reason.runtime import hosts, threads
 from rl4reason.runtime.errors import TaskError
@@ -133,7 +133,7 @@ class Scores:
 
 def score_group(reward: AnyReward, example: Example, responses: Sequence[Response]) -> Scores:
   """Scores one group on this host. A fault in the reward is never taken for a wrong answer."""
-  return _Scoring(reward, example, responses).result()
+  return _Scoring(reward, _hooked(reward), example, responses).result()
 
 
 def start_scoring(reward: AnyReward, cases: Sequence[Case]) -> Callable[[], list[Scores]]:
@@ -142,14 +142,14 @@ def start_scoring(reward: AnyReward, cases: Sequence[Case]) -> Callable[[], list
   Plain rewards run at once, and asynchronous ones in the background. With several hosts, each
   scores its share, so all must make both calls in the same order.
   """
-  started: dict[int, _Scoring] = {}
+  started, parts = dict[int, _Scoring](), _hooked(reward)
 
   def begin() -> None:
     for number, (example, responses) in enumerate(cases):
       # An environment exists only on the primary host, which has played it.
       has_environment = any(response.environment is not None for response in responses)
       if hosts.index() == (0 if has_environment else number % hosts.count()):
-        started[number] = _Scoring(reward, example, responses)
+        started[number] = _Scoring(reward, parts, example, responses)
 
   def finish() -> list[Scores]:
     try:
@@ -164,26 +164,36 @@ def start_scoring(reward: AnyReward, cases: Sequence[Case]) -> Callable[[], list
   return finish
 
 
+def _hooked(reward: AnyReward) -> list[tuple[Any, RewardHooks]]:
+  """Returns each reward of a list with its hooks, which take longer to find than a quick grade."""
+  return [(part, hooks_of(part)) for part in parts_of(reward)]
+
+
 class _Scoring:
   """The calls of each of a list of rewards on one group, some of which may still be running."""
 
-  def __init__(self, reward: AnyReward, example: Example, responses: Sequence[Response]) -> None:
+  def __init__(
+    self,
+    reward: AnyReward,
+    parts: list[tuple[Any, RewardHooks]],
+    example: Example,
+    responses: Sequence[Response],
+  ) -> None:
     self._reward, self._example, self._responses = reward, example, responses
     with UserCode("reward", example):
-      self._calls = list(map(self._begin, parts_of(reward)))
+      self._calls = [(hooks, self._begin(part, hooks)) for part, hooks in parts]
 
   def result(self) -> Scores:
-    parts = parts_of(self._reward)
-    scores = list(map(self._finish, parts, self._calls))
-    return _summed(parts, scores) if isinstance(self._reward, list | tuple) else scores[0]
+    scores = [self._finish(hooks, futures) for hooks, futures in self._calls]
+    return _summed(self._reward, scores) if isinstance(self._reward, list | tuple) else scores[0]
 
   def cancel(self) -> None:
-    for future in (future for own in self._calls for future in own):
+    for future in (future for _, own in self._calls for future in own):
       future.cancel()
 
-  def _begin(self, reward: Any) -> list[Any]:
+  def _begin(self, reward: Any, hooks: RewardHooks) -> list[Any]:
     """Returns a future for each response, or a single one for a reward that takes the group."""
-    hooks, grade = hooks_of(reward), functools.partial(reward, self._example)
+    grade = functools.partial(reward, self._example)
     if hooks.by_group:
       return [threads.start(grade(self._responses))]
     values = (
@@ -191,8 +201,8 @@ class _Scoring:
     )
     return list(map(threads.start, values))
 
-  def _finish(self, reward: Any, futures: list[Any]) -> Scores:
-    hooks, example, responses = hooks_of(reward), self._example, self._responses
+  def _finish(self, hooks: RewardHooks, futures: list[Any]) -> Scores:
+    example, responses = self._example, self._responses
     with UserCode("reward", example):
       values = list(futures[0].result()) if hooks.by_group else [x.result() for x in futures]
       measure = hooks.measure

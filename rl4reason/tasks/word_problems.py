@@ -155,3 +155,22 @@ def stories(split: Split) -> list[Example]:
       origin = f"stories:{split}, problem {len(examples) + 1}"
       examples.setdefault(key, Example(question, str(answer), "\n".join(lines), origin=origin))
   return list(examples.values())
+
+
+def story_sums(split: Split) -> list[Example]:
+  """Returns stories whose solution is one expression, such as "85 - 12 + 30 - 27"."""
+  rng, examples = random.Random(split), list[Example]()
+  while len(examples) < _SIZES[split]:
+    (name, other), things = rng.sample(NAMES, 2), rng.choice(THINGS)
+    first, amounts = rng.randrange(60, 100), rng.sample(range(10, 40), _STEPS)
+    changes = [(rng.choice("+-"), n) for n in amounts]
+    values = list(itertools.accumulate((int(f"{sign}{n}") for sign, n in changes), initial=first))
+    if min(values) <= 0 or values[-1] in [*values[:-1], *amounts]:
+      continue
+    events = [rng.choice(_EVENTS[sign]).format(name=name, other=other, n=n) for sign, n in changes]
+    story = f"{name} has {first} {things}. {' '.join(events)}"
+    question = f"{story} How many {things} does {name} have now?"
+    expression = " ".join([str(first), *(f"{sign} {n}" for sign, n in changes)])
+    origin = f"story_sums:{split}, problem {len(examples) + 1}"
+    examples.append(Example(question, str(values[-1]), expression, origin=origin))
+  return examples

@@ -157,11 +157,11 @@ class _Tally:
     return {name: float(np.mean(x)) for name, x in self._by_hint.items()}
 
   def metrics(self) -> dict[str, float]:
-    graded = [x for x in self._right.values() if x] or [[False]]
+    graded, fitness = [x for x in self._right.values() if x] or [[False]], self.fitness()
     metrics = self._running.metrics() | {
       "all_right": float(np.mean([all(x) for x in graded])),
       "all_wrong": float(np.mean([not any(x) for x in graded])),
-      "fitness_std": float(self.fitness().std()),
-      "fitness_best": float(self.fitness().max()),
+      "fitness_std": float(fitness.std()),
+      "fitness_best": float(fitness.max()),
     }
     return {k: x for k, x in metrics.items() if self._has_verdicts or k not in VERDICT_METRICS}

@@ -90,7 +90,7 @@ class Row:
     self.length, self.room, self.last = len(call.tokens), call.room, int(call.tokens[-1])
     self.position = int(self._positions[-1].flat[0])
     # The last given token is not among them, since the first decoding step reads it.
-    self.segments = np.split(call.tokens[:-1], [call.shared])
+    self.segments = [call.tokens[:-1][: call.shared], call.tokens[:-1][call.shared :]]
 
   def counters(self, offset: int) -> tuple[int, int, int]:
     """Returns what the random number depends on, for the token `offset` places after the next."""
