@@ -1,9 +1,11 @@
 """Many small training runs, one to a core, and their figures over seeds. Finished runs are kept."""
 
+import collections
 import copy
 import multiprocessing
 import os
 import statistics
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -62,6 +64,35 @@ def results_of(config: "rl4reason.Config", workdir: Path) -> dict[str, Any]:
   """Trains, unless that run has finished: to open one again can take minutes."""
   stored = workdir / "results.json"
   return read_json(stored) if stored.exists() else rl4reason.train(config, workdir)
+
+
+def train_for_flops(config: Any, flops: float) -> tuple["rl4reason.Model", Figures]:
+  """Trains until `flops` are spent, as the rate falls to 0, and returns the model and its costs."""
+  config = rl4reason.resolve_config(config)
+  model = rl4reason.init_model(config.model, config.mesh)
+  # With seed 0, the stream would begin with the very examples that the start was trained on.
+  stream = rl4reason.ExampleStream(rl4reason.training_examples(config, model), config.seed + 1)
+  optimizer, imitation = rl4reason.make_optimizer(config.optimizer), config.guide.imitation()
+  learner = rl4reason.make_learner(model, config.objective, optimizer, imitation=imitation)
+  spent = collections.defaultdict[str, float](float)
+  state, started = learner.init(model), time.perf_counter()
+  while spent["flops"] < flops:
+    step = int(state.step)
+    scored = rl4reason.collect(
+      learner.model(state), stream, None if config.method == "sft" else config.reward,
+      config.objective, n=config.samples_per_prompt, key=rl4reason.step_key(config.seed, step),
+      guide=config.guide, step=step, prompts_per_step=config.prompts_per_step,
+      sampling=config.sampling, prompt=config.prompt,
+    )  # fmt: skip
+    rate = config.optimizer.learning_rate * (1 - spent["flops"] / flops)
+    state, metrics = learner.train_step(state, learner.make_batch(scored), learning_rate=rate)
+    metrics = collections.defaultdict(float, metrics | scored.metrics)
+    for phase in ("sample", "update"):
+      spent["flops"] += metrics[f"flops_per_second_{phase}"] * metrics[f"seconds_{phase}"]
+    for name in ("generated_tokens", "trace_tokens"):
+      spent[name] += metrics[name]
+  minutes = round((time.perf_counter() - started) / 60, 1)
+  return learner.model(state), {"steps": int(state.step), "minutes": minutes, **spent}
 
 
 def shared_warm_up(name: str, root: Path, seed: int) -> Path:

@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct writes the expression for a story of three steps, and is seldom right.
+"""SmolLM2-135M-Instruct writes the sum of eight amounts in a story, and is hardly ever right.
 
 The grader does the arithmetic. Set a guide to compare the methods.
 """
@@ -6,9 +6,9 @@ The grader does the arithmetic. Set a guide to compare the methods.
 import rl4reason
 
 # Without a solved story, the model seldom ends its expression, even after the longest hint.
-_ONE_SHOT = """# Ben has 74 pens. Ben loses 21. Ivy gives Ben 16 more. Ben sells 35. \
+_ONE_SHOT = """# Ben has 74 pens. Ben finds 21 more. Ivy gives Ben 60 more. \
 How many pens does Ben have now?
-answer = 74 - 21 + 16 - 35
+answer = 74 + 21 + 60
 
 # {question}
 answer ="""
@@ -20,7 +20,8 @@ def get_config() -> rl4reason.Config:
   config.data.train, config.data.eval = "story_sums:train", "story_sums:test"
   config.prompt.template = _ONE_SHOT
   config.reward = rl4reason.ExpressionAnswer(numbers_weight=0.0)
-  config.sampling.max_new_tokens, config.sampling.stop = 18, ["\n", "="]
+  config.sampling.max_new_tokens, config.sampling.stop = 34, ["\n", "="]
   config.objective = rl4reason.Objective.named("dr_grpo")
-  config.optimizer.learning_rate, config.optimizer.warmup_steps = 1e-5, 4
+  config.optimizer.learning_rate = 1e-5
+  config.optimizer.schedule, config.optimizer.decay_steps = "linear", config.steps
   return config

@@ -5,7 +5,6 @@ untouched problems. GRPO and the two other methods that tune best are trained wi
 """
 
 import collections
-import time
 from pathlib import Path
 from typing import Any
 
@@ -36,35 +35,6 @@ _METHODS: dict[str, tuple[dict[str, Any], tuple[float, ...]]] = {
 Trial = tuple[str, float, int]  # A method, its learning rate and a seed.
 
 
-def _train_for_flops(config: Any) -> tuple[rl4reason.Model, runs.Figures]:
-  """Trains until `FLOPS` are spent, as the rate falls to 0, and returns the model and its costs."""
-  config = rl4reason.resolve_config(config)
-  model = rl4reason.init_model(config.model, config.mesh)
-  # With seed 0, the stream would begin with the very examples that the start was trained on.
-  stream = rl4reason.ExampleStream(rl4reason.training_examples(config, model), config.seed + 1)
-  optimizer, imitation = rl4reason.make_optimizer(config.optimizer), config.guide.imitation()
-  learner = rl4reason.make_learner(model, config.objective, optimizer, imitation=imitation)
-  spent = collections.defaultdict[str, float](float)
-  state, started = learner.init(model), time.perf_counter()
-  while spent["flops"] < FLOPS:
-    step = int(state.step)
-    scored = rl4reason.collect(
-      learner.model(state), stream, None if config.method == "sft" else config.reward,
-      config.objective, n=config.samples_per_prompt, key=rl4reason.step_key(config.seed, step),
-      guide=config.guide, step=step, prompts_per_step=config.prompts_per_step,
-      sampling=config.sampling, prompt=config.prompt,
-    )  # fmt: skip
-    rate = config.optimizer.learning_rate * (1 - spent["flops"] / FLOPS)
-    state, metrics = learner.train_step(state, learner.make_batch(scored), learning_rate=rate)
-    metrics = collections.defaultdict(float, metrics | scored.metrics)
-    for phase in ("sample", "update"):
-      spent["flops"] += metrics[f"flops_per_second_{phase}"] * metrics[f"seconds_{phase}"]
-    for name in ("generated_tokens", "trace_tokens"):
-      spent[name] += metrics[name]
-  minutes = round((time.perf_counter() - started) / 60, 1)
-  return learner.model(state), {"steps": int(state.step), "minutes": minutes, **spent}
-
-
 def weights_of(root: Path, trial: Trial) -> Path:
   """Returns the folder that a trial's model is exported to."""
   return root / "methods/{}-rate-{:g}-seed-{}".format(*trial)
@@ -79,7 +49,7 @@ def train(data: Path, root: Path, trial: Trial) -> runs.Figures:
     config.stages, config.seed, config.model.path = (), seed, root / "start"
     config.prompts_per_step = 16
     settings.override(config, _METHODS[method][0] | {"optimizer.learning_rate": rate})
-    model, costs = _train_for_flops(config)
+    model, costs = runs.train_for_flops(config, FLOPS)
     remove(weights)
     rl4reason.export(model, weights)
     write_json(stored, costs)

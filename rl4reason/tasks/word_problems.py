@@ -1,4 +1,4 @@
-"""Generated word problems of one step and of three, with worked solutions.
+"""Generated word problems of one step and of several, with worked solutions.
 
 Some wordings mislead on purpose: "lost" where one must add, "more" where one must subtract.
 """
@@ -158,19 +158,16 @@ def stories(split: Split) -> list[Example]:
 
 
 def story_sums(split: Split) -> list[Example]:
-  """Returns stories whose solution is one expression, such as "85 - 12 + 30 - 27"."""
+  """Returns stories of eight amounts to add up. A solution is one expression, "43 + 75 + ..."."""
   rng, examples = random.Random(split), list[Example]()
-  while len(examples) < _SIZES[split]:
+  for number in range(1, _SIZES[split] + 1):
     (name, other), things = rng.sample(NAMES, 2), rng.choice(THINGS)
-    first, amounts = rng.randrange(60, 100), rng.sample(range(10, 40), _STEPS)
-    changes = [(rng.choice("+-"), n) for n in amounts]
-    values = list(itertools.accumulate((int(f"{sign}{n}") for sign, n in changes), initial=first))
-    if min(values) <= 0 or values[-1] in [*values[:-1], *amounts]:
-      continue
-    events = [rng.choice(_EVENTS[sign]).format(name=name, other=other, n=n) for sign, n in changes]
-    story = f"{name} has {first} {things}. {' '.join(events)}"
+    amounts = rng.sample(range(10, 100), 8)
+    events = [rng.choice(_EVENTS["+"]).format(name=name, other=other, n=n) for n in amounts[1:]]
+    story = f"{name} has {amounts[0]} {things}. {' '.join(events)}"
     question = f"{story} How many {things} does {name} have now?"
-    expression = " ".join([str(first), *(f"{sign} {n}" for sign, n in changes)])
-    origin = f"story_sums:{split}, problem {len(examples) + 1}"
-    examples.append(Example(question, str(values[-1]), expression, origin=origin))
+    origin = f"story_sums:{split}, problem {number}"
+    examples.append(
+      Example(question, str(sum(amounts)), " + ".join(map(str, amounts)), origin=origin)
+    )
   return examples
