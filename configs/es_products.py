@@ -7,7 +7,7 @@ _WARM_UP = {"method": "sft", "optimizer.learning_rate": 3e-3}
 
 
 def get_config() -> rl4reason.Config:
-  config = rl4reason.Config(steps=2000, checkpoint_every=1000, prompts_per_step=64)
+  config = rl4reason.Config(steps=9000, checkpoint_every=1000, prompts_per_step=64)
   config.stages = [
     rl4reason.Stage("warm_up", _WARM_UP, 600),
     rl4reason.Stage("es", {"method": "es"}),

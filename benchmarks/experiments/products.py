@@ -8,12 +8,13 @@ from benchmarks.study import Job, Study
 from rl4reason.workdirs.jsonl import read_rows
 
 _NAME = "es_products"
-_RL = {"method": "rl", "steps": 200, "evaluation.k_every": 40}
+_RL = {"method": "rl", "steps": 160, "evaluation.k_every": 20}
 _METHODS: dict[str, dict[str, Any]] = {
-  "es": {"method": "es", "evaluation.k_every": 2000},
+  "es": {"method": "es", "evaluation.k_every": 1500},
   "grpo": _RL,
   "maxrl": _RL | {"objective": "maxrl"},
 }
+_ES_TUNING_STEPS = 1500
 
 
 def _run(root: Path, job: Job) -> dict[str, Any]:
@@ -21,10 +22,14 @@ def _run(root: Path, job: Job) -> dict[str, Any]:
   changes = {"seed": job.seed, "model.path": start, "data.eval": f"products:{job.split}"}
   changes |= {"evaluation.k": 64, "evaluation.sampling.max_rows": 512, "evaluation.every": 0}
   changes |= {"logging.rollouts_every": 0, "logging.samples_every": 0}
+  if job.split == "dev":
+    changes |= {"evaluation.k": 8} | ({"steps": _ES_TUNING_STEPS} if job.method == "es" else {})
   config = runs.part_of(_NAME, [], _METHODS[job.method] | changes | job.changes)
   runs.results_of(config, workdir := job.workdir(root))
   rows = read_rows(workdir / "evaluations.jsonl")
-  curves = {name: [row[name] for row in rows] for name in ("step", "pass@1", "pass@8", "pass@64")}
+  curves = {
+    x: [row[x] for row in rows] for x in ("step", "pass@1", "pass@8", "pass@64") if x in rows[0]
+  }
   return curves | runs.costs(workdir)
 
 
@@ -34,7 +39,7 @@ if __name__ == "__main__":
     "products",
     "make bench-products",
     _run,
-    trials={"es": [{"es.alpha": x} for x in (0.0125, 0.025)], "grpo": rates, "maxrl": rates},
-    seeds=dict.fromkeys(_METHODS, range(1, 4)),
+    trials={"es": [{"es.alpha": x} for x in (0.016, 0.025)], "grpo": rates, "maxrl": rates},
+    seeds=dict.fromkeys(_METHODS, [1]),
     score=lambda figures: figures["pass@1"][-1],
   ).main()

@@ -32,6 +32,6 @@ if __name__ == "__main__":
       "start": [{}],
       "maxrl": [{"optimizer.learning_rate": x} for x in svamp_methods.RL_RATES],
     },
-    seeds={"start": [0], "maxrl": range(1, 4)},
+    seeds={"start": [0], "maxrl": (1, 2)},
     score=lambda figures: figures["pass@1"],
   ).main()

@@ -1,6 +1,6 @@
 """RL after the SFT of `svamp_programs`, on the training problems that it does not always solve.
 
-The tuning problems choose among three recipes. The best then runs for longer, with a fresh seed.
+The tuning problems choose among three recipes, and the chosen run is evaluated on all the others.
 """
 
 import functools
@@ -16,7 +16,7 @@ from benchmarks.study import Job, Study
 from rl4reason.runtime import settings
 from rl4reason.runtime.files import read_json, write_json
 
-_STEPS = {"dev": 40, "test": 120}
+_STEPS = 40
 _RECIPES = [
   {"objective.kl": 0.01, "optimizer.learning_rate": 3e-6},  # ReFT's.
   {"objective": "maxrl"},
@@ -46,13 +46,13 @@ def _run(data: Path, root: Path, job: Job) -> runs.Figures:
     examples = _unsolved(data, root)
   weights, figures = root / "sft", {"problems": float(len(examples))}
   if job.method == "rl":
-    config, steps = svamp.recipe(data), _STEPS[job.split]
-    changes = config.stages[1].changes | {"optimizer.decay_steps": steps, "prompts_per_step": 8}
-    config.stages, config.steps, config.checkpoint_every = (), steps, steps
+    config = svamp.recipe(data)
+    changes = config.stages[1].changes | {"optimizer.decay_steps": _STEPS, "prompts_per_step": 8}
+    config.stages, config.steps, config.checkpoint_every = (), _STEPS, _STEPS
     config.seed, config.model.path = job.seed, weights
     config.data.train, config.data.eval, config.data.transform = examples, None, None
     settings.override(config, changes | job.changes)
-    runs.results_of(config, weights := job.workdir(root))
+    runs.results_of(config, weights := job._replace(split="dev").workdir(root))
     figures |= runs.costs(weights)
   if job.split == "dev":
     return figures | {"tuning": svamp.tuning_score(data, weights)}
@@ -70,6 +70,6 @@ if __name__ == "__main__":
     "make bench-svamp-unsolved",
     functools.partial(_run, svamp.data_folder()),
     trials={"sft": [{}], "rl": _RECIPES},
-    seeds={"sft": [0], "rl": [1]},
+    seeds={"sft": [0], "rl": [0]},
     score=lambda figures: figures["tuning"],
   ).main()
