@@ -30,12 +30,11 @@ def _run(root: Path, job: Job) -> runs.Figures:
 
 
 if __name__ == "__main__":
-  rates = [{"optimizer.learning_rate": x} for x in (3e-4, 6e-4)]
   Study(
     "parity",
     "make bench-parity",
     _run,
-    trials=dict.fromkeys(_METHODS, rates),
+    trials={name: [{}] for name in _METHODS},
     seeds={name: range(11, 21 if name == "adaback" else 14) for name in _METHODS},
     score=lambda figures: figures["forced_accuracy"],
   ).main()

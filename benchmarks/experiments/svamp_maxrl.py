@@ -1,4 +1,4 @@
-"""MaxRL under the protocol of `svamp_methods`: the same start, FLOPs, rates and problems."""
+"""MaxRL under the protocol of `svamp_methods`: the same start, FLOPs and problems."""
 
 import functools
 from pathlib import Path
@@ -30,8 +30,8 @@ if __name__ == "__main__":
     functools.partial(_run, svamp.data_folder()),
     trials={
       "start": [{}],
-      "maxrl": [{"optimizer.learning_rate": x} for x in svamp_methods.RL_RATES],
+      "maxrl": [{"optimizer.learning_rate": 3e-5}],  # The rate that GRPO chose.
     },
-    seeds={"start": [0], "maxrl": (1, 2)},
+    seeds={"start": [0], "maxrl": [0]},
     score=lambda figures: figures["pass@1"],
   ).main()

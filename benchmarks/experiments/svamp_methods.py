@@ -29,7 +29,7 @@ _METHODS: dict[str, tuple[dict[str, Any], tuple[float, ...]]] = {
   "r3": ({"guide": "r3"}, RL_RATES),
   "adaback": ({"guide": "adaback"}, RL_RATES),
   "bread": ({"guide": "bread", "guide.placement": "answer"}, RL_RATES),
-  "maxrl": ({"objective": "maxrl"}, ()),  # `svamp_maxrl` tunes and tests it.
+  "maxrl": ({"objective": "maxrl"}, ()),  # `svamp_maxrl` tests it.
 }
 
 Trial = tuple[str, float, int]  # A method, its learning rate and a seed.
