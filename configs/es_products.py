@@ -3,13 +3,14 @@
 import rl4reason
 from rl4reason.tasks.products import ALPHABET
 
-_WARM_UP = {"method": "sft", "optimizer.learning_rate": 3e-3}
+# At this loss, about three answers in ten are right.
+_WARM_UP = {"method": "sft", "optimizer.learning_rate": 3e-3, "until_loss": 0.65}
 
 
 def get_config() -> rl4reason.Config:
   config = rl4reason.Config(steps=9000, checkpoint_every=1000, prompts_per_step=64)
   config.stages = [
-    rl4reason.Stage("warm_up", _WARM_UP, 600),
+    rl4reason.Stage("warm_up", _WARM_UP),
     rl4reason.Stage("es", {"method": "es"}),
   ]
   config.model.scratch.heads, config.model.scratch.rope_theta = 4, 100.0
