@@ -70,19 +70,20 @@ class Study:
       self._do(sorted(reported, key=lambda job: job.seed), args.workdir)
 
   def _do(self, jobs: Sequence[Job], root: Path) -> list[Figures]:
-    file = RESULTS / f"{self.name}.json"
-    rows = json.loads(file.read_text())["runs"] if file.exists() else []
-
     def figures_of(job: Job) -> Any:
-      return next((x["figures"] for x in rows if job._asdict().items() <= x.items()), None)
+      return next((x["figures"] for x in self._rows() if job._asdict().items() <= x.items()), None)
 
     missing = [job for job in jobs if figures_of(job) is None]
     for index, figures in runs.as_finished(self.run, [(root, job) for job in missing]):
       rounded = {name: _rounded(x) for name, x in figures.items()}
-      rows.append(missing[index]._asdict() | {"figures": rounded})
-      print(rows[-1], flush=True)
-      record(self.name, self.command, {"runs": rows}, show=False)
+      print(row := missing[index]._asdict() | {"figures": rounded}, flush=True)
+      record(self.name, self.command, {"runs": [*self._rows(), row]}, show=False)
     return list(map(figures_of, jobs))
+
+  def _rows(self) -> list[dict[str, Any]]:
+    """Reads the record again, since another process may be running other methods."""
+    file = RESULTS / f"{self.name}.json"
+    return json.loads(file.read_text())["runs"] if file.exists() else []
 
 
 def _rounded(figure: Any) -> Any:
