@@ -13,17 +13,27 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
-from scipy.optimize import minimize
-from scipy.special import logsumexp
 
 import rl4reason
+from benchmarks.experiments.choice_model import Choice, fit, useful
 from benchmarks.record import record
 from rl4reason.consistency import suspects
 from rl4reason.consistency.analysis import Reading
 from rl4reason.consistency.steps import REFUTED, Solution
 from rl4reason.evaluation.stored import as_paragraphs
 
-_FOLDS, _REPEATS, _RIDGE = 5, 4, 2.0
+_FOLDS, _REPEATS = 5, 4
+_CANDIDATES = {
+  "FLAW_WEIGHTS": (
+    *("bias", "hedged", "odd_count", "ignored_givens", "ignored_numeral", "unused_result"),
+    *("outvoted", "has_peers", "answer_agreement"),
+  ),
+  "PLACE_WEIGHTS": (
+    *("sets_up", "hedged", "doubtful_arithmetic", "unfounded_number", "reuses_given"),
+    *("returns_a_given", "untraced", "is_equation", "restates", "first_unsupported"),
+    "first_unmatched",
+  ),
+}
 
 
 class Case(NamedTuple):
@@ -31,6 +41,7 @@ class Case(NamedTuple):
 
   reading: Reading
   label: int  # The first wrong paragraph, or -1.
+  question: int = 0  # Its place in the data set.
 
   @property
   def solution(self) -> Solution:
@@ -75,8 +86,10 @@ def process_bench(folder: Path, *, with_peers: bool) -> list[Case]:
     for row in stored
   }
   return [
-    _case(x["problem"], x["steps"], x["label"], peers.get(re.sub(r"\W", "", x["problem"]), ()))
-    for x in _rows(folder / "processbench_gsm8k_even.jsonl")
+    _case(
+      x["problem"], x["steps"], x["label"], peers.get(re.sub(r"\W", "", x["problem"]), ())
+    )._replace(question=number)
+    for number, x in enumerate(_rows(folder / "processbench_gsm8k_even.jsonl"))
   ]
 
 
@@ -88,55 +101,51 @@ def scores(labels: Sequence[int], predictions: Sequence[int]) -> dict[str, float
   return {name: round(float(x), 1) for name, x in found.items()}
 
 
-def _matrix(rows: Sequence[Mapping[str, float]], names: Sequence[str]) -> np.ndarray:
-  return np.array([[row.get(name, 0) for name in names] for row in rows], float)
+def _choices(cases: Sequence[Case]) -> dict[str, list[Choice]]:
+  """Returns what each model is fitted on: the cases that have no refuted step."""
+  flaws, places = [], []
+  for case in (x for x in cases if x.first_refuted() < 0):
+    features, is_flawed = suspects.flaw_features(case.reading.signs), case.label >= 0
+    flaws.append(Choice([features, {}], [is_flawed, not is_flawed], case.question))
+    if any(is_first := [step.paragraph == case.label for step in case.reading.steps]):
+      places.append(Choice(case.cues(), is_first, case.question))
+  return {"FLAW_WEIGHTS": flaws, "PLACE_WEIGHTS": places}
 
 
-def _fit(cases: Sequence[Case]) -> tuple[dict[str, float], dict[str, float]]:
-  """Fits both models by ridge-penalised likelihood, on the cases that have no refuted step."""
-  cases = [x for x in cases if x.first_refuted() < 0]
-  flaw_names, place_names = list(suspects.FLAW_WEIGHTS), list(suspects.PLACE_WEIGHTS)
-  signs = _matrix([suspects.flaw_features(x.reading.signs) for x in cases], flaw_names)
-  is_flawed = np.array([x.label >= 0 for x in cases])
+def _fit(cases: Sequence[Case], *, selects: bool = False) -> dict[str, Any]:
+  """Returns values for the weights in `suspects`.
 
-  def flaw_loss(weights: np.ndarray) -> float:
-    logits = signs @ weights
-    return np.sum(np.logaddexp(0, logits) - is_flawed * logits) + _RIDGE / 2 * weights @ weights
-
-  placed = [x for x in cases if any(step.paragraph == x.label for step in x.reading.steps)]
-  shape = len(placed), max(len(x.reading.steps) for x in placed)
-  cues, is_step, is_target = np.zeros((*shape, len(place_names))), np.zeros(shape), np.zeros(shape)
-  for n, case in enumerate(placed):
-    count = len(case.reading.steps)
-    cues[n, :count], is_step[n, :count] = _matrix(case.cues(), place_names), 1
-    is_target[n, :count] = [step.paragraph == case.label for step in case.reading.steps]
-
-  def place_loss(weights: np.ndarray) -> float:
-    losses = logsumexp(cues @ weights, 1, is_step) - logsumexp(cues @ weights, 1, is_target)
-    return losses.sum() + _RIDGE / 2 * weights @ weights
-
-  flaw, place = (
-    dict(zip(names, minimize(loss, np.zeros(len(names))).x.round(1).tolist(), strict=True))
-    for loss, names in ((flaw_loss, flaw_names), (place_loss, place_names))
-  )
-  return flaw, place
+  With `selects`, the features are chosen among all candidates. Otherwise they are the shipped ones.
+  """
+  fitted: dict[str, Any] = {}
+  for model, choices in _choices(cases).items():
+    names = useful(choices, _CANDIDATES[model]) if selects else list(getattr(suspects, model))
+    fitted[model] = fit(choices, names)
+  return fitted
 
 
 def _cross_validate(sets: Mapping[str, Sequence[Case]]) -> dict[str, Any]:
-  """Predicts each question with weights that were fitted without it, over several shuffles."""
+  """Predicts each question with features and weights that were chosen without it.
+
+  Returns:
+    Each set's scores, and under "chosen" the share of the folds that chose each feature.
+  """
   labels, predictions = (collections.defaultdict[str, list[int]](list) for _ in range(2))
+  chosen = {model: dict.fromkeys(names, 0.0) for model, names in _CANDIDATES.items()}
   for repeat in range(_REPEATS):
     folds = np.random.default_rng(repeat).permutation(len(sets["alone"])) % _FOLDS
     for fold in range(_FOLDS):
-      flaw, place = _fit(
-        [x[n] for x in sets.values() for n in np.flatnonzero(folds != fold).tolist()]
-      )
-      with mock.patch.multiple(suspects, FLAW_WEIGHTS=flaw, PLACE_WEIGHTS=place):
+      seen = [x for cases in sets.values() for x in cases if folds[x.question] != fold]
+      fitted = _fit(seen, selects=True)
+      for model, shares in chosen.items():
+        for feature in fitted[model]:
+          shares[feature] = round(shares[feature] + 1 / (_REPEATS * _FOLDS), 2)
+      with mock.patch.multiple(suspects, **fitted):
         for name, cases in sets.items():
-          held_out = [cases[n] for n in np.flatnonzero(folds == fold).tolist()]
+          held_out = [x for x in cases if folds[x.question] == fold]
           labels[name] += [x.label for x in held_out]
           predictions[name] += [x.prediction() for x in held_out]
-  return {name: scores(labels[name], predictions[name]) for name in sets}
+  return {name: scores(labels[name], predictions[name]) for name in sets} | {"chosen": chosen}
 
 
 def _on_references(path: Path, question: str, solution: str, form: str) -> dict[str, int]:
@@ -187,7 +196,7 @@ def main() -> None:
     "math500_references": _on_references(
       data / "math/math500/test.jsonl", "problem", "solution", "boxed"
     ),
-    "weights_are_shipped": fitted == (suspects.FLAW_WEIGHTS, suspects.PLACE_WEIGHTS),
+    "weights_are_shipped": all(getattr(suspects, name) == x for name, x in fitted.items()),
   }
   record("first_errors", "make bench-consistency", figures)
 

@@ -40,6 +40,6 @@ if __name__ == "__main__":
     "make bench-products",
     _run,
     trials={"es": [{"es.alpha": x} for x in (0.016, 0.025)], "grpo": rates, "maxrl": rates},
-    seeds=dict.fromkeys(_METHODS, [1]),
+    seeds=dict.fromkeys(_METHODS, (1,)),
     score=lambda figures: figures["pass@1"][-1],
   ).main()

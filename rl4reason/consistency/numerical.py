@@ -3,7 +3,6 @@
 import dataclasses
 import decimal
 import itertools
-import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
@@ -23,7 +22,6 @@ _MULTIPLES = {"twice": 2, "double": 2, "doubled": 2, "doubles": 2, "thrice": 3, 
 
 _SIX_DIGITS = decimal.Context(prec=6)
 _MOST_IN_PROSE = 8  # The numbers of one sentence that are traced.
-_USUAL_LENGTH = 250  # Of a word problem, in characters.
 _MOST_COMBINED = 40  # The latest numbers that a writer may have combined in their head.
 _UNTRACED = ("unfounded_number", "misquoted_given", "miscarried_result")
 _EVERYDAY = tuple(map(Fraction, (1, 2, 12, 60, 100, 1000, 10**6)))
@@ -142,7 +140,6 @@ def read_arithmetic(question: str, text: str, answer: Fraction | None) -> Soluti
     "hedged": "hedged" in faults,
     "ignored_givens": min(len(tracer.ignored), 3) / 3,
     "ignored_numeral": any(given.is_numeral for given in tracer.ignored),
-    "question_length": math.log(min(max(len(question), 100), 600) / _USUAL_LENGTH),
     "odd_count": bool(is_odd and expects_a_count),
   }
   return Solution(tracer.steps, signs, frozenset(map(label, tracer.known)))

@@ -3,6 +3,7 @@
 A refuted step always comes first. Otherwise, for arithmetic, a logistic model says whether there is
 a flaw, and a softmax over the steps says where. Both are fitted on the even rows of ProcessBench's
 GSM8K part, of which half are flawed, by `python -m benchmarks.experiments.first_errors --fit`.
+That also prints how often a nested cross-validation chooses each feature.
 
 A logistic model gives the chance that a solution is right.
 `make bench-consistency` fits its weights, on every third question of GSM8K's test set.
@@ -17,28 +18,21 @@ from rl4reason.consistency.steps import REFUTED, Solution
 FLAW_WEIGHTS = {
   "bias": -0.5,
   "hedged": 2.3,
-  "odd_count": 1.5,  # A fractional or negative answer, where the question or peers expect a count.
-  "ignored_givens": 0.6,
-  "ignored_numeral": 0.9,
-  "unused_result": 0.7,
-  "question_length": 0.4,
-  "outvoted": 0.3,
+  "odd_count": 1.4,  # A fractional or negative answer, where the question or peers expect a count.
+  "ignored_numeral": 1.1,
+  "unused_result": 0.8,
   "has_peers": 0.2,
-  "answer_agreement": -1.3,
+  "answer_agreement": -1.4,
 }
 PLACE_WEIGHTS = {
-  "hedged": 0.7,
-  "doubtful_arithmetic": 0.4,
-  "unfounded_number": 0.2,
   "sets_up": 0.9,  # It uses no earlier result, so it is where the question is interpreted.
   "reuses_given": -0.6,
-  "returns_a_given": 0.8,
+  "returns_a_given": 0.7,
   "untraced": 0.6,
-  "is_equation": -0.9,
+  "is_equation": -1.0,
   "restates": -0.6,
-  "first_unsupported": 0.5,  # The first value that under half of the other solutions have,
-  "first_unmatched": 0.5,  # and the first that none of them has.
-  "unmatched": 0.3,
+  "first_unsupported": 0.4,  # The first value that under half of the other solutions have.
+  "first_unmatched": 0.6,  # The first value that none of them has.
 }
 DOUBTS = ("hedged", "odd_count", "ignored_givens", "unused_result", "outvoted")
 _FLAWED = 0.45  # The chance of a flaw from which a step is named.
@@ -78,7 +72,7 @@ def cues_of(solution: Solution, support: Sequence[float] | None) -> list[dict[st
     events |= {"first_unsupported"} if share < _SUPPORTED else set()
     events |= {"first_unmatched"} if share == 0 else set()
     # A doubt that recurs is mostly an echo of its first occurrence.
-    cues.append(step.cues | dict.fromkeys(events - seen, 1.0) | {"unmatched": share == 0})
+    cues.append(step.cues | dict.fromkeys(events - seen, 1.0))
     seen |= events
   return cues
 
