@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -39,9 +40,13 @@ class Forecast:
       for name, x in guesses.items()
     }
 
-  def by_action(self) -> list[dict[str, float]]:
-    """Returns, for each first action that was taken, its mean real and imagined reward."""
+  def by_action(self, health: Mapping[str, list[int]]) -> list[dict[str, float]]:
+    """Returns, for each first action that was taken, its mean real and imagined reward.
+
+    Each also has the mean absolute error, one step later, of the features that `health` names.
+    """
     actions, real = self.windows.actions[:, 0], self.windows.rewards[:, 0]
+    errors = np.abs(self.imagined[1] - self.real[1])
     return [
       {
         "action": action,
@@ -49,12 +54,17 @@ class Forecast:
         "real_reward": float(real[taken].mean()),
         "imagined_reward": float(self.first_rewards[taken].mean()),
       }
+      | {
+        f"health_error_{whose}": float(own.mean())
+        for whose, places in health.items()
+        if (own := errors[taken & self.valid[1]][:, places]).size
+      }
       for action in np.unique(actions).tolist()
     ]
 
-  def metrics(self) -> dict[str, Any]:
+  def metrics(self, health: Mapping[str, list[int]]) -> dict[str, Any]:
     """Returns the model's errors, each beside the truth or a guess that needs no model."""
-    found = {**self.returns, "prediction_error": self.errors(), "by_action": self.by_action()}
+    found = {**self.returns, "prediction_error": self.errors(), "by_action": self.by_action(health)}
     if self.guesses is not None:
       taken, who = self.windows.teammates[:, 0], self.windows.agents
       # Each teammate's own commonest action, found in hindsight.

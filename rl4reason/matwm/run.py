@@ -122,7 +122,7 @@ class _Run(Harness):
     self._evaluator = evaluation.Evaluator(
       learner.agents, learner.runner if twin is env else EnvRunner(twin)
     )
-    self._forecast = Forecaster(learner.agents)
+    self._forecast, self._health = Forecaster(learner.agents), learner.runner.env.health_features()
     *_, self._interim_key, self._final_key = run_keys(config)
     try:
       trees = None if saved is None else source.load(saved, learner.abstract_state.trees())
@@ -177,7 +177,7 @@ class _Run(Harness):
     episodes, draws = config.evaluation.final_episodes, config.logging.pictures
     played = self._evaluator.play(weights, episodes, self._final_key, film=draws)
     forecast = self._forecast(weights, played.steps, self._final_key)
-    results = self._scores(played) | (forecast.metrics() if forecast else {})
+    results = self._scores(played) | (forecast.metrics(self._health) if forecast else {})
     if draws:
       self._workdir.write(self._plot, [*self.host.evaluations, results])
     results["steps"] = results.pop("step")

@@ -84,6 +84,18 @@ def test_a_reward_that_is_no_number_is_named():
 
 
 @pytest.mark.slow
+def test_smax_names_the_features_that_are_health():
+  env = make_env(EnvConfig("smax:3m"))
+  state = env.reset(KEY)[0].state
+  health = np.array([9, 18, 27, 4.5, 13.5, 22.5], np.float32)  # A marine has 45 at most.
+  near = state.replace(unit_health=health, unit_positions=0 * state.unit_positions + 16)
+  seen = np.asarray(env._env._env.get_obs(near)["ally_0"])
+  found = {name: seen[x].round(2).tolist() for name, x in env.health_features().items()}
+  assert found.keys() == {"own", "allies", "enemies"}
+  np.testing.assert_allclose(np.concatenate(list(found.values())), health / 45, 1e-5)
+
+
+@pytest.mark.slow
 def test_smax_ends_with_a_team_and_not_with_a_unit():
   def focus_fire(game, _):
     targets = np.asarray(game.outcome.legal)

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import json
 
@@ -81,7 +82,11 @@ def test_the_real_return_sums_one_episodes_rewards_and_the_imagined_one_reads_no
   assert whole.returns["real_return"] == pytest.approx(2 * discounts.sum())
   other = forecaster(team.weights, steps.replace(rewards=-steps.rewards), key)
   assert other.returns["imagined_return"] == whole.returns["imagined_return"]
-  assert [(x["action"], x["share"], x["real_reward"]) for x in other.by_action()] == [(0, 1, -2)]
+  planted = other.real.copy()
+  planted[1, :, 2] -= 0.5
+  (row,) = dataclasses.replace(other, imagined=planted).by_action({"own": [0], "enemies": [1, 2]})
+  assert (row["action"], row["share"], row["real_reward"]) == (0, 1, -2)
+  assert (row["health_error_own"], row["health_error_enemies"]) == (0, 0.25)
   # A time limit after every step leaves one reward in each.
   cut = forecaster(team.weights, steps.replace(episodes=np.arange(count, dtype=np.int32)), key)
   assert cut.returns["real_return"] == 2

@@ -206,6 +206,10 @@ class Env(abc.ABC):
     """Returns a picture [height, width, 3] of the whole game, if there is one."""
     return None
 
+  def health_features(self) -> dict[str, list[int]]:
+    """Returns the places in an observation that hold units' health, by whose units they are."""
+    return {}
+
   def close(self) -> None:
     return None
 

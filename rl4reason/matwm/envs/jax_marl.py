@@ -61,6 +61,15 @@ class Smax(_JaxMarl):
     options = {"scenario": MAP_NAME_TO_SCENARIO[name]} | config.options
     super().__init__(jaxmarl.make("HeuristicEnemySMAX", **options), has_wins=True)
 
+  def health_features(self) -> dict[str, list[int]]:
+    env = self._env
+    if env.observation_type != "unit_list":
+      return {}
+    # An observation lists the allies, the enemies and the unit itself. Each begins with its health.
+    starts = [len(env.unit_features) * unit for unit in range(env.num_allies + env.num_enemies)]
+    allies = env.num_allies - 1
+    return {"own": starts[-1:], "allies": starts[:allies], "enemies": starts[allies:-1]}
+
   def render(self, state: Any) -> np.ndarray:
     """Draws each unit with its health as its area, and a line to the unit that it last aimed at."""
     env, units, allies = self._env, jax.device_get(state.state), self.spec.size
