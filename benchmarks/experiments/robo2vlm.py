@@ -1,10 +1,8 @@
-"""Robo2VLM on real episodes: what the text gives away, peak memory, and SmolVLM's accuracy."""
+"""Robo2VLM on real episodes: what the text gives away, and SmolVLM's accuracy."""
 
 import collections
-import os
 import re
-import subprocess
-import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +13,13 @@ import rl4reason
 from benchmarks.record import record
 from rl4reason.robo2vlm.asking import NONE_OF_THESE
 from rl4reason.robo2vlm.shards import read_questions
-from rl4reason.runtime.files import read_json, remove
+from rl4reason.runtime.files import read_json
 from rl4reason.runtime.process import configure_process
 from rl4reason.workdirs.jsonl import read_rows
 
 _DATA = flags.DEFINE_string("data", "data", "The folder that holds robot/.")
 _WORKDIR = flags.DEFINE_string("workdir", "runs/robo2vlm", "Keeps the outputs, to resume.")
-_PARTS = flags.DEFINE_list("parts", "leaks,memory,smolvlm", "Each gets a record of its own.")
+_PARTS = flags.DEFINE_list("parts", "leaks,smolvlm", "Each gets a record of its own.")
 _DRAWS, _FOLDS = 8, 5
 
 
@@ -68,13 +66,15 @@ def _leaked(row: dict[str, Any]) -> dict[str, Any]:
   return row | {"choices": choices}
 
 
-def _leaks(robot: Path, workdir: Path) -> dict[str, Any]:
-  """The control has one of the reference's leaks: "None of the above" in a fifth, and right."""
+def text_alone(folders: Iterable[Path]) -> dict[str, Any]:
+  """Returns, for each family, the accuracy of a model that sees no image, beside chance.
+
+  The control has one of the reference's leaks: "None of the above" in a fifth, and right.
+  """
   families, figures = collections.defaultdict[str, list[Any]](list), {}
-  for seed in range(_DRAWS):  # The Bridge samples are left out, since they are cut to 10 steps.
-    for path in sorted(_questions(robot, "droid", seed, workdir).glob("*.parquet")):
-      for row in read_questions(path):
-        families[row["tag"]].append(row | {"image": None})
+  for path in (path for folder in folders for path in sorted(folder.glob("*.parquet"))):
+    for row in read_questions(path):
+      families[row["tag"]].append(row | {"image": None})
   for tag, rows in families.items():
     chance = float(np.mean([1 / len(row["choices"]) for row in rows]))
     control = [_leaked(row) if i % 5 == 0 else row for i, row in enumerate(rows)]
@@ -85,27 +85,13 @@ def _leaks(robot: Path, workdir: Path) -> dict[str, Any]:
       "text_only": _blind_accuracy(rows),
       "with_a_planted_leak": _blind_accuracy(control),
     }
-  return {"droid": read_json(workdir / "droid-0/results.json")["questions"], "families": figures}
-
-
-def _memory(robot: Path, workdir: Path) -> dict[str, Any]:
-  """Of one process, on the DROID episodes under many names."""
-  originals, figures = sorted((robot / "droid").glob("annotation/*/*.json")), {}
-  for count in (10, 100):
-    remove(root := workdir / f"copies-{count}")
-    (folder := root / "annotation/train").mkdir(parents=True)
-    (root / "videos").symlink_to(robot / "droid/videos")
-    for number in range(count):
-      (folder / f"{number}.json").symlink_to(originals[number % len(originals)])
-    arguments = ["robo2vlm", f"--episodes={root}", f"--output={root}/out", "--workers=1"]
-    child = subprocess.Popen([sys.executable, "-m", "rl4reason", *arguments])
-    usage = os.wait4(child.pid, 0)[2]
-    figures[f"{count} episodes"] = {
-      "peak_mib": usage.ru_maxrss // 1024,
-      "cpu_seconds": round(usage.ru_utime + usage.ru_stime, 1),
-      "questions": sum(read_json(root / "out/results.json")["questions"].values()),
-    }
   return figures
+
+
+def _leaks(robot: Path, workdir: Path) -> dict[str, Any]:
+  """Draws questions from DROID several times. Bridge's samples have only 10 steps."""
+  families = text_alone([_questions(robot, "droid", seed, workdir) for seed in range(_DRAWS)])
+  return {"droid": read_json(workdir / "droid-0/results.json")["questions"], "families": families}
 
 
 def _smolvlm(robot: Path, workdir: Path) -> dict[str, Any]:
@@ -131,7 +117,7 @@ def main(_: list[str]) -> None:
   configure_process()
   robot, workdir = Path(_DATA.value, "robot").absolute(), Path(_WORKDIR.value)
   for part in _PARTS.value:
-    figures = {"leaks": _leaks, "memory": _memory, "smolvlm": _smolvlm}[part](robot, workdir)
+    figures = {"leaks": _leaks, "smolvlm": _smolvlm}[part](robot, workdir)
     record(f"robo2vlm_{part}", "make bench-robo2vlm", figures)
 
 

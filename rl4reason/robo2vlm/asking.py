@@ -11,7 +11,7 @@ from PIL import Image
 
 from rl4reason.robo2vlm import pictures
 from rl4reason.robo2vlm.episode import Camera, Episode
-from rl4reason.robo2vlm.phases import Span, first_motion
+from rl4reason.robo2vlm.phases import Span, first_motion, is_clear
 
 T = TypeVar("T")
 NONE_OF_THESE, _NONE_SHARE = "None of the above", 0.2
@@ -67,11 +67,17 @@ class Asking:
     return f'The robot\'s task is "{instruction}".'
 
   def steps(self, *phases: str) -> list[int]:
-    """Returns the steps that have images and lie in these phases, or by default in any phase."""
-    spans = [x for x in self.spans if not phases or x.phase in phases]
-    return [step for span in spans for step in self.steps_of(span)]
+    """Returns the steps whose images clearly show these phases, or by default all with images."""
+    if not phases:
+      return [step for span in self.spans for step in self._with_images(span)]
+    return [step for span in self.spans if span.phase in phases for step in self.steps_of(span)]
 
-  def steps_of(self, span: Span) -> range:
+  def steps_of(self, span: Span) -> list[int]:
+    """Returns the steps of a span whose images clearly show its phase."""
+    clear = is_clear(self.episode.closure, span.phase)
+    return [step for step in self._with_images(span) if clear[step]]
+
+  def _with_images(self, span: Span) -> range:
     stride, first = self.episode.stride, max(span.first, first_motion(self.episode))
     return range(first + -first % stride, span.last + 1, stride)
 

@@ -9,6 +9,7 @@ from rl4reason.robo2vlm.episode import Episode
 
 PHASES = ("pre_grasp", "immobilization", "contact", "detach", "post_grasp")
 LOW, HIGH = 0.2, 0.9  # Of the episode's own range.
+_GRIP, _SLACK = 0.7, 0.1  # Of that range: where fingers may touch, and how far a grip may ease.
 _LEAST_RANGE, _NOISE = 0.1, 0.03  # Of the gripper's stroke.
 
 
@@ -28,12 +29,25 @@ def spans_of(episode: Episode) -> list[Span]:
   if idle.all() or not moves(closure[~idle]):
     return [Span(PHASES[0], 0, len(closure) - 1)]
   x = scaled(np.where(idle, closure[~idle].min(), closure))
+  x = _without_slack(x)
   if episode.force is not None:
     x = _until_felt(x, episode.force)
   spans, first = [], 0
   for phase, steps in itertools.groupby(_phases(x)):
     spans.append(Span(phase, first, (first := first + len(list(steps))) - 1))
   return spans
+
+
+def is_clear(closure: np.ndarray, phase: str) -> np.ndarray:
+  """Returns a mask [T] of the steps at which an image would leave no doubt about this phase.
+
+  An approach or a retreat is clear while the fingers are still. A closing or a release is clear
+  while they are too far apart to touch the object.
+  """
+  x = scaled(closure)
+  if phase in ("immobilization", "detach"):
+    return x <= _GRIP
+  return (np.abs(np.diff(x, prepend=x[0])) <= _NOISE) | (phase == "contact")
 
 
 def moves(closure: np.ndarray) -> bool:
@@ -70,6 +84,19 @@ def _phases(x: np.ndarray) -> list[str]:
       phase = after if now <= LOW else contact if now >= HIGH and closes else phase
     phases.append(phase)
   return phases
+
+
+def _without_slack(x: np.ndarray) -> np.ndarray:
+  """Holds a grip at contact while it only eases, as fingers do after they strike an object."""
+  x, grips = x.copy(), np.flatnonzero(np.diff(x > _GRIP, prepend=False, append=False))
+  for start, end in grips.reshape(-1, 2):
+    if (x[start:end] >= HIGH).any():
+      grip = x[start + np.argmax(x[start:end] >= HIGH) : end]
+      level = np.median(grip)
+      firm = np.flatnonzero(grip >= (HIGH if level >= HIGH else level - _SLACK))
+      held = grip if end == len(x) else grip[: firm[-1] + 1]
+      held[:] = np.maximum(held, HIGH)
+  return x
 
 
 def _shut_at_rest(closure: np.ndarray) -> np.ndarray:

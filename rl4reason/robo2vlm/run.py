@@ -57,7 +57,7 @@ def run_robo2vlm(config: Robo2VlmConfig, output: PathLike) -> dict[str, Any]:
     raise UserError("The output must be a local folder.")
   offline_tfds()  # The last step writes a TFDS copy, so a missing package is reported now.
   listed = _limited(_listed(Path(config.episodes).expanduser(), config.signals), config.limit)
-  calibrations = _calibrations(config.calibration, listed)
+  calibrations = read_calibrations(config.calibration, listed)
   splits = {
     name: list(_shards(folder.path / name, episodes, calibrations, config))
     for name, episodes in _split(listed, config).items()
@@ -106,7 +106,7 @@ def _near(root: Path) -> list[Path]:
   return [root] if prepared_folder(root) else sorted(root.glob("*/"))
 
 
-def _calibrations(path: PathLike | None, listed: Sequence[Listed]) -> dict[str, Any]:
+def read_calibrations(path: PathLike | None, listed: Sequence[Listed]) -> dict[str, Any]:
   """Reads the camera calibrations of each episode, from its own entry or else from "*"."""
   stored = {} if path is None else read_json(Path(path).expanduser())
   try:

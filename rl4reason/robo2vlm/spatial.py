@@ -12,6 +12,7 @@ from rl4reason.robo2vlm.episode import Camera
 
 _TRIES, _DEPTHS, _GAPS = 100, (0.1, 5.0), (0.05, 0.02, 0.01)  # In metres.
 _CLEARANCE, _THICKNESS = 0.05, 0.15  # From either end of a reach; of what the camera sees.
+_REACH = 0.06  # How far the gripper's own surface may lie from its recorded position.
 _MARKS = len(pictures.COLOURS)
 
 
@@ -41,7 +42,9 @@ def relative_direction(asking: Asking) -> Iterator[Question]:
   camera, track = asking.rng.choice(_tracks(asking))
   steps, contact = _approach(asking)
   image = asking.view(camera, 0)
-  apart = np.abs(track[:, 0] - track[contact, 0]) > 2 * pictures.radius(image)
+  apart = (np.abs(track - track[contact])[:, :2] > np.multiply((2, 1), pictures.radius(image))).all(
+    1
+  )
   clear = [t for t in steps if apart[t] and _is_inside(image, track[[t, contact]])]
   for step in asking.spread(clear, asking.count):
     image, is_left = asking.view(camera, step), track[contact, 0] < track[step, 0]
@@ -57,10 +60,10 @@ def object_reachable(asking: Asking) -> Iterator[Question]:
   """Asks whether anything blocks the straight way from the gripper to the object."""
   if not (cameras := [camera for camera, _ in _tracks(asking) if camera.depth]):
     raise Skip("it needs depth")
-  camera, (steps, contact) = asking.rng.choice(cameras), _approach(asking)
+  steps, contact = _approach(asking)
   answers: dict[str, list[int]] = {"Yes": [], "No": []}
   for step in asking.spread(steps, 8 * asking.count):
-    if (blocked := _is_blocked(asking, camera, step, contact)) is not None:
+    if (blocked := _is_blocked(asking, cameras, step, contact)) is not None:
       answers["Yes" if blocked else "No"].append(step)
   for answer, step, choices in asking.balanced(answers):
     text = f"Does anything block the straight way from the gripper to {asking.target}?"
@@ -71,8 +74,9 @@ def multi_view_correspondence(asking: Asking) -> Iterator[Question]:
   """Asks which point in one camera's image matches a marked point in another's."""
   if len(tracks := _tracks(asking)) < 2:
     raise Skip("it needs two fixed cameras with their calibration")
-  free = sorted(set(asking.steps()) - set(asking.steps("contact")))
-  for step in asking.spread(free, asking.count):
+  steps = asking.spread(asking.steps(), 4 * asking.count)
+  seen = [t for t in steps if all(_shows_the_gripper(asking, x, t, y[t]) for x, y in tracks)]
+  for step in asking.spread(seen, asking.count):
     pair = asking.rng.sample(tracks, 2)
     left, right = (asking.view(camera, step) for camera, _ in pair)
     here, there = (track[step, :2] for _, track in pair)
@@ -130,23 +134,37 @@ def _approach(asking: Asking) -> tuple[list[int], int]:
   return [step for step in asking.steps("pre_grasp") if step < contact], contact
 
 
-def _is_blocked(asking: Asking, camera: Camera, step: int, contact: int) -> bool | None:
-  """Returns whether depth shows an obstacle on the gripper's way, or None if it cannot tell."""
-  assert camera.calibration and asking.episode.position is not None
+def _shows_the_gripper(asking: Asking, camera: Camera, step: int, place: np.ndarray) -> bool:
+  """Returns whether the gripper's pixel shows it, and not what lies behind its open fingers."""
+  if not camera.depth:
+    return True
+  image, depth = _with_depth(asking, camera, step)
+  return _is_inside(image, place) and abs(depth[int(place[1]), int(place[0])] - place[2]) < _REACH
+
+
+def _is_blocked(asking: Asking, cameras: list[Camera], step: int, contact: int) -> bool | None:
+  """Returns whether depth shows an obstacle on the gripper's way, or None if it cannot tell.
+
+  A point of the way is free if any camera sees past it. It is blocked if it lies just behind a
+  surface for every camera, since for one alone it may only be hidden.
+  """
+  assert asking.episode.position is not None
   start, end = asking.episode.position[[step, contact]]
   if (margin := _CLEARANCE / max(math.dist(start, end), 1e-6)) > 0.4:
     return None
-  seen = camera.calibration.seen(
-    start + np.linspace(margin, 1 - margin, 64)[:, None] * (end - start)
-  )
-  image, depth = _with_depth(asking, camera, step)
-  if not _is_inside(image, seen):
+  way, by_camera = start + np.linspace(margin, 1 - margin, 64)[:, None] * (end - start), []
+  for camera in cameras:
+    assert camera.calibration
+    seen, (image, depth) = camera.calibration.seen(way), _with_depth(asking, camera, step)
+    if _is_inside(image, seen):
+      surface = depth[seen[:, 1].astype(int), seen[:, 0].astype(int)]
+      by_camera.append(seen[:, 2] - np.where(surface > 0, surface, np.nan))
+  if not by_camera:
     return None
-  surface = depth[seen[:, 1].astype(int), seen[:, 0].astype(int)]
-  behind = seen[:, 2] - np.where(surface > 0, surface, np.nan)
-  if ((behind > _GAPS[-1]) & (behind < _THICKNESS)).any():
+  behind = np.stack(by_camera)
+  if ((behind > _GAPS[-1]) & (behind < _THICKNESS)).all(0).any():
     return True
-  return False if (behind < 0).all() else None
+  return False if (behind < 0).any(0).all() else None
 
 
 def _with_depth(asking: Asking, camera: Camera, step: int) -> tuple[Image.Image, np.ndarray]:

@@ -4,7 +4,7 @@ import pytest
 from rl4reason import UserError
 from rl4reason.robo2vlm import droid, lerobot, rlds
 from rl4reason.robo2vlm.episode import Calibration, Episode, Signals
-from rl4reason.robo2vlm.phases import PHASES, spans_of
+from rl4reason.robo2vlm.phases import PHASES, is_clear, spans_of
 from tests import shared
 
 GRASP = [0, 0, 0.1, 0.3, 0.6, 0.95, 1, 1, 0.7, 0.4, 0.1, 0]
@@ -22,6 +22,19 @@ def test_the_worked_examples():
   )
   assert camera.seen(np.array([0.613, 0.052, 0.2]))[:2].astype(int).tolist() == [390, 147]
   assert np.isnan(camera.seen(np.array([0.5, 0, 2]))).all()
+
+
+def test_a_grip_that_eases_is_no_release():
+  closing, eased = [0, 0, 0.3, 0.6, 1], [0.88, 0.84, 0.91, 0.85, 0.85]
+  assert ranges([*closing, *eased, 0.6, 0.3, 0]) == [(0, 1), (2, 3), (4, 9), (10, 11), (12, 12)]
+  assert ranges([*closing, *eased, 0.8, 0.72]) == [(0, 1), (2, 3), (4, 11)]
+  assert ranges([*closing, 1, 0.5, 1, 1])[2:] == [(4, 5), (6, 6), (7, 8)]  # It did let go.
+
+
+def test_a_step_on_the_edge_of_a_phase_is_not_clear():
+  closure = np.array([0, 0, 0.1, 0.5, 0.85, 1, 1])
+  assert is_clear(closure, "pre_grasp")[:3].tolist() == [True, True, False]
+  assert is_clear(closure, "immobilization")[3:5].tolist() == [True, False]
 
 
 def test_jitter_is_no_grasp():

@@ -145,3 +145,10 @@ def test_no_place_and_no_text_among_the_choices_is_right_more_often():
         rights[index].append(index == question.right)
         rights[choice].append(index == question.right)
   assert len(rights) == 7 and all(abs(np.mean(x) - 1 / 3) < 0.05 for x in rights.values())
+
+
+def test_no_dot_is_matched_where_depth_shows_something_behind_the_gripper(monkeypatch):
+  assert list(questions("vqa_multi_view_correspondence", [0]))
+  render = scene.render
+  monkeypatch.setattr(scene, "render", lambda *x: (render(*x)[0], render(*x)[1] + 0.5))
+  assert list(questions("vqa_multi_view_correspondence", [0])) == []

@@ -1,0 +1,1 @@
+"""Sources of robot episodes, for Robo2VLM."""
