@@ -27,10 +27,7 @@ def _generate(episodes: int) -> dict[str, Any]:
   """Runs the command with one worker, and returns its count of questions, time and memory."""
   remove(output := _ROOT / f"questions-{episodes}")
   flags = [f"--episodes={_EPISODES}", f"--calibration={_CALIBRATION}", f"--output={output}"]
-  flags += [
-    f"--gripper-open={_GRIPPER.gripper_open}",
-    f"--gripper-closed={_GRIPPER.gripper_closed}",
-  ]
+  flags += [f"--gripper-open={_OPEN}", f"--gripper-closed={_CLOSED}"]
   flags += [f"--limit={episodes}", "--workers=1"]
   child = subprocess.Popen([sys.executable, "-m", "rl4reason", "robo2vlm", *flags])
   usage = os.wait4(child.pid, 0)[2]
@@ -48,10 +45,8 @@ def _agreements() -> dict[str, list[bool]]:
   for name, _, load in listed:
     episode, known = load(), calibrations[name]
     cameras = [dataclasses.replace(x, calibration=known[x.name]) for x in episode.cameras]
-    episode, state = (
-      dataclasses.replace(episode, cameras=cameras),
-      _EPISODES / f"simulator/{name}.npz",
-    )
+    episode = dataclasses.replace(episode, cameras=cameras)
+    state = _EPISODES / f"simulator/{name}.npz"
     for tag, own in agreement(name, episode, state, ["Another task"], per_answer).items():
       found[tag] += own
   return found

@@ -17,7 +17,8 @@ T = TypeVar("T")
 NONE_OF_THESE, _NONE_SHARE = "None of the above", 0.2
 _OBJECT = re.compile(
   r"\b(?:the|an?) ((?:[\w'-]+ ){0,5}?[\w'-]+)"
-  r"(?= (?:and|at|from|in|inside|into|of|off|on|onto|out|over|to|towards?|under|up|with)\b|[.,]|$)"
+  r"(?= (?:across|against|along|and|around|at|away|behind|beside|between|by|from|in|inside|into"
+  r"|near|next|of|off|on|onto|out|over|through|to|towards?|under|up|with)\b|[.,]|$)"
 )
 
 

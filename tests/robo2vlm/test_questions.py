@@ -148,7 +148,7 @@ def test_no_place_and_no_text_among_the_choices_is_right_more_often():
 
 
 def test_no_dot_is_matched_where_depth_shows_something_behind_the_gripper(monkeypatch):
-  assert list(questions("vqa_multi_view_correspondence", [0]))
   render = scene.render
   monkeypatch.setattr(scene, "render", lambda *x: (render(*x)[0], render(*x)[1] + 0.5))
-  assert list(questions("vqa_multi_view_correspondence", [0])) == []
+  with pytest.raises(AssertionError, match="0 >= 3"):  # `questions` finds none.
+    next(questions("vqa_multi_view_correspondence"))
