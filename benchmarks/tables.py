@@ -1,16 +1,16 @@
-"""Writes docs/results.md from its template and the records in results/."""
+"""Writes the README and the results from the templates in pages/ and the records in results/."""
 
 import json
 import statistics
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from benchmarks.record import RESULTS, ROOT
 
-PAGE = ROOT / "docs/results.md"
-_TEMPLATE = ROOT / "benchmarks/results.md.jinja"
+_TEMPLATES = ROOT / "benchmarks/pages"  # Laid out as the pages are in the repository.
 
 
 def _number(value: Any, places: int = 0, scale: float = 1) -> str:
@@ -37,8 +37,8 @@ def _reported(study: dict[str, Any], method: str, figure: str, split: str = "tes
   return [x["figures"][figure] for x in sorted(own, key=lambda x: x["seed"])]
 
 
-def render() -> str:
-  """Returns the page. A figure that the template names and no record holds is an error."""
+def render() -> dict[Path, str]:
+  """Returns each page by its path. It is an error to name a figure that no record holds."""
   environment = jinja2.Environment(
     undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True
   )
@@ -46,8 +46,14 @@ def render() -> str:
   environment.filters |= {"mean": statistics.fmean, "median": statistics.median}
   environment.filters["reported"] = _reported
   records = {path.stem: json.loads(path.read_text()) for path in RESULTS.glob("*.json")}
-  return environment.from_string(_TEMPLATE.read_text("utf-8")).render(records, records=records)
+  return {
+    ROOT / path.relative_to(_TEMPLATES).with_suffix(""): environment.from_string(
+      path.read_text("utf-8")
+    ).render(records, records=records)
+    for path in _TEMPLATES.rglob("*.jinja")
+  }
 
 
 if __name__ == "__main__":
-  PAGE.write_text(render(), "utf-8")
+  for page, text in render().items():
+    page.write_text(text, "utf-8")

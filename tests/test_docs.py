@@ -66,8 +66,10 @@ def test_the_table_of_papers_names_real_configs_and_modules():
   assert [x for x in shipped_configs() if x not in names and not x.endswith("_tiny")] == []
 
 
-def test_the_results_page_is_what_its_records_give():
-  assert PAGES[tables.PAGE] == tables.render(), "Run `make tables`."
+def test_the_readme_and_the_results_are_what_their_records_give():
+  written = tables.render()
+  assert ROOT / "README.md" in written
+  assert [x.name for x, text in written.items() if PAGES[x] != text] == [], "Run `make tables`."
 
 
 def test_links_lead_somewhere():

@@ -23,7 +23,7 @@ from benchmarks.speed.trainers import (
   take_turns,
 )
 
-_WORKLOAD = flags.DEFINE_enum("workload", "w", ["w", "g", *CONFIGS], "See docs/results.md.")
+_WORKLOAD = flags.DEFINE_enum("workload", "w", ["w", "g", *CONFIGS], "See docs/results/speed.md.")
 _GSM8K = flags.DEFINE_string("gsm8k", None, "GSM8K's train.jsonl, for workload g.")
 _PEERS = flags.DEFINE_list("peers", list(PEERS), "Which peers to time.")
 _AGAINST = flags.DEFINE_string("against", None, "A commit of ours to compare with, not the peers.")
