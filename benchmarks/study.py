@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from benchmarks import runs
 from benchmarks.record import RESULTS, record
-from benchmarks.runs import Figures
 
+Figures = dict[str, Any]  # Numbers, or lists of them.
 Changes = dict[str, Any]  # Dotted config keys, with values that JSON can hold.
 TUNING_SEED = 0
 

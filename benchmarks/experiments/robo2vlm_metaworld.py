@@ -40,7 +40,8 @@ def _generate(episodes: int) -> dict[str, Any]:
 
 
 def _agreements() -> dict[str, list[bool]]:
-  listed, found = lerobot.list_episodes(_EPISODES, _GRIPPER), collections.defaultdict(list)
+  listed = lerobot.list_episodes(_EPISODES, _GRIPPER)
+  found = collections.defaultdict[str, list[bool]](list)
   calibrations, per_answer = read_calibrations(_CALIBRATION, listed), Robo2VlmConfig("").per_answer
   for name, _, load in listed:
     episode, known = load(), calibrations[name]

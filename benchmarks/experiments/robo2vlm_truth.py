@@ -189,8 +189,9 @@ def _watched(asking: Asking, family: Callable[[Asking], Iterator[Question]]) -> 
     return call
 
   names = ("tiled", "dotted", "with_arrows", "with_path")
+  noted: dict[str, Any] = {x: noting(x, getattr(pictures, x)) for x in names}
   with (
-    mock.patch.multiple(pictures, **{x: noting(x, getattr(pictures, x)) for x in names}),
+    mock.patch.multiple(pictures, **noted),
     mock.patch("PIL.ImageOps.mirror", noting("mirror", pictures.ImageOps.mirror)),
     contextlib.suppress(Skip),
   ):

@@ -12,12 +12,12 @@ import jax
 import rl4reason
 from benchmarks import runs
 from benchmarks.experiments import svamp_setup as svamp
-from benchmarks.study import Job, Study
+from benchmarks.study import Changes, Figures, Job, Study
 from rl4reason.runtime import settings
 from rl4reason.runtime.files import read_json, write_json
 
 _STEPS = 40
-_RECIPES = [
+_RECIPES: list[Changes] = [
   {"objective.kl": 0.01, "optimizer.learning_rate": 3e-6},  # ReFT's.
   {"objective": "maxrl"},
   {"guide": "bread", "guide.placement": "answer"},
@@ -41,10 +41,10 @@ def _unsolved(data: Path, root: Path) -> list[rl4reason.Example]:
   return [examples[index] for index in read_json(stored)["indices"]]
 
 
-def _run(data: Path, root: Path, job: Job) -> runs.Figures:
+def _run(data: Path, root: Path, job: Job) -> Figures:
   with filelock.FileLock(root / "sft.lock"):
     examples = _unsolved(data, root)
-  weights, figures = root / "sft", {"problems": float(len(examples))}
+  weights, figures = root / "sft", Figures(problems=len(examples))
   if job.method == "rl":
     config = svamp.recipe(data)
     changes = config.stages[1].changes | {"optimizer.decay_steps": _STEPS, "prompts_per_step": 8}

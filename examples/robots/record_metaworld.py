@@ -194,12 +194,13 @@ def _describe(root: Path, episodes: list[dict[str, Any]], splits: dict[str, str]
   info |= {"splits": splits, "data_path": _DATA, "video_path": _VIDEO, "features": features}
   texts = [text for tasks in TASKS.values() for text in tasks.values()]
   (root / "meta").mkdir(exist_ok=True)
-  for name, rows in {
+  files: dict[str, list[Any]] = {
     "calibration.json": [{"*": calibration}],
     "meta/tasks.jsonl": [{"task_index": n, "task": text} for n, text in enumerate(texts)],
     "meta/episodes.jsonl": episodes,
     "meta/info.json": [info],
-  }.items():
+  }
+  for name, rows in files.items():
     (root / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 

@@ -35,6 +35,12 @@ def test_sentences_are_merged_evenly():
   assert guided.text(trace.hint(lengths[9])).endswith("Go.\n\nSo ")
 
 
+def test_a_trace_of_one_sentence_is_cut_between_words():
+  trace = guided.trace("10 + 20 + 5 + 7")
+  hints = [guided.text(trace.hint(length)) for length in hint_lengths(trace, 3)]
+  assert hints == ["10 + 20", "10 + 20 + 5", "10 + 20 + 5 + "]
+
+
 COUNTS = [
   [0, 0, 0, 0, 0, 0, 2, 5, 8, 8, 8],
   [0, 0, 0, 1, 2, 4, 6, 8, 8, 8, 8],

@@ -33,3 +33,16 @@ def test_no_calculation_is_in_two_splits():
 
   for first, second in itertools.combinations(map(facts, SPLITS), 2):
     assert not first & second
+
+
+def test_a_storys_sum_has_each_of_its_amounts():
+  for example in BUILT_IN["story_sums:dev"]():
+    amounts = re.findall(r"\d+", example.question)
+    assert example.solution.split(" + ") == amounts and len(amounts) == 8
+    assert int(example.answer) == sum(map(int, amounts))
+
+
+@pytest.mark.parametrize("task", ["story_sums", "products"])
+def test_no_question_is_in_two_splits(task):
+  questions = [x.question for split in SPLITS for x in BUILT_IN[f"{task}:{split}"]()]
+  assert len(set(questions)) == len(questions) > 4096
