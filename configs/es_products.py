@@ -23,6 +23,6 @@ def get_config() -> rl4reason.Config:
   config.micro_batch_tokens = 768
   config.es.population, config.es.teams = 512, 64
   config.es.noise_rank, config.es.mirrored = 1, True
-  config.es.sigma, config.es.alpha = 0.008, 0.025
+  config.es.sigma, config.es.alpha = 0.008, 0.016
   config.evaluation.every = 500
   return config
