@@ -74,7 +74,9 @@ def test_bread_reports_the_groups_that_it_replaced_and_the_traces_that_it_used(m
   def reward(example, response):
     return example.question == "0" or response.text.startswith("1 2")
 
-  collected, _ = collect(model, guide=Bread(placement="answer"), reward=reward)
+  by_words, _ = collect(model, guide=Bread(placement="answer"), reward=reward)
+  assert by_words.metrics["trace_tokens_used"] == 3 * len("1 2") / 40
+  collected, _ = collect(model, guide=Bread(episodes=1, placement="answer"), reward=reward)
   expected = {"reward_unaided": 0.25, "reward_guided": 1, "traces_used": 0.75}
   expected |= {"trace_tokens_used": 3 * 8 / 40, "guide/too_easy": 3}
   assert {name: collected.metrics[name] for name in expected} == expected
