@@ -185,10 +185,10 @@ bench-svamp-methods: .venv/.run ## Compare GRPO, SFT and the guided methods on S
 	$(BIN)/python -m benchmarks.experiments.svamp_methods --data=$(DATA)
 
 bench-svamp-unsolved: .venv/.run ## Try RL on the SVAMP problems that SFT leaves unsolved
-	DATA=$(DATA) $(BIN)/python -m benchmarks.experiments.svamp_unsolved
+	$(BIN)/python -m benchmarks.experiments.svamp_unsolved --data=$(DATA)
 
 bench-svamp-maxrl: .venv/.run ## Measure how much pass@k MaxRL keeps on SVAMP
-	DATA=$(DATA) $(BIN)/python -m benchmarks.experiments.svamp_maxrl
+	$(BIN)/python -m benchmarks.experiments.svamp_maxrl --data=$(DATA)
 
 bench-paired-test: .venv/.run ## Simulate the report's paired test
 	$(BIN)/python -m benchmarks.experiments.paired_test

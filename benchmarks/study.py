@@ -44,14 +44,16 @@ class Study:
     trials: for each method, the settings that it tries.
     seeds: for each method, those of its reported runs.
     score: rates a tuning run's figures. The first trial with the highest score is chosen.
+    reads_data: whether the command takes `--data`, a folder that `run` then gets first.
   """
 
   name: str
   command: str
-  run: Callable[[Path, Job], Figures]
+  run: Callable[..., Figures]
   trials: Mapping[str, Sequence[Changes]]
   seeds: Mapping[str, Sequence[int]]
   score: Callable[[Figures], Any]
+  reads_data: bool = False
 
   def main(self) -> None:
     """Does the runs that the record lacks. Delete the record to do them all again."""
@@ -59,22 +61,25 @@ class Study:
     parser.add_argument("methods", nargs="*", default=list(self.trials))
     parser.add_argument("--workdir", type=Path, default=Path("runs", self.name))
     parser.add_argument("--tune-only", action="store_true", help="leaves the test data untouched")
+    if self.reads_data:
+      parser.add_argument("--data", type=Path, required=True)
     args = parser.parse_args()
+    folders = (args.data, args.workdir) if self.reads_data else (args.workdir,)
     args.workdir.mkdir(parents=True, exist_ok=True)
     tuning = [Job(m, x, TUNING_SEED, "dev") for m in args.methods for x in self.trials[m]]
-    scores = list(map(self.score, self._do(tuning, args.workdir)))
+    scores = list(map(self.score, self._do(tuning, folders)))
     ranked = sorted(zip(scores, tuning, strict=True), key=lambda pair: pair[0], reverse=True)
     best = {m: next(job.changes for _, job in ranked if job.method == m) for m in args.methods}
     reported = [Job(m, best[m], seed, "test") for m in args.methods for seed in self.seeds[m]]
     if not args.tune_only:
-      self._do(sorted(reported, key=lambda job: job.seed), args.workdir)
+      self._do(sorted(reported, key=lambda job: job.seed), folders)
 
-  def _do(self, jobs: Sequence[Job], root: Path) -> list[Figures]:
+  def _do(self, jobs: Sequence[Job], folders: Sequence[Path]) -> list[Figures]:
     def figures_of(job: Job) -> Any:
       return next((x["figures"] for x in self._rows() if job._asdict().items() <= x.items()), None)
 
     missing = [job for job in jobs if figures_of(job) is None]
-    for index, figures in runs.as_finished(self.run, [(root, job) for job in missing]):
+    for index, figures in runs.as_finished(self.run, [(*folders, job) for job in missing]):
       rounded = {name: _rounded(x) for name, x in figures.items()}
       print(row := missing[index]._asdict() | {"figures": rounded}, flush=True)
       record(self.name, self.command, {"runs": [*self._rows(), row]}, show=False)

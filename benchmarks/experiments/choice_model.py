@@ -1,4 +1,4 @@
-"""A softmax over each row's options, fitted by ridge-penalised likelihood, and its features."""
+"""Fits a softmax that picks an option, and selects its features by cross-validation."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple

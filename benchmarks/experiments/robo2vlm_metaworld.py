@@ -1,7 +1,6 @@
 """Robo2VLM on Meta-World: speed, memory, its answers' truth, and what the text gives away."""
 
 import collections
-import dataclasses
 import os
 import subprocess
 import sys
@@ -44,9 +43,7 @@ def _agreements() -> dict[str, list[bool]]:
   found = collections.defaultdict[str, list[bool]](list)
   calibrations, per_answer = read_calibrations(_CALIBRATION, listed), Robo2VlmConfig("").per_answer
   for name, _, load in listed:
-    episode, known = load(), calibrations[name]
-    cameras = [dataclasses.replace(x, calibration=known[x.name]) for x in episode.cameras]
-    episode = dataclasses.replace(episode, cameras=cameras)
+    episode = load().calibrated(calibrations[name])
     state = _EPISODES / f"simulator/{name}.npz"
     for tag, own in agreement(name, episode, state, ["Another task"], per_answer).items():
       found[tag] += own

@@ -1,6 +1,5 @@
 """MaxRL under the protocol of `svamp_methods`: the same start, FLOPs and problems."""
 
-import functools
 from pathlib import Path
 
 import filelock
@@ -27,11 +26,12 @@ if __name__ == "__main__":
   Study(
     "svamp_maxrl",
     "make bench-svamp-maxrl",
-    functools.partial(_run, svamp.data_folder()),
+    _run,
     trials={
       "start": [{}],
       "maxrl": [{"optimizer.learning_rate": 3e-5}],  # The rate that GRPO chose.
     },
     seeds={"start": [0], "maxrl": [0]},
     score=lambda figures: figures["pass@1"],
+    reads_data=True,
   ).main()

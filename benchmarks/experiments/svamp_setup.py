@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import re
 from pathlib import Path
 from typing import Any
@@ -28,11 +27,6 @@ def arguments(description: str | None) -> argparse.Namespace:
   parser.add_argument("--data", type=Path, required=True)
   parser.add_argument("--workdir", type=Path, default=Path("runs/bench-svamp"))
   return parser.parse_args()
-
-
-def data_folder() -> Path:
-  """Returns the folder of data that the environment variable DATA names."""
-  return Path(os.environ["DATA"])
 
 
 def recipe(data: Path) -> Any:
@@ -76,9 +70,7 @@ def kinds(data: Path) -> dict[str, np.ndarray]:
   return {"multi_step": np.greater(needed, 2), "distracting": np.greater(given, needed)}
 
 
-def sampled_pass_at_k(
-  data: Path, weights: Path, problems: slice, k: int, top_p: float = 1.0
-) -> np.ndarray:
+def sampled_pass_at_k(data: Path, weights: Path, problems: slice, k: int) -> np.ndarray:
   """Samples `k` responses to each test problem in a range, at temperature 0.6.
 
   The counts of right responses are kept beside the weights, so each evaluation runs once.
@@ -89,7 +81,7 @@ def sampled_pass_at_k(
   stored = weights.with_name(f"{weights.name}-right-{problems.start}-{problems.stop}-of-{k}.json")
   if not stored.exists():
     config = recipe(data)
-    config.sampling.temperature, config.sampling.top_p = 0.6, top_p
+    config.sampling.temperature, config.sampling.top_p = 0.6, 1.0
     groups = rl4reason.rollout(
       rl4reason.load_model(weights), rl4reason.load_examples(config.data.eval)[problems],
       n=k, key=jax.random.key(0), sampling=config.sampling, prompt=config.prompt,

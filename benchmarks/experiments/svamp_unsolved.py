@@ -3,7 +3,6 @@
 The tuning problems choose among three recipes, and the chosen run is evaluated on all the others.
 """
 
-import functools
 from pathlib import Path
 
 import filelock
@@ -68,8 +67,9 @@ if __name__ == "__main__":
   Study(
     "svamp_unsolved",
     "make bench-svamp-unsolved",
-    functools.partial(_run, svamp.data_folder()),
+    _run,
     trials={"sft": [{}], "rl": _RECIPES},
     seeds={"sft": [0], "rl": [0]},
     score=lambda figures: figures["tuning"],
+    reads_data=True,
   ).main()

@@ -147,7 +147,10 @@ class Trace:
     return [len(self.hint(n)) for n in np.searchsorted(self._tokenized.ends, ends, "right")]
 
   def steps(self, step: str) -> list[int]:
-    """Returns `cuts(step)`, or the cuts between words if the whole trace is one such step."""
+    """Returns the lengths, in tokens, of the hints that end after each step of the trace.
+
+    A step is a match of the regex `step`. A trace that has only one is divided into words instead.
+    """
     return cuts if len(cuts := self.cuts(step)) > 1 else self.cuts(r"\S+")
 
   def row(self, prefix: Tokens) -> Rollout:

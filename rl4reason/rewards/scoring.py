@@ -165,7 +165,7 @@ def start_scoring(reward: AnyReward, cases: Sequence[Case]) -> Callable[[], list
 
 
 def _hooked(reward: AnyReward) -> list[tuple[Any, RewardHooks]]:
-  """Returns each reward of a list with its hooks, which take longer to find than a quick grade."""
+  """Pairs each part of a reward with its hooks, so that many groups can share one lookup."""
   return [(part, hooks_of(part)) for part in parts_of(reward)]
 
 

@@ -47,6 +47,8 @@ class Asking:
 
   def __post_init__(self) -> None:
     self.image = functools.lru_cache(maxsize=32)(self._image)
+    self._is_clear = functools.cache(functools.partial(is_clear, self.episode.closure))
+    self._first_motion = first_motion(self.episode)
     # Dealt like cards: drawn freely, one place would be right more often in a small data set.
     self._places: dict[int, list[int]] = {}
 
@@ -68,18 +70,21 @@ class Asking:
     return f'The robot\'s task is "{instruction}".'
 
   def steps(self, *phases: str) -> list[int]:
-    """Returns the steps whose images clearly show these phases, or by default all with images."""
+    """Returns the steps whose images clearly show one of `phases`.
+
+    If no phase is given, it returns every step that has images.
+    """
     if not phases:
       return [step for span in self.spans for step in self._with_images(span)]
     return [step for span in self.spans if span.phase in phases for step in self.steps_of(span)]
 
   def steps_of(self, span: Span) -> list[int]:
     """Returns the steps of a span whose images clearly show its phase."""
-    clear = is_clear(self.episode.closure, span.phase)
+    clear = self._is_clear(span.phase)
     return [step for step in self._with_images(span) if clear[step]]
 
   def _with_images(self, span: Span) -> range:
-    stride, first = self.episode.stride, max(span.first, first_motion(self.episode))
+    stride, first = self.episode.stride, max(span.first, self._first_motion)
     return range(first + -first % stride, span.last + 1, stride)
 
   def spread(self, items: Sequence[T], count: int) -> list[T]:

@@ -77,6 +77,14 @@ class Episode:
       ):
         raise UserError(f"Its {name} has gaps, or another length than its other signals")
 
+  def calibrated(self, known: Mapping[str, Calibration]) -> "Episode":
+    """Returns this episode with each camera's calibration, which `known` gives by camera name."""
+    cameras = [dataclasses.replace(x, calibration=known.get(x.name)) for x in self.cameras]
+    if unknown := set(known) - {x.name for x in cameras}:
+      names = ", ".join(x.name for x in cameras)
+      raise UserError(f"The calibration is for a camera '{min(unknown)}', and it has: {names}")
+    return dataclasses.replace(self, cameras=cameras)
+
 
 class Listed(NamedTuple):
   """An episode that is not read yet. It can be sent to another process."""

@@ -87,7 +87,10 @@ def _phases(x: np.ndarray) -> list[str]:
 
 
 def _without_slack(x: np.ndarray) -> np.ndarray:
-  """Holds a grip at contact while it only eases, as fingers do after they strike an object."""
+  """Returns the closure [T] with each grip's small dips raised to the level of contact.
+
+  Fingers spring back a little after they strike an object, which would otherwise read as a release.
+  """
   x, grips = x.copy(), np.flatnonzero(np.diff(x > _GRIP, prepend=False, append=False))
   for start, end in grips.reshape(-1, 2):
     if (x[start:end] >= HIGH).any():

@@ -80,13 +80,9 @@ class Shard:
     release_free_memory()
 
   def _completed(self, name: str, episode: Episode) -> Episode:
-    known = self.calibrations[name]
-    cameras = [dataclasses.replace(x, calibration=known.get(x.name)) for x in episode.cameras]
-    if unknown := set(known) - {x.name for x in cameras}:
-      names = ", ".join(x.name for x in cameras)
-      raise UserError(f"The calibration is for a camera '{min(unknown)}', and it has: {names}")
+    episode = episode.calibrated(self.calibrations[name])
     assumed = episode.success is None and self.assume_success
-    return dataclasses.replace(episode, cameras=cameras, success=assumed or episode.success)
+    return dataclasses.replace(episode, success=assumed or episode.success)
 
 
 def read_reports(path: Path) -> list[dict[str, Any]]:

@@ -135,7 +135,10 @@ def _approach(asking: Asking) -> tuple[list[int], int]:
 
 
 def _shows_the_gripper(asking: Asking, camera: Camera, step: int, place: np.ndarray) -> bool:
-  """Returns whether the gripper's pixel shows it, and not what lies behind its open fingers."""
+  """Returns whether the camera sees the gripper at `place`: its column, row and depth.
+
+  Between open fingers, that pixel shows whatever is behind them. Without depth, this returns true.
+  """
   if not camera.depth:
     return True
   image, depth = _with_depth(asking, camera, step)

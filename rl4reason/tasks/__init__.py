@@ -16,12 +16,12 @@ _SPLITS: dict[str, tuple[Callable[..., list[Example]], tuple[str, ...]]] = {
   "countdown": (countdown, ("train", "test")),
   "echo": (echo, ("train", "test")),
   "expressions": (expressions, ("train", "dev", "test")),
-  "story_sums": (story_sums, ("train", "dev", "test")),
   "parity": (parity, ("drills", "train", "dev", "test")),
   "parity_24": (functools.partial(parity, length=24), ("drills", "train", "dev", "test")),
   "products": (products, ("train", "dev", "test")),
   "skipping_chains": (skipping_chains, ("warm_up", "train")),
   "stories": (stories, ("train", "dev", "test")),
+  "story_sums": (story_sums, ("train", "dev", "test")),
   "word_problems": (word_problems, ("train", "dev", "test")),
 }
 BUILT_IN: dict[str, Callable[[], list[Example]]] = {

@@ -207,7 +207,7 @@ class Env(abc.ABC):
     return None
 
   def health_features(self) -> dict[str, list[int]]:
-    """Returns the places in an observation that hold units' health, by whose units they are."""
+    """Returns the indices of the features that give units' health, under names like "enemies"."""
     return {}
 
   def close(self) -> None:
